@@ -1,0 +1,1 @@
+"""Environment factories, Atari wrappers and vector back ends."""

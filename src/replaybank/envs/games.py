@@ -1,0 +1,87 @@
+"""What an environment id means: whether it exists, whether it is Atari, and who skips its frames."""
+
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+STANDARD_SKIP = 4
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """Look `env_id` up as `gymnasium.make` does, and suggest the nearest ids if there is none."""
+    if not isinstance(env_id, str):
+        raise TypeError(f"env_id must be a string such as 'PongNoFrameskip-v4', not {env_id!r}.")
+    module, _, name = env_id.rpartition(":")
+    if module:
+        import_module(module)
+    if name in gym.registry:
+        return gym.registry[name]
+    versions = [spec for spec in gym.registry.values() if spec.id == f"{name}-v{spec.version}"]
+    if versions:
+        return max(versions, key=lambda spec: spec.version or 0)
+
+    known = {key.lower(): key for key in gym.registry}
+    typed = name.lower()[:100]
+    # A bare name is too short to resemble a full id, so it is compared in the form of one.
+    guess = typed if "-v" in typed or "noframeskip" in typed else f"ale/{typed.removeprefix('ale/')}-v5"
+    nearest = " or ".join(repr(known[key]) for key in get_close_matches(guess, known))
+    advice = f"Did you mean {nearest}?" if nearest else "`gymnasium.pprint_registry()` lists the known ids."
+    raise ValueError(f"There is no environment {env_id!r}. {advice}")
+
+
+def is_atari(env_id: str) -> bool:
+    """Whether `env_id` is an Atari game, without building it. An unknown id raises `ValueError`."""
+    entry = find_spec(env_id).entry_point
+    if isinstance(entry, type):
+        return issubclass(entry, ale_py.AtariEnv)
+    return isinstance(entry, str) and entry.startswith("ale_py")
+
+
+def find_game(env_id: str) -> EnvSpec:
+    """The spec of an Atari game."""
+    if not is_atari(env_id):
+        raise ValueError(
+            f"{env_id!r} is not an Atari game. Pass an id such as 'PongNoFrameskip-v4', or build other "
+            "environments with SB3's make_vec_env or replaybank.envs.workers."
+        )
+    return find_spec(env_id)
+
+
+def make_game(spec: EnvSpec, **kwargs: Any) -> gym.Env:
+    """Build a game from its spec, which works in a process that has never registered the id."""
+    silence_emulator()
+    return gym.make(spec, **kwargs)
+
+
+def silence_emulator() -> None:
+    """Set the log level that ale-py sets itself, but early enough to keep its banner out of the output."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+def share_out_skip(
+    spec: EnvSpec, env_kwargs: dict[str, Any], frame_skip: int | None
+) -> tuple[dict[str, Any], int]:
+    """Return the emulator's arguments and the wrapper's skip, such that only one of the two skips frames.
+
+    Unless the caller chose, the wrapper takes over the id's skip: the emulator shows only the last frame,
+    and so loses the sprites that a game draws on every other one.
+    """
+    own_skip = (spec.kwargs | env_kwargs).get("frameskip", STANDARD_SKIP)
+    if own_skip == 1:
+        return env_kwargs, STANDARD_SKIP if frame_skip is None else frame_skip
+    if frame_skip is not None and frame_skip > 1:
+        raise ValueError(
+            f"{spec.id} already skips {own_skip} frames, and frame_skip={frame_skip} would multiply that. "
+            "Drop frame_skip, or add env_kwargs={'frameskip': 1}."
+        )
+    if frame_skip is not None or "frameskip" in env_kwargs or not isinstance(own_skip, int):
+        return env_kwargs, 1
+    env_kwargs = env_kwargs | {"frameskip": 1}
+    step_limit = env_kwargs.get("max_episode_steps") or spec.max_episode_steps
+    if step_limit is not None and step_limit > 0:
+        env_kwargs["max_episode_steps"] = step_limit * own_skip
+    return env_kwargs, own_skip

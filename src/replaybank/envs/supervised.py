@@ -1,0 +1,172 @@
+"""SB3's `SubprocVecEnv`, made to say which worker failed and why, and to leave no process behind."""
+
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple, NoReturn
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper, VecEnvIndices
+from stable_baselines3.common.vec_env.subproc_vec_env import _worker
+
+__all__ = ["SupervisedVecEnv", "WorkerError"]
+
+POLL_SECONDS = 0.5
+EXIT_SECONDS = 3.0
+
+
+class WorkerError(RuntimeError):
+    """A worker process raised or died. Its vector is closed."""
+
+
+class Failure(NamedTuple):
+    """A worker's last message, sent in place of the answer that it owed."""
+
+    traceback: str
+
+
+def describe_failure(index: int, process: BaseProcess, failure: Failure | None = None) -> str:
+    """Say what became of a worker that has stopped answering."""
+    if failure is not None:
+        return f"Worker {index} raised an exception:\n\n{failure.traceback}"
+    process.join(EXIT_SECONDS)
+    code = process.exitcode
+    if code is not None and code < 0:
+        name = {int(known): known.name for known in signal.Signals}.get(-code, f"signal {-code}")
+        return f"Worker {index} was killed by {name}."
+    return (
+        f"Worker {index} exited with code {code}. If that was at start-up, check that the script builds "
+        'its environments under `if __name__ == "__main__":`.'
+    )
+
+
+def stop_processes(processes: Sequence[BaseProcess], grace_seconds: float) -> None:
+    """Give the processes `grace_seconds` in all to end, and kill those that do not."""
+    deadline = time.monotonic() + grace_seconds
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+        process.kill()
+        process.join()
+
+
+def _serve(remote: Connection, parent_remote: Connection, env_fn: CloudpickleWrapper) -> None:
+    try:
+        _worker(remote, parent_remote, env_fn)
+    except Exception:
+        with suppress(OSError):
+            remote.send(Failure(traceback.format_exc()))
+
+
+class Link:
+    """The parent's end of a worker's pipe, which raises `WorkerError` if any worker of the vector fails.
+
+    `links` is the vector's list of links, which this one joins. A failure stops all their processes: the
+    other workers' answers are still in their pipes, so the vector could not be used again.
+    """
+
+    def __init__(self, pipe: Connection, process: BaseProcess, links: list["Link"]) -> None:
+        self.pipe, self.process, self.links = pipe, process, links
+        self.index = len(links)
+        links.append(self)
+
+    def send(self, message: Any) -> None:
+        if self.pipe.closed:
+            raise WorkerError("This vector is closed and its workers are gone. Build a new one.")
+        try:
+            self.pipe.send(message)
+        except ConnectionError:
+            self._fail()
+
+    def recv(self) -> Any:
+        while not self.pipe.poll(POLL_SECONDS):
+            for link in self.links:
+                if not link.process.is_alive():
+                    link._fail()
+        try:
+            message = self.pipe.recv()
+        except (EOFError, OSError):
+            self._fail()
+        if isinstance(message, Failure):
+            self._fail(message)
+        return message
+
+    def fileno(self) -> int:
+        return self.pipe.fileno()
+
+    def close(self) -> None:
+        self.pipe.close()
+
+    def _fail(self, failure: Failure | None = None) -> NoReturn:
+        with suppress(EOFError, OSError):
+            while failure is None and self.pipe.poll():
+                if isinstance(message := self.pipe.recv(), Failure):
+                    failure = message
+        description = describe_failure(self.index, self.process, failure)
+        shut_down(self.links, ("close", None), EXIT_SECONDS)
+        raise WorkerError(description) from None
+
+
+def shut_down(links: Sequence[Link], farewell: Any, grace_seconds: float) -> None:
+    """Send every worker `farewell`, so that it closes its environment, and see that it ends."""
+    for link in links:
+        with suppress(OSError):
+            link.pipe.send(farewell)
+    deadline = time.monotonic() + grace_seconds
+    for link in links:
+        # A worker cannot read the farewell until its last answer has been taken off the pipe.
+        with suppress(EOFError, OSError):
+            while link.pipe.poll(max(deadline - time.monotonic(), 0)):
+                link.pipe.recv_bytes()
+        link.close()
+    stop_processes([link.process for link in links], deadline - time.monotonic())
+
+
+class SupervisedVecEnv(SubprocVecEnv):
+    """A `SubprocVecEnv` that raises `WorkerError`, with the worker's index and its traceback or signal."""
+
+    # Closing an environment may be real work, such as writing a video.
+    close_seconds = 30.0
+
+    def __init__(self, env_fns: list[Callable[[], gym.Env]], start_method: str | None = None) -> None:
+        # SB3's constructor cannot be given another worker function, so the processes are started here.
+        if start_method is None:
+            methods = multiprocessing.get_all_start_methods()
+            start_method = "forkserver" if "forkserver" in methods else "spawn"
+        context: Any = multiprocessing.get_context(start_method)
+        if start_method == "forkserver":
+            # The workers then share one import of PyTorch, which costs seconds and hundreds of megabytes.
+            context.set_forkserver_preload(["__main__", __name__])
+        self.waiting = self.closed = False
+        self.remotes: Any = []
+        self.processes = []
+        try:
+            for env_fn in env_fns:
+                ours, theirs = context.Pipe()
+                arguments = (theirs, ours, CloudpickleWrapper(env_fn))
+                process = context.Process(target=_serve, args=arguments, daemon=True)
+                process.start()
+                theirs.close()
+                self.processes.append(process)
+                Link(ours, process, self.remotes)
+            self.remotes[0].send(("get_spaces", None))
+            VecEnv.__init__(self, len(env_fns), *self.remotes[0].recv())
+        except BaseException:
+            shut_down(self.remotes, ("close", None), 0)
+            raise
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        # SB3's worker dies of an unknown name, where `DummyVecEnv` raises an error that callers catch.
+        indices = list(self._get_indices(indices))
+        if not all(self.env_method("has_wrapper_attr", attr_name, indices=indices)):
+            raise AttributeError(f"The environment has no attribute {attr_name!r}.")
+        return super().get_attr(attr_name, indices)
+
+    def close(self) -> None:
+        shut_down(self.remotes, ("close", None), self.close_seconds)
+        self.closed = True
