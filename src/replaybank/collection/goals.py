@@ -1,0 +1,80 @@
+"""When to stop playing, and which games count."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from replaybank.collection.scores import Scoreboard
+from replaybank.collection.step import Step
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """Check an argument that counts something."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+class Goal:
+    """Counts up to `total`, and keeps the scores of the games that count."""
+
+    unit = ""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.progress = 0
+        self.returns: list[float] = []
+        self.games_cut_short = 0
+
+    def count(self, step: Step, scoreboard: Scoreboard) -> bool:
+        """Take in one step. Returns whether the environments must be reset before the next."""
+        raise NotImplementedError
+
+
+class StepBudget(Goal):
+    """A number of transitions. Every game that finishes within them counts."""
+
+    unit = "step"
+
+    def count(self, step: Step, scoreboard: Scoreboard) -> bool:
+        self.progress += len(step.dones)
+        self.returns += step.scores[step.game_over].tolist()
+        return False
+
+
+class GameQuota(Goal):
+    """A number of whole games, shared out beforehand: the first to finish would be the short ones."""
+
+    unit = "game"
+
+    def __init__(self, games: int, n_envs: int, max_game_steps: int | None) -> None:
+        super().__init__(games)
+        self._owed = (games + np.arange(n_envs)) // n_envs
+        self._limit = np.inf if max_game_steps is None else whole_number("max_game_steps", max_game_steps, 1)
+        # A VecEnv cannot reset one environment. One whose game was counted at the step limit plays on,
+        # uncounted, until that game ends or no other environment has a game that counts.
+        self._overrun = np.zeros(n_envs, dtype=bool)
+
+    def count(self, step: Step, scoreboard: Scoreboard) -> bool:
+        counting = (self._owed > 0) & ~self._overrun
+        at_limit = counting & (scoreboard.game_steps >= self._limit)
+        for env in np.flatnonzero(at_limit | (counting & step.game_over)).tolist():
+            self.returns.append(scoreboard.score_so_far(env) if at_limit[env] else float(step.scores[env]))
+            self.games_cut_short += bool(at_limit[env]) or _stopped_by_emulator(step.infos[env])
+            self._owed[env] -= 1
+        self.progress = len(self.returns)
+        self._overrun = (self._overrun & ~step.game_over) | at_limit
+        stuck = self.progress < self.total and bool(self._overrun[self._owed > 0].all())
+        if stuck:
+            self._overrun[:] = False
+        return stuck
+
+
+def _stopped_by_emulator(info: dict[str, Any]) -> bool:
+    # A time limit is how Pendulum ends, but an Atari game that reaches one was not played out.
+    return bool(info.get("TimeLimit.truncated")) and "lives" in info

@@ -1,0 +1,44 @@
+"""Runs the collection loop until a goal is met, feeding sinks as it goes."""
+
+import warnings
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from replaybank.collection.goals import Goal
+from replaybank.collection.loop import Collector
+from replaybank.collection.sink import Sink
+
+
+def play(
+    collector: Collector, goal: Goal, sinks: Sequence[Sink], *, label: str, seed: int | None = None
+) -> tuple[list[float], list[float]]:
+    """Play from new games to `goal`. Returns its scores, and the seconds that each sink spent in `add`."""
+    collector.reset(seed)
+    try:
+        # disable=None: a bar on a terminal, and nothing in a log or a pipe.
+        with tqdm(total=goal.total, desc=label, unit=goal.unit, disable=None, leave=False, miniters=0) as bar:
+            while goal.progress < goal.total:
+                step = collector.step()
+                for sink in sinks:
+                    sink.write(step)
+                if goal.count(step, collector.scoreboard):
+                    _end_runs(sinks)
+                    collector.reset()
+                bar.update(goal.progress - bar.n)
+    finally:
+        # After Ctrl-C too, the buffers hold what was played and are fit to train on.
+        _end_runs(sinks)
+    if goal.games_cut_short:
+        warnings.warn(
+            f"{goal.games_cut_short} of {goal.total} games reached the step limit and were scored as they "
+            "stood. The policy may be stuck, for example never firing: try deterministic=False. If the "
+            "games really are that long, raise max_game_steps and the environment's own limit.",
+            stacklevel=3,
+        )
+    return goal.returns, [sink.add_seconds for sink in sinks]
+
+
+def _end_runs(sinks: Sequence[Sink]) -> None:
+    for sink in sinks:
+        sink.end_run()

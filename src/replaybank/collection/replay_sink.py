@@ -1,0 +1,143 @@
+"""Writes steps to a replay buffer, ours or SB3's, as SB3's own collection would."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.her import HerReplayBuffer
+
+from replaybank.collection.sink import Sink, run_length
+from replaybank.collection.step import Observations, Step
+
+
+def mark_gap(buffer: Any) -> None:
+    """Tell a replay buffer that what is added next does not follow on from its newest row."""
+    if hasattr(buffer, "mark_gap"):
+        buffer.mark_gap()
+    elif buffer.size() == 0:
+        return
+    elif isinstance(buffer, HerReplayBuffer):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The last trajectory")
+            buffer.truncate_last_trajectory()
+    elif isinstance(buffer, NStepReplayBuffer) and buffer.handle_timeout_termination:
+        buffer.timeouts[buffer.pos - 1, buffer.dones[buffer.pos - 1] == 0] = True
+    elif isinstance(buffer, NStepReplayBuffer) or buffer.optimize_memory_usage:
+        # The first never rewrites `timeouts`, so a mark there would outlive its row. The second is about
+        # to lose this row's next observation. Both treat any timeout as terminal, and `learn()` does this.
+        buffer.dones[buffer.pos - 1] = True
+
+
+class ReplaySink(Sink):
+    """Fills a buffer from as many environments as it has columns, or from a multiple of that.
+
+    With a multiple, groups of environments take turns in long runs. Taking turns at every step would
+    leave no frames to share and no n-step returns.
+    """
+
+    def __init__(
+        self, buffer: ReplayBuffer, n_envs: int, observation_space: spaces.Space, action_space: spaces.Space
+    ) -> None:
+        super().__init__(buffer, buffer.buffer_size * buffer.n_envs)
+        if n_envs % buffer.n_envs:
+            raise ValueError(
+                f"{n_envs} environments cannot fill a buffer with n_envs={buffer.n_envs}. "
+                f"Use {buffer.n_envs} environments or a multiple of it."
+            )
+        if not _same_actions(action_space, buffer.action_space):
+            raise ValueError(
+                f"The environment's action space is {action_space}, but the buffer's is "
+                f"{buffer.action_space}. Build the buffer from the environment's spaces."
+            )
+        self._transposed = _keys_to_transpose(observation_space, buffer.observation_space)
+        self._action_space = action_space
+        self._groups = [slice(first, first + buffer.n_envs) for first in range(0, n_envs, buffer.n_envs)]
+        step_bytes = 2 * n_envs * sum(map(_nbytes, _parts(observation_space).values()))
+        # One turn of every group must fit the ring, or the last groups would push the first ones out.
+        self._run_length = min(run_length(step_bytes), max(buffer.buffer_size // len(self._groups), 1))
+        self._staged: list[Step] = []
+        self._in_run = False
+
+    def write(self, step: Step) -> None:
+        if len(self._groups) == 1:
+            self._store(step, self._groups[0])
+            return
+        self._staged.append(step)
+        if len(self._staged) == self._run_length:
+            self.end_run()
+
+    def end_run(self) -> None:
+        staged, self._staged = self._staged, []
+        for group in self._groups:
+            for step in staged:
+                self._store(step, group)
+            self._close_run()
+
+    def _close_run(self) -> None:
+        # SB3's memory-saving buffer is right as it stands until the next row is added.
+        waits = self.buffer.optimize_memory_usage and not hasattr(self.buffer, "mark_gap")
+        if self._in_run and not waits:
+            mark_gap(self.buffer)
+        self._in_run = False
+
+    def _store(self, step: Step, envs: slice) -> None:
+        if not self._in_run:
+            mark_gap(self.buffer)
+            self._in_run = True
+        self._add(
+            self._select(step.obs, envs),
+            self._select(step.next_obs, envs),
+            self._scale(step.actions[envs]),
+            step.rewards[envs],
+            step.dones[envs],
+            step.infos[envs],
+        )
+
+    def _select(self, obs: Observations, envs: slice, key: str | None = None) -> Observations:
+        if isinstance(obs, dict):
+            return {name: self._select(rows, envs, name) for name, rows in obs.items()}
+        return obs[envs].transpose(0, 3, 1, 2) if key in self._transposed else obs[envs]
+
+    def _scale(self, actions: np.ndarray) -> np.ndarray:
+        space = self._action_space
+        if not isinstance(space, spaces.Box) or not space.is_bounded():
+            return actions
+        return 2.0 * ((actions.reshape(-1, *space.shape) - space.low) / (space.high - space.low)) - 1.0
+
+
+def _parts(space: spaces.Space) -> dict[str | None, spaces.Space]:
+    return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
+
+
+def _nbytes(space: spaces.Space) -> int:
+    return int(np.prod(space.shape or ())) * np.dtype(space.dtype).itemsize
+
+
+def _same_actions(played: spaces.Space, stored: spaces.Space) -> bool:
+    if isinstance(played, spaces.Box):
+        # Stored actions are scaled to [-1, 1], so the buffer's bounds play no part.
+        return isinstance(stored, spaces.Box) and played.shape == stored.shape
+    return played == stored
+
+
+def _keys_to_transpose(played: spaces.Space, stored: spaces.Space) -> set[str | None]:
+    """A model built on channel-last images has a channel-first buffer. Any other difference is an error."""
+    given, wanted = _parts(played), _parts(stored)
+    mismatch = ValueError(
+        f"The environment's raw observation space is {played}, which does not fit the buffer's, {stored}. "
+        "Give the environment the wrappers that the buffer was built for, with any VecNormalize outermost."
+    )
+    if given.keys() != wanted.keys():
+        raise mismatch
+    transposed = set()
+    for key, space in given.items():
+        shape, target = space.shape or (), wanted[key]
+        if not np.can_cast(np.dtype(space.dtype), np.dtype(target.dtype)):
+            raise mismatch
+        if shape != target.shape:
+            if len(shape) != 3 or (shape[2], *shape[:2]) != target.shape:
+                raise mismatch
+            transposed.add(key)
+    return transposed

@@ -1,0 +1,40 @@
+"""Chooses the sink for each of a caller's buffers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
+
+from replaybank.buffers.record import BaseRecordBuffer
+from replaybank.collection.loop import Collector
+from replaybank.collection.record_sink import RecordSink
+from replaybank.collection.replay_sink import ReplaySink
+from replaybank.collection.sink import Sink
+
+
+def list_buffers(buffer: Any) -> list[Any]:
+    """None, one buffer or any iterable of them, as a list."""
+    if buffer is None:
+        return []
+    if isinstance(buffer, (BaseBuffer, BaseRecordBuffer)) or not isinstance(buffer, Iterable):
+        return [buffer]
+    buffers = list(buffer)
+    if len(set(map(id, buffers))) < len(buffers):
+        raise ValueError("The same buffer was given twice, and would store each step twice. List it once.")
+    return buffers
+
+
+def open_sink(buffer: Any, collector: Collector) -> Sink:
+    """A sink for what `collector` plays. A buffer that cannot take it is refused, and left unchanged."""
+    env = collector.env
+    if isinstance(buffer, ReplayBuffer):
+        return ReplaySink(buffer, env.num_envs, collector.observation_space, env.action_space)
+    if isinstance(buffer, BaseRecordBuffer):
+        return RecordSink(buffer, env.num_envs, collector.observation_space)
+    if isinstance(buffer, RolloutBuffer):
+        raise TypeError(
+            f"{type(buffer).__name__} is a rollout buffer: it needs the values and log-probabilities of the "
+            "policy being trained, and its algorithm empties it before each rollout. Pass a replay buffer "
+            "or a record buffer."
+        )
+    raise TypeError(f"Expected a replay buffer or a record buffer, not {type(buffer).__name__}.")

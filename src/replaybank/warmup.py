@@ -1,0 +1,111 @@
+"""Fills buffers before training."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv
+
+from replaybank.collection import (
+    MAX_GAME_STEPS,
+    Collector,
+    GameQuota,
+    StepBudget,
+    as_vec_env,
+    list_buffers,
+    open_sink,
+    play,
+)
+from replaybank.collection.goals import Goal, whole_number
+from replaybank.collection.sink import Sink
+
+__all__ = ["warm_up"]
+
+
+def warm_up(
+    buffer: Any,
+    n_envs: int,
+    warmup_env: VecEnv | gym.Env,
+    warmup_model: Any,
+    warmup_episodes: int | None = None,
+    mean_ep_len: float | None = None,
+    *,
+    warmup_steps: int | None = None,
+    deterministic: bool = True,
+    max_game_steps: int | None = MAX_GAME_STEPS,
+    seed: int | None = None,
+) -> tuple[list[float], list[float]]:
+    """Fill buffers with play. Set `model.learning_starts = 0` afterwards, or `learn()` warms up again.
+
+    Args:
+        buffer: A replay or record buffer, or an iterable of them.
+        n_envs: The replay buffers' `n_envs`.
+        warmup_env: `n_envs` environments, or a multiple of that. It stays open.
+        warmup_model: Anything with SB3's `predict`. None plays at random, and then `VecNormalize`
+            gathers statistics as it does in SB3's own warm-up.
+        warmup_episodes: How many whole games to play.
+        mean_ep_len: Without `warmup_episodes`, play the games of this length that would fill 90% of the
+            smallest buffer, and at least one.
+        warmup_steps: In place of either, play exactly this many transitions, counted over all the
+            environments. It must be a multiple of their number.
+        deterministic: Passed to `predict`.
+        max_game_steps: When games are counted, one this long is scored as it stands, with a warning.
+        seed: Seeds the environments and random actions.
+
+    Returns:
+        The scores of the games, and the seconds that each buffer spent in `add`.
+    """
+    env = as_vec_env(warmup_env)
+    buffers = list_buffers(buffer)
+    _check_n_envs(whole_number("n_envs", n_envs, 1), env, buffers)
+    collector = Collector(
+        env, warmup_model, deterministic=deterministic, update_statistics=warmup_model is None
+    )
+    sinks = [open_sink(each, collector) for each in buffers]
+
+    goal: Goal
+    if warmup_steps is not None:
+        if warmup_episodes is not None or mean_ep_len is not None:
+            raise ValueError("Give warmup_steps alone, without warmup_episodes or mean_ep_len.")
+        goal = StepBudget(_whole_rows(warmup_steps, env.num_envs))
+    else:
+        games = _games_to_fill(sinks, mean_ep_len) if warmup_episodes is None else warmup_episodes
+        goal = GameQuota(whole_number("warmup_episodes", games, 1), env.num_envs, max_game_steps)
+    return play(collector, goal, sinks, label="Warming up", seed=seed)
+
+
+def _check_n_envs(n_envs: int, env: VecEnv, buffers: list[Any]) -> None:
+    for buffer in buffers:
+        if isinstance(buffer, ReplayBuffer) and buffer.n_envs != n_envs:
+            raise ValueError(
+                f"n_envs is {n_envs}, but the buffer has n_envs={buffer.n_envs}. Pass the buffer's."
+            )
+    if env.num_envs % n_envs:
+        raise ValueError(
+            f"warmup_env has {env.num_envs} environments, which cannot fill a buffer with n_envs={n_envs}. "
+            f"Use {n_envs} environments or a multiple of it."
+        )
+
+
+def _whole_rows(steps: int, n_envs: int) -> int:
+    steps = whole_number("warmup_steps", steps, 0)
+    if steps % n_envs:
+        below = steps - steps % n_envs
+        raise ValueError(
+            f"{n_envs} environments step together, so they cannot take exactly {steps} steps. "
+            f"Use warmup_steps={below} or {below + n_envs}."
+        )
+    return steps
+
+
+def _games_to_fill(sinks: list[Sink], mean_ep_len: float | None) -> int:
+    if mean_ep_len is None:
+        raise ValueError("Say how long to warm up: give warmup_episodes, mean_ep_len or warmup_steps.")
+    if not 0 < mean_ep_len < math.inf:
+        raise ValueError(f"mean_ep_len must be a positive number of steps, not {mean_ep_len}.")
+    if not sinks:
+        raise ValueError(
+            "mean_ep_len sizes the warm-up to a buffer, and there is none. Give warmup_episodes."
+        )
+    return max(int(9 * min(sink.capacity for sink in sinks) // (10 * mean_ep_len)), 1)
