@@ -1,0 +1,199 @@
+"""`StepAgent`: the order of calls, and the choice between training and only acting."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from replaybank.agent.batches import Outcome, read_observations, read_outcome, row
+from replaybank.agent.episodes import EpisodeStats
+from replaybank.agent.learners import Learner, learner_class
+from replaybank.collection.goals import whole_number
+from replaybank.collection.step import Observations
+
+
+class StepAgent:
+    """Lets your loop drive an SB3 algorithm, which stores and trains just as it would under `learn()`.
+
+    Call `act`, step your environment, then call `observe`. The model's own environment is never touched.
+
+    Args:
+        model: An SB3 or sb3-contrib algorithm.
+        total_timesteps: The steps over which schedules run. With None they stay where they are.
+        training: False only acts, and needs no `observe`. The attribute can be changed at any time.
+        deterministic: How to act while not training.
+        reset_num_timesteps: As in `learn()`: False carries on from the model's count of steps.
+        log_interval: As in `learn()`: episodes (off-policy) or rollouts (on-policy) between log entries.
+    """
+
+    def __init__(
+        self,
+        model: BaseAlgorithm,
+        total_timesteps: int | None = None,
+        *,
+        training: bool = True,
+        deterministic: bool = True,
+        reset_num_timesteps: bool = True,
+        log_interval: int | None = None,
+    ) -> None:
+        if not isinstance(model, BaseAlgorithm):
+            raise TypeError(f"model must be an SB3 algorithm, such as DQN(...), not {type(model).__name__}.")
+        if not hasattr(model, "policy"):
+            raise ValueError(
+                "The model has no networks yet. Build it with an environment that has its spaces."
+            )
+        if training:
+            learner_class(model)
+        self.model = model
+        self.training = training
+        self.deterministic = deterministic
+        self._total = None if total_timesteps is None else whole_number("total_timesteps", total_timesteps, 1)
+        self._log_interval = None if log_interval is None else whole_number("log_interval", log_interval, 1)
+        self._reset_num_timesteps = reset_num_timesteps
+        self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
+        # Made at the first training step, so that an agent that only acts leaves the model alone.
+        self._learner: Learner | None = None
+        self._stats = EpisodeStats(model.n_envs)
+        self._awaited: int | None = None  # the batch size of an action whose outcome is not in yet
+        self._storing = False  # whether the last action was a training step
+        self._last: Outcome | None = None  # the last step stored, while its episodes may go on
+        self._needs_reset = np.zeros(0, dtype=int)
+        # A recurrent policy's memory while only acting.
+        self._memory: Any = None
+        self._episode_starts: np.ndarray | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether `learn(total_timesteps)` would have returned by now. The agent can go on regardless."""
+        return self._learner is not None and self._learner.finished
+
+    def act(self, obs: Any, *, action_masks: np.ndarray | None = None) -> Any:
+        """The action for one observation, or the actions for a batch. `action_masks` is for MaskablePPO."""
+        if self.training and self._storing and self._awaited is not None:
+            raise RuntimeError(
+                "act() was called twice in a row. Report the last action's outcome with observe(), drop it "
+                "with end_episode(), or set training=False to only act."
+            )
+        if action_masks is not None and not self._takes_masks:
+            raise ValueError(f"{type(self.model).__name__} cannot use action_masks. Use MaskablePPO.")
+        batch, size = read_observations(obs, self.model.observation_space, "obs")
+        n_envs = size or 1
+        masks = None if action_masks is None else np.array(action_masks).reshape(n_envs, -1)
+        if self.training != self._storing:
+            self.end_episode()
+        actions = (
+            self._explore(batch, n_envs, masks) if self.training else self._predict(batch, n_envs, masks)
+        )
+        self._awaited, self._storing = n_envs, self.training
+        actions = np.array(actions)  # the caller may write to it
+        return actions[0] if size is None else actions
+
+    def observe(self, next_obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any = None) -> bool:
+        """Report what the last action led to. Returns whether the model trained.
+
+        Where an episode ended, `next_obs` is its last observation, unless `info` holds that as
+        `terminal_observation` (SB3) or `final_obs` (Gymnasium).
+        """
+        if self._awaited is None:
+            raise RuntimeError(
+                "observe() has no action to report on. Call act() first, once for each observe()."
+            )
+        space = self.model.observation_space
+        outcome = read_outcome(next_obs, reward, terminated, truncated, info, space, self._awaited)
+        if not (self.training and self._storing):
+            self._awaited, self._episode_starts = None, outcome.dones
+            self._cut()
+            return False
+        assert self._learner is not None
+        self._check_normalization(outcome.rewards)
+        self._awaited, self._last = None, outcome
+        # A Gymnasium vector info with no final_obs: these environments have not been reset yet.
+        late = np.ndim(reward) > 0 and isinstance(info, Mapping) and "final_obs" not in info
+        self._needs_reset = np.flatnonzero(outcome.dones & (late and "terminal_observation" not in info))
+        self._stats.count(outcome)
+        return self._learner.observe(outcome)
+
+    def end_episode(self) -> None:
+        """Say that the episodes in progress were abandoned: your loop reset without a flag to `observe`.
+
+        They count as timeouts, and an action that awaits its outcome is dropped.
+        """
+        self._awaited = self._memory = self._episode_starts = None
+        self._cut()
+
+    def _cut(self) -> None:
+        last, self._last = self._last, None
+        if self._learner is not None and last is not None and not last.dones.all():
+            self._learner.log_episodes(self._stats.cut())
+            self._learner.cut(last)
+
+    def _explore(self, obs: Observations, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
+        if n_envs != self.model.n_envs:
+            raise ValueError(
+                f"obs is for {n_envs} environments, but the model was built for {self.model.n_envs}, and its "
+                f"buffer has a column for each. Build or load it with {n_envs}."
+            )
+        self._check_reset(obs)
+        self._check_normalization()
+        if self._learner is None:
+            if self._total is None:
+                _warn_of_schedules(self.model)
+            self._learner = learner_class(self.model)(
+                self.model, self._total, self._reset_num_timesteps, self._log_interval
+            )
+        return self._learner.act(obs, masks)
+
+    def _predict(self, obs: Observations, n_envs: int, masks: np.ndarray | None) -> np.ndarray:
+        if self._memory is not None and self._memory[0].shape[1] != n_envs:
+            raise ValueError("The batch size changed while the policy holds state. Call end_episode() first.")
+        starts = None if self._memory is None else self._episode_starts
+        options: dict[str, Any] = {} if masks is None else {"action_masks": masks}
+        actions, self._memory = self.model.predict(
+            obs, state=self._memory, episode_start=starts, deterministic=self.deterministic, **options
+        )
+        self._episode_starts = None
+        return actions
+
+    def _check_reset(self, obs: Observations) -> None:
+        last = self._last
+        if last is not None and any(
+            data_equivalence(row(obs, env), row(last.reached, env), exact=True) for env in self._needs_reset
+        ):
+            raise ValueError(
+                "obs is the last observation of a finished episode, so the next step would join two "
+                "episodes. Build the Gymnasium vector environment with AutoresetMode.SAME_STEP."
+            )
+
+    def _check_normalization(self, rewards: np.ndarray | None = None) -> None:
+        """The raw data for the buffer comes from the model's `VecNormalize`, so it must be the one in use."""
+        normalize = self.model.get_vec_normalize_env()
+        if normalize is None:
+            return
+        if rewards is None:
+            in_use = "old_obs" in vars(normalize)
+        else:
+            in_use = np.array_equal(normalize.normalize_reward(normalize.get_original_reward()), rewards)
+        if not in_use:
+            raise ValueError(
+                "The model was built on a VecNormalize, but this step did not come through it. Step "
+                "model.get_env(), or build the model without VecNormalize and normalise in your own loop."
+            )
+
+
+def _warn_of_schedules(model: Any) -> None:
+    schedules = {
+        "exploration rate": getattr(model, "exploration_schedule", None),
+        "learning rate": model.lr_schedule,
+        "clip range": getattr(model, "clip_range", None),
+    }
+    frozen = [name for name, schedule in schedules.items() if schedule and schedule(1.0) != schedule(0.0)]
+    if frozen:
+        warnings.warn(
+            f"Without total_timesteps, the model's {' and '.join(frozen)} will never change. "
+            "Say how many steps the schedules should span.",
+            stacklevel=4,
+        )
