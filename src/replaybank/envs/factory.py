@@ -102,7 +102,7 @@ def _complete_wrapper_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     _, *parameters = inspect.signature(AtariWrapper).parameters.values()
     defaults = {parameter.name: parameter.default for parameter in parameters}
     check_names("wrapper_kwargs", given, defaults)
-    kwargs = defaults | {"frame_skip": None} | given
+    kwargs: dict[str, Any] = defaults | {"frame_skip": None} | given
     kwargs["noop_max"] = check_count("noop_max", kwargs["noop_max"], minimum=0)
     kwargs["screen_size"] = check_count("screen_size", kwargs["screen_size"], minimum=2)
     if kwargs["frame_skip"] is not None:

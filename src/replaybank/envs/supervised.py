@@ -1,6 +1,7 @@
 """SB3's `SubprocVecEnv`, made to say which worker failed and why, and to leave no process behind."""
 
 import multiprocessing
+import pickle
 import signal
 import time
 import traceback
@@ -55,9 +56,10 @@ def stop_processes(processes: Sequence[BaseProcess], grace_seconds: float) -> No
         process.join()
 
 
-def _serve(remote: Connection, parent_remote: Connection, env_fn: CloudpickleWrapper) -> None:
+def _serve(remote: Connection, parent_remote: Connection, pickled_env_fn: bytes) -> None:
     try:
-        _worker(remote, parent_remote, env_fn)
+        # Unpickled here, so that a module which the worker cannot import is reported like any other failure.
+        _worker(remote, parent_remote, pickle.loads(pickled_env_fn))
     except Exception:
         with suppress(OSError):
             remote.send(Failure(traceback.format_exc()))
@@ -148,7 +150,7 @@ class SupervisedVecEnv(SubprocVecEnv):
         try:
             for env_fn in env_fns:
                 ours, theirs = context.Pipe()
-                arguments = (theirs, ours, CloudpickleWrapper(env_fn))
+                arguments = (theirs, ours, pickle.dumps(CloudpickleWrapper(env_fn)))
                 process = context.Process(target=_serve, args=arguments, daemon=True)
                 process.start()
                 theirs.close()

@@ -1,0 +1,195 @@
+"""ale-py's and EnvPool's threaded emulators behind one small interface.
+
+Both are asked for whole games and raw rewards. ale-py's own life-loss mode restarts the game at each lost
+life and its clipping hides the score, so `native.py` does those two jobs for both.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import ale_py
+import numpy as np
+from ale_py import roms
+from ale_py.registration import rom_id_to_name
+from gymnasium.vector import AutoresetMode
+
+from replaybank._extras import require
+from replaybank.envs.games import silence_emulator
+
+# Both take seeds as 32-bit integers, and ale-py reads a negative one as "no seed".
+SEED_LIMIT = 2**31 - 1
+NO_LIMIT_FRAMES = 2**30
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A game and its preprocessing. `max_steps` is in steps of `frame_skip` frames."""
+
+    game: str
+    frame_skip: int
+    max_pool: bool
+    stack: int
+    screen_size: int
+    noop_max: int
+    sticky_probability: float
+    full_action_space: bool
+    max_steps: int
+    mode: int | None = None
+    difficulty: int | None = None
+    num_threads: int = 0
+
+
+class Step(NamedTuple):
+    """One step of every game. Where a game ended, `frames` and `lives` already show the next one."""
+
+    frames: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    lives: np.ndarray
+    last_frames: np.ndarray  # Valid in the rows of games that ended.
+
+
+class Emulator(Protocol):
+    """Every array that an emulator returns is new, and the caller's to keep or change."""
+
+    n_actions: int
+    fires: bool  # Whether action 1 is the fire button.
+
+    def reset(self, seeds: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
+        """Start new games, and return their frames and lives."""
+
+    def reset_one(self, index: int) -> tuple[np.ndarray, int]: ...
+
+    def send(self, actions: np.ndarray) -> None: ...
+
+    def receive(self) -> Step: ...
+
+
+class AleEmulator:
+    """ale-py's `AtariVectorEnv`.
+
+    The time limit is kept here. ale-py's own stops before it draws the step's last frame, and values are
+    bootstrapped from that frame.
+    """
+
+    def __init__(self, settings: Settings, n_envs: int) -> None:
+        silence_emulator()
+        self._env = ale_py.AtariVectorEnv(
+            settings.game,
+            n_envs,
+            num_threads=settings.num_threads,
+            max_num_frames_per_episode=NO_LIMIT_FRAMES,
+            repeat_action_probability=settings.sticky_probability,
+            full_action_space=settings.full_action_space,
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            img_height=settings.screen_size,
+            img_width=settings.screen_size,
+            stack_num=settings.stack,
+            frameskip=settings.frame_skip,
+            maxpool=settings.max_pool,
+            noop_max=settings.noop_max,
+            episodic_life=False,
+            reward_clipping=False,
+        )
+        self._max_steps = settings.max_steps
+        self._steps = np.zeros(n_envs, dtype=np.int64)
+        actions = self._env.ale.get_action_set()
+        self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
+
+    def reset(self, seeds: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
+        frames: Any
+        frames, info = self._env.reset(seed=None if seeds is None else np.array(seeds))
+        self._steps[:] = 0
+        return frames, info["lives"]
+
+    def reset_one(self, index: int) -> tuple[np.ndarray, int]:
+        frames: Any
+        frames, info = self._env.reset(options={"reset_mask": np.arange(self._env.num_envs) == index})
+        self._steps[index] = 0
+        return frames[index], int(info["lives"][index])
+
+    def send(self, actions: np.ndarray) -> None:
+        self._env.send(actions)
+
+    def receive(self) -> Step:
+        frames, rewards, terminated, truncated, info = self._env.recv()
+        lives, last_frames = info["lives"], info.get("final_obs", frames)
+        self._steps += 1
+        if last_frames is not frames:
+            self._steps[terminated | truncated] = 0
+        if self._max_steps in self._steps.tolist():
+            last_frames = last_frames.copy()
+            for index in np.flatnonzero(self._steps == self._max_steps).tolist():
+                truncated[index], last_frames[index] = True, frames[index]
+                frames[index], lives[index] = self.reset_one(index)
+        return Step(frames, rewards, terminated, truncated, lives, last_frames)
+
+
+def envpool_task(game: str) -> str:
+    """EnvPool's id for the game whose ROM has this name."""
+    return f"{rom_id_to_name(game)}-v5"
+
+
+def envpool_arguments(settings: Settings) -> dict[str, Any]:
+    """`settings`, in the words of `envpool.make`."""
+    return {
+        "num_threads": settings.num_threads,
+        "max_episode_steps": settings.max_steps,
+        "repeat_action_probability": settings.sticky_probability,
+        "full_action_space": settings.full_action_space,
+        "img_height": settings.screen_size,
+        "img_width": settings.screen_size,
+        "stack_num": settings.stack,
+        "frame_skip": settings.frame_skip,
+        # EnvPool counts the fire press among the no-ops, and draws from 1 to noop_max.
+        "noop_max": max(settings.noop_max, 1),
+        "mode": -1 if settings.mode is None else settings.mode,
+        "difficulty": -1 if settings.difficulty is None else settings.difficulty,
+    }
+
+
+class EnvPoolEmulator:
+    """EnvPool's Atari pool. Its seeds are fixed when it is built, so each seeded reset builds a new one."""
+
+    def __init__(self, settings: Settings, n_envs: int) -> None:
+        self._envpool = require("envpool", "envpool")
+        self._task = envpool_task(settings.game)
+        self._arguments = envpool_arguments(settings) | {"num_envs": n_envs}
+        self._pool: Any = None
+        # EnvPool does not name its actions, and aborts the process if a game lacks a mode.
+        silence_emulator()
+        probe = ale_py.ALEInterface()
+        probe.loadROM(roms.get_rom_path(settings.game))  # type: ignore[arg-type]
+        for name, value, choices in (
+            ("mode", settings.mode, probe.getAvailableModes()),
+            ("difficulty", settings.difficulty, probe.getAvailableDifficulties()),
+        ):
+            if value is not None and value not in choices:
+                raise ValueError(f"{self._task} has no {name} {value!r}. Choose one of {choices}.")
+        actions = probe.getLegalActionSet() if settings.full_action_space else probe.getMinimalActionSet()
+        self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
+
+    def reset(self, seeds: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
+        if seeds is not None:
+            self._pool = self._envpool.make_gymnasium(self._task, seed=seeds, **self._arguments)
+        frames, info = self._pool.reset()
+        return frames, info["lives"]
+
+    def reset_one(self, index: int) -> tuple[np.ndarray, int]:
+        frames, info = self._pool.reset(np.array([index], dtype=np.int32))
+        return frames[0], int(info["lives"][0])
+
+    def send(self, actions: np.ndarray) -> None:
+        self._pool.send(actions)
+
+    def receive(self) -> Step:
+        frames, rewards, terminated, truncated, info = self._pool.recv()
+        last_frames, lives = frames, info["lives"]
+        (ended,) = (terminated | truncated).nonzero()
+        if len(ended):
+            # Left alone, EnvPool would spend the next step on the reset, and pass that off as a transition.
+            last_frames = frames.copy()
+            frames[ended], new_info = self._pool.reset(ended.astype(np.int32))
+            lives[ended] = new_info["lives"]
+        return Step(frames, rewards, terminated, truncated, lives, last_frames)

@@ -1,0 +1,118 @@
+import multiprocessing
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecTransposeImage
+
+from replaybank import make_env
+from replaybank.envs.factory import is_atari
+
+BREAKOUT = "BreakoutNoFrameskip-v4"
+
+
+def test_the_default_stream_is_sb3s_byte_for_byte():
+    theirs = VecTransposeImage(VecFrameStack(make_atari_env(BREAKOUT, 2, seed=5), 4))
+    with closing(make_env(BREAKOUT, 2, seed=5)) as ours:
+        assert isinstance(ours.unwrapped, SubprocVecEnv)
+        assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+        assert np.array_equal(ours.reset(), theirs.reset())
+        games = 0
+        for actions in np.random.default_rng(0).integers(4, size=(230, 2)):
+            (*arrays, infos), (*expected, expected_infos) = ours.step(actions), theirs.step(actions)
+            for info in (*infos, *expected_infos):
+                games += bool(info.get("episode", {}).pop("t", None))
+            np.testing.assert_equal([arrays, list(infos)], [expected, expected_infos])
+        assert games
+
+
+@pytest.mark.parametrize(("framestack", "depth"), [(0, 1), (1, 1), (2, 2)])
+def test_one_game_runs_in_this_process(framestack, depth):
+    env = make_env(BREAKOUT, 1, framestack=framestack)
+    assert isinstance(env.unwrapped, DummyVecEnv)
+    assert env.reset().shape == (1, depth, 84, 84)
+    assert env.render().shape == (210, 160, 3)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs", "allowed"),
+    [
+        ("ALE/Breakout-v5", {}, {4}),
+        ("ALE/Breakout-v5", {"wrapper_kwargs": {"frame_skip": 1}}, {4}),
+        ("ALE/Breakout-v5", {"env_kwargs": {"frameskip": 1}}, {4}),
+        ("ALE/Breakout-v5", {"env_kwargs": {"frameskip": 3}}, {3}),
+        ("Breakout-v4", {}, {2, 3, 4}),
+    ],
+)
+def test_frames_are_skipped_once(env_id, kwargs, allowed):
+    env = make_env(env_id, 1, seed=0, **kwargs)
+    env.reset()
+    numbers = [env.step(np.array([0]))[3][0]["episode_frame_number"] for _ in range(15)]
+    assert set(np.diff(numbers)) == allowed
+
+
+def test_workers_find_the_game_in_a_script_that_never_imported_ale_py(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import replaybank\n"
+        "if __name__ == '__main__':\n"
+        "    env = replaybank.make_env('ALE/Pong-v5', 2)\n"
+        "    print(env.reset().shape)\n"
+        "    env.close()\n"
+    )
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert (result.stdout, result.stderr) == ("(2, 4, 84, 84)\n", "")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("BrekoutNoFrameskip-v4", BREAKOUT), ("ALE/Pnog-v5", "ALE/Pong-v5"), ("seaquest", "ALE/Seaquest-v5")],
+)
+def test_a_misspelt_game_gets_the_nearest(typed, meant):
+    with pytest.raises(ValueError, match=f"Did you mean '{meant}'"):
+        make_env(typed, 2)
+
+
+def test_is_atari():
+    assert all(map(is_atari, [BREAKOUT, "ALE/Pong-v5", "ALE/Pong", "ale_py:ALE/Pong-v5"]))
+    assert not any(map(is_atari, ["CartPole-v1", "CartPole", "HalfCheetah-v5"]))
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"n_envs": 0}, "n_envs must be at least 1"),
+        ({"n_envs": 1.5}, "n_envs must be an integer"),
+        ({"seed": -1}, "seed must be at least 0"),
+        ({"env_id": "CartPole-v1"}, "not an Atari game"),
+        ({"env_id": "CartPole-v1", "backend": "ale"}, "not an Atari game"),
+        ({"backend": "gym"}, "backend must be one of"),
+        ({"monitor_directory": "x"}, "does not take 'monitor_directory'"),
+        ({"monitor_kwargs": {"keywords": ()}}, "does not take 'keywords'"),
+        ({"wrapper_kwargs": {"clip_rewards": False}}, "does not take 'clip_rewards'"),
+        ({"wrapper_kwargs": {"action_repeat_probability": 2}}, "between 0 and 1"),
+        ({"env_kwargs": {"sticky": True}}, "does not take 'sticky'"),
+        ({"env_kwargs": {"obs_type": "ram"}}, "needs obs_type='rgb'"),
+        ({"env_id": "ALE/Pong-v5", "wrapper_kwargs": {"frame_skip": 4}}, "already skips 4"),
+        ({"env_id": "Pong-v4", "backend": "ale"}, "random number of frames"),
+        ({"backend": "ale", "vec_env_cls": DummyVecEnv}, "Drop vec_env_cls"),
+        ({"backend": "ale", "env_kwargs": {"mode": 4}}, "backend='ale' does not take 'mode'"),
+        ({"backend": "ale", "monitor_kwargs": {}}, "does not take 'monitor_kwargs'"),
+        ({"backend": "envpool", "env_kwargs": {"mode": 5}}, "has no mode 5"),
+        ({"backend": "envpool", "vec_env_kwargs": {"start_method": "fork"}}, "does not take 'start_method'"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_any_worker_starts(kwargs, message):
+    before = set(multiprocessing.active_children())
+    with pytest.raises((TypeError, ValueError), match=message):
+        make_env(**{"env_id": BREAKOUT, "n_envs": 2} | kwargs)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_envpool_names_its_extra_when_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    with pytest.raises(ModuleNotFoundError, match=r"replaybank\[envpool\]"):
+        make_env(BREAKOUT, 1, backend="envpool")
