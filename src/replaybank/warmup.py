@@ -104,8 +104,7 @@ def _games_to_fill(sinks: list[Sink], mean_ep_len: float | None) -> int:
         raise ValueError("Say how long to warm up: give warmup_episodes, mean_ep_len or warmup_steps.")
     if not 0 < mean_ep_len < math.inf:
         raise ValueError(f"mean_ep_len must be a positive number of steps, not {mean_ep_len}.")
-    if not sinks:
-        raise ValueError(
-            "mean_ep_len sizes the warm-up to a buffer, and there is none. Give warmup_episodes."
-        )
-    return max(int(9 * min(sink.capacity for sink in sinks) // (10 * mean_ep_len)), 1)
+    capacities = [sink.capacity for sink in sinks if sink.capacity is not None]
+    if not capacities:
+        raise ValueError("mean_ep_len needs a buffer with a capacity to fill. Give warmup_episodes instead.")
+    return max(int(9 * min(capacities) // (10 * mean_ep_len)), 1)

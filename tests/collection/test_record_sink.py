@@ -63,3 +63,14 @@ def test_records_without_frames_take_any_observation():
     frameless, dummy = FramelessRecordBuffer(size=50), DummyRecordBuffer()
     returns, _ = warm_up([frameless, dummy], 1, Counter(), Constant(), mean_ep_len=5)
     assert (len(returns), len(frameless), len(dummy)) == (9, 45, 45)
+
+
+def test_records_that_collection_cannot_fill_are_refused():
+    with pytest.raises(ValueError, match="expects features"):
+        eval_model(
+            1, Counter(), Constant(), buffer=FramelessRecordBuffer(dtypes=["uint8", "float32", "int16"])
+        )
+    with pytest.raises(ValueError, match="record of int8"):
+        eval_model(1, Picture(), Constant(), buffer=RecordBuffer((6, 8), 1, dtypes=["int8", "float32"]))
+    with pytest.raises(ValueError, match="capacity"):
+        warm_up(DummyRecordBuffer(), 1, Counter(), Constant(), mean_ep_len=5)

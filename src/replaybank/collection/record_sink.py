@@ -18,7 +18,12 @@ class RecordSink(Sink):
     """Holds each environment's play back until its game ends, or the staging limit is reached."""
 
     def __init__(self, buffer: BaseRecordBuffer, n_envs: int, observation_space: spaces.Space) -> None:
-        super().__init__(buffer, buffer.size)
+        super().__init__(buffer, getattr(buffer, "max_size", None))
+        if buffer.features is not None:
+            raise ValueError(
+                "The record buffer expects features with each step, and collection has none to give. "
+                "List only the frame's and the reward's types in its dtypes."
+            )
         self._key: str | None = None
         self._view: View | None = None
         if buffer.keeps_frames:
@@ -44,17 +49,17 @@ class RecordSink(Sink):
             self._add(*record)
 
 
-def _find_picture(space: spaces.Space, buffer: BaseRecordBuffer) -> tuple[str | None, View]:
+def _find_picture(space: spaces.Space, buffer: Any) -> tuple[str | None, View]:
     """The observation, or the first entry of a `Dict` observation, that has the buffer's resolution."""
     parts: dict[Any, spaces.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
     for key, part in parts.items():
         view = _view(part.shape or (), tuple(buffer.res), buffer.ch_num)
-        if view is not None:
+        if view is not None and np.can_cast(np.dtype(part.dtype), buffer.frames.dtype):
             return key, view
     raise ValueError(
-        f"A record buffer with res={tuple(buffer.res)} and ch_num={buffer.ch_num} cannot hold pictures from "
-        f"the observation space {space}. Give it the observation's height and width and no more channels "
-        "than it has, or use a FramelessRecordBuffer."
+        f"A record of {buffer.frames.dtype} with res={tuple(buffer.res)} and ch_num={buffer.ch_num} cannot "
+        f"hold pictures from the observation space {space}. Give it the observation's dtype, height and "
+        "width, and no more channels than it has, or use a FramelessRecordBuffer."
     )
 
 

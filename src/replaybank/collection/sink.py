@@ -18,9 +18,9 @@ def run_length(step_bytes: int) -> int:
 class Sink:
     """Writes steps to one buffer. Its constructor refuses a buffer that they would not fit."""
 
-    def __init__(self, buffer: Any, capacity: int) -> None:
+    def __init__(self, buffer: Any, capacity: int | None) -> None:
         self.buffer = buffer
-        self.capacity = capacity
+        self.capacity = capacity  # in transitions; None if it never fills
         self.add_seconds = 0.0
 
     def write(self, step: Step) -> None:
