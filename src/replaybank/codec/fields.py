@@ -1,0 +1,36 @@
+"""Checked reading of saved state. The kernels check no bounds, so nothing saved is trusted."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+# Saved state is a tree of dicts and lists whose leaves are arrays and JSON values.
+State = dict[str, Any]
+
+
+def expect(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"The saved buffer is damaged: {problem}.")
+
+
+def field(state: object, name: str, kind: type) -> Any:
+    expect(isinstance(state, Mapping) and name in state, f"{name!r} is missing")
+    value = state[name]  # type: ignore[index]
+    expect(type(value) is kind, f"{name!r} is not of type {kind.__name__}")
+    return value
+
+
+def integer(state: object, name: str, low: int, high: int) -> int:
+    value: int = field(state, name, int)
+    expect(low <= value <= high, f"{name!r} is {value}, outside {low} to {high}")
+    return value
+
+
+def array(state: object, name: str, dtype: DTypeLike, *shape: int | None) -> np.ndarray:
+    """The array `name`, fit for a kernel. `None` in `shape` stands for any length."""
+    value: np.ndarray = field(state, name, np.ndarray)
+    fits = value.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, value.shape, strict=True))
+    expect(value.dtype == dtype and fits, f"{name!r} is {value.dtype} of shape {value.shape}")
+    return np.require(value, requirements=["C", "A", "W"])

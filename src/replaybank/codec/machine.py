@@ -1,0 +1,130 @@
+"""The kernel decorator, and the few machine operations that Numba does not offer.
+
+Every operation takes a C-contiguous array and a byte offset into it, and checks its bounds when
+NUMBA_BOUNDSCHECK=1, as Numba's own indexing does. Numba's cache does not notice edits to this file: after
+one, delete the package's `__pycache__` folders.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, config, types
+from numba.extending import intrinsic
+
+BYTE, WORD = ir.IntType(8), ir.IntType(64)
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile on first use. Kernels allocate nothing, which lets us switch reference counting off."""
+    options |= {"nogil": True, "error_model": "numpy", "_nrt": False}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # neither the install nor the home folder is writable, so there is no cache
+        return numba.njit(function, **options)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a kernel."""
+    return kernel(function, forceinline=True)
+
+
+def byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, size: Any) -> Any:
+    """Emit the address of `size` bytes at `offset` in `array`."""
+    fields = context.make_array(array_type)(context, builder, array)
+    if config.BOUNDSCHECK:
+        end = builder.add(offset, size)
+        outside = builder.or_(
+            builder.icmp_signed("<", builder.or_(offset, size), WORD(0)),
+            builder.icmp_signed(">", end, builder.mul(fields.nitems, fields.itemsize)),
+        )
+        with builder.if_then(outside, likely=False):
+            context.call_conv.return_user_exc(builder, IndexError, ("byte range is out of bounds",))
+    return builder.gep(builder.bitcast(fields.data, BYTE.as_pointer()), [offset])
+
+
+def _loader(bits: int) -> Any:
+    @intrinsic
+    def load(typing: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            at = byte_pointer(context, builder, array, args[0], args[1], WORD(bits // 8))
+            return builder.zext(
+                builder.load(builder.bitcast(at, ir.IntType(bits).as_pointer()), align=1), WORD
+            )
+
+        return types.int64(array, types.int64), emit
+
+    return load
+
+
+# Unaligned and little-endian. Both give int64, so that no arithmetic mixes signed with unsigned.
+load32, load64 = _loader(32), _loader(64)
+
+
+@intrinsic
+def store32(typing: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        at = byte_pointer(context, builder, array, args[0], args[1], WORD(4))
+        builder.store(args[2], builder.bitcast(at, args[2].type.as_pointer()), align=1)
+
+    return types.void(array, types.int64, types.uint32), emit
+
+
+@intrinsic
+def copy(typing: Any, target: Any, to: Any, source: Any, start: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        into = byte_pointer(context, builder, target, args[0], args[1], args[4])
+        out_of = byte_pointer(context, builder, source, args[2], args[3], args[4])
+        cgutils.raw_memcpy(builder, into, out_of, args[4], 1)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), emit
+
+
+@intrinsic
+def clear(typing: Any, target: Any, to: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, byte_pointer(context, builder, target, *args), args[2], 0)
+
+    return types.void(target, types.int64, types.int64), emit
+
+
+@intrinsic
+def equal(typing: Any, left: Any, left_at: Any, right: Any, right_at: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a = byte_pointer(context, builder, left, args[0], args[1], args[4])
+        b = byte_pointer(context, builder, right, args[2], args[3], args[4])
+        prototype = ir.FunctionType(ir.IntType(32), [a.type, b.type, WORD])
+        order = builder.call(
+            cgutils.get_or_insert_function(builder.module, prototype, "memcmp"), [a, b, args[4]]
+        )
+        return builder.icmp_signed("==", order, order.type(0))
+
+    return types.boolean(left, types.int64, right, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        at, flag = builder.inttoptr(args[0], BYTE.as_pointer()), ir.IntType(32)
+        prototype = ir.FunctionType(ir.VoidType(), [at.type, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        builder.call(function, [at, flag(0), flag(3), flag(1)])
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def array_at(typing: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """A vector over memory that someone else owns, and keeps alive."""
+    vector = types.Array(dtype.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, item = context.make_array(vector)(context, builder), context.get_data_type(vector.dtype)
+        data, size = builder.inttoptr(args[0], item.as_pointer()), WORD(context.get_abi_sizeof(item))
+        context.populate_array(array, data=data, shape=[args[1]], strides=[size], itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return vector(types.int64, types.int64, dtype), emit

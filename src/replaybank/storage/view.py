@@ -1,0 +1,117 @@
+"""A read-only stand-in for SB3's observation arrays."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from replaybank.storage.base import OBS, Store
+
+
+def _as_index(index: Any) -> Any:
+    if index is None or index is Ellipsis or isinstance(index, slice):
+        return index
+    return np.asarray(index, np.int64 if isinstance(index, list) and not index else None)
+
+
+def _axes_taken(index: Any) -> int:
+    if index is None or index is Ellipsis:
+        return 0
+    return index.ndim if isinstance(index, np.ndarray) and index.dtype == bool else 1
+
+
+class ObservationView(NDArrayOperatorsMixin):
+    """Indexes like an array of shape `(rows, n_envs, *obs_shape)`, and decodes only what is asked for.
+
+    When `flat`, the first two axes are one, environment after environment, as in a rollout being read.
+    """
+
+    def __init__(self, store: Store, side: int = OBS, flat: bool = False) -> None:
+        ring = store.ring
+        self._store, self._side = store, side
+        self._leading = (ring.rows * ring.n_envs,) if flat else (ring.rows, ring.n_envs)
+        self.shape = (*self._leading, *ring.shape)
+        self.dtype, self.ndim, self.size = ring.dtype, len(self.shape), prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory behind the view. Observations and next observations share theirs, so each counts half."""
+        return self._store.nbytes // self._store.ring.sides
+
+    def flattened(self) -> "ObservationView":
+        return ObservationView(self._store, self._side, flat=True)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"ObservationView(shape={self.shape}, dtype={self.dtype})"
+
+    def _read(self, *positions: np.ndarray) -> np.ndarray:
+        """The observations at these positions in the leading axes, in their shape."""
+        flat = [position.astype(np.int64).ravel() for position in positions]
+        slots, envs = flat if len(flat) == 2 else np.divmod(flat[0], self._store.ring.rows)[::-1]
+        return self._store.read(slots, envs, self._side).reshape(*positions[0].shape, *self._store.ring.shape)
+
+    def _positions(self, key: tuple[Any, ...], trailing: tuple[int, ...] = ()) -> list[np.ndarray]:
+        """For each leading axis, the position along it of everything that `key` selects."""
+        shape = self._leading + trailing
+        ranges = np.indices(shape, sparse=True)[: len(self._leading)]
+        return [np.asarray(np.broadcast_to(positions, shape)[key]) for positions in ranges]
+
+    def _integer_positions(self, key: tuple[Any, ...]) -> list[np.ndarray]:
+        """The same for a key of integers alone, in a time that does not depend on the size of the ring."""
+        if len(key) < len(self._leading):
+            key = (key[0][..., None], np.arange(self._leading[1]))
+        for index, length in zip(key, self._leading, strict=True):
+            if index.size and not -length <= index.min() <= index.max() < length:
+                raise IndexError(f"An index is out of bounds for an axis of size {length}.")
+        return [
+            index % np.int64(n) for index, n in zip(np.broadcast_arrays(*key), self._leading, strict=True)
+        ]
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        key = tuple(map(_as_index, np.index_exp[key]))
+        spare = self.ndim - sum(map(_axes_taken, key))
+        if spare < 0:
+            raise IndexError(f"Too many indices for {self.ndim} axes.")
+        dots = next((i for i, index in enumerate(key) if index is Ellipsis), len(key))
+        whole = key[:dots] + (slice(None),) * spare + key[dots + 1 :] if dots < len(key) else key
+        cut = sum(taken <= len(self._leading) for taken in accumulate(map(_axes_taken, whole)))
+        head, tail = whole[:cut], whole[cut:]
+
+        if not any(isinstance(index, np.ndarray) for index in tail):
+            integers = head and all(
+                isinstance(index, np.ndarray) and index.dtype.kind in "iu" for index in head
+            )
+            positions = self._integer_positions(head) if integers else self._positions(head)
+            return self._read(*positions)[(slice(None),) * positions[0].ndim + tail]
+        # NumPy mixes an index into the observation with the leading ones, so find each element on its own.
+        obs_shape = self._store.ring.shape
+        numbers = np.ravel_multi_index(self._positions(key, obs_shape), self._leading)
+        elements = np.broadcast_to(np.arange(prod(obs_shape)).reshape(obs_shape), self.shape)[key]
+        needed, which = np.unique(numbers, return_inverse=True)
+        observations = self._read(*np.unravel_index(needed, self._leading))
+        return observations.reshape(len(needed), prod(obs_shape))[which.reshape(np.shape(numbers)), elements]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError(
+            "Compressed observations cannot be changed in place. Add the transition anew instead."
+        )
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("Compressed observations cannot be viewed as an array without a copy.")
+        return np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return getattr(ufunc, method)(
+            *(x[:] if isinstance(x, ObservationView) else x for x in inputs), **kwargs
+        )
