@@ -1,0 +1,164 @@
+"""Hindsight experience replay. SB3's own code picks the goals and builds the batches, through our views."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
+from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
+
+from replaybank.buffers import checks, compat, infos_state
+from replaybank.buffers.replay import CompressedDictReplayBuffer
+from replaybank.buffers.saving import Saveable
+from replaybank.codec import fields
+from replaybank.storage.plain import restore_rows
+
+_EPISODE_COLUMNS = ("ep_start", "ep_length")
+
+
+class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[misc]
+    """SB3's `HerReplayBuffer`, sample for sample. `options` are those of `CompressedReplayBuffer`.
+
+    One that was loaded needs `set_env(env)` before it can sample; `load_replay_buffer` sees to that.
+    """
+
+    KIND = "her"
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space,
+        env: VecEnv | None,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: GoalSelectionStrategy | str = "future",
+        copy_info_dict: bool = False,
+        **options: Any,
+    ) -> None:
+        foreign = set(vars(self))
+        if options.get("n_steps", 1) != 1 or options.get("prioritized"):
+            raise ValueError(
+                "HER gives each sampled step a new goal and reward, so neither n-step returns nor stored "
+                "priorities would apply to it. Leave out n_steps and prioritized."
+            )
+        if not {"achieved_goal", "desired_goal"} <= set(getattr(observation_space, "spaces", ())):
+            raise ValueError(
+                "HER needs a Dict observation space with the keys achieved_goal and desired_goal."
+            )
+        if not isinstance(goal_selection_strategy, GoalSelectionStrategy):
+            if str(goal_selection_strategy).lower() not in KEY_TO_GOAL_STRATEGY:
+                raise ValueError(
+                    f"goal_selection_strategy must be one of {list(KEY_TO_GOAL_STRATEGY)}, "
+                    f"not {goal_selection_strategy!r}."
+                )
+            goal_selection_strategy = KEY_TO_GOAL_STRATEGY[goal_selection_strategy.lower()]
+        # SB3's __init__ is passed over because it builds a dict for every slot, used or not.
+        CompressedDictReplayBuffer.__init__(
+            self, buffer_size, observation_space, action_space, device, n_envs,
+            optimize_memory_usage, handle_timeout_termination, **options,
+        )  # fmt: skip
+        self.env, self.copy_info_dict = env, bool(copy_info_dict)
+        self.goal_selection_strategy = goal_selection_strategy
+        self.n_sampled_goal = checks.whole_number("n_sampled_goal", n_sampled_goal, 0, 1 << 31)
+        self.her_ratio = 1 - (1.0 / (self.n_sampled_goal + 1))
+        self._forget_episodes()
+        self._note_attributes(foreign)
+
+    def _forget_episodes(self) -> None:
+        shape = self.buffer_size, self.n_envs
+        self.ep_start, self.ep_length = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        self._current_ep_start = np.zeros(self.n_envs, np.int64)
+        empty = np.broadcast_to(np.array({}), shape)
+        self.infos = empty.copy() if self.copy_info_dict else empty
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
+        # SB3 updates its episode records before it stores the step, so check the step first.
+        done = self._checked(obs, next_obs, action, reward, done, infos)[4]
+        if self.copy_info_dict and len(infos) != self.n_envs:
+            raise ValueError(
+                f"infos must be a list with one dict for each environment, and n_envs={self.n_envs}."
+            )
+        super().add(obs, next_obs, action, reward, done, infos)  # type: ignore[arg-type]
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:
+        if self.env is None:
+            raise ValueError("HER needs the environment to compute rewards. Call set_env(env) after loading.")
+        batch = super().sample(batch_size, env)
+        if not (self.normalize_images or self.output_dtype == "float"):
+            return batch
+        return batch._replace(
+            observations=compat.as_floats(batch.observations, self.normalize_images),
+            next_observations=compat.as_floats(batch.next_observations, self.normalize_images),
+        )
+
+    def mark_gap(self) -> None:
+        """End the episodes in progress here, so that none takes a goal from what is added next."""
+        super().mark_gap()
+        for env in np.flatnonzero(self._current_ep_start != self.pos):
+            self._compute_episode_length(int(env))
+
+    def reset(self) -> None:
+        super().reset()
+        self._forget_episodes()
+
+    @property
+    def nbytes(self) -> int:
+        episodes = self.ep_start.nbytes + self.ep_length.nbytes + self._current_ep_start.nbytes
+        infos = self.infos.nbytes + infos_state.nbytes(self._written_infos()) if self.copy_info_dict else 0
+        return super().nbytes + episodes + infos
+
+    def _written_infos(self) -> list[Any]:
+        return self.infos[: self.size()].ravel().tolist() if self.copy_info_dict else []
+
+    def _state(self) -> fields.State:
+        her = {
+            "n_sampled_goal": self.n_sampled_goal,
+            "goal_selection_strategy": self.goal_selection_strategy.name.lower(),
+            "copy_info_dict": self.copy_info_dict,
+            "current_ep_start": self._current_ep_start,
+            "infos": self._written_infos(),
+        }
+        return (
+            super()._state() | her | {name: getattr(self, name)[: self.size()] for name in _EPISODE_COLUMNS}
+        )
+
+    def _snapshot_state(self) -> fields.State:
+        state = super()._snapshot_state()
+        return state | {"infos": infos_state.encode(state["infos"])}
+
+    def _rebuild(self, state: fields.State, arguments: dict[str, Any]) -> None:
+        kinds = {"n_sampled_goal": int, "goal_selection_strategy": str, "copy_info_dict": bool}
+        her = {name: fields.field(state, name, kind) for name, kind in kinds.items()}
+        CompressedHerReplayBuffer.__init__(self, env=None, **arguments, **her)
+
+    def _restore(self, state: fields.State, device: th.device) -> None:
+        super()._restore(state, device)
+        size = self.size()
+        for name in _EPISODE_COLUMNS:
+            setattr(self, name, restore_rows(state, name, getattr(self, name), size))
+        self._current_ep_start = fields.array(state, "current_ep_start", np.int64, self.n_envs)
+        for records in (self.ep_start[:size], self.ep_length[:size], self._current_ep_start):
+            fields.expect(((records >= 0) & (records <= size)).all(), "an episode lies outside the buffer")
+        starts, lengths = self.ep_start[:size], self.ep_length[:size]
+        inside = self.full or (starts + lengths <= size).all()
+        fields.expect(
+            inside and (self._current_ep_start < self.buffer_size).all(), "an episode lies outside the buffer"
+        )
+        if self.copy_info_dict:
+            infos = state.get("infos")
+            if not isinstance(infos, list):
+                infos = infos_state.decode(fields.array(state, "infos", np.uint8, None))
+            valid = len(infos) == size * self.n_envs and all(isinstance(info, dict) for info in infos)
+            fields.expect(valid, "the info dicts do not match the transitions")
+            self.infos.reshape(-1)[: len(infos)] = infos
+
+    __getstate__ = Saveable.__getstate__
+    __setstate__ = Saveable.__setstate__

@@ -1,0 +1,48 @@
+"""Opening a snapshot."""
+
+import os
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.utils import get_device
+
+from replaybank.buffers.her import CompressedHerReplayBuffer
+from replaybank.buffers.record import DummyRecordBuffer, FramelessRecordBuffer, RecordBuffer
+from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+from replaybank.buffers.saving import Saveable, check_version
+from replaybank.codec import fields
+from replaybank.storage import snapshot
+
+_CLASSES: list[type[Saveable]] = [
+    CompressedReplayBuffer,
+    CompressedDictReplayBuffer,
+    CompressedHerReplayBuffer,
+    RecordBuffer,
+    FramelessRecordBuffer,
+    DummyRecordBuffer,
+]
+
+
+def from_state(state: Any, device: th.device) -> Any:
+    check_version(state)
+    kind = fields.field(state, "kind", str)
+    cls = next((cls for cls in _CLASSES if kind == cls.KIND), None)
+    if cls is None:
+        raise ValueError(f"The saved buffer is of an unknown kind, {kind!r}.")
+    buffer = cls.__new__(cls)
+    buffer._restore(state, device)
+    return buffer
+
+
+def load(path: str | os.PathLike[str], device: th.device | str = "auto") -> Any:
+    """Open a snapshot that a buffer's `save` wrote. No code in the file is run.
+
+    :param device: where a replay buffer puts its samples
+    :raises ValueError: if the file is empty, cut off, damaged, foreign or from a newer release
+    """
+    device = get_device(device)
+    try:
+        return from_state(snapshot.read(path), device)
+    except (ValueError, MemoryError) as error:
+        cause = error if isinstance(error, ValueError) else f"It needs more memory than there is ({error})."
+        raise ValueError(f"Cannot load {os.fspath(path)}. {cause}") from error

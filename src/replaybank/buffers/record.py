@@ -1,0 +1,204 @@
+"""Record buffers, for looking at play afterwards."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from numpy.typing import ArrayLike, DTypeLike
+
+from replaybank.buffers import checks
+from replaybank.buffers.observations import Observations
+from replaybank.buffers.saving import Saveable
+from replaybank.buffers.spaces import MAX_ELEMENTS
+from replaybank.codec import fields
+from replaybank.storage.plain import restore_rows
+from replaybank.storage.view import ObservationView
+
+_DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
+
+
+class BaseRecordBuffer(Saveable):
+    """A record of single steps. Of the four arrays, those that a kind of record does not keep are None."""
+
+    keeps_frames: ClassVar[bool] = False
+    frames: Any = None
+    rewards: Any = None
+    actions: Any = None
+    features: Any = None
+    _count = 0
+
+    def add(self, frame: Any, reward: Any, action: Any, features: Any = None) -> None:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def nbytes(self) -> int:
+        arrays = self.frames, self.rewards, self.actions, self.features
+        return sum(array.nbytes for array in arrays if array is not None)
+
+
+class DummyRecordBuffer(BaseRecordBuffer):
+    """Only counts the steps."""
+
+    KIND = "dummy_record"
+    _own_attributes = frozenset({"_count"})
+
+    def add(self, *args: Any, **kwargs: Any) -> None:
+        self._count += 1
+
+    def _state(self) -> fields.State:
+        return {"count": self._count}
+
+    def _restore(self, state: fields.State, device: th.device) -> None:
+        self._count = fields.integer(state, "count", 0, 1 << 61)
+
+
+class FramelessRecordBuffer(BaseRecordBuffer):
+    """A ring of rewards, actions and features. It takes the arguments of `RecordBuffer`, and drops the frames."""
+
+    KIND = "frameless_record"
+
+    def __init__(
+        self,
+        res: tuple[int, int] = (240, 320),
+        ch_num: int = 3,
+        size: int = 40000,
+        dtypes: Sequence[DTypeLike] | None = None,
+    ) -> None:
+        foreign = set(vars(self))
+        self.max_size = size = checks.whole_number("size", size, 1, checks.MAX_TRANSITIONS)
+        self.ch_num = checks.whole_number("ch_num", ch_num, 1, MAX_ELEMENTS)
+        self.res = tuple(checks.whole_number("each of res", length, 1, MAX_ELEMENTS) for length in res)
+        if len(self.res) != 2 or self.ch_num * self.res[0] * self.res[1] > MAX_ELEMENTS:
+            raise ValueError(
+                f"res must be (height, width), and a frame have at most {MAX_ELEMENTS:,} elements."
+            )
+        self._dtypes = [
+            np.dtype(dtype).name for dtype in (("uint8", "float32") if dtypes is None else dtypes)
+        ]
+        if len(self._dtypes) < 2 or not _DTYPES.issuperset(self._dtypes):
+            raise ValueError(
+                "dtypes must list the number types of the frame, the reward, and then each feature."
+            )
+        _, reward, *features = self._dtypes
+        self.rewards, self.actions = np.zeros(size, reward), np.zeros(size, np.uint8)
+        self.features = self._stored = None
+        if len(set(features)) == 1:
+            self.features = np.zeros((size, len(features)), features[0])
+        elif features:
+            self.features = np.zeros(size, [(str(i), dtype) for i, dtype in enumerate(features)])
+        if self.keeps_frames:
+            space = spaces.Box(0, 1, (self.ch_num, *self.res), np.dtype(self._dtypes[0]).type)
+            self._stored = Observations(space, size, 1, 1, "auto")
+            self.frames = ObservationView(self._stored.stores[0], flat=True)
+        self._count = 0
+        self._note_attributes(foreign)
+
+    def __len__(self) -> int:
+        return min(self._count, self.max_size)
+
+    @property
+    def pos(self) -> int:
+        """The slot that the next step goes into. Once the ring is full, it holds the oldest."""
+        return self._count % self.max_size
+
+    def _feature_columns(self) -> list[np.ndarray]:
+        if self.features is None:
+            return []
+        names = self.features.dtype.names
+        return [self.features[name] for name in names] if names else list(self.features.T)
+
+    def _actions_for(self, action: np.ndarray) -> np.ndarray:
+        """`actions`, widened if need be: they are single bytes until one does not fit."""
+        if not self._count:
+            return np.zeros((self.max_size, *action.shape), self._action_dtype(action))
+        if action.shape != self.actions.shape[1:]:
+            raise ValueError(
+                f"action has shape {action.shape}, but those before had {self.actions.shape[1:]}."
+            )
+        return self.actions.astype(
+            np.promote_types(self.actions.dtype, self._action_dtype(action)), copy=False
+        )
+
+    @staticmethod
+    def _action_dtype(action: np.ndarray) -> np.dtype:
+        small = action.dtype.kind != "f" and ((action >= 0) & (action <= 255)).all()
+        return np.dtype(np.uint8) if small else action.dtype
+
+    def add(self, frame: Any, reward: Any, action: ArrayLike, features: Sequence[Any] | None = None) -> None:
+        """Record one step. `frame` is height-width-channel. A step that is refused changes nothing."""
+        columns, features = self._feature_columns(), () if features is None else features
+        if len(features) != len(columns):
+            raise ValueError(
+                f"Got {len(features)} features, but the record was built for {len(columns)}. "
+                "List one type for each in `dtypes`, after those of the frame and the reward."
+            )
+        named = [
+            ("reward", reward, self.rewards),
+            *zip(["feature"] * len(columns), features, columns, strict=True),
+        ]
+        values = [
+            (column, checks.column(name, value, (1,), column.dtype)[0]) for name, value, column in named
+        ]
+        action = checks.numeric("action", action)
+        actions = self._actions_for(action)
+        if self._stored is not None:
+            frame, shape = checks.numeric("frame", frame), (*self.res, self.ch_num)
+            if frame.shape != shape:
+                raise ValueError(f"frame has shape {frame.shape}, but res and ch_num ask for {shape}.")
+            self._stored.add(self._stored.check("frame", frame.transpose(2, 0, 1)[None]))
+        self.actions = actions
+        for column, value in (*values, (actions, action)):
+            column[self.pos] = value
+        self._count += 1
+
+    def _state(self) -> fields.State:
+        count, (height, width) = self._count, self.res
+        return {
+            "count": count,
+            "size": self.max_size,
+            "height": height,
+            "width": width,
+            "channels": self.ch_num,
+            "dtypes": self._dtypes,
+            "observations": self._stored and self._stored.state(),
+            "rewards": self.rewards[:count],
+            "actions": self.actions[:count],
+            "features": {str(i): column[:count] for i, column in enumerate(self._feature_columns())},
+        }
+
+    def _restore(self, state: fields.State, device: th.device) -> None:
+        size, height, width, channels = (
+            fields.field(state, n, int) for n in ("size", "height", "width", "channels")
+        )
+        dtypes = fields.field(state, "dtypes", list)
+        fields.expect(all(type(name) is str and name in _DTYPES for name in dtypes), "a dtype is not valid")
+        FramelessRecordBuffer.__init__(self, (height, width), channels, size, dtypes)
+        self._count = count = fields.integer(state, "count", 0, 1 << 61)
+        if self._stored is not None:
+            self._stored.restore(state, count)
+        actions = fields.field(state, "actions", np.ndarray)
+        fields.expect(actions.dtype.name in _DTYPES, "the actions are not numbers")
+        self.actions = restore_rows(
+            state, "actions", np.zeros((size, *actions.shape[1:]), actions.dtype), count
+        )
+        self.rewards = restore_rows(state, "rewards", self.rewards, count)
+        for i, column in enumerate(self._feature_columns()):
+            column[: len(self)] = fields.array(
+                fields.field(state, "features", dict), str(i), column.dtype, len(self)
+            )
+
+
+class RecordBuffer(FramelessRecordBuffer):
+    """A ring of `size` steps, whose `frames` are compressed and read channel-first.
+
+    :param res: a frame's height and width
+    :param dtypes: the types of the frame, the reward, and then of each feature; by default uint8 and float32
+    """
+
+    KIND = "record"
+    keeps_frames = True

@@ -1,0 +1,291 @@
+"""The replay buffers."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from replaybank.buffers import checks, compat
+from replaybank.buffers.observations import Observations
+from replaybank.buffers.replay_state import COLUMNS, ReplayState
+from replaybank.sampling import nstep, uniform
+from replaybank.sampling.priorities import Priorities
+from replaybank.storage.base import NEXT, OBS
+from replaybank.storage.factory import as_array
+
+_MAX_STEPS = 1 << 16
+_FLOAT = np.dtype(np.float32)
+
+
+class PrioritizedSamples(NamedTuple):
+    """SB3's samples, with importance weights and the indices that `update_priorities` takes."""
+
+    observations: Any
+    actions: th.Tensor
+    next_observations: Any
+    dones: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor | None
+    weights: th.Tensor
+    indices: np.ndarray
+
+
+class CompressedReplayBuffer(ReplayState, ReplayBuffer):
+    """SB3's `ReplayBuffer`, sample for sample, in a small fraction of the memory.
+
+    The first arguments are SB3's. Those from `dtypes` to `output_dtype` are for programs written for
+    sb3-extra-buffers, and are explained in docs/migrating.md.
+
+    :param n_steps: sum this many rewards, discounted by `gamma`, before bootstrapping
+    :param prioritized: draw in proportion to `priority ** alpha`, with importance weights of exponent `beta`
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        dtypes: Any = None,
+        normalize_images: bool = False,
+        compression_method: str | None = "auto",
+        compression_kwargs: Mapping[str, Any] | None = None,
+        decompression_kwargs: Mapping[str, Any] | None = None,
+        output_dtype: Literal["raw", "float"] = "raw",
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        prioritized: bool = False,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+    ) -> None:
+        foreign = set(vars(self))
+        n_envs = checks.whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
+        rows = max(checks.whole_number("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS) // n_envs, 1)
+        self.optimize_memory_usage = bool(optimize_memory_usage)
+        self.handle_timeout_termination = bool(handle_timeout_termination)
+        self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
+        self.compression_method = compat.parse_method(compression_method, compression_kwargs)
+        self.n_steps = checks.whole_number("n_steps", n_steps, 1, _MAX_STEPS)
+        self.gamma, self.prioritized = checks.fraction("gamma", gamma), bool(prioritized)
+        self.alpha, self.beta = checks.fraction("alpha", alpha), checks.fraction("beta", beta)
+        self._initial_beta = self.beta
+        self._refuse_conflicts(observation_space)
+
+        self._stored = Observations(
+            observation_space, rows, n_envs, 2, self.compression_method, self.optimize_memory_usage
+        )
+        BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        action_dtype = self._maybe_cast_dtype(action_space.dtype)
+        self.actions = np.zeros((rows, n_envs, self.action_dim), action_dtype)
+        self.rewards, self.dones, self.timeouts = (np.zeros((rows, n_envs), np.float32) for _ in range(3))
+        self._priorities = Priorities(rows * n_envs, self.alpha) if prioritized else None
+        self._chained = False  # whether any observation has been the one that ended the step before
+        self._note_attributes(foreign)
+
+    def _refuse_conflicts(self, observation_space: spaces.Space) -> None:
+        if self.output_dtype not in ("raw", "float"):
+            raise ValueError(f'output_dtype must be "raw" or "float", not {self.output_dtype!r}.')
+        if isinstance(self, DictReplayBuffer) and not isinstance(observation_space, spaces.Dict):
+            raise ValueError(
+                f"{type(self).__name__} needs a Dict observation space. Use CompressedReplayBuffer."
+            )
+        conflicts = {
+            "handle_timeout_termination=True": self.handle_timeout_termination,
+            "n_steps above 1": self.n_steps > 1,
+            "prioritized=True": self.prioritized,
+            "Dict observations": isinstance(observation_space, spaces.Dict),
+        }
+        if self.optimize_memory_usage and (found := [name for name, holds in conflicts.items() if holds]):
+            raise ValueError(
+                f"optimize_memory_usage=True overwrites terminal observations, so it cannot be combined with "
+                f"{' or '.join(found)}. Leave it out: this buffer already stores each frame once."
+            )
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        return self._stored.each(partial(as_array, side=OBS))
+
+    @property
+    def next_observations(self) -> Any:  # type: ignore[override]
+        return self._stored.each(partial(as_array, side=NEXT))
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """Of shape `(rows, n_envs)`: where a transition is known to be followed by an unrelated one."""
+        return np.signbit(self.timeouts)
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the buffer holds."""
+        columns = sum(getattr(self, name).nbytes for name in COLUMNS)
+        return self._stored.nbytes + columns + (self._priorities.nbytes if self._priorities else 0)
+
+    def _checked(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
+    ) -> tuple[Any, ...]:
+        stored, row = self._stored, (self.n_envs,)
+        checked = (
+            stored.check("obs", obs),
+            stored.check("next_obs", next_obs),
+            checks.column("action", action, (self.n_envs, self.action_dim), self.actions.dtype),
+            checks.column("reward", reward, row, _FLOAT),
+            checks.column("done", done, row, _FLOAT),
+        )
+        if self.pos != stored.stores[0].count % self.buffer_size:
+            raise ValueError(
+                "`pos` was changed from outside, but rows can only be added in order. Use reset()."
+            )
+        if not self.handle_timeout_termination:
+            return *checked, 0
+        try:
+            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
+        except (AttributeError, TypeError):
+            timeouts = []
+        if len(timeouts) != self.n_envs:
+            raise ValueError(
+                f"infos must be a list with one dict for each environment, and n_envs={self.n_envs}."
+            )
+        return *checked, timeouts
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
+        """Store one step of every environment. A step that is refused changes nothing."""
+        obs, next_obs, action, reward, done, timeouts = self._checked(
+            obs, next_obs, action, reward, done, infos
+        )
+        pos = self.pos
+        self._stored.add(obs, next_obs)
+        if self.n_steps > 1 and (pos or self.full):
+            # Observations that never chain at all say nothing about where episodes break off.
+            follows = self._stored.follows()
+            self._chained = self._chained or bool(follows.any())
+            if self._chained and not follows.all():
+                self._mark_gaps(~follows)
+        self.actions[pos], self.rewards[pos], self.dones[pos], self.timeouts[pos] = (
+            action,
+            reward,
+            done,
+            timeouts,
+        )
+        if self._priorities:
+            self._priorities.add(self.n_envs)
+        self.pos = (pos + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def _mark_gaps(self, envs: np.ndarray | bool) -> None:
+        newest = self.pos - 1
+        self.timeouts[newest, envs & (self.dones[newest] == 0) & (self.timeouts[newest] == 0)] = nstep.GAP
+
+    def mark_gap(self) -> None:
+        """Say that what is added next does not follow on from the newest row. n-step returns stop there."""
+        if self.size():
+            self._mark_gaps(True)
+
+    def reset(self) -> None:
+        super().reset()
+        self._stored.clear()
+        self._chained = False
+        for name in COLUMNS:
+            setattr(self, name, np.zeros(getattr(self, name).shape, getattr(self, name).dtype))
+        if self._priorities:
+            self._priorities.clear()
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        if not self.size():
+            raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
+        if self._priorities:
+            drawn, indices, weights = self._priorities.draw(batch_size, self.beta)
+            batch = self._batch(*np.divmod(drawn, self.n_envs), env)
+            return PrioritizedSamples(*batch, self._tensor(weights), indices)  # type: ignore[call-arg]
+        slots = uniform.draw_slots(
+            batch_size, self.buffer_size, self.pos, self.full, self.optimize_memory_usage
+        )
+        return self._get_samples(slots, env)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        slots = np.asarray(batch_inds).astype(np.int64, casting="same_kind", copy=False)
+        return self._batch(slots, uniform.draw_envs(len(slots), self.n_envs), env)
+
+    def _batch(self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
+        flat = slots if self.n_envs == 1 else slots * self.n_envs + envs
+        actions = self.actions.reshape(-1, self.action_dim).take(
+            flat, 0
+        )  # raises unless the slots are in range
+        if self.n_steps == 1:
+            rewards, last_slots, discounts = (
+                self._normalize_reward(self.rewards.take(flat)[:, None], env),
+                slots,
+                None,
+            )
+        else:
+            normalize = None if env is None else partial(self._normalize_reward, env=env)
+            columns, newest = (self.rewards, self.dones, self.timeouts), (self.pos - 1) % self.buffer_size
+            rewards, last_slots, discounts = nstep.returns(
+                slots, envs, newest, columns, self.n_steps, self.gamma, normalize
+            )
+            flat = last_slots if self.n_envs == 1 else last_slots * self.n_envs + envs
+        dones = self.dones.take(flat) * (1 - self.timeouts.take(flat))
+
+        obs, next_obs = self._stored.read_pair(slots, last_slots, envs)
+        samples = ReplayBufferSamples if self._stored.keys is None else DictReplayBufferSamples
+        return samples(
+            self._observation_tensors(obs, env),
+            self._tensor(actions),
+            self._observation_tensors(next_obs, env),
+            self._tensor(dones[:, None]),
+            self._tensor(rewards),
+            None if discounts is None else self._tensor(discounts),
+        )
+
+    def _tensor(self, array: np.ndarray) -> th.Tensor:
+        """`array`, which nothing else refers to, on the buffer's device."""
+        tensor = th.from_numpy(array)
+        return tensor if self.device == tensor.device else tensor.to(self.device)
+
+    def _observation_tensors(self, obs: Any, env: VecNormalize | None) -> Any:
+        if env is not None:
+            obs = env.normalize_obs(obs)
+        tensors = {k: self._input(v) for k, v in obs.items()} if isinstance(obs, dict) else self._input(obs)
+        if self.normalize_images or self.output_dtype == "float":
+            return compat.as_floats(tensors, self.normalize_images)
+        return tensors
+
+    def _input(self, array: np.ndarray) -> th.Tensor:
+        # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
+        tensor = self._tensor(array)
+        return tensor.clone() if array.dtype == _FLOAT and tensor.data_ptr() % 64 else tensor
+
+    def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
+        """Give new priorities, usually absolute TD errors, to the transitions of a batch's `indices`.
+
+        A transition that has been overwritten since it was sampled is passed over.
+        """
+        if not self._priorities:
+            raise ValueError("This buffer has no priorities. Build it with prioritized=True.")
+        self._priorities.update(checks.numeric("indices", indices), checks.numeric("priorities", priorities))
+
+    def anneal_beta(self, progress: float) -> None:
+        """Move `beta` in a line from its first value, at `progress` 0, to 1 at `progress` 1."""
+        self.beta = self._initial_beta + (1 - self._initial_beta) * checks.fraction("progress", progress)
+
+    def reconstruct_obs(self, idx: int, env_idx: int) -> Any:
+        return self._stored.each(lambda store: np.array(as_array(store, OBS)[idx, env_idx]))
+
+    def reconstruct_nextobs(self, idx: int, env_idx: int) -> Any:
+        return self._stored.each(lambda store: np.array(as_array(store, NEXT)[idx, env_idx]))
+
+
+class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
+    """SB3's `DictReplayBuffer`, with each key stored in the way that suits it."""
+
+    KIND = "dict_replay"
