@@ -109,11 +109,11 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         super().reset()
         self._forget_episodes()
 
-    @property
-    def nbytes(self) -> int:
-        episodes = self.ep_start.nbytes + self.ep_length.nbytes + self._current_ep_start.nbytes
-        infos = self.infos.nbytes + infos_state.nbytes(self._written_infos()) if self.copy_info_dict else 0
-        return super().nbytes + episodes + infos
+    def memory_report(self) -> dict[str, int]:
+        report = super().memory_report()
+        if self.copy_info_dict:
+            report["infos"] = self.infos.nbytes + infos_state.nbytes(self._written_infos())
+        return report
 
     def _written_infos(self) -> list[Any]:
         return self.infos[: self.size()].ravel().tolist() if self.copy_info_dict else []

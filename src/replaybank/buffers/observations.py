@@ -1,6 +1,8 @@
 """A buffer's observations: one store, or one for each key of a Dict."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -57,8 +59,8 @@ class Observations:
         return [checks.observation(f"{name}[{key!r}]", value[key], *form) for key, form in pairs]
 
     def add(self, *sides: list[np.ndarray]) -> None:
-        for store, *arrays in zip(self.stores, *sides, strict=True):
-            store.add(*arrays)
+        for number, store in enumerate(self.stores):
+            store.add(*[side[number] for side in sides])
 
     def read_pair(self, slots: np.ndarray, next_slots: np.ndarray, envs: np.ndarray) -> list[Any]:
         if self.keys is None:
@@ -74,15 +76,18 @@ class Observations:
         return values[0] if self.keys is None else dict(zip(self.keys, values, strict=True))
 
     def follows(self) -> np.ndarray:
-        return np.logical_and.reduce([store.follows() for store in self.stores])  # type: ignore[no-any-return]
+        return reduce(np.logical_and, [store.follows() for store in self.stores])
 
     def clear(self) -> None:
         for store in self.stores:
             store.clear()
 
+    def memory(self) -> Counter[str]:
+        return sum((store.memory() for store in self.stores), Counter())
+
     @property
-    def nbytes(self) -> int:
-        return sum(store.nbytes for store in self.stores)
+    def plain_bytes(self) -> int:
+        return sum(store.ring.plain_bytes for store in self.stores)
 
     def state(self) -> list[fields.State]:
         return [store.state() for store in self.stores]

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 
 from replaybank.buffers import checks
+from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.saving import Saveable
 from replaybank.buffers.spaces import MAX_ELEMENTS
@@ -19,7 +20,7 @@ from replaybank.storage.view import ObservationView
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 
-class BaseRecordBuffer(Saveable):
+class BaseRecordBuffer(Saveable, Accounted):
     """A record of single steps. Of the four arrays, those that a kind of record does not keep are None."""
 
     keeps_frames: ClassVar[bool] = False
@@ -28,17 +29,13 @@ class BaseRecordBuffer(Saveable):
     actions: Any = None
     features: Any = None
     _count = 0
+    _stored: Observations | None = None
 
     def add(self, frame: Any, reward: Any, action: Any, features: Any = None) -> None:
         raise NotImplementedError
 
     def __len__(self) -> int:
         return self._count
-
-    @property
-    def nbytes(self) -> int:
-        arrays = self.frames, self.rewards, self.actions, self.features
-        return sum(array.nbytes for array in arrays if array is not None)
 
 
 class DummyRecordBuffer(BaseRecordBuffer):

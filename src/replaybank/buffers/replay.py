@@ -12,7 +12,8 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, Repla
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank.buffers import checks, compat
+from replaybank.buffers import checks, compat, tensors
+from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.replay_state import COLUMNS, ReplayState
 from replaybank.sampling import nstep, uniform
@@ -37,7 +38,7 @@ class PrioritizedSamples(NamedTuple):
     indices: np.ndarray
 
 
-class CompressedReplayBuffer(ReplayState, ReplayBuffer):
+class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
     """SB3's `ReplayBuffer`, sample for sample, in a small fraction of the memory.
 
     The first arguments are SB3's. Those from `dtypes` to `output_dtype` are for programs written for
@@ -125,11 +126,8 @@ class CompressedReplayBuffer(ReplayState, ReplayBuffer):
         """Of shape `(rows, n_envs)`: where a transition is known to be followed by an unrelated one."""
         return np.signbit(self.timeouts)
 
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the buffer holds."""
-        columns = sum(getattr(self, name).nbytes for name in COLUMNS)
-        return self._stored.nbytes + columns + (self._priorities.nbytes if self._priorities else 0)
+    def memory_report(self) -> dict[str, int]:
+        return super().memory_report() | ({"priorities": self._priorities.nbytes} if self._priorities else {})
 
     def _checked(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
@@ -206,64 +204,41 @@ class CompressedReplayBuffer(ReplayState, ReplayBuffer):
         if self._priorities:
             drawn, indices, weights = self._priorities.draw(batch_size, self.beta)
             batch = self._batch(*np.divmod(drawn, self.n_envs), env)
-            return PrioritizedSamples(*batch, self._tensor(weights), indices)  # type: ignore[call-arg]
+            return PrioritizedSamples(*batch, tensors.converter(self.device)(weights), indices)  # type: ignore[call-arg]
         slots = uniform.draw_slots(
             batch_size, self.buffer_size, self.pos, self.full, self.optimize_memory_usage
         )
-        return self._get_samples(slots, env)
+        if type(self)._get_samples is not CompressedReplayBuffer._get_samples:  # a subclass has its own
+            return self._get_samples(slots, env)
+        return self._batch(slots, uniform.draw_envs(batch_size, self.n_envs), env)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        slots = np.asarray(batch_inds).astype(np.int64, casting="same_kind", copy=False)
+        slots = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
         return self._batch(slots, uniform.draw_envs(len(slots), self.n_envs), env)
 
     def _batch(self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
-        flat = slots if self.n_envs == 1 else slots * self.n_envs + envs
-        actions = self.actions.reshape(-1, self.action_dim).take(
-            flat, 0
-        )  # raises unless the slots are in range
-        if self.n_steps == 1:
-            rewards, last_slots, discounts = (
-                self._normalize_reward(self.rewards.take(flat)[:, None], env),
-                slots,
-                None,
-            )
-        else:
-            normalize = None if env is None else partial(self._normalize_reward, env=env)
-            columns, newest = (self.rewards, self.dones, self.timeouts), (self.pos - 1) % self.buffer_size
-            rewards, last_slots, discounts = nstep.returns(
-                slots, envs, newest, columns, self.n_steps, self.gamma, normalize
-            )
-            flat = last_slots if self.n_envs == 1 else last_slots * self.n_envs + envs
-        dones = self.dones.take(flat) * (1 - self.timeouts.take(flat))
-
-        obs, next_obs = self._stored.read_pair(slots, last_slots, envs)
-        samples = ReplayBufferSamples if self._stored.keys is None else DictReplayBufferSamples
-        return samples(
-            self._observation_tensors(obs, env),
-            self._tensor(actions),
-            self._observation_tensors(next_obs, env),
-            self._tensor(dones[:, None]),
-            self._tensor(rewards),
-            None if discounts is None else self._tensor(discounts),
+        rewards, last_slots, dones, discounts = nstep.outcomes(
+            slots,
+            envs,
+            (self.pos - 1) % self.buffer_size,
+            (self.rewards, self.dones, self.timeouts),
+            self.n_steps,
+            self.gamma,
+            None if env is None else partial(self._normalize_reward, env=env),
         )
-
-    def _tensor(self, array: np.ndarray) -> th.Tensor:
-        """`array`, which nothing else refers to, on the buffer's device."""
-        tensor = th.from_numpy(array)
-        return tensor if self.device == tensor.device else tensor.to(self.device)
-
-    def _observation_tensors(self, obs: Any, env: VecNormalize | None) -> Any:
+        obs, next_obs = self._stored.read_pair(slots, last_slots, envs)
         if env is not None:
-            obs = env.normalize_obs(obs)
-        tensors = {k: self._input(v) for k, v in obs.items()} if isinstance(obs, dict) else self._input(obs)
+            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+        tensor = tensors.converter(self.device)
+        obs, next_obs = tensors.inputs(obs, tensor), tensors.inputs(next_obs, tensor)
         if self.normalize_images or self.output_dtype == "float":
-            return compat.as_floats(tensors, self.normalize_images)
-        return tensors
-
-    def _input(self, array: np.ndarray) -> th.Tensor:
-        # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
-        tensor = self._tensor(array)
-        return tensor.clone() if array.dtype == _FLOAT and tensor.data_ptr() % 64 else tensor
+            obs, next_obs = (compat.as_floats(each, self.normalize_images) for each in (obs, next_obs))
+        samples = ReplayBufferSamples if self._stored.keys is None else DictReplayBufferSamples
+        actions, discounts = (
+            tensor(self.actions[slots, envs]),
+            tensor(discounts) if self.n_steps > 1 else None,
+        )
+        return samples(obs, actions, next_obs, tensor(dones), tensor(rewards), discounts)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
         """Give new priorities, usually absolute TD errors, to the transitions of a batch's `indices`.

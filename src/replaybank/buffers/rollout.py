@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, Roll
 from stable_baselines3.common.utils import get_device
 
 from replaybank.buffers import checks, compat
+from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.saving import VERSION, check_version
 from replaybank.storage.view import ObservationView
@@ -18,8 +19,10 @@ from replaybank.storage.view import ObservationView
 _FLOAT = np.dtype(np.float32)
 
 
-class CompressedRollouts(RolloutBuffer):
+class CompressedRollouts(Accounted, RolloutBuffer):
     """Goes in front of any of SB3's or sb3-contrib's rollout buffers."""
+
+    _stored: Observations
 
     def __init__(
         self,
@@ -101,11 +104,6 @@ class CompressedRollouts(RolloutBuffer):
     def reconstruct_obs(self, idx: int) -> Any:
         """The observation that a batch index of `get` stands for, as a tensor."""
         return self._stored.each(lambda store: self.to_torch(ObservationView(store, flat=True)[idx]))
-
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the buffer holds."""
-        return self._stored.nbytes + sum(x.nbytes for x in vars(self).values() if isinstance(x, np.ndarray))
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {

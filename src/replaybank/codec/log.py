@@ -66,9 +66,12 @@ class FrameLog(ABC):
         row[[DATA, DATA_SIZE]] = self.data.ctypes.data, len(self.data)
         return row
 
-    @property
-    def nbytes(self) -> int:
-        return self.counts.nbytes + self.starts.nbytes + self.index.nbytes + self.data.nbytes
+    def memory(self) -> dict[str, int]:
+        """The bytes held, by part, spare room included."""
+        return {
+            "frames": self.data.nbytes,
+            "index": self.counts.nbytes + self.starts.nbytes + self.index.nbytes,
+        }
 
     @property
     def payload(self) -> int:

@@ -1,7 +1,7 @@
 """The kernel that draws runs of tiled frames.
 
-Only the first frame of a run is replayed and drawn whole. Each later one is a copy of the frame before,
-still in the first-level cache, with its changed blocks drawn over it.
+Only the first frame of a run is replayed and drawn whole, on a canvas that stays in the first-level cache.
+For each later one the changed blocks are drawn over it. The output is only ever written in whole frames.
 """
 
 from typing import Any
@@ -12,8 +12,21 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from replaybank.codec import log
-from replaybank.codec.machine import WORD, array_at, byte_pointer, clear, copy, inline, kernel, load32
+from replaybank.codec.machine import (
+    WORD,
+    array_at,
+    byte_pointer,
+    clear,
+    copy,
+    inline,
+    kernel,
+    load32,
+    prefetch,
+)
 from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, NARROW_PLACES, OFFSET_MASK
+
+ALIGNMENT = 64  # of the output, as torch aligns its tensors
+_LINE = 64
 
 
 @intrinsic
@@ -41,55 +54,140 @@ def _draw(out: np.ndarray, at: int, width: int, tiles: np.ndarray, block: int) -
     _draw_pair(out, at + 4 * width, width, tiles, (block >> 32) & 0xFFFF, (block >> 48) & 0xFFFF)
 
 
+@inline
+def _fetch_tiles(tiles: int, block: int) -> None:
+    for shift in range(0, 64, 16):
+        prefetch(tiles + 16 * ((block >> shift) & 0xFFFF))
+
+
+@inline
+def _fetch_ahead(table: np.ndarray, runs: np.ndarray, item: int, size: int, stage: int) -> None:
+    """One link in a run's chain of cache misses: its index entries, its key frame's entry, its changes."""
+    if not 0 <= item < len(runs) or runs[item, 0, 0] < 0 or table[runs[item, 0, 0], log.CODEC] != log.TILED:
+        return
+    about, lane, end = table[runs[item, 0, 0]], runs[item, 0, 1], runs[item, 0, 2]
+    entries = about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH]
+    first = end - size // (about[log.HEIGHT] * about[log.WIDTH])
+    if stage == 0:
+        prefetch(entries + 4 * first)
+        prefetch(entries + 4 * end + 4)
+        prefetch(about[log.STARTS] + 8 * lane)
+        return
+    index = array_at(entries, about[log.INDEX_WIDTH], np.uint32)
+    key = first - ((index[first + 1] >> BACK_SHIFT) & MAX_BACK)
+    if stage == 1:
+        prefetch(entries + 4 * key)
+        for offset in range(0, 2 * about[log.PLACES], _LINE):
+            prefetch(about[log.BASE] + offset)
+        return
+    start = about[log.DATA] + array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
+    for address in range(
+        start + (index[key] & OFFSET_MASK), start + (index[end] & OFFSET_MASK) + _LINE, _LINE
+    ):
+        prefetch(address)
+
+
+@inline
+def _draw_run(
+    about: np.ndarray,
+    lane: int,
+    first: int,
+    end: int,
+    resume: bool,
+    out: np.ndarray,
+    at: int,
+    twin: int,
+    twin_first: int,
+    grid: np.ndarray,
+    canvas: np.ndarray,
+) -> bool:
+    """Write frames `first` to `end` at `at`, and those from `twin_first` on again at `twin`.
+
+    With `resume`, the canvas holds the last frame before `first` that was not blank. Gives the same of `end`.
+    """
+    width, places = about[log.WIDTH], about[log.PLACES]
+    frame_size = about[log.HEIGHT] * width
+    index = array_at(about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32)
+    start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
+    data = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)
+    tiles = array_at(about[log.TILES], 16 * about[log.TILE_COUNT], np.uint8)
+    blocks = array_at(about[log.BLOCKS], about[log.BLOCK_COUNT], np.int64)
+    origins = array_at(about[log.ORIGINS], places, np.uint32)
+    step, place_mask = (3, 0xFF) if places <= NARROW_PLACES else (4, 0xFFFF)
+
+    for frame in range(first, end):
+        entry = np.int64(index[frame + 1])
+        back, stop = (entry >> BACK_SHIFT) & MAX_BACK, start + (entry & OFFSET_MASK)
+        if entry & BLANK:
+            clear(out, at, frame_size)
+        elif resume and back:
+            for offset in range(start + (np.int64(index[frame]) & OFFSET_MASK), stop, step):
+                change = load32(data, offset)
+                _draw(
+                    canvas,
+                    np.int64(origins[(change >> 16) & place_mask]),
+                    width,
+                    tiles,
+                    blocks[change & 0xFFFF],
+                )
+            copy(out, at, canvas, 0, frame_size)
+        else:
+            copy(grid, 0, array_at(about[log.BASE], places, np.uint16), 0, 2 * places)
+            for offset in range(start + (np.int64(index[frame - back]) & OFFSET_MASK), stop, step):
+                change = load32(data, offset)
+                grid[(change >> 16) & place_mask] = change
+            # Tight loops keep many more cache misses in flight than drawing would.
+            for place in range(places):
+                _fetch_tiles(about[log.TILES], blocks[grid[place]])
+            for offset in range(stop, start + (np.int64(index[end]) & OFFSET_MASK), step):
+                _fetch_tiles(about[log.TILES], blocks[load32(data, offset) & 0xFFFF])
+            for place in range(places):
+                _draw(canvas, np.int64(origins[place]), width, tiles, blocks[grid[place]])
+            copy(out, at, canvas, 0, frame_size)
+            resume = True
+        if frame >= twin_first:
+            copy(
+                out,
+                twin + (frame - twin_first) * frame_size,
+                out if entry & BLANK else canvas,
+                at if entry & BLANK else 0,
+                frame_size,
+            )
+        at += frame_size
+    return resume
+
+
 @kernel
 def decode(
-    table: np.ndarray, runs: np.ndarray, out: np.ndarray, size: int, stride: int, grid: np.ndarray
-) -> None:
-    """Draw those of `runs` that lie in tiled logs. `reader.Reader.read` explains the arguments."""
-    for item in range(runs.shape[0]):
-        drawn = -1  # where in `out` the latest frame that is not blank stands
-        for side in range(runs.shape[1]):
+    table: np.ndarray,
+    runs: np.ndarray,
+    out: np.ndarray,
+    size: int,
+    stride: int,
+    grid: np.ndarray,
+    canvas: np.ndarray,
+) -> int:
+    """Draw those of `runs` that lie in tiled logs, and give `begin`. `Reader.read` explains the arguments."""
+    begin = -np.int64(out.ctypes.data) % ALIGNMENT
+    items, sides = runs.shape[0], runs.shape[1]
+    for item in range(-3, items):
+        for stage in range(3):
+            _fetch_ahead(table, runs, item + 3 - stage, size, stage)
+        if item < 0:
+            continue
+        resume, done = False, 0
+        for side in range(sides):
             number, lane, end = runs[item, side, 0], runs[item, side, 1], runs[item, side, 2]
             if number < 0 or table[number, log.CODEC] != log.TILED:
                 continue
-            about = table[number]
-            width, places = about[log.WIDTH], about[log.PLACES]
-            frame_size = about[log.HEIGHT] * width
-            index = array_at(
-                about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32
-            )
-            start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
-            data = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)
-            tiles = array_at(about[log.TILES], 16 * about[log.TILE_COUNT], np.uint8)
-            blocks = array_at(about[log.BLOCKS], about[log.BLOCK_COUNT], np.int64)
-            origins = array_at(about[log.ORIGINS], places, np.uint32)
-            step, place_mask = (3, 0xFF) if places <= NARROW_PLACES else (4, 0xFFFF)
-
-            at, first = side * stride + item * size, end - size // frame_size
-            shared = runs[item, 0, 2] - first
-            if side and runs[item, 0, 0] == number and shared >= 0 and end >= runs[item, 0, 2]:
-                copy(out, at, out, (item + 1) * size - shared * frame_size, shared * frame_size)
-                at, first = at + shared * frame_size, first + shared
-            else:
-                drawn = -1
-            for frame in range(first, end):
-                entry = np.int64(index[frame + 1])
-                back, stop = (entry >> BACK_SHIFT) & MAX_BACK, start + (entry & OFFSET_MASK)
-                if entry & BLANK:
-                    clear(out, at, frame_size)
-                elif drawn >= 0 and back:
-                    copy(out, at, out, drawn, frame_size)
-                    for offset in range(start + (np.int64(index[frame]) & OFFSET_MASK), stop, step):
-                        change = load32(data, offset)
-                        origin = np.int64(origins[(change >> 16) & place_mask])
-                        _draw(out, at + origin, width, tiles, blocks[change & 0xFFFF])
-                    drawn = at
-                else:
-                    copy(grid, 0, array_at(about[log.BASE], places, np.uint16), 0, 2 * places)
-                    for offset in range(start + (np.int64(index[frame - back]) & OFFSET_MASK), stop, step):
-                        change = load32(data, offset)
-                        grid[(change >> 16) & place_mask] = change
-                    for place in range(places):
-                        _draw(out, at + np.int64(origins[place]), width, tiles, blocks[grid[place]])
-                    drawn = at
-                at += frame_size
+            frame_size = table[number, log.HEIGHT] * table[number, log.WIDTH]
+            depth, at = size // frame_size, begin + side * stride + item * size
+            later = runs[item, sides - 1, 2] - end
+            joined = side + 1 < sides and runs[item, 1, 0] == number and 0 <= later <= depth
+            twin_first = end + later - depth if joined else end
+            resume = _draw_run(
+                table[number], lane, end - depth + done, end, resume,
+                out, at + done * frame_size, at + stride, twin_first, grid, canvas,
+            )  # fmt: skip
+            resume, done = resume and joined, end - twin_first
+    return begin  # type: ignore[return-value]

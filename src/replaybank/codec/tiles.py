@@ -86,10 +86,12 @@ class TileLog(FrameLog):
         row[[log.ORIGINS, log.PLACES]] = self.origins.ctypes.data, len(self.origins)
         return row
 
-    @property
-    def nbytes(self) -> int:
+    def memory(self) -> dict[str, int]:
         writing = vars(self._writer).values() if self._writer else ()
-        return super().nbytes + sum(array.nbytes for array in (self.tiles, self.blocks, self.base, *writing))
+        return super().memory() | {
+            "tile dictionary": self.tiles.nbytes + self.blocks.nbytes + self.base.nbytes,
+            "working memory": sum(array.nbytes for array in writing),
+        }
 
     @property
     def payload(self) -> int:

@@ -1,6 +1,7 @@
 """What a buffer sees of a store."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 from math import prod
 
@@ -62,9 +63,13 @@ class Store(ABC):
     def seal(self) -> None:
         """No row will follow for a while: give back the memory that only adding needs."""
 
-    @property
     @abstractmethod
-    def nbytes(self) -> int: ...
+    def memory(self) -> Counter[str]:
+        """The bytes held, by part."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.memory().total()
 
     @abstractmethod
     def state(self) -> State:

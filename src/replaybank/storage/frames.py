@@ -1,6 +1,7 @@
 """The compressed store: a list of segments, of which the newest is open for writing."""
 
 import threading
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
@@ -91,7 +92,7 @@ class FrameStore(Store):
         if not self.segments:
             return np.zeros((ring.n_envs, ring.obs_bytes), np.uint8)
         slots = np.full(ring.n_envs, (self.count - 1) % ring.rows)
-        return self.lookup.read([slots], np.arange(ring.n_envs), ring.sides - 1)[0].copy()
+        return as_bytes(self.read(slots, np.arange(ring.n_envs), ring.sides - 1)).copy()
 
     def _start(self) -> Segment:
         ring, layout = self.ring, self._plan.layout
@@ -130,7 +131,7 @@ class FrameStore(Store):
             return
         env = (self._plan_age // self._review_period) % ring.n_envs
         slots = np.arange(max(self.count - 4, self.count - ring.rows, 0), self.count) % ring.rows
-        sides = self.lookup.read([slots] * ring.sides, np.full(len(slots), env), OBS)
+        sides = self._read_bytes(slots, np.full(len(slots), env))
         pairs = zip(*sides, strict=True) if ring.sides == 2 else pairwise(sides[0])
         layout = choice.better_layout(self._plan, list(pairs))
 
@@ -153,7 +154,7 @@ class FrameStore(Store):
             self._close()
             return
         slots = np.arange(segment.first, self.count).repeat(ring.n_envs) % ring.rows
-        sides = self.lookup.read([slots] * ring.sides, np.tile(np.arange(ring.n_envs), segment.rows), OBS)
+        sides = self._read_bytes(slots, np.tile(np.arange(ring.n_envs), segment.rows))
         self.segments.pop()
         self.count, self._open, self._lookup = segment.first, None, None
         self._latest = np.zeros((ring.n_envs, ring.obs_bytes), np.uint8)
@@ -169,11 +170,13 @@ class FrameStore(Store):
         return self._lookup
 
     def _read(self, slots: list[np.ndarray], envs: np.ndarray, first_side: int) -> list[np.ndarray]:
-        shape, dtype = (len(envs), *self.ring.shape), self.ring.dtype
         with self.lock:
-            if not self.count:
-                return [np.zeros(shape, dtype) for _ in slots]
-            return [np.ndarray(shape, dtype, side) for side in self.lookup.read(slots, envs, first_side)]
+            if not self.segments:
+                return [np.zeros((len(envs), *self.ring.shape), self.ring.dtype) for _ in slots]
+            return self.lookup.read(slots, envs, first_side)
+
+    def _read_bytes(self, slots: np.ndarray, envs: np.ndarray) -> list[np.ndarray]:
+        return [as_bytes(side) for side in self._read([slots] * self.ring.sides, envs, OBS)]
 
     def read(self, slots: np.ndarray, envs: np.ndarray, side: int = OBS) -> np.ndarray:
         return self._read([slots], envs, side)[0]
@@ -184,9 +187,12 @@ class FrameStore(Store):
     def follows(self) -> np.ndarray:
         return self._follows
 
-    @property
-    def nbytes(self) -> int:
-        return sum(segment.nbytes for segment in self.segments) + getattr(self._latest, "nbytes", 0)
+    def memory(self) -> Counter[str]:
+        with self.lock:
+            parts = Counter({"working memory": 0 if self._latest is None else self._latest.nbytes})
+            for segment in self.segments:
+                parts.update(segment.memory())
+            return parts
 
     def state(self) -> fields.State:
         with self.lock:

@@ -67,7 +67,7 @@ def as_bytes(batch: np.ndarray) -> np.ndarray:
             _separate(planes, as_bytes(pixels), batch.shape[1], batch.itemsize)
             return planes
         batch = np.ascontiguousarray(batch)
-    rows = batch.reshape(len(batch), -1)
+    rows = batch.reshape(len(batch), -1 if len(batch) else 1)
     return rows if rows.dtype.char == "B" else rows.view(np.uint8)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from replaybank.codec.machine import array_at, kernel
 from replaybank.codec.reader import Reader
 from replaybank.storage.base import Ring
+from replaybank.storage.layout import as_bytes
 from replaybank.storage.segment import Segment
 
 _OUTSIDE = -1
@@ -80,12 +81,14 @@ class Lookup:
         return runs, unwritten
 
     def read(self, slots: list[np.ndarray], envs: np.ndarray, first_side: int) -> list[np.ndarray]:
-        """Rows of observation bytes, for each array of slots."""
+        """The observations in each array of slots."""
         runs, unwritten = self.locate(slots, envs, first_side)
-        sides = self._reader.read(runs, self._size)
+        out, begin, stride = self._reader.read(runs, self._size)
+        shape, dtype = (len(envs), *self._ring.shape), self._ring.dtype
+        sides = [np.ndarray(shape, dtype, out, begin + side * stride) for side in range(len(slots))]
         if unwritten or self._interleaved:
-            for stacks, numbers in zip(sides, runs[:, :, 0].T, strict=True):
-                stacks[numbers < 0] = 0
+            for observations, numbers in zip(sides, runs[:, :, 0].T, strict=True):
+                observations[numbers < 0] = 0
                 for layout, has_layout in self._interleaved.items():
-                    layout.join(stacks, np.flatnonzero(has_layout[numbers]))
+                    layout.join(as_bytes(observations), np.flatnonzero(has_layout[numbers]))
         return sides

@@ -1,5 +1,7 @@
 """Observations too small to gain from compression, in plain arrays."""
 
+from collections import Counter
+
 import numpy as np
 
 from replaybank.codec import fields
@@ -50,9 +52,8 @@ class PlainStore(Store):
     def seal(self) -> None:
         pass
 
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+    def memory(self) -> Counter[str]:
+        return Counter({"plain observations": sum(array.nbytes for array in self.arrays)})
 
     def state(self) -> fields.State:
         named = zip(self._NAMES, self.arrays, strict=False)

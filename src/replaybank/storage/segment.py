@@ -93,9 +93,10 @@ class Segment:
         ends = self.ends[dead : self.rows] - lost.astype(np.uint16)[:, None]
         return type(self)(self.first + dead, self.layout, log, ends)
 
-    @property
-    def nbytes(self) -> int:
-        return self.log.nbytes + self.ends.nbytes + _OBJECT_BYTES
+    def memory(self) -> dict[str, int]:
+        parts = self.log.memory()
+        parts["index"] += self.ends.nbytes + _OBJECT_BYTES
+        return parts
 
     def state(self) -> fields.State:
         height, width = self.layout.matrix

@@ -1,5 +1,6 @@
 """SB3's `optimize_memory_usage`: a row's next observation is whatever the following slot holds."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -38,9 +39,8 @@ class SharedNextStore(Store):
     def seal(self) -> None:
         self.inner.seal()
 
-    @property
-    def nbytes(self) -> int:
-        return self.inner.nbytes + self._newest.nbytes
+    def memory(self) -> Counter[str]:
+        return self.inner.memory() + Counter({"working memory": self._newest.nbytes})
 
     def state(self) -> fields.State:
         return self.inner.state() | {"newest": self._newest}
