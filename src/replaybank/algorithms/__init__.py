@@ -1,0 +1,1 @@
+"""SB3's off-policy algorithms, trained with prioritized replay."""
