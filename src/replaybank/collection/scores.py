@@ -71,7 +71,7 @@ class Scoreboard:
             return float(sum(self._env.get_attr("rewards", env)[0]))
         if isinstance(vector := self._env.unwrapped, AdaptedVecEnv):
             # It is its own Monitor, below any clipping.
-            return float(vector._scores._returns[env])  # type: ignore[attr-defined]
+            return vector.score_so_far(env)
         return float(self._earlier_lives[env] + self._this_life[env])
 
     def _lost_life(self, infos: list[dict[str, Any]]) -> np.ndarray:

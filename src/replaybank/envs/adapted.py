@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 
-class Scoreboard:
+class EpisodeLog:
     """Does the work of one `Monitor` for each environment of a vector, with the same files."""
 
     def __init__(
@@ -37,6 +37,9 @@ class Scoreboard:
         self._returns += rewards
         self._lengths += length
 
+    def score_so_far(self, index: int) -> float:
+        return float(self._returns[index])
+
     def finish(self, index: int) -> dict[str, float]:
         """Log the episode of one environment, and return its `info["episode"]`."""
         episode = {
@@ -59,9 +62,14 @@ class Scoreboard:
 
 
 class AdaptedVecEnv(VecEnv):
-    """A vector that is one object, with no Python environment for each index. It keeps a `Scoreboard`."""
+    """A vector that is one object, with no Python environment for each index. It keeps an `EpisodeLog`."""
 
     closed = False
+    _scores: EpisodeLog
+
+    def score_so_far(self, index: int) -> float:
+        """The unclipped score of the game in progress in one environment."""
+        return self._scores.score_so_far(index)
 
     @abstractmethod
     def reset_single_env(self, index: int) -> Any:

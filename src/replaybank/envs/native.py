@@ -8,7 +8,7 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from replaybank.envs._checks import check_count, check_names, check_probability
-from replaybank.envs.adapted import AdaptedVecEnv, Scoreboard
+from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
 from replaybank.envs.emulators import (
     NO_LIMIT_FRAMES,
     SEED_LIMIT,
@@ -43,7 +43,7 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         emulator: Emulator,
         n_envs: int,
         settings: Settings,
-        scores: Scoreboard,
+        scores: EpisodeLog,
         *,
         step_length: int,
         terminal_on_life_loss: bool,
@@ -230,7 +230,7 @@ def make_native_env(
         AleEmulator(settings, n_envs) if backend == "ale" else EnvPoolEmulator(settings, n_envs),
         n_envs,
         settings,
-        Scoreboard(n_envs, spec.id, options.get("monitor_dir"), start_index),
+        EpisodeLog(n_envs, spec.id, options.get("monitor_dir"), start_index),
         # SB3's Monitor sits below the wrapper, and so counts each of the frames that the wrapper skips.
         step_length=wrapper_kwargs["frame_skip"],
         terminal_on_life_loss=wrapper_kwargs["terminal_on_life_loss"],

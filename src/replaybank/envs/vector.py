@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from replaybank.envs.adapted import AdaptedVecEnv, Scoreboard
+from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
 from replaybank.envs.batches import copy_row, leaves, map_leaves
 from replaybank.envs.supervised import EXIT_SECONDS, Failure, WorkerError, describe_failure, stop_processes
 
@@ -64,7 +64,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
             raise ValueError("These environments record their episodes already. Drop monitor_dir.")
         self.render_mode = env.render_mode
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
-        self._scores = Scoreboard(env.num_envs, getattr(env.spec, "id", None), monitor_dir)
+        self._scores = EpisodeLog(env.num_envs, getattr(env.spec, "id", None), monitor_dir)
         self._observations: Any = None
 
     def reset(self) -> VecEnvObs:
