@@ -1,0 +1,65 @@
+"""Checkpoints on disk. Each is a folder that appears, and later vanishes, in one rename."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from replaybank.runs import files
+
+VERSION = 1
+MANIFEST, MODEL, SNAPSHOT, PICKLE = "checkpoint.json", "model.zip", "buffer.safetensors", "buffer.pkl"
+_WHOLE, _PARTIAL = re.compile(r"step-(\d{12,})"), re.compile(r"\.step-\d{12,}\.partial")
+
+
+def steps_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    return [path for path in folder.glob("*") if pattern.fullmatch(path.name) and path.is_dir()]
+
+
+def newest(folder: Path) -> Path | None:
+    return max(_named(folder, _WHOLE), key=steps_of, default=None)
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    return files.read_record(
+        checkpoint / MANIFEST,
+        VERSION,
+        algorithm=str,
+        n_envs=int,
+        counters=dict,
+        recent_episodes=list,
+        recent_successes=list,
+        normalization=dict | None,
+        buffer=str | None,
+    )
+
+
+def tidy(folder: Path) -> None:
+    """Remove every checkpoint but the newest, and what a kill left unfinished. The caller holds the lock."""
+    for partial in _named(folder, _PARTIAL):
+        shutil.rmtree(partial)
+    for old in sorted(_named(folder, _WHOLE), key=steps_of)[:-1]:
+        shutil.rmtree(old.rename(old.with_name(files.partial_name(old.name))))
+
+
+@contextmanager
+def writing(folder: Path, steps: int) -> Iterator[Path]:
+    """Give an empty folder to fill. The last checkpoint stays until this one is whole and on the disk."""
+    tidy(folder)
+    name = f"step-{steps:012d}"
+    partial = folder / files.partial_name(name)
+    partial.mkdir()
+    try:
+        yield partial
+        for path in (*partial.iterdir(), partial):
+            files.sync(path)
+        partial.rename(folder / name)
+        files.sync(folder)
+    finally:
+        tidy(folder)
