@@ -47,8 +47,8 @@ def observation(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) 
     if array.shape != shape:
         if array.ndim and array.shape[1:] in (shape[1:], () if shape[1:] == (1,) else None):
             raise ValueError(
-                f"{name} holds {len(array)} environments, but the buffer was built with n_envs={shape[0]}. "
-                "Add one observation for each, or build the buffer with that many."
+                f"{name} holds {len(array)} environments, but the buffer was built with "
+                f"n_envs={shape[0]}. Add one observation for each, or build the buffer with that many."
             )
         raise ValueError(
             f"{name} has shape {array.shape}, but the buffer needs {shape}: n_envs, then the observation "

@@ -30,8 +30,8 @@ def _tagged(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return ["list" if isinstance(value, list) else "tuple", *map(_tagged, value)]
     raise ValueError(
-        f"An info dict holds a {type(value).__name__}, but a snapshot holds only numbers, text, arrays, lists "
-        "and dicts. Drop it from the infos, or pickle the buffer with save_replay_buffer."
+        f"An info dict holds a {type(value).__name__}, but a snapshot holds only numbers, text, arrays, "
+        "lists and dicts. Drop it from the infos, or pickle the buffer with save_replay_buffer."
     )
 
 
@@ -58,4 +58,4 @@ def decode(data: NDArray[np.uint8]) -> list[Any]:
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError, RecursionError):
         infos = None
     fields.expect(isinstance(infos, list), "its info dicts cannot be read")
-    return infos  # type: ignore[no-any-return]
+    return infos

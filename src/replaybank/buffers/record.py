@@ -55,7 +55,7 @@ class DummyRecordBuffer(BaseRecordBuffer):
 
 
 class FramelessRecordBuffer(BaseRecordBuffer):
-    """A ring of rewards, actions and features. It takes the arguments of `RecordBuffer`, and drops the frames."""
+    """A ring of rewards, actions and features. It takes `RecordBuffer`'s arguments, and drops frames."""
 
     KIND = "frameless_record"
 

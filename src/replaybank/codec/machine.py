@@ -10,17 +10,19 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils, config, types
-from numba.extending import intrinsic
 
 BYTE, WORD = ir.IntType(8), ir.IntType(64)
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
+_CHECKED = bool(config.BOUNDSCHECK)  # type: ignore[attr-defined]
 
 
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile on first use. Kernels allocate nothing, which lets us switch reference counting off."""
     options |= {"nogil": True, "error_model": "numpy", "_nrt": False}
     try:
-        return numba.njit(function, cache=True, **options)
+        return numba.njit(function, cache=not _CHECKED, **options)  # the cache cannot tell the two apart
     except RuntimeError:  # neither the install nor the home folder is writable, so there is no cache
         return numba.njit(function, **options)
 
@@ -33,7 +35,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 def byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, size: Any) -> Any:
     """Emit the address of `size` bytes at `offset` in `array`."""
     fields = context.make_array(array_type)(context, builder, array)
-    if config.BOUNDSCHECK:
+    if _CHECKED:
         end = builder.add(offset, size)
         outside = builder.or_(
             builder.icmp_signed("<", builder.or_(offset, size), WORD(0)),

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import types
-from numba.extending import intrinsic
 
 from replaybank.codec import log
 from replaybank.codec.machine import (
@@ -19,6 +18,7 @@ from replaybank.codec.machine import (
     clear,
     copy,
     inline,
+    intrinsic,
     kernel,
     load32,
     prefetch,

@@ -66,7 +66,8 @@ class TileLog(FrameLog):
             done = tile_encode.encode(
                 frames, lanes, done, count, self.width, self.origins,
                 self.counts, self.starts, self.index, self.data, self.tiles, self.blocks, self.base,
-                writer.tile_table, writer.block_table, self.totals, writer.last_frames, writer.grids, writer.replay,
+                writer.tile_table, writer.block_table, self.totals,
+                writer.last_frames, writer.grids, writer.replay,
             )  # fmt: skip
             if done in (count, tile_encode.FULL):
                 return done == count

@@ -21,7 +21,7 @@ def _refresh(leaves: np.ndarray, nodes: np.ndarray, levels: np.ndarray, level: i
         if level:
             mass, low = nodes[levels[level - 1] + child, _SUM], nodes[levels[level - 1] + child, _LEAST]
         else:
-            mass = low = np.float64(leaves[child])  # type: ignore[assignment]
+            mass = low = np.float64(leaves[child])
         total += mass
         least = min(least, low if mass else np.inf)
     nodes[levels[level] + node, _SUM], nodes[levels[level] + node, _LEAST] = total, least
@@ -129,8 +129,8 @@ class Priorities:
         serials, priorities = np.ravel(serials), np.asarray(priorities, np.float64).ravel()
         if len(serials) != len(priorities) or (len(serials) and serials.dtype.kind not in "iu"):
             raise ValueError(
-                f"update_priorities needs one priority for each integer index, but got {len(serials)} indices "
-                f"of dtype {serials.dtype} and {len(priorities)} priorities."
+                f"update_priorities needs one priority for each integer index, but got {len(serials)} "
+                f"indices of dtype {serials.dtype} and {len(priorities)} priorities."
             )
         window = max(self._issued - self.capacity, self._first), self._issued, self.capacity
         highest = _update(*self._tree, serials.astype(np.int64, copy=False), priorities, window, self.alpha)

@@ -53,7 +53,7 @@ class Store(ABC):
 
     @abstractmethod
     def follows(self) -> np.ndarray:
-        """For each environment, whether the newest row began with the observation that ended the row before."""
+        """For each environment, whether the newest row began with the observation that ended the last."""
 
     @abstractmethod
     def clear(self) -> None:

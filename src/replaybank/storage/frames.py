@@ -40,6 +40,8 @@ class FrameStore(Store):
             max(_SEGMENT_BYTES, 16 * ring.n_envs * ring.obs_bytes), ring.plain_bytes // 16
         )
         self._follows = np.zeros(ring.n_envs, bool)
+        self._sized = 0  # the open log's capacity when its payload was last added up
+        self._reviewed = (0, 0)  # its payload and its frames at the last review
         self.lock = threading.RLock()  # kernels release the GIL, and must not read what another thread frees
         self.clear()
 
@@ -67,8 +69,8 @@ class FrameStore(Store):
                 self._review()
 
     def _is_ripe(self, segment: Segment) -> bool:
-        if segment.log.data is not self._sized:  # the payload is worth adding up only after it has grown
-            self._sized = segment.log.data
+        if len(segment.log.data) != self._sized:  # the payload is worth adding up only after it has grown
+            self._sized = len(segment.log.data)
             if segment.log.payload >= self._segment_bytes:
                 return True
         return segment.rows >= self.ring.rows
@@ -101,7 +103,7 @@ class FrameStore(Store):
         log = TileLog(*geometry) if self._plan.tiled else PackedLog(*geometry, level)
         self._open = Segment(self.count, layout, log, np.zeros((0, ring.n_envs, ring.sides), np.uint16))
         self.segments.append(self._open)
-        self._lookup, self._sized, self._reviewed = None, log.data, (0, 0)
+        self._lookup, self._sized, self._reviewed = None, 0, (0, 0)
         return self._open
 
     def _close(self) -> None:

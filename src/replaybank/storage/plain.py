@@ -19,7 +19,7 @@ def restore_rows(state: fields.State, name: str, ring_array: np.ndarray, count: 
 
 
 class PlainStore(Store):
-    """With `shared_next`, a next observation goes in the following slot, as `optimize_memory_usage` has it."""
+    """With `shared_next`, a next observation goes in the following slot, as in `optimize_memory_usage`."""
 
     _NAMES = ("observations", "next_observations")
 

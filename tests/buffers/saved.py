@@ -1,0 +1,92 @@
+"""The small buffers whose version 1 files lie in tests/data, beside what each must hold.
+
+`python -m tests.buffers.saved FOLDER` writes such files. Those of a released version are never rewritten.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+
+import replaybank
+from tests.play import DictPlay, Play
+
+
+class GoalPlay(DictPlay):
+    def __init__(self):
+        super().__init__()
+        image, vector = self.space["image"], self.space["vector"]
+        self.space = spaces.Dict(observation=image, achieved_goal=vector, desired_goal=vector)
+
+    def keyed(self, image):
+        goal = super().keyed(image)["vector"]
+        return {"observation": image, "achieved_goal": goal, "desired_goal": goal + 1}
+
+
+def replay(play, cls=replaybank.CompressedReplayBuffer, **options):
+    buffer = play.build(cls, 12 * play.n_envs, **options)
+    play.fill(17, buffer)
+    return buffer
+
+
+def prioritized():
+    buffer = replay(DictPlay(n_envs=2), replaybank.CompressedDictReplayBuffer, prioritized=True, n_steps=3)
+    buffer.update_priorities(np.arange(10, 34), np.arange(24))
+    buffer.mark_gap()
+    return buffer
+
+
+def record(cls):
+    buffer, play = cls((20, 28), 3, 6, [np.uint8, np.float32, np.int16, np.float32]), Play((20, 28, 3))
+    for step in range(8):
+        buffer.add(play.draw(), step / 2, step, (-step, 0.5))
+    return buffer
+
+
+def dummy():
+    buffer = replaybank.DummyRecordBuffer()
+    buffer.add()
+    return buffer
+
+
+BUILDERS = {
+    "tiles": lambda: replay(Play(n_envs=2)),
+    "wide": lambda: replay(Play((1, 9, 300), np.float32, depth=2)),
+    "zstd": lambda: replay(Play((14, 15, 3), axis=-1, depth=2, kind="photo"), compression_method="zstd"),
+    "lean": lambda: replay(
+        Play(depth=1, kind="noise"), optimize_memory_usage=True, handle_timeout_termination=False
+    ),
+    "prioritized": prioritized,
+    "her": lambda: replay(GoalPlay(), replaybank.CompressedHerReplayBuffer, env=None, copy_info_dict=True),
+    "record": lambda: record(replaybank.RecordBuffer),
+    "frameless": lambda: record(replaybank.FramelessRecordBuffer),
+    "dummy": dummy,
+}
+
+
+def contents(buffer):
+    """Everything that a user can read from a buffer, as named arrays."""
+    names = "observations next_observations frames actions rewards dones timeouts gaps features ep_start ep_length"
+    found = {
+        "length": len(buffer) if hasattr(buffer, "__len__") else [buffer.size(), buffer.pos, buffer.n_steps]
+    }
+    for name in names.split():
+        value = getattr(buffer, name, None)
+        if isinstance(value, dict):
+            found |= {f"{name}.{key}": array for key, array in value.items()}
+        elif value is not None:
+            found[name] = value
+    if getattr(buffer, "prioritized", False):
+        np.random.seed(0)
+        found["weights"] = buffer.sample(50).weights.numpy()
+    return {name: np.asarray(value) for name, value in found.items()}
+
+
+if __name__ == "__main__":
+    for name, builder in BUILDERS.items():
+        buffer, stem = builder(), Path(sys.argv[1]) / name
+        buffer.save(stem.with_suffix(".snapshot"))
+        stem.with_suffix(".pkl").write_bytes(pickle.dumps(buffer))
+        np.savez_compressed(stem.with_suffix(".npz"), **contents(buffer))

@@ -1,0 +1,125 @@
+"""Snapshots and pickles: they open for ever, and are never half written."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch as th
+from safetensors import safe_open
+
+import replaybank
+from replaybank.storage import snapshot
+from tests.buffers.saved import BUILDERS, contents
+from tests.play import Play, assert_same, assert_same_samples
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "version1"
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_files_of_version_1_open_whole(name):
+    expected = dict(np.load(VERSION_1 / f"{name}.npz"))
+    assert_same(contents(replaybank.load(VERSION_1 / f"{name}.snapshot", "cpu")), expected)
+    assert_same(contents(pickle.loads((VERSION_1 / f"{name}.pkl").read_bytes())), expected)
+
+
+def test_a_snapshot_is_a_safetensors_file_with_the_usual_permissions(tmp_path):
+    path = tmp_path / "new folder" / "é.snapshot"
+    BUILDERS["tiles"]().save(str(path))
+    with safe_open(path, "np") as container:
+        assert container.metadata().keys() == {"replaybank", "sha256"}
+    (tmp_path / "other").touch()
+    assert path.stat().st_mode == (tmp_path / "other").stat().st_mode
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_newer_version_says_so(tmp_path):
+    buffer = BUILDERS["tiles"]()
+    snapshot.write(tmp_path / "newer", {"version": 2})
+    with pytest.raises(ValueError, match="version 2 by a newer replaybank"):
+        replaybank.load(tmp_path / "newer")
+    with pytest.raises(ValueError, match="version 2 by a newer replaybank"):
+        buffer.__setstate__(buffer.__getstate__() | {"version": 2})
+
+
+@pytest.mark.skipif(th.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_buffer_saved_with_a_gpu_loads_without_one(tmp_path):
+    buffer = BUILDERS["tiles"]()
+    buffer.device = th.device("cuda:1")
+    buffer.save(tmp_path / "saved")
+    copies = pickle.loads(pickle.dumps(buffer)), replaybank.load(tmp_path / "saved")
+    buffer.device = th.device("cpu")
+    for copy in copies:
+        assert_same_samples(copy, buffer)
+
+
+class Labelled(replaybank.CompressedReplayBuffer):
+    def __init__(self, play, label):
+        self.before = label
+        super().__init__(5, play.space, play.action_space, "cpu")
+        self.after = [label]
+
+
+def test_a_pickle_keeps_what_a_subclass_adds():
+    play = Play()
+    buffer = Labelled(play, "mine")
+    play.fill(7, buffer)
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(buffer))))
+    assert (type(copy), copy.before, copy.after) == (Labelled, "mine", ["mine"])
+    assert_same_samples(copy, buffer)
+
+
+def test_saving_and_loading_make_no_second_copy(tmp_path):
+    play = Play((1, 200, 200), depth=1, kind="noise")
+    buffer = play.build(replaybank.CompressedReplayBuffer, 1500)
+    play.fill(1500, buffer)
+    tracemalloc.start()
+    buffer.save(tmp_path / "saved")
+    with (tmp_path / "pickled").open("wb") as file:
+        pickle.dump(buffer, file, pickle.HIGHEST_PROTOCOL)  # as SB3 does
+    saving = tracemalloc.get_traced_memory()[1]
+    loaded = replaybank.load(tmp_path / "saved", "cpu")
+    loading = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert saving < 0.15 * buffer.nbytes
+    assert loading < 1.15 * buffer.nbytes
+    assert_same_samples(loaded, buffer)
+
+
+def test_a_full_disk_leaves_the_last_good_file(tmp_path):
+    resource, path = pytest.importorskip("resource"), tmp_path / "saved"
+    BUILDERS["dummy"]().save(path)
+    buffer, limits = BUILDERS["lean"](), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="left it as it was"):
+            buffer.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(replaybank.load(path)) == 1
+    assert list(tmp_path.iterdir()) == [path]
+
+
+WRITER = """
+import itertools, sys, numpy as np
+from replaybank.storage import snapshot
+for number in itertools.count():
+    snapshot.write(sys.argv[1], {"number": number, "data": np.full(2_000_000, number)})
+    print(flush=True)
+"""
+
+
+@pytest.mark.parametrize("delay", [0.01, 0.03, 0.07])
+def test_a_kill_leaves_a_whole_file(tmp_path, delay):
+    command = [sys.executable, "-c", WRITER, os.fspath(tmp_path / "saved")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        time.sleep(delay)
+        writer.kill()
+    state = snapshot.read(tmp_path / "saved")
+    assert (state["data"] == state["number"]).all()
