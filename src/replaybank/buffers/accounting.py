@@ -16,7 +16,10 @@ class Accounted:
 
     def memory_report(self) -> dict[str, int]:
         """The bytes that the buffer holds, by part. The names of the parts are for people, and may change."""
-        return dict(self._stored.memory() if self._stored else {}) | self._arrays()
+        report = dict(self._stored.memory() if self._stored else {}) | self._arrays()
+        if mirrors := getattr(self, "_mirrors", None):
+            report["device copy"] = mirrors.nbytes
+        return report
 
     @property
     def nbytes(self) -> int:

@@ -24,6 +24,8 @@ class CompressedMaskableDictRolloutBuffer(CompressedRollouts, maskable.MaskableD
 
 
 class _Recurrent(CompressedRollouts):
+    _WHY_HOST_ONLY = "RecurrentPPO cuts and pads its sequences on the host"
+
     def __init__(
         self,
         buffer_size: int,

@@ -20,13 +20,14 @@ from replaybank.storage.plain import restore_rows
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
 
 
-class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[misc]
+class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[misc, override]
     """SB3's `HerReplayBuffer`, sample for sample. `options` are those of `CompressedReplayBuffer`.
 
     One that was loaded needs `set_env(env)` before it can sample; `load_replay_buffer` sees to that.
     """
 
     KIND = "her"
+    _WHY_HOST_ONLY = "HER computes each batch's rewards from its goals, in NumPy on the host"
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
             )
         super().add(obs, next_obs, action, reward, done, infos)  # type: ignore[arg-type]
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # type: ignore[override]
         if self.env is None:
             raise ValueError("HER needs the environment to compute rewards. Call set_env(env) after loading.")
         batch = super().sample(batch_size, env)

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from replaybank.buffers import checks, compat, tensors
 from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
+from replaybank.buffers.placement import Placed, leaves_observations
 from replaybank.buffers.replay_state import COLUMNS, ReplayState
 from replaybank.sampling import nstep, uniform
 from replaybank.sampling.priorities import Priorities
@@ -38,7 +39,7 @@ class PrioritizedSamples(NamedTuple):
     indices: np.ndarray
 
 
-class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
+class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
     """SB3's `ReplayBuffer`, sample for sample, in a small fraction of the memory.
 
     The first arguments are SB3's. Those from `dtypes` to `output_dtype` are for programs written for
@@ -46,7 +47,10 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
 
     :param n_steps: sum this many rewards, discounted by `gamma`, before bootstrapping
     :param prioritized: draw in proportion to `priority ** alpha`, with importance weights of exponent `beta`
+    :param storage_device: keep a copy of the observations on this torch device, and decode batches there
     """
+
+    _stored: Observations
 
     def __init__(
         self,
@@ -69,6 +73,7 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
         prioritized: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
+        storage_device: th.device | str | None = None,
     ) -> None:
         foreign = set(vars(self))
         n_envs = checks.whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
@@ -86,6 +91,7 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
         self._stored = Observations(
             observation_space, rows, n_envs, 2, self.compression_method, self.optimize_memory_usage
         )
+        self.storage_device = storage_device
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         action_dtype = self._maybe_cast_dtype(action_space.dtype)
         self.actions = np.zeros((rows, n_envs, self.action_dim), action_dtype)
@@ -115,11 +121,11 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
-        return self._stored.each(partial(as_array, side=OBS))
+        return self._stored.each(partial(as_array, side=OBS, writable=self._mirrors is None))
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
-        return self._stored.each(partial(as_array, side=NEXT))
+        return self._stored.each(partial(as_array, side=NEXT, writable=self._mirrors is None))
 
     @property
     def gaps(self) -> np.ndarray:
@@ -191,7 +197,7 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
 
     def reset(self) -> None:
         super().reset()
-        self._stored.clear()
+        self._clear_observations()
         self._chained = False
         for name in COLUMNS:
             setattr(self, name, np.zeros(getattr(self, name).shape, getattr(self, name).dtype))
@@ -204,7 +210,8 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
         if self._priorities:
             drawn, indices, weights = self._priorities.draw(batch_size, self.beta)
             batch = self._batch(*np.divmod(drawn, self.n_envs), env)
-            return PrioritizedSamples(*batch, tensors.converter(self.device)(weights), indices)  # type: ignore[call-arg]
+            tensor = tensors.converter(self.device, self._mirrors is not None)
+            return PrioritizedSamples(*batch, tensor(weights), indices)  # type: ignore[call-arg]
         slots = uniform.draw_slots(
             batch_size, self.buffer_size, self.pos, self.full, self.optimize_memory_usage
         )
@@ -226,19 +233,19 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
             self.gamma,
             None if env is None else partial(self._normalize_reward, env=env),
         )
-        obs, next_obs = self._stored.read_pair(slots, last_slots, envs)
-        if env is not None:
-            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-        tensor = tensors.converter(self.device)
-        obs, next_obs = tensors.inputs(obs, tensor), tensors.inputs(next_obs, tensor)
+        tensor = tensors.converter(self.device, self._mirrors is not None)
+        if self._mirrors is not None and leaves_observations(env):
+            obs, next_obs = self._decode([slots, last_slots], envs)
+        else:
+            obs, next_obs = self._stored.read_pair(slots, last_slots, envs)
+            if env is not None:
+                obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+            obs, next_obs = tensors.inputs(obs, tensor), tensors.inputs(next_obs, tensor)
         if self.normalize_images or self.output_dtype == "float":
             obs, next_obs = (compat.as_floats(each, self.normalize_images) for each in (obs, next_obs))
         samples = ReplayBufferSamples if self._stored.keys is None else DictReplayBufferSamples
-        actions, discounts = (
-            tensor(self.actions[slots, envs]),
-            tensor(discounts) if self.n_steps > 1 else None,
-        )
-        return samples(obs, actions, next_obs, tensor(dones), tensor(rewards), discounts)
+        actions, factors = tensor(self.actions[slots, envs]), tensor(discounts) if self.n_steps > 1 else None
+        return samples(obs, actions, next_obs, tensor(dones), tensor(rewards), factors)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
         """Give new priorities, usually absolute TD errors, to the transitions of a batch's `indices`.
@@ -260,7 +267,7 @@ class CompressedReplayBuffer(ReplayState, Accounted, ReplayBuffer):
         return self._stored.each(lambda store: np.array(as_array(store, NEXT)[idx, env_idx]))
 
 
-class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[misc]
+class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[misc, override]
     """SB3's `DictReplayBuffer`, with each key stored in the way that suits it."""
 
     KIND = "dict_replay"

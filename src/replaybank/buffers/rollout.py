@@ -13,13 +13,15 @@ from stable_baselines3.common.utils import get_device
 from replaybank.buffers import checks, compat
 from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
+from replaybank.buffers.placement import Placed
 from replaybank.buffers.saving import VERSION, check_version
+from replaybank.storage.device.transfer import upload
 from replaybank.storage.view import ObservationView
 
 _FLOAT = np.dtype(np.float32)
 
 
-class CompressedRollouts(Accounted, RolloutBuffer):
+class CompressedRollouts(Placed, Accounted, RolloutBuffer):
     """Goes in front of any of SB3's or sb3-contrib's rollout buffers."""
 
     _stored: Observations
@@ -38,6 +40,8 @@ class CompressedRollouts(Accounted, RolloutBuffer):
         compression_method: str | None = "auto",
         compression_kwargs: Mapping[str, Any] | None = None,
         decompression_kwargs: Mapping[str, Any] | None = None,
+        *,
+        storage_device: th.device | str | None = None,
         **parent_arguments: Any,
     ) -> None:
         if isinstance(self, DictRolloutBuffer) != isinstance(observation_space, spaces.Dict):
@@ -50,6 +54,7 @@ class CompressedRollouts(Accounted, RolloutBuffer):
         self.normalize_images = normalize_images
         self.compression_method = compat.parse_method(compression_method, compression_kwargs)
         self._stored = Observations(observation_space, buffer_size, n_envs, 1, self.compression_method)
+        self.storage_device = storage_device
         parent_arguments |= {"device": device, "gae_lambda": gae_lambda, "gamma": gamma, "n_envs": n_envs}
         super().__init__(buffer_size, observation_space, action_space, **parent_arguments)
 
@@ -68,7 +73,7 @@ class CompressedRollouts(Accounted, RolloutBuffer):
             self._show_observations()
 
     def reset(self) -> None:
-        self._stored.clear()
+        self._clear_observations()
         with self._without_observations():
             super().reset()
 
@@ -95,8 +100,21 @@ class CompressedRollouts(Accounted, RolloutBuffer):
     def swap_and_flatten(arr: Any) -> Any:
         return arr.flattened() if isinstance(arr, ObservationView) else BaseBuffer.swap_and_flatten(arr)
 
-    def _get_samples(self, *args: Any, **kwargs: Any) -> Any:
-        batch = super()._get_samples(*args, **kwargs)
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
+        if self._mirrors is None:
+            return super().to_torch(array, copy)
+        return upload(np.array(array, copy=copy or None), th.device(self.device))
+
+    def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
+        if self._mirrors is None:
+            batch = super()._get_samples(batch_inds, *args, **kwargs)
+        else:
+            size = self.buffer_size * self.n_envs
+            with self._without_observations():
+                self.observations = self._stored.each(lambda _: np.empty((size, 0), np.uint8))
+                batch = super()._get_samples(batch_inds, *args, **kwargs)  # which also checks the indices
+            envs, slots = np.divmod(np.asarray(batch_inds, np.int64) % size, self.buffer_size)
+            batch = batch._replace(observations=self._decode([slots], envs)[0])
         if self.normalize_images:
             return batch._replace(observations=compat.as_floats(batch.observations, scale=True))
         return batch
@@ -107,10 +125,13 @@ class CompressedRollouts(Accounted, RolloutBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = {
-            name: value for name, value in vars(self).items() if name not in ("_stored", "observations")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_stored", "_mirrors", "observations")
         }
         attributes["device"] = str(self.device)
-        return {"version": VERSION, "attributes": attributes, "observations": self._stored.state()}
+        state = {"version": VERSION, "attributes": attributes, "observations": self._stored.state()}
+        return state | {"storage_device": self.storage_device and str(self.storage_device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
@@ -120,6 +141,7 @@ class CompressedRollouts(Accounted, RolloutBuffer):
             self.observation_space, self.buffer_size, self.n_envs, 1, self.compression_method
         )
         self._stored.restore(state, self.pos)
+        self._place_again(state.get("storage_device"))
         self._show_observations()
 
 
@@ -127,5 +149,5 @@ class CompressedRolloutBuffer(CompressedRollouts, RolloutBuffer):
     """SB3's `RolloutBuffer`, batch for batch, with compressed observations."""
 
 
-class CompressedDictRolloutBuffer(CompressedRolloutBuffer, DictRolloutBuffer):  # type: ignore[misc]
+class CompressedDictRolloutBuffer(CompressedRolloutBuffer, DictRolloutBuffer):
     """SB3's `DictRolloutBuffer`, with each key stored in the way that suits it."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch as th
 from stable_baselines3.common.utils import get_device
 
+from replaybank.buffers.placement import Placed
 from replaybank.codec import fields
 from replaybank.storage import snapshot
 
@@ -16,13 +17,13 @@ def check_version(state: Any) -> None:
     version = fields.integer(state, "version", 1, 1 << 31)
     if version > VERSION:
         raise ValueError(
-            f"This buffer was saved in format version {version} by a newer replaybank, and this one reads up to "
-            f"version {VERSION}. Upgrade replaybank to open it."
+            f"This buffer was saved in format version {version} by a newer replaybank, and this one "
+            f"reads up to version {VERSION}. Upgrade replaybank to open it."
         )
 
 
 class Saveable:
-    """A buffer that can be saved. Subclasses give `_state`, and a `_restore` that stands in for `__init__`."""
+    """A buffer that can be saved. Subclasses give `_state`, and a `_restore` in place of `__init__`."""
 
     KIND: ClassVar[str]
     # Attributes that `_restore` builds, noted by `_note_attributes`. A pickle keeps all others as they are,
@@ -50,7 +51,10 @@ class Saveable:
 
     def __getstate__(self) -> dict[str, Any]:
         others = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
-        return self._versioned() | {"device": str(getattr(self, "device", "cpu")), "attributes": others}
+        state = self._versioned() | {"device": str(getattr(self, "device", "cpu")), "attributes": others}
+        if isinstance(self, Placed) and self.storage_device is not None:
+            state["storage_device"] = str(self.storage_device)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
@@ -59,3 +63,5 @@ class Saveable:
             state, th.device("cpu") if device.type == "mps" and not th.mps.is_available() else device
         )
         vars(self).update(state["attributes"])
+        if isinstance(self, Placed):
+            self._place_again(state.get("storage_device"))

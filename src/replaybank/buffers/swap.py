@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any, TypeVar
 
+from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from replaybank.buffers import rollout
@@ -22,7 +23,8 @@ def compress_rollouts(model: Model, **options: Any) -> Model:
     old = model.rollout_buffer
     if isinstance(old, rollout.CompressedRollouts) and not options:
         return model
-    theirs = next(cls for cls in type(old).__mro__ if not issubclass(cls, rollout.CompressedRollouts))
+    buffers = [cls for cls in type(old).__mro__ if issubclass(cls, RolloutBuffer)]
+    theirs = next(cls for cls in buffers if not issubclass(cls, rollout.CompressedRollouts))
     package = theirs.__module__.partition(".")[0]
     module = import_module("replaybank.buffers.contrib") if package == "sb3_contrib" else rollout
     if package not in ("sb3_contrib", "stable_baselines3"):

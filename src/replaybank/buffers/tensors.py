@@ -1,20 +1,24 @@
 """Handing freshly made arrays to torch, with no copy where none is needed."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch as th
 
+from replaybank.storage.device.transfer import upload
+
 Converter = Callable[[np.ndarray], th.Tensor]
 
 
 @cache
-def converter(device: th.device | str) -> Converter:
-    """A function that puts an array, which nothing else refers to, on `device`."""
+def converter(device: th.device | str, queued: bool = False) -> Converter:
+    """A function that puts an array, which nothing else refers to, on `device`; if `queued`, with no wait."""
     if th.device(device).type == "cpu":
         return th.from_numpy
+    if queued:
+        return partial(upload, device=th.device(device))
     return lambda array: th.from_numpy(array).to(device)
 
 

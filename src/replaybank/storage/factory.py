@@ -26,8 +26,9 @@ def make_store(
     return FrameStore(ring, zstd_level)
 
 
-def as_array(store: Store, side: int) -> np.ndarray | ObservationView:
+def as_array(store: Store, side: int, writable: bool = True) -> np.ndarray | ObservationView:
     """One side of a store as SB3's array: the array itself where there is one."""
     if isinstance(store, PlainStore) and side < len(store.arrays):
-        return store.arrays[side]
+        array = store.arrays[side]
+        return array if writable else np.broadcast_to(array, array.shape)  # a read-only view
     return ObservationView(store, side)
