@@ -1,11 +1,43 @@
 """Exact, compressed replay and rollout buffers for Stable-Baselines3, and the tools that fill them."""
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from replaybank.agent import StepAgent as StepAgent
+    from replaybank.algorithms.dqn import PrioritizedDQN as PrioritizedDQN
+    from replaybank.algorithms.qrdqn import PrioritizedQRDQN as PrioritizedQRDQN
+    from replaybank.algorithms.sac import PrioritizedSAC as PrioritizedSAC
+    from replaybank.buffers.compat import find_buffer_dtypes as find_buffer_dtypes
+    from replaybank.buffers.contrib import (
+        CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer,
+    )
+    from replaybank.buffers.contrib import CompressedMaskableRolloutBuffer as CompressedMaskableRolloutBuffer
+    from replaybank.buffers.contrib import (
+        CompressedRecurrentDictRolloutBuffer as CompressedRecurrentDictRolloutBuffer,
+    )
+    from replaybank.buffers.contrib import (
+        CompressedRecurrentRolloutBuffer as CompressedRecurrentRolloutBuffer,
+    )
+    from replaybank.buffers.convert import from_sb3 as from_sb3
+    from replaybank.buffers.gpu import GpuReplayBuffer as GpuReplayBuffer
+    from replaybank.buffers.gpu import GpuRolloutBuffer as GpuRolloutBuffer
+    from replaybank.buffers.her import CompressedHerReplayBuffer as CompressedHerReplayBuffer
+    from replaybank.buffers.loading import load as load
+    from replaybank.buffers.record import BaseRecordBuffer as BaseRecordBuffer
+    from replaybank.buffers.record import DummyRecordBuffer as DummyRecordBuffer
+    from replaybank.buffers.record import FramelessRecordBuffer as FramelessRecordBuffer
+    from replaybank.buffers.record import RecordBuffer as RecordBuffer
+    from replaybank.buffers.replay import CompressedDictReplayBuffer as CompressedDictReplayBuffer
+    from replaybank.buffers.replay import CompressedReplayBuffer as CompressedReplayBuffer
+    from replaybank.buffers.rollout import CompressedDictRolloutBuffer as CompressedDictRolloutBuffer
+    from replaybank.buffers.rollout import CompressedRolloutBuffer as CompressedRolloutBuffer
+    from replaybank.buffers.swap import compress_rollouts as compress_rollouts
+    from replaybank.envs.factory import make_env as make_env
+    from replaybank.evaluation import eval_model as eval_model
+    from replaybank.evaluation import process_outcome as process_outcome
+    from replaybank.runs.checkpoints import ResumeCallback as ResumeCallback
+    from replaybank.warmup import warm_up as warm_up
 
 # Names load on first use, so that worker processes and `replaybank --help` import only what they need.
 _MODULES = {
@@ -14,6 +46,7 @@ _MODULES = {
     "algorithms.sac": ["PrioritizedSAC"],
     "buffers.compat": ["find_buffer_dtypes"],
     "buffers.convert": ["from_sb3"],
+    "buffers.gpu": ["GpuReplayBuffer", "GpuRolloutBuffer"],
     "buffers.her": ["CompressedHerReplayBuffer"],
     "buffers.loading": ["load"],
     "buffers.record": ["BaseRecordBuffer", "DummyRecordBuffer", "FramelessRecordBuffer", "RecordBuffer"],
@@ -22,6 +55,7 @@ _MODULES = {
     "buffers.swap": ["compress_rollouts"],
     "envs.factory": ["make_env"],
     "evaluation": ["eval_model", "process_outcome"],
+    "runs.checkpoints": ["ResumeCallback"],
     "warmup": ["warm_up"],
 }
 # These need sb3-contrib, so `import *` and `dir` leave them out.
@@ -40,7 +74,7 @@ __all__ = sorted(name for names in _MODULES.values() for name in names)
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return version(__name__)
+        return import_module("importlib.metadata").version(__name__)
     for module, names in (_MODULES | _CONTRIB_MODULES).items():
         if name in names:
             return getattr(import_module(f"{__name__}.{module}"), name)

@@ -68,7 +68,8 @@ BUILDERS = {
 
 def contents(buffer):
     """Everything that a user can read from a buffer, as named arrays."""
-    names = "observations next_observations frames actions rewards dones timeouts gaps features ep_start ep_length"
+    names = "observations next_observations frames actions rewards dones timeouts gaps"
+    names += " features ep_start ep_length"
     found = {
         "length": len(buffer) if hasattr(buffer, "__len__") else [buffer.size(), buffer.pos, buffer.n_steps]
     }

@@ -58,8 +58,8 @@ def observation(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) 
         (array.dtype.kind == "f" and dtype.kind != "f") or not _survives(array, dtype)
     ):
         raise ValueError(
-            f"{name} has dtype {array.dtype}, but the observation space is {dtype}; storing it would lose data. "
-            "Fix the space or cast the observation."
+            f"{name} has dtype {array.dtype}, but the observation space is {dtype}; "
+            "storing it would lose data. Fix the space or cast the observation."
         )
     return array.astype(dtype, copy=False)
 

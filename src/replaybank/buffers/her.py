@@ -18,6 +18,7 @@ from replaybank.codec import fields
 from replaybank.storage.plain import restore_rows
 
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
+_MAX_INFOS = 1 << 24  # their slots, unlike the other arrays, take memory before they are written
 
 
 class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[misc, override]
@@ -77,6 +78,8 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         shape = self.buffer_size, self.n_envs
         self.ep_start, self.ep_length = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         self._current_ep_start = np.zeros(self.n_envs, np.int64)
+        if self.copy_info_dict and self.buffer_size * self.n_envs > _MAX_INFOS:
+            raise ValueError(f"copy_info_dict=True allows a buffer_size of at most {_MAX_INFOS:,}.")
         empty = np.broadcast_to(np.array({}), shape)
         self.infos = empty.copy() if self.copy_info_dict else empty
 

@@ -1,4 +1,7 @@
-"""The log for frames that tiles do not suit: each on its own, under zstd or raw."""
+"""The log for frames that tiles do not suit: each on its own, under zstd or raw.
+
+A record as long as a frame is the frame itself. A shorter one is a filter's code, then one zstd frame.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -6,12 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 import zstandard
 
-from replaybank.codec import fields, log
+from replaybank.codec import fields, filters, log
 from replaybank.codec.log import FrameLog
 from replaybank.codec.machine import array_at, copy, kernel
 
 DEFAULT_LEVEL = 3
 _COPY = -1
+_REFILTER_EVERY = 128  # frames
 
 
 class _Contexts(threading.local):
@@ -30,14 +34,19 @@ def unpacking_charge(frame_size: int) -> int:
     return max(frame_size // 8, 1)
 
 
-def pack(frame: np.ndarray, level: int = DEFAULT_LEVEL) -> np.ndarray:
-    """A frame's record. One as long as the frame is the frame itself."""
+def pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) -> np.ndarray:
+    """A frame's record, under the filter `code`."""
     if level not in _contexts.compressors:
         _contexts.compressors[level] = zstandard.ZstdCompressor(level)
-    record = _contexts.compressors[level].compress(frame.data)
-    return (
-        np.frombuffer(record, np.uint8) if len(record) + unpacking_charge(len(frame)) <= len(frame) else frame
-    )
+    record = bytes([code]) + _contexts.compressors[level].compress(filters.apply(code, frame, width).data)
+    worth_it = len(record) + unpacking_charge(len(frame)) <= len(frame)
+    return np.frombuffer(record, np.uint8) if worth_it else frame
+
+
+def best_filter(frame: np.ndarray, width: int) -> int:
+    """Undoing a filter takes time, so each of its two parts must save a thirtieth."""
+    codes = filters.choices(len(frame) // width)
+    return min(codes, key=lambda code: len(pack(frame, width, code)) * (30 + code.bit_count()))
 
 
 class PackedLog(FrameLog):
@@ -46,11 +55,14 @@ class PackedLog(FrameLog):
 
     def __init__(self, lanes: int, height: int, width: int, level: int = DEFAULT_LEVEL) -> None:
         super().__init__(lanes, height, width)
-        self._level = level
+        self._level, self._filter, self._until_refilter = level, filters.NONE, 0
 
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         for frame, lane in zip(frames[:count], lanes[:count].tolist(), strict=True):
-            record, number = pack(frame, self._level), int(self.counts[lane])
+            self._until_refilter -= 1
+            if self._until_refilter < 0 and frame.any():
+                self._filter, self._until_refilter = best_filter(frame, self.width), _REFILTER_EVERY
+            record, number = pack(frame, self.width, self._filter, self._level), int(self.counts[lane])
             begin = int(self.index[lane, number])
             end = begin + len(record)
             if number + 1 >= self.index.shape[1] or self.starts[lane] + end > self.starts[lane + 1]:
@@ -63,10 +75,12 @@ class PackedLog(FrameLog):
     def _check(self) -> None:
         sizes, frame_size, data = self._sizes(), self.height * self.width, self.data.data
         fields.expect((sizes <= frame_size).all(), "a record is longer than its frame")
-        compressed = sizes < frame_size
-        for end, size in zip(np.cumsum(sizes)[compressed].tolist(), sizes[compressed].tolist(), strict=True):
+        ends, sizes = np.cumsum(sizes)[sizes < frame_size], sizes[sizes < frame_size]
+        known = np.isin(self.data[ends - sizes], filters.choices(self.height))
+        fields.expect(known.all(), "a record names a filter that does not exist")
+        for end, size in zip(ends.tolist(), sizes.tolist(), strict=True):
             try:
-                declared = zstandard.frame_content_size(data[end - size : end])
+                declared = zstandard.frame_content_size(data[end - size + 1 : end])
             except zstandard.ZstdError:
                 declared = -1
             fields.expect(declared == frame_size, "a zstd record does not hold one frame")
@@ -122,7 +136,14 @@ def decode(
             if number == _COPY:
                 target[at : at + length] = target[begin : begin + length]
             else:
-                frame = decompress(logs[number].data.data[begin : begin + length])
-                target[at : at + len(frame)] = frame
+                source = logs[number]
+                record = source.data.data[begin : begin + length]
+                frame = decompress(record[1:])
+                if record[0] == filters.NONE:
+                    target[at : at + len(frame)] = frame
+                else:
+                    filters.undo(
+                        record[0], np.frombuffer(frame, np.uint8), source.width, out[at : at + len(frame)]
+                    )
     except zstandard.ZstdError as error:
         raise ValueError(f"A stored frame is damaged: {error}.") from error

@@ -31,11 +31,10 @@ def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Lay
     return best if best.cost(pairs) < 0.8 * cost else plan.layout
 
 
-def _packed_cost(frames: np.ndarray) -> float:
-    size = frames.shape[1]
-    return float(
-        np.mean([min(len(packed.pack(frame)) + packed.unpacking_charge(size), size) for frame in frames])
-    )
+def _packed_cost(frames: np.ndarray, width: int) -> float:
+    size, code = frames.shape[1], packed.best_filter(frames[-1], width)
+    sizes = np.array([len(packed.pack(frame, width, code)) for frame in frames])
+    return float(np.minimum(sizes + packed.unpacking_charge(size), size).mean())
 
 
 def _tiles_lose(log: FrameLog, lane: int, bytes_per_frame: float) -> bool:
@@ -44,7 +43,7 @@ def _tiles_lose(log: FrameLog, lane: int, bytes_per_frame: float) -> bool:
         return False
     if log.counts.sum() < _WARM_FRAMES and log.payload < _WARM_BYTES:
         return bytes_per_frame > size
-    return bytes_per_frame > _packed_cost(read_lane(log, lane, 4))
+    return bytes_per_frame > _packed_cost(read_lane(log, lane, 4), log.width)
 
 
 def _tiles_win(log: FrameLog, lane: int) -> bool:
@@ -55,9 +54,9 @@ def _tiles_win(log: FrameLog, lane: int) -> bool:
     if half < 2 or not trial.append(frames, lanes, half):
         return False
     warm, rest = trial.payload, frames[half:]
-    return trial.append(rest, lanes, len(rest)) and (trial.payload - warm) / len(rest) < 0.8 * _packed_cost(
-        rest[-4:]
-    )
+    if not trial.append(rest, lanes, len(rest)):
+        return False
+    return (trial.payload - warm) / len(rest) < 0.8 * _packed_cost(rest[-4:], log.width)
 
 
 def better_codec(plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float) -> Plan:
