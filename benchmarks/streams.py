@@ -27,7 +27,7 @@ TEN_GAMES = (
     "Enduro",
     "BeamRider",
 )
-DOOM = ("ViZDoom-grey", "ViZDoom-colour")
+DOOM = tuple(f"Vizdoom{task}-{kind}" for task in ("Basic", "DefendCenter") for kind in ("grey", "colour"))
 STACK = 4
 CACHE = Path(__file__).parent / ".streams"
 
@@ -73,19 +73,19 @@ class Stream:
             obs, at = following, at + 1
 
 
-def _doom(colour: bool) -> Any:
+def _doom(name: str) -> Any:
     import cv2
     import gymnasium as gym
     import vizdoom.gymnasium_wrapper  # noqa: F401 (registers the tasks)
 
     def shrink(obs: dict[str, np.ndarray]) -> np.ndarray:
-        if colour:
+        if name.endswith("colour"):
             return cv2.resize(obs["screen"], (160, 120), interpolation=cv2.INTER_AREA)
         grey = cv2.cvtColor(obs["screen"], cv2.COLOR_RGB2GRAY)
         return cv2.resize(grey, (84, 84), interpolation=cv2.INTER_AREA)[..., None]
 
-    env = gym.make("VizdoomDefendCenter-v1", frame_skip=4)
-    space = spaces.Box(0, 255, (120, 160, 3) if colour else (84, 84, 1), np.uint8)
+    env = gym.make(f"{name.partition('-')[0]}-v1", frame_skip=4)
+    space = spaces.Box(0, 255, (120, 160, 3) if name.endswith("colour") else (84, 84, 1), np.uint8)
     return gym.wrappers.TransformObservation(env, shrink, space)
 
 
@@ -93,7 +93,7 @@ def _source(name: str, seed: int, backend: str) -> VecEnv:
     """One unstacked, channel-first environment."""
     if name not in DOOM:
         return make_env(f"{name}NoFrameskip-v4", 1, framestack=1, seed=seed, backend=backend)
-    return VecTransposeImage(make_vec_env(lambda: _doom(name.endswith("colour")), seed=seed))
+    return VecTransposeImage(make_vec_env(lambda: _doom(name), seed=seed))
 
 
 def _record(name: str, steps: int, seed: int, backend: str) -> Stream:
