@@ -25,7 +25,7 @@ def every_walk():
                 break
 
 
-def updates_to_converge(algorithm, seed, **kwargs):
+def updates_to_converge(algorithm, seed, limit, **kwargs):
     """Tabular Q-learning, one transition at a time, until the mean squared error is below 1e-3."""
     env = Counter(action_space=spaces.Discrete(2))
     env.observation_space = spaces.Discrete(STATES)
@@ -40,15 +40,15 @@ def updates_to_converge(algorithm, seed, **kwargs):
         model.replay_buffer.add(*(np.array([value]) for value in transition), [{}])
     true = th.zeros(2, STATES)
     true[RIGHT, np.arange(STATES)] = GAMMA ** th.arange(STATES - 1.0, -1, -1)
-    while (table.weight - true).square().mean() >= 1e-3:
+    while (table.weight - true).square().mean() >= 1e-3 and model._n_updates < limit:
         model.train(gradient_steps=20, batch_size=1)
-        assert model._n_updates < 20_000
     return model._n_updates
 
 
 def test_priorities_need_far_fewer_updates_than_uniform_replay():
     # As in the paper, errors are used as they are, with no importance weights.
     proportional = {"alpha": 1.0, "beta": 0.0}
-    ours = [updates_to_converge(PrioritizedDQN, seed, replay_buffer_kwargs=proportional) for seed in range(3)]
-    uniform = [updates_to_converge(DQN, seed) for seed in range(3)]
-    assert 3 * np.median(ours) < np.median(uniform)
+    for seed in range(2):
+        ours = updates_to_converge(PrioritizedDQN, seed, 1000, replay_buffer_kwargs=proportional)
+        assert ours < 1000
+        assert updates_to_converge(DQN, seed, limit=3 * ours) == 3 * ours  # still not there

@@ -11,7 +11,7 @@ else:
     sb3_contrib = require("sb3_contrib", "contrib")
 
 
-class PrioritizedQRDQN(Prioritized, sb3_contrib.QRDQN):  # type: ignore[misc]
+class PrioritizedQRDQN(Prioritized, sb3_contrib.QRDQN):
     """sb3-contrib's `QRDQN`, with its arguments. A priority is the absolute TD error of the quantiles' mean.
 
     Set `alpha` and the first `beta` in `replay_buffer_kwargs`. `beta` reaches 1 when training ends.

@@ -6,7 +6,7 @@ from stable_baselines3 import SAC
 from replaybank.algorithms.prioritized import Prioritized, Replay, Watchers
 
 
-class PrioritizedSAC(Prioritized, SAC):  # type: ignore[misc]
+class PrioritizedSAC(Prioritized, SAC):
     """SB3's `SAC`, with its arguments. A priority is the mean of the critics' absolute TD errors.
 
     Importance weights apply to the critics' loss, not to the actor's or the entropy coefficient's.
