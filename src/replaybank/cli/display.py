@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from replaybank.runs.memory import MemoryUse
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -20,9 +22,10 @@ def _one_line(message: object) -> str:
 @contextmanager
 def user_errors(*kinds: type[Exception]) -> Iterator[None]:
     """Show these errors, and those of files, memory and missing packages, in one line."""
+    kinds += (OSError, MemoryError, ModuleNotFoundError)
     try:
         yield
-    except (OSError, MemoryError, ModuleNotFoundError, *kinds) as error:
+    except kinds as error:
         named = isinstance(error, OSError) and error.filename
         message = f"{error.filename}: {error.strerror}." if named else _one_line(error)  # type: ignore[attr-defined]
         raise CommandError(message or type(error).__name__) from error
@@ -49,17 +52,16 @@ def scores(values: list[float]) -> str:
     return f"{mean:,.1f} over {games} (from {min(values):,.6g} to {max(values):,.6g})"
 
 
-def memory(nbytes: int, plain_nbytes: int, transitions: int, capacity: int) -> list[tuple[str, str]]:
-    """Our bytes beside SB3's for the same transitions. SB3's empty slots are not counted against it."""
-    held = f"{size(nbytes)} for {counted(transitions, 'transition')}"
-    if not transitions:
-        return [("Buffer", f"{held}, with room for {capacity:,}")]
-    plain = plain_nbytes * transitions / capacity
-    same = f"{size(plain)} for the same transitions, {plain / nbytes:,.1f} times as much"
-    if transitions < capacity:
-        held += f", which includes room for the actions and rewards of {capacity:,}"
-        same += f"; {size(plain_nbytes)} when full"
-    return [("Buffer", held), ("SB3's buffer", same)]
+def memory(use: MemoryUse) -> list[tuple[str, str]]:
+    """Two rows: our bytes, and SB3's for the same transitions."""
+    ours = f"{size(use.nbytes_in_use)} for {counted(use.transitions, 'transition')}"
+    theirs = f"{size(use.sb3_nbytes_in_use)} for the same"
+    if use.transitions:
+        theirs += f", {use.sb3_nbytes_in_use / use.nbytes_in_use:,.1f} times as much"
+    if use.transitions < use.capacity:
+        ours += f" ({size(use.nbytes)} with its {counted(use.capacity - use.transitions, 'empty slot')})"
+        theirs += f" ({size(use.sb3_nbytes)} with its empty slots)"
+    return [("Buffer", ours), ("SB3's buffer", theirs)]
 
 
 def table(rows: list[tuple[str, str]]) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from replaybank.cli import display
 from replaybank.cli.display import CommandError, user_errors
+from replaybank.runs.memory import MemoryUse
 from replaybank.runs.settings import ALGORITHMS, BACKENDS, Settings
 
 if TYPE_CHECKING:
@@ -94,7 +95,5 @@ def _report(run: "Run", scores: list[float]) -> None:
     if scores:
         rows.append(("Score", display.scores(scores)))
     if transitions := buffer.size() * buffer.n_envs:
-        rows += display.memory(
-            buffer.nbytes, buffer.plain_nbytes, transitions, buffer.buffer_size * buffer.n_envs
-        )
+        rows += display.memory(MemoryUse.of(buffer, transitions, buffer.buffer_size * buffer.n_envs))
     display.table([*rows, ("Model", str(run.folder.model))])

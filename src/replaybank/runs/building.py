@@ -1,6 +1,7 @@
 """From settings to environments and a model."""
 
 import secrets
+from contextlib import closing
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -19,21 +21,35 @@ import replaybank
 from replaybank._extras import require
 from replaybank.envs.factory import make_env
 from replaybank.envs.games import find_spec, is_atari
+from replaybank.runs.recipes import suits_cnn
 from replaybank.runs.settings import Settings
 
 _STORABLE = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _ACTION_SPACES = {"dqn": spaces.Discrete, "qrdqn": spaces.Discrete, "sac": spaces.Box, "ppo": _STORABLE}
 
 
+def _sb3_can_observe(space: spaces.Space) -> bool:
+    if not isinstance(space, spaces.Dict):
+        return isinstance(space, _STORABLE)
+    # In a Dict, SB3 gives every image to a CNN, even one that is too small for it.
+    return all(
+        isinstance(part, _STORABLE) and suits_cnn(part) == is_image_space(part) for part in space.values()
+    )
+
+
 def _make_one(env_id: str) -> gym.Env:
     env = gym.make(env_id)
-    space = env.observation_space
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    return env if all(isinstance(part, _STORABLE) for part in parts) else gym.wrappers.FlattenObservation(env)
+    if _sb3_can_observe(env.observation_space):
+        return env
+    if not env.observation_space.is_np_flattenable:
+        raise ValueError(
+            f"SB3 cannot observe {env_id}'s space, {env.observation_space}. Wrap the environment."
+        )
+    return gym.wrappers.FlattenObservation(env)
 
 
 def _action_space(env_id: str) -> spaces.Space:
-    with gym.make(env_id) as env:
+    with closing(gym.make(env_id)) as env:
         return env.action_space
 
 

@@ -52,10 +52,14 @@ def _statistics(model: BaseAlgorithm) -> dict[str, RunningMeanStd]:
     return found | {"observations": observations}
 
 
+def _is_ours(buffer: Any) -> bool:
+    return type(buffer).__module__.startswith("replaybank.")
+
+
 def write(model: BaseAlgorithm, folder: Path) -> None:
     model.save(folder / sets.MODEL)
     buffer, buffer_file = getattr(model, "replay_buffer", None), None
-    if type(buffer).__module__.startswith("replaybank."):
+    if _is_ours(buffer):
         buffer.save(folder / (buffer_file := sets.SNAPSHOT))  # type: ignore[union-attr]
     elif buffer is not None:  # Only a pickle can hold SB3's buffers, or what a user's subclass adds.
         save_to_pkl(folder / (buffer_file := sets.PICKLE), buffer)
@@ -84,15 +88,18 @@ def _expect_same(folder: Path, what: str, saved: Any, built: Any) -> None:
 
 
 def _read_weights(model: BaseAlgorithm, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    damaged = ValueError(f"{folder / sets.MODEL} is damaged or cut off.")
     try:
         with (folder / sets.MODEL).open("rb") as file:  # Without its data, no code in the file is run.
             _, parameters, variables = load_from_zip_file(file, load_data=False, device=model.device)
     except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{folder / sets.MODEL} is damaged or cut off.") from error
+        raise damaged from error
+    if "policy" not in parameters:  # A file that is cut off can open as one of the zip files inside it.
+        raise damaged
     own: dict[str, Any] = model.get_parameters()
     _expect_same(folder, "the list of its parts", sorted(parameters), sorted(own))
     saved, built = (
-        {name: tuple(weights.shape) for name, weights in each["policy"].items()}  # type: ignore[attr-defined]
+        {name: tuple(weights.shape) for name, weights in each["policy"].items()}  # type: ignore[union-attr]
         for each in (parameters, own)
     )
     for name in saved | built:
@@ -105,13 +112,15 @@ def _read_buffer(model: BaseAlgorithm, folder: Path, name: str | None) -> Any:
     if built is None:
         return None
     # A pickle runs code, so it is opened only for a buffer that could not have been saved otherwise.
-    ours = type(built).__module__.startswith("replaybank.")
+    ours = _is_ours(built)
     _expect_same(folder, "the buffer's file", name, sets.SNAPSHOT if ours else sets.PICKLE)
     saved = load(folder / sets.SNAPSHOT, model.device) if ours else load_from_pkl(folder / sets.PICKLE)
-    _expect_same(folder, "the buffer's class", type(saved).__name__, type(built).__name__)
-    for setting in _BUFFER_SETTINGS:
+    _expect_same(folder, "the buffer's kind", *(b.KIND if ours else type(b).__name__ for b in (saved, built)))
+    for setting in _BUFFER_SETTINGS + (("gamma",) if getattr(built, "n_steps", 1) > 1 else ()):
         _expect_same(folder, f"the buffer's {setting}", *(getattr(b, setting, None) for b in (saved, built)))
     saved.device = model.device
+    if hasattr(built, "storage_device"):
+        saved.storage_device = built.storage_device
     if isinstance(saved, HerReplayBuffer):
         saved.set_env(model.env)  # type: ignore[arg-type]
     mark_gap(saved)  # The environments start afresh.
@@ -157,6 +166,5 @@ def restore(model: BaseAlgorithm, folder: Path) -> None:
     model._last_obs = None
     if model.seed is not None:
         # The run's own seed would play its first games and random actions over again.
-        model.set_random_seed(
-            int(np.random.SeedSequence([model.seed, model.num_timesteps]).generate_state(1)[0]) // 2
-        )
+        mixed = np.random.default_rng([model.seed, model.num_timesteps])
+        model.set_random_seed(int(mixed.integers(1 << 30)))

@@ -69,7 +69,7 @@ _FOR_VECTORS: dict[str, dict[str, Any]] = {
 }
 
 
-def _suits_cnn(space: spaces.Space) -> bool:
+def suits_cnn(space: spaces.Space) -> bool:
     return is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_CNN_INPUT
 
 
@@ -77,9 +77,9 @@ def hyperparameters(settings: Settings, observation_space: spaces.Space) -> dict
     """The arguments of the algorithm's constructor, fitted to the run's length and its environments."""
     assert settings.algo and settings.steps and settings.n_envs
     if isinstance(observation_space, spaces.Dict):
-        policy, images = "MultiInputPolicy", any(map(_suits_cnn, observation_space.values()))
+        policy, images = "MultiInputPolicy", any(map(suits_cnn, observation_space.values()))
     else:
-        images = _suits_cnn(observation_space)
+        images = suits_cnn(observation_space)
         policy = "CnnPolicy" if images else "MlpPolicy"
     chosen: dict[str, Any] = {"policy": policy, "gamma": 0.99}
     chosen |= (_FOR_IMAGES if images else _FOR_VECTORS)[settings.algo]
@@ -92,7 +92,7 @@ def hyperparameters(settings: Settings, observation_space: spaces.Space) -> dict
         chosen["batch_size"] = max(rollout * n_envs // minibatches, gcd(rollout * n_envs, 2))
         return chosen
 
-    chosen["learning_starts"] = min(chosen["learning_starts"], steps // 10, settings.buffer_size)
+    chosen["learning_starts"] = min(chosen["learning_starts"], steps // 10, settings.buffer_size or steps)
     # SB3 counts `train_freq` in steps of the whole vector. Keep the updates for each transition the same.
     shared = gcd(chosen["train_freq"], n_envs)
     chosen["train_freq"] //= shared

@@ -1,0 +1,1 @@
+"""A look inside a saved buffer or a run: its figures, a plot, and an episode as a GIF."""

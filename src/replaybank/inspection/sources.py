@@ -1,0 +1,60 @@
+"""What a path holds: a snapshot, a folder of checkpoints, one checkpoint, or a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from replaybank.buffers.loading import load
+from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    buffer: Any = None
+    snapshot_bytes: int | None = None
+    run: dict[str, Any] | None = None
+    why_no_buffer: str = ""
+
+
+def _from_checkpoint(path: Path, checkpoint: Path, run: dict[str, Any] | None) -> Source:
+    manifest = sets.read_manifest(checkpoint)
+    run = {"algorithm": manifest["algorithm"], "steps": manifest["counters"].get("num_timesteps", 0)} | (
+        run or {}
+    )
+    if manifest["buffer"] is None:
+        return Source(path, run=run, why_no_buffer=f"{manifest['algorithm']} keeps no replay buffer")
+    if manifest["buffer"] != sets.SNAPSHOT:
+        return Source(path, run=run, why_no_buffer="the buffer is a pickle, which inspect does not open")
+    snapshot = checkpoint / sets.SNAPSHOT
+    return Source(path, load(snapshot, "cpu"), snapshot.stat().st_size, run)
+
+
+def _describe_run(folder: RunFolder) -> dict[str, Any]:
+    settings, _ = folder.read_record()
+    result = folder.read_result()
+    current = result is not None and result["steps"] == folder.saved_steps()
+    return {"settings": settings.given(), "scores": result["scores"] if result and current else None}
+
+
+def open_source(path: Path) -> Source:
+    """It takes no lock and runs no code from any file, so a run may be training meanwhile."""
+    if not path.is_dir():
+        return Source(path, load(path, "cpu"), path.stat().st_size)
+    if (path / sets.MANIFEST).exists():
+        return _from_checkpoint(path, path, None)
+    folder = RunFolder(path)
+    run, checkpoints = (_describe_run(folder), folder.checkpoints) if folder.holds_run() else (None, path)
+    while (newest := sets.newest(checkpoints)) is not None:
+        try:
+            return _from_checkpoint(path, newest, run)
+        except (OSError, ValueError):
+            if newest.exists():  # Otherwise the run has just replaced it with a newer one.
+                raise
+    if run is None:
+        raise ValueError(
+            f"{path} holds neither a run nor a checkpoint. Give a run folder or a snapshot file."
+        )
+    run |= {"algorithm": run["settings"]["algo"].upper(), "steps": 0}
+    return Source(path, run=run, why_no_buffer="the run has no checkpoint yet")

@@ -1,0 +1,187 @@
+"""`replaybank inspect` on every kind of snapshot."""
+
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from PIL import Image, ImageSequence
+from stable_baselines3.common.buffers import ReplayBuffer
+
+import replaybank
+from replaybank.inspection.frames import as_bytes, newest_frames
+from replaybank.inspection.timeline import Timeline
+from tests.cli.commands import COUNTER, command
+from tests.scripted import Counter, Goals, Picture, vector
+
+
+def filled(*envs, steps, size=1000, cls=replaybank.CompressedReplayBuffer, **options):
+    env = vector(*envs)
+    buffer = cls(size, env.observation_space, env.action_space, n_envs=env.num_envs, **options)
+    replaybank.warm_up(buffer, env.num_envs, env, None, warmup_steps=steps, seed=0)
+    return buffer
+
+
+def recorded(cls):
+    buffer = cls() if cls is replaybank.DummyRecordBuffer else cls((6, 8), 3, 4)
+    for step in range(7):
+        buffer.add(np.full((6, 8, 3), (step, 9, 200), np.uint8), 1.0, step % 2)
+    return buffer
+
+
+@pytest.fixture
+def inspect(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def inspect(buffer, *words, code=0):
+        buffer.save("$a_b$.safetensors")  # Matplotlib must not read the name as a formula.
+        assert command("inspect", "$a_b$.safetensors", *words) == code
+        out, err = capsys.readouterr()
+        return err if code else json.loads(out, parse_constant=pytest.fail) if "--json" in words else out
+
+    return inspect
+
+
+def test_episodes_of_a_wrapped_ring_with_two_environments(inspect):
+    # Steps 13 to 22 of each are left. Episodes end at 14, 19 and at 14, 17, 20.
+    buffer = filled(Counter(5), Counter(3, reward=2.0), steps=46, size=20)
+    episodes = Timeline(buffer).episodes
+    assert episodes.envs.tolist() == [0, 1, 1, 0, 1, 0, 1]
+    assert episodes.lengths.tolist() == [2, 2, 3, 5, 3, 3, 2]
+    assert episodes.returns.tolist() == [2, 4, 6, 5, 6, 3, 4]
+    summary = inspect(buffer, "--json")
+    assert (summary["transitions"], summary["episodes"], summary["unfinished_episodes"]) == (20, 5, 2)
+    assert summary["returns"] == {"mean": pytest.approx(17 / 3), "min": 5, "max": 6}  # not the first two
+    assert summary["action_counts"] == {str(a): int((buffer.actions == a).sum()) for a in range(3)}
+
+
+def test_a_gap_cuts_an_episode_and_an_exactly_full_ring_has_lost_nothing():
+    buffer = filled(Counter(5), steps=7, size=12)
+    replaybank.warm_up(buffer, 1, vector(Counter(5)), None, warmup_steps=5)
+    episodes = Timeline(buffer).episodes
+    assert (episodes.starts.tolist(), episodes.whole.tolist()) == ([0, 7, 5], [True, True, False])
+
+
+def test_a_partly_full_buffer_is_compared_transition_for_transition(inspect):
+    vectors = inspect(filled(Counter(), steps=10), "--json")
+    assert vectors["nbytes_in_use"] == vectors["sb3_nbytes_in_use"] == 10 * (2 * 12 + 8 + 12)
+
+    buffer = filled(Picture(shape=(84, 84, 1)), steps=100, size=10_000)
+    images, plain = (
+        inspect(buffer, "--json"),
+        ReplayBuffer(100, buffer.observation_space, buffer.action_space),
+    )
+    assert images["sb3_nbytes_in_use"] == sum(
+        x.nbytes for x in vars(plain).values() if isinstance(x, np.ndarray)
+    )
+    assert images["nbytes"] - images["nbytes_in_use"] == 9900 * (8 + 12)
+    assert sum(images["memory"].values()) == images["nbytes"]
+
+
+BOX = spaces.Box(-1, 1, (2,))
+KINDS = {
+    "images": (lambda: filled(Picture(), Picture(), steps=300, n_steps=3, prioritized=True), 300, 60),
+    "continuous": (lambda: filled(Counter(None, action_space=BOX), steps=9), 9, 0),
+    "nan": (lambda: filled(Counter(reward=np.nan), steps=5), 5, 1),
+    "dict": (lambda: filled(Goals(), steps=12, cls=replaybank.CompressedDictReplayBuffer), 12, 2),
+    "her": (lambda: filled(Goals(), steps=12, cls=replaybank.CompressedHerReplayBuffer, env=None), 12, 2),
+    "memory-saving": (
+        lambda: filled(
+            Picture(), steps=12, size=8, optimize_memory_usage=True, handle_timeout_termination=False
+        ),
+        8,
+        1,
+    ),
+    "record": (lambda: recorded(replaybank.RecordBuffer), 4, 0),
+    "frameless": (lambda: recorded(replaybank.FramelessRecordBuffer), 4, 0),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_is_described_and_drawn(inspect, kind):
+    build, transitions, episodes = KINDS[kind]
+    buffer = build()
+    assert ("Plain arrays" if kind in ("record", "frameless") else "SB3's buffer") in inspect(buffer)
+    summary = inspect(buffer, "--json", "--plot")
+    assert (summary["transitions"], summary["episodes"]) == (transitions, episodes)
+    with Image.open("inspect.png") as picture:
+        assert picture.format == "PNG" and np.asarray(picture.convert("L")).std() > 10
+
+
+@pytest.mark.parametrize(
+    ("build", "transitions"),
+    [
+        (lambda: filled(Picture(), steps=0), 0),
+        (replaybank.RecordBuffer, 0),
+        (lambda: recorded(replaybank.DummyRecordBuffer), 7),
+    ],
+)
+def test_a_buffer_that_holds_nothing(inspect, build, transitions):
+    assert "Transitions" in inspect(build())
+    assert inspect(build(), "--json")["transitions"] == transitions
+    assert "nothing to plot" in inspect(build(), "--plot", code=1)
+
+
+def gif_frames(path):
+    with Image.open(path) as gif:
+        return [np.asarray(frame.convert("RGB"))[::32, ::32] for frame in ImageSequence.Iterator(gif)]
+
+
+def test_a_gif_is_the_episode_across_the_end_of_the_ring(inspect):
+    buffer = filled(Picture(name=8), Picture(name=9), steps=32, size=24)
+    inspect(buffer, "--episode", 5, "--gif", "new/play.gif")
+    assert [frame[0, :3, 0].tolist() for frame in gif_frames("new/play.gif")] == [[9, 2, t] for t in range(6)]
+    assert "episodes 0 to 7" in inspect(buffer, "--episode", 8, "--gif", "a.gif", code=1)
+
+
+def test_a_record_plays_in_colour_from_its_oldest_step(inspect):
+    inspect(recorded(replaybank.RecordBuffer), "--episode", 0, "--gif", "a.gif")
+    assert [frame[0, 0].tolist() for frame in gif_frames("a.gif")] == [
+        [step, 9, 200] for step in (3, 4, 5, 6)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "newest"),
+    [
+        ((9, 7), np.s_[:]),
+        ((4, 9, 7), np.s_[:, 3]),
+        ((9, 7, 4), np.s_[..., 3]),
+        ((9, 7, 6), np.s_[..., 3:]),
+        ((4, 9, 7, 3), np.s_[:, 3]),
+    ],
+)
+def test_the_newest_frame_of_each_layout(shape, newest):
+    observations = np.random.default_rng(0).random((2, *shape))
+    assert np.array_equal(newest_frames(observations), observations[newest])
+
+
+def test_floats_are_stretched():
+    assert as_bytes(np.array([-1, 0, 3, np.nan, np.inf])).tolist() == [0, 64, 255, 0, 255]
+
+
+def test_mistakes(inspect, tmp_path, capsys):
+    buffer = filled(Counter(), steps=5)
+    assert "go together" in inspect(buffer, "--episode", 0, code=1)
+    assert "no images" in inspect(buffer, "--episode", 0, "--gif", "a.gif", code=1)
+    assert ".png file" in inspect(buffer, "--plot", "$a_b$.safetensors", code=1)
+    (tmp_path / "notes").write_text("This is no snapshot.")
+    for path, message in [
+        ("notes", "not a replaybank snapshot"),
+        ("gone", "no file"),
+        (".", "neither a run"),
+    ]:
+        assert command("inspect", path) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("algo", "transitions"), [("dqn", 16), ("ppo", 0)])
+def test_a_run_folder(tmp_path, capsys, algo, transitions):
+    assert command("train", COUNTER, "--steps", 16, "--algo", algo, "--n-envs", 2, "--out", tmp_path) == 0
+    for path in (tmp_path / "checkpoints/step-000000000016", tmp_path / "checkpoints", tmp_path):
+        assert command("inspect", path) == 0
+        assert algo.upper() in capsys.readouterr().out
+        assert command("inspect", path, "--json") == 0
+        summary = json.loads(capsys.readouterr().out)
+        assert (summary["transitions"], summary["run"]["steps"]) == (transitions, 16)
+    assert summary["run"]["scores"] == [5.0] * 5
