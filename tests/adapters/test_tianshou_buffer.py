@@ -256,8 +256,6 @@ def test_the_collector_factory_gives_training_our_buffer(n_envs):
 
 @pytest.mark.parametrize("name", ["tianshou_procedural", "tianshou_high_level"])
 def test_the_examples_run(name, capsys, tmp_path, monkeypatch):
-    if name == "tianshou_high_level":
-        pytest.importorskip("tianshou.highlevel.experiment", reason="needs tianshou[eval]")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / f"examples/{name}.py"))["main"](["--steps", "20"])
     assert "; 20 transitions in" in capsys.readouterr().out

@@ -70,8 +70,7 @@ def test_every_kind_of_space(space, action_space, n_envs, tmp_path):
 
 @pytest.mark.parametrize("channel_first", [True, False])
 def test_a_real_game_is_exact_and_small(channel_first):
-    gym.register_envs(pytest.importorskip("ale_py"))
-    env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", 2, seed=0), 4)
+    env = VecFrameStack(make_atari_env("ale_py:BreakoutNoFrameskip-v4", 2, seed=0), 4)
     env = VecTransposeImage(env) if channel_first else env
     ours, theirs = both(env.observation_space, env.action_space, size=600, n_envs=2)
     replaybank.warm_up([ours, theirs], 2, env, None, warmup_steps=800, seed=0)

@@ -133,3 +133,12 @@ def test_priorities_are_saved(tmp_path):
         each.update_priorities(indices, np.arange(20)[::-1])
     for copy in copies:
         assert_same_samples(copy, buffer)
+
+
+def test_priorities_that_nobody_updates_draw_a_warning(recwarn):
+    neglected, tended = numbered(4, 2), numbered(4, 2)
+    tended.update_priorities([0], [1])
+    for buffer, warned in ((tended, 0), (neglected, 1)):
+        for _ in range(1100):
+            buffer.sample(1)
+        assert sum("PrioritizedDQN" in str(warning.message) for warning in recwarn) == warned

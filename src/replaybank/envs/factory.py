@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from ale_py import AtariEnv
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.monitor import Monitor
@@ -19,7 +18,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from replaybank.envs._checks import check_count, check_names, check_probability
-from replaybank.envs.games import find_game, is_atari, make_game, share_out_skip
+from replaybank.envs.games import ale, find_game, is_atari, make_game, share_out_skip
 from replaybank.envs.supervised import SupervisedVecEnv
 
 __all__ = ["BACKENDS", "is_atari", "make_env"]
@@ -60,6 +59,7 @@ def make_env(
     wrapper_kwargs = _complete_wrapper_kwargs(kwargs.pop("wrapper_kwargs", {}))
 
     if backend == "sb3" and callable(env_id):
+        ale()  # the function may ask Gymnasium for a game
         build = env_id
         wrapper_kwargs["frame_skip"] = wrapper_kwargs["frame_skip"] or 4
     else:
@@ -113,6 +113,6 @@ def _complete_wrapper_kwargs(given: dict[str, Any]) -> dict[str, Any]:
 
 def _check_emulator_kwargs(spec: gym.envs.registration.EnvSpec, env_kwargs: dict[str, Any]) -> None:
     if isinstance(spec.entry_point, str):  # A user's subclass may take anything.
-        check_names("env_kwargs", env_kwargs, _parameters(AtariEnv) + _parameters(gym.make)[1:-1])
+        check_names("env_kwargs", env_kwargs, _parameters(ale().AtariEnv) + _parameters(gym.make)[1:-1])
     if (spec.kwargs | env_kwargs).get("obs_type", "rgb") != "rgb":
         raise ValueError("The Atari preprocessing needs obs_type='rgb'; it makes the frames grey itself.")

@@ -2,19 +2,25 @@
 
 from difflib import get_close_matches
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-import ale_py
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 STANDARD_SKIP = 4
 
 
+def ale() -> ModuleType:
+    """ale-py, imported late: importing it registers its games and changes the warning filters."""
+    return import_module("ale_py")
+
+
 def find_spec(env_id: str) -> EnvSpec:
     """Look `env_id` up as `gymnasium.make` does, and suggest the nearest ids if there is none."""
     if not isinstance(env_id, str):
         raise TypeError(f"env_id must be a string such as 'PongNoFrameskip-v4', not {env_id!r}.")
+    ale()
     module, _, name = env_id.rpartition(":")
     if module:
         import_module(module)
@@ -37,7 +43,7 @@ def is_atari(env_id: str) -> bool:
     """Whether `env_id` is an Atari game, without building it. An unknown id raises `ValueError`."""
     entry = find_spec(env_id).entry_point
     if isinstance(entry, type):
-        return issubclass(entry, ale_py.AtariEnv)
+        return issubclass(entry, ale().AtariEnv)
     return isinstance(entry, str) and entry.startswith("ale_py")
 
 
@@ -59,7 +65,7 @@ def make_game(spec: EnvSpec, **kwargs: Any) -> gym.Env:
 
 def silence_emulator() -> None:
     """Set the log level that ale-py sets itself, but early enough to keep its banner out of the output."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    ale().ALEInterface.setLoggerMode(ale().LoggerMode.Error)
 
 
 def share_out_skip(

@@ -1,5 +1,7 @@
 """Proportional prioritized replay (Schaul et al., 2016)."""
 
+import warnings
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,6 +12,7 @@ _FAN = 16  # a node's children fill one cache line of leaves, and a million leav
 _SUM, _LEAST = 0, 1
 # Priorities are held within these bounds, so that a zero can still be drawn and float32 holds every leaf.
 LOWEST, HIGHEST = 1e-12, 1e30
+_PATIENCE = 1000  # batches
 _NEVER_ISSUED, _NOT_A_PRIORITY = -1.0, -2.0
 
 
@@ -99,6 +102,7 @@ class Priorities:
     def __init__(self, capacity: int, alpha: float) -> None:
         self.capacity, self.alpha = capacity, alpha
         self._issued = 0
+        self._patience = _PATIENCE
         self.clear()
 
     def clear(self) -> None:
@@ -120,6 +124,13 @@ class Priorities:
 
     def draw(self, batch_size: int, beta: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Slots, serials and importance weights: one draw from each of `batch_size` equal strata."""
+        self._patience -= 1
+        if self._patience == 0:
+            warnings.warn(
+                f"{_PATIENCE:,} batches have been drawn and no priority updated, so this replay is not "
+                "prioritized. Train with replaybank.PrioritizedDQN or its kin, or call update_priorities.",
+                stacklevel=3,
+            )
         slots, weights = np.empty(batch_size, np.int64), np.empty((batch_size, 1), np.float32)
         _draw(*self._tree, np.random.random(batch_size), float(beta), slots, weights)
         newest = self._issued - 1
@@ -142,7 +153,7 @@ class Priorities:
             raise ValueError(
                 f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
             )
-        self._highest = max(self._highest, highest)
+        self._highest, self._patience = max(self._highest, highest), 0
 
     @property
     def nbytes(self) -> int:

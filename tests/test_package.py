@@ -1,0 +1,85 @@
+"""The shape of the package: its layers, its imports and its public names."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import replaybank
+
+SOURCE = Path(replaybank.__file__).parent
+# A module may import from its own folder and from the rows below.
+LAYERS = [
+    "__init__ __main__",
+    "cli",
+    "adapters",
+    "inspection",
+    "runs",
+    "evaluation warmup agent algorithms",
+    "collection",
+    "buffers envs",
+    "storage sampling",
+    "codec",
+    "_extras",
+]
+DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_run_downward():
+    for path in SOURCE.rglob("*.py"):
+        own = path.relative_to(SOURCE).with_suffix("").parts
+        for package, *inner in imports(path):
+            if package == "replaybank" and inner and inner[0] != own[0]:
+                assert DEPTH[inner[0]] > DEPTH[own[0]], f"{path} imports {'.'.join(inner)}"
+            elif package == "replaybank" and own[0] == "adapters":
+                assert inner[1] == own[1], f"{path} imports another adapter"
+            elif own[0] == "codec":
+                assert package not in ("gymnasium", "stable_baselines3"), f"{path} knows of RL"
+
+
+IMPORT_ALL = """
+import os, random, signal, sys, warnings
+import cv2, numba, numpy, stable_baselines3, torch
+for optional in "envpool minari mlpro ray sb3_contrib tianshou".split():
+    sys.modules[optional] = None
+
+def state():
+    seeds = random.getstate(), numpy.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()
+    return seeds, dict(os.environ), list(warnings.filters), torch.get_num_threads(), signal.getsignal(2)
+
+before = state()
+from replaybank import *
+assert state() == before, [i for i, (a, b) in enumerate(zip(state(), before)) if a != b]
+import replaybank
+for name in ("PrioritizedQRDQN", "CompressedMaskableRolloutBuffer"):
+    try:
+        getattr(replaybank, name)
+    except ImportError as error:
+        assert "replaybank[contrib]" in str(error)
+    else:
+        sys.exit(f"{name} needs no sb3-contrib")
+"""
+
+
+def test_importing_prints_nothing_changes_nothing_and_needs_no_extra():
+    result = subprocess.run([sys.executable, "-c", IMPORT_ALL], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_type_checkers_see_every_public_name():
+    declared = {name[-1] for name in imports(SOURCE / "__init__.py") if name[0] == "replaybank"}
+    assert declared >= set(replaybank.__all__)
+    assert all(getattr(replaybank, name).__name__ == name for name in declared)
+    with pytest.raises(AttributeError):
+        _ = replaybank.CompressedBuffer
