@@ -17,7 +17,7 @@ from replaybank.collection import (
     open_sink,
     play,
 )
-from replaybank.collection.goals import Goal, whole_number
+from replaybank.collection.goals import Goal, whole_number, whole_rows
 from replaybank.collection.sink import Sink
 
 __all__ = ["warm_up"]
@@ -63,16 +63,25 @@ def warm_up(
         env, warmup_model, deterministic=deterministic, update_statistics=warmup_model is None
     )
     sinks = [open_sink(each, collector) for each in buffers]
-
-    goal: Goal
-    if warmup_steps is not None:
-        if warmup_episodes is not None or mean_ep_len is not None:
-            raise ValueError("Give warmup_steps alone, without warmup_episodes or mean_ep_len.")
-        goal = StepBudget(_whole_rows(warmup_steps, env.num_envs))
-    else:
-        games = _games_to_fill(sinks, mean_ep_len) if warmup_episodes is None else warmup_episodes
-        goal = GameQuota(whole_number("warmup_episodes", games, 1), env.num_envs, max_game_steps)
+    goal = warmup_goal(sinks, env.num_envs, warmup_episodes, mean_ep_len, warmup_steps, max_game_steps)
     return play(collector, goal, sinks, label="Warming up", seed=seed)
+
+
+def warmup_goal(
+    sinks: list[Sink],
+    n_envs: int,
+    episodes: int | None,
+    mean_ep_len: float | None,
+    steps: int | None,
+    max_game_steps: int | None,
+) -> Goal:
+    """How long `warm_up` plays, given these of its arguments."""
+    if steps is not None:
+        if episodes is not None or mean_ep_len is not None:
+            raise ValueError("Give warmup_steps alone, without warmup_episodes or mean_ep_len.")
+        return StepBudget(whole_rows("warmup_steps", steps, n_envs))
+    games = _games_to_fill(sinks, mean_ep_len) if episodes is None else episodes
+    return GameQuota(whole_number("warmup_episodes", games, 1), n_envs, max_game_steps)
 
 
 def _check_n_envs(n_envs: int, env: VecEnv, buffers: list[Any]) -> None:
@@ -86,17 +95,6 @@ def _check_n_envs(n_envs: int, env: VecEnv, buffers: list[Any]) -> None:
             f"warmup_env has {env.num_envs} environments, which cannot fill a buffer with n_envs={n_envs}. "
             f"Use {n_envs} environments or a multiple of it."
         )
-
-
-def _whole_rows(steps: int, n_envs: int) -> int:
-    steps = whole_number("warmup_steps", steps, 0)
-    if steps % n_envs:
-        below = steps - steps % n_envs
-        raise ValueError(
-            f"{n_envs} environments step together, so they cannot take exactly {steps} steps. "
-            f"Use warmup_steps={below} or {below + n_envs}."
-        )
-    return steps
 
 
 def _games_to_fill(sinks: list[Sink], mean_ep_len: float | None) -> int:

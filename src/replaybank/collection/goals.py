@@ -20,6 +20,18 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
+def whole_rows(name: str, steps: Any, n_envs: int) -> int:
+    """Check a number of transitions that `n_envs` environments are to play."""
+    number = whole_number(name, steps, 0)
+    if number % n_envs:
+        below = number - number % n_envs
+        raise ValueError(
+            f"{n_envs} environments step together, so they cannot take exactly {number} steps. "
+            f"Use {name}={below} or {below + n_envs}."
+        )
+    return number
+
+
 class Goal:
     """Counts up to `total`, and keeps the scores of the games that count."""
 
@@ -56,6 +68,7 @@ class GameQuota(Goal):
         super().__init__(games)
         self._owed = (games + np.arange(n_envs)) // n_envs
         self._limit = np.inf if max_game_steps is None else whole_number("max_game_steps", max_game_steps, 1)
+        self.max_game_steps = max_game_steps
         # A VecEnv cannot reset one environment. One whose game was counted at the step limit plays on,
         # uncounted, until that game ends or no other environment has a game that counts.
         self._overrun = np.zeros(n_envs, dtype=bool)

@@ -9,15 +9,19 @@ from stable_baselines3.common.vec_env import VecEnv
 from replaybank.collection.step import Observations
 
 
+def check_model(model: Any) -> None:
+    if model is not None and not callable(getattr(model, "predict", None)):
+        raise TypeError(
+            f"The model is a {type(model).__name__}, which has no predict(). Pass an SB3 algorithm "
+            "or policy, or None to play at random."
+        )
+
+
 class Player:
     """Acts in `env` with anything that has SB3's `predict`, or at random if `model` is None."""
 
     def __init__(self, env: VecEnv, model: Any, deterministic: bool) -> None:
-        if model is not None and not callable(getattr(model, "predict", None)):
-            raise TypeError(
-                f"The model is a {type(model).__name__}, which has no predict(). Pass an SB3 algorithm "
-                "or policy, or None to play at random."
-            )
+        check_model(model)
         self._env = env
         self._model = model
         self._deterministic = deterministic

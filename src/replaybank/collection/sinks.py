@@ -6,10 +6,10 @@ from typing import Any
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 
 from replaybank.buffers.record import BaseRecordBuffer
-from replaybank.collection.loop import Collector
 from replaybank.collection.record_sink import RecordSink
 from replaybank.collection.replay_sink import ReplaySink
 from replaybank.collection.sink import Sink
+from replaybank.collection.step import Source
 
 
 def list_buffers(buffer: Any) -> list[Any]:
@@ -24,13 +24,12 @@ def list_buffers(buffer: Any) -> list[Any]:
     return buffers
 
 
-def open_sink(buffer: Any, collector: Collector) -> Sink:
-    """A sink for what `collector` plays. A buffer that cannot take it is refused, and left unchanged."""
-    env = collector.env
+def open_sink(buffer: Any, source: Source) -> Sink:
+    """A sink for what `source` plays. A buffer that cannot take it is refused, and left unchanged."""
     if isinstance(buffer, ReplayBuffer):
-        return ReplaySink(buffer, env.num_envs, collector.observation_space, env.action_space)
+        return ReplaySink(buffer, source.num_envs, source.observation_space, source.action_space)
     if isinstance(buffer, BaseRecordBuffer):
-        return RecordSink(buffer, env.num_envs, collector.observation_space)
+        return RecordSink(buffer, source.num_envs, source.observation_space)
     if isinstance(buffer, RolloutBuffer):
         raise TypeError(
             f"{type(buffer).__name__} is a rollout buffer: it needs the values and log-probabilities of the "

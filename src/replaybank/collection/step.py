@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from gymnasium import spaces
 
 # An array, or a dict of arrays for a `Dict` space.
 Observations = Any
@@ -29,6 +30,14 @@ def with_terminal_rows(obs: Observations, dones: np.ndarray, infos: list[dict[st
         else:
             reached[env] = terminal
     return reached
+
+
+class Source(Protocol):
+    """The shape of the steps that something plays: a `Collector`, or workers elsewhere."""
+
+    num_envs: int
+    observation_space: spaces.Space
+    action_space: spaces.Space
 
 
 @dataclass(frozen=True)
