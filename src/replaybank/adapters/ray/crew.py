@@ -1,0 +1,101 @@
+"""Starts the actors, hands them requests, and gives back their runs in an order that timing cannot change.
+
+A run is the return value of one request, so it arrives whole or not at all. Ray repeats a request whose
+actor or node has died, and each request's answer is read once.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from replaybank.adapters.ray.actor import Actor, Job
+from replaybank.adapters.ray.connection import load_ray
+from replaybank.adapters.ray.wire import Run
+from replaybank.envs.supervised import WorkerError
+
+# One to play, and one to start on at once. No worker is ever further ahead of the reader than this.
+RUNS_IN_FLIGHT = 2
+_CLOSE_SECONDS = 5.0
+
+
+class Crew:
+    def __init__(
+        self, env_fn: Callable[..., Any], size: int, max_restarts: int, actor_options: Mapping[str, Any]
+    ) -> None:
+        self.ray = load_ray()
+        self._max_restarts = max_restarts
+        options = {
+            # Next to nothing, so that the actors of a lost node find room on the others. With nothing at
+            # all, Ray would place them at random and not spread them.
+            "num_cpus": 0.001,
+            "scheduling_strategy": "SPREAD",
+            "max_restarts": max_restarts,
+            "max_task_retries": -1,  # Retries are also spent waiting for Ray to notice that a node is gone.
+        }
+        actor_class = self.ray.remote(Actor).options(**options | dict(actor_options))
+        self.actors = [actor_class.remote(env_fn, index) for index in range(size)]
+
+    def describe(self) -> list[Any]:
+        with self._explained():
+            return self.ray.get([actor.describe.remote() for actor in self.actors])
+
+    def steps(
+        self, job: Job, model: Any, firsts: range, weights: Callable[[], Any] = lambda: None
+    ) -> Iterator[tuple[int, Run]]:
+        """A worker's index and its run, for each stretch of `firsts`. The workers take strict turns."""
+        pending: deque[tuple[int, Any]] = deque()
+        with self._explained():
+            for turn, first in enumerate(firsts):
+                if len(pending) == RUNS_IN_FLIGHT * len(self.actors):
+                    yield self._oldest(pending)
+                index, length = turn % len(self.actors), min(firsts.step, firsts.stop - first)
+                answer = self.actors[index].play_steps.remote(job, model, weights(), first, length)
+                pending.append((index, answer))
+            while pending:
+                yield self._oldest(pending)
+
+    def games(self, job: Job, model: Any, firsts: range, max_game_steps: int | None) -> Iterator[Run]:
+        """A run for each stretch of `firsts`, in order. Games differ in length, so any idle worker plays."""
+
+        def request(actor: Any, first: int) -> Any:
+            games = min(firsts.step, firsts.stop - first)
+            return actor.play_games.remote(job, model, first, games, max_game_steps)
+
+        answers = self.ray.util.ActorPool(self.actors).map_unordered(request, firsts)
+        early: dict[int, Run] = {}
+        with self._explained():
+            for first in firsts:
+                while first not in early:
+                    early.update([next(answers)])
+                yield early.pop(first)
+
+    def close(self) -> None:
+        """Give the environments a moment to close, then end the actors whatever they are doing."""
+        if not self.ray.is_initialized():
+            return
+        try:
+            closing = [actor.close.options(max_task_retries=0).remote() for actor in self.actors]
+            self.ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        finally:
+            for actor in self.actors:
+                self.ray.kill(actor)
+
+    def _oldest(self, pending: deque[tuple[int, Any]]) -> tuple[int, Run]:
+        index, answer = pending.popleft()
+        return index, self.ray.get(answer)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        errors = self.ray.exceptions
+        try:
+            yield
+        except errors.RayTaskError as error:
+            raise WorkerError(f"A worker raised an exception:\n\n{error}") from None
+        except errors.RayActorError as error:
+            raise WorkerError(
+                f"A worker could not start, or died once more than max_restarts={self._max_restarts} allows. "
+                f"Ray says:\n\n{error}"
+            ) from None
+        except errors.RayError as error:
+            raise WorkerError(f"Ray could not bring back a worker's answer:\n\n{error}") from error
