@@ -5,17 +5,22 @@ import secrets
 import shutil
 import signal
 import site
+import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 from replaybank._extras import require
 
 # Runs and weights pass through the store and do not stay. Ray's default is 30% of the machine's memory.
 LOCAL_STORE_BYTES = 512 << 20
+_CONNECT_SECONDS = 10
 
 
 def load_ray() -> ModuleType:
@@ -41,7 +46,7 @@ class Connection:
         address = None if address == "local" else address
         ray = load_ray()
         if not ray.is_initialized():
-            self._undo.enter_context(_local_ray() if address is None else _session(address=address))
+            self._undo.enter_context(_local_ray() if address is None else _cluster(address))
             self._address = address
         elif address not in (None, "auto", self._address, current := ray.get_runtime_context().gcs_address):
             raise ValueError(
@@ -86,10 +91,9 @@ def loopback_settings() -> Iterator[None]:
     }
     with ExitStack() as undo:
         # This process read the cluster variable when it imported Ray, and it caches the token.
-        undo.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+        undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         undo.callback(reset_auth_token_state)
         undo.enter_context(_environment(variables))
-        ray_constants.ENABLE_RAY_CLUSTER = False
         reset_auth_token_state()
         yield
     # Not after an error: a Ray whose start was interrupted may still be about to look for the file.
@@ -98,6 +102,11 @@ def loopback_settings() -> Iterator[None]:
 
 @contextmanager
 def _local_ray() -> Iterator[None]:
+    from ray._private import services
+
+    # A signal to our process group must not reach Ray's processes: when its object store goes, Ray ends this
+    # process at once, with no time for a checkpoint. Only on Linux do they end with their parent regardless.
+    spawn = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     real_home = {"HOME": str(Path.home())}
     session = _session(
         address="local",
@@ -107,8 +116,25 @@ def _local_ray() -> Iterator[None]:
         runtime_env={"env_vars": real_home},
     )
     # Only Ray's own processes keep the temporary HOME. This one and the workers see the real one.
-    with loopback_settings(), session, _environment(real_home):
+    with loopback_settings(), patch.object(services, "ConsolePopen", spawn), session, _environment(real_home):
         yield
+
+
+def _cluster(address: str) -> AbstractContextManager[None]:
+    """Ray would keep trying a mistyped address for many minutes, so it is tried once here first."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    if "://" not in address:
+        head = str(canonicalize_bootstrap_address(address))
+        host, _, port = head.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise ConnectionError(
+                f"No Ray cluster answers at {head} ({error}). Give the address that `ray start --head` "
+                "printed, or none to start a local Ray."
+            ) from error
+    return _session(address=address)
 
 
 @contextmanager
