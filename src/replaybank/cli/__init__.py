@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import replaybank
-from replaybank.cli import inspect, train
+from replaybank.cli import collect, inspect, train
 from replaybank.cli.display import CommandError, show_warning
 
 __all__ = ["main"]
 
 # Each has `add_parser(commands)`, which sets the default `run` to a function of the arguments.
-_COMMANDS = (train, inspect)
+_COMMANDS = (train, collect, inspect)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,10 +4,13 @@ import argparse
 import shlex
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from replaybank._extras import require
 from replaybank.cli import display
+from replaybank.cli.collect import ADDRESS_HELP, start_workers
 from replaybank.cli.display import CommandError, user_errors
 from replaybank.runs.memory import MemoryUse
 from replaybank.runs.settings import ALGORITHMS, BACKENDS, Settings
@@ -42,6 +45,10 @@ def add_parser(commands: Any) -> None:
     add("--device", help="where the networks run: auto (the default), cpu, cuda, cuda:1, mps")
     add("--eval-episodes", type=int, metavar="N", help="whole games to score at the end (default: 5)")
     add("--checkpoint-every", type=int, metavar="STEPS", help="default: 100,000 on Atari, else 10,000")
+    add(
+        "--workers", type=int, metavar="N", help="Ray actors that play while this process trains (default: 0)"
+    )
+    add("--address", help=ADDRESS_HELP)
     where = parser.add_mutually_exclusive_group().add_argument
     where("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one in ./runs)")
     where("--resume", type=Path, metavar="RUN_FOLDER", help="go on from this run's last checkpoint")
@@ -52,6 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError("Give an ENV_ID, such as PongNoFrameskip-v4, or --resume RUN_FOLDER.")
     with user_errors(ValueError):
         settings = Settings(**{name: getattr(arguments, name) for name in vars(Settings())})
+        if settings.workers:
+            require("ray", "ray")
+        if arguments.resume is None:  # before a run folder is made
+            _check_address(settings, arguments.address)
 
     from gymnasium.error import Error as GymnasiumError
 
@@ -67,16 +78,33 @@ def run(arguments: argparse.Namespace) -> None:
                 else:
                     started = stack.enter_context(training.resume(arguments.resume, settings))
             _announce(started)
-            started.train()
+            _train(started, arguments.address)
             _report(started, started.evaluate())
     except (KeyboardInterrupt, SystemExit):
         if started is not None:
             print(
                 f"Stopped, with {started.folder.saved_steps():,} steps saved. To go on: "
-                f"replaybank train --resume {shlex.quote(str(started.folder.path))}",
+                f"replaybank train --resume {shlex.quote(str(started.folder.path))}"
+                + (f" --address {shlex.quote(arguments.address)}" if arguments.address else ""),
                 file=sys.stderr,
             )
         raise
+
+
+def _check_address(settings: Settings, address: str | None) -> None:
+    if address is not None and not settings.workers:
+        raise CommandError("--address says where workers run. Give --workers N too, or leave it out.")
+
+
+def _train(run: "Run", address: str | None) -> None:
+    settings = run.settings
+    _check_address(settings, address)
+    if settings.workers and run.model.num_timesteps < (settings.steps or 0):
+        with start_workers(settings, settings.workers, address) as workers:
+            model: Any = run.model  # off-policy, or the settings would have been refused
+            run.train(partial(workers.learn, model, progress_bar=False))  # The run shows its own.
+    else:
+        run.train()
 
 
 def _announce(run: "Run") -> None:

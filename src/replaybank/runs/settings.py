@@ -5,6 +5,7 @@ from typing import Any
 
 ALGORITHMS = ("dqn", "qrdqn", "ppo", "sac")
 BACKENDS = ("ale", "envpool", "sb3")
+MOST_WORKERS = 4096
 _CHOICES = {"algo": ALGORITHMS, "backend": BACKENDS}
 _RANGES = {
     "steps": (1, 10**12),
@@ -14,9 +15,10 @@ _RANGES = {
     "seed": (0, (1 << 31) - 1),
     "checkpoint_every": (1, 10**12),
     "eval_episodes": (0, 10**6),
+    "workers": (0, MOST_WORKERS),
 }
 # The others decide what the model and the buffer are.
-_FREE_ON_RESUME = ("steps", "device", "checkpoint_every", "eval_episodes")
+_FREE_ON_RESUME = ("steps", "device", "checkpoint_every", "eval_episodes", "workers")
 
 
 def _flag(name: str) -> str:
@@ -42,6 +44,7 @@ class Settings:
     device: str | None = None
     checkpoint_every: int | None = None
     eval_episodes: int | None = None
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -55,6 +58,7 @@ class Settings:
             if not low <= given.get(name, low) <= high:
                 raise ValueError(f"{_flag(name)} must be from {low} to {high:,}, not {given[name]}.")
         replay_options = [_flag(name) for name in ("buffer_size", "n_steps", "prioritized") if name in given]
+        replay_options += ["--workers"] if self.workers else []
         if self.algo == "ppo" and replay_options:
             raise ValueError(
                 f"PPO has no replay buffer, so it cannot take {' or '.join(replay_options)}. "

@@ -1,13 +1,12 @@
 """One run, from its settings to a saved and scored model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from tqdm import tqdm
 
 from replaybank.collection import MAX_GAME_STEPS
@@ -39,8 +38,11 @@ class Run:
     def buffer(self) -> Any:
         return buffer_of(self.model)
 
-    def train(self) -> None:
-        """Take the steps that are left, the warm-up among them, and save the model."""
+    def train(self, learn: Callable[..., object] | None = None) -> None:
+        """Take the steps that are left, the warm-up among them, and save the model.
+
+        `learn` stands in for `model.learn`, where the steps are played elsewhere.
+        """
         assert self.settings.steps
         total, done = self.settings.steps, self.model.num_timesteps
         if done < total:
@@ -49,15 +51,13 @@ class Run:
             ) as bar:
                 log = BufferLog(min(max(total // _LEAST_LOG_ROWS, 1), _MOST_STEPS_A_ROW))
                 # The checkpoints come last, because they end `learn` by raising after a signal.
-                self._learn(total - done, [log, ProgressBar(bar), self.checkpoints])
+                callbacks = [log, ProgressBar(bar), self.checkpoints]
+                if learn is None and self.settings.algo != "ppo":
+                    callbacks.insert(0, ExactSteps())
+                learn = learn or self.model.learn
+                learn(total - done, callbacks, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
         with files.replacing(self.folder.model) as partial, partial.open("wb") as file:
             self.model.save(file)
-
-    def _learn(self, steps: int, callbacks: list[BaseCallback]) -> None:
-        """Collect and learn. Another way to collect takes the place of this, and calls the same callbacks."""
-        if self.settings.algo != "ppo":
-            callbacks = [ExactSteps(), *callbacks]
-        self.model.learn(steps, callbacks, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
 
     def evaluate(self) -> list[float]:
         """Score whole games in environments of their own, and record the result."""
