@@ -63,6 +63,7 @@ def started(home, *arguments):
         variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         variables |= {"HOME": str(home), "TMPDIR": folder, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         variables |= {"PYTHONUSERBASE": site.getuserbase()}
+        variables.pop("PYTHONBREAKPOINT", None)  # which another test's Ray may have set
         command = [sys.executable, *map(str, arguments)]
         with subprocess.Popen(
             command, env=variables, stdout=subprocess.PIPE, text=True, process_group=0

@@ -140,7 +140,7 @@ def _cluster(address: str) -> AbstractContextManager[None]:
 @contextmanager
 def _session(**options: object) -> Iterator[None]:
     ray = load_ray()
-    with _sigterm_restored():
+    with _sigterm_restored(), _environment({}, "PYTHONBREAKPOINT"):  # Ray sets both, and leaves them
         try:
             # Ray turns SIGTERM into SystemExit, which closes the workers. A program's own handler wins.
             with _sigterm_restored(unless=signal.SIG_DFL):
@@ -162,8 +162,8 @@ def _sigterm_restored(unless: signal.Handlers | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
+def _environment(variables: Mapping[str, str], *also_restored: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in (*variables, *also_restored)}
     os.environ.update(variables)
     try:
         yield
