@@ -16,7 +16,7 @@ class Reader:
         self._logs = logs
         self._table = np.array([each.description for each in logs])
         self._newest = logs[-1].description
-        self._grid = np.empty(self._table[:, log.PLACES].max(), np.uint16)
+        self._grids = np.empty((3, self._table[:, log.PLACES].max()), np.uint16)
         tiled = self._table[self._table[:, log.CODEC] == log.TILED]
         self._canvas = np.empty((tiled[:, log.HEIGHT] * tiled[:, log.WIDTH]).max(initial=0), np.uint8)
         self._has_packed = len(tiled) < len(logs)
@@ -35,7 +35,9 @@ class Reader:
         # gives two of half the size back to the system, and then every page faults again.
         stride = -(-items * size // ALIGNMENT) * ALIGNMENT
         out = np.empty(sides * stride + ALIGNMENT, np.uint8)
-        begin = tile_decode.decode(self._table, runs, out, size, stride, self._grid, self._canvas)
+        # Runs from one log go together, so that they share its background and its place in the cache.
+        order = runs[:, 0, 0].argsort() if len(self._logs) > 1 else np.arange(items)
+        begin = tile_decode.decode(self._table, runs, order, out, size, stride, self._grids, self._canvas)
         if self._has_packed:
             packed.decode(self._logs, self._table, runs, out[begin:], size, stride)
         return out, begin, stride
