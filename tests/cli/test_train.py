@@ -11,6 +11,7 @@ import pytest
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import replaybank
@@ -180,3 +181,17 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert "--checkpoint-every" in done.stdout
     assert "replaybank.cli" in done.stderr and "numpy" not in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("algo", ["dqn", "ppo"])
+def test_a_storage_device_decodes_the_batches_and_changes_no_result(tmp_path, capsys, algo):
+    words = "train", "CartPole-v1", "--algo", algo, "--steps", 64, "--seed", 1, "--eval-episodes", 0
+    assert command(*words, "--out", "absent", "--storage-device", "cuda:99") == 1
+    assert "cuda:99" in capsys.readouterr().err and not (tmp_path / "absent").exists()
+    weights, sizes = [], []
+    for place in ("host", "cpu"):
+        assert command(*words, "--device", "cpu", "--out", place, "--storage-device", place) == 0
+        weights.append(load_from_zip_file(tmp_path / place / "model.zip")[1]["policy"].values())
+        sizes.append(int(progress(tmp_path / place)[-1]["buffer/nbytes"]))
+    assert sizes[1] > sizes[0]
+    assert all(map(th.equal, *weights))

@@ -46,7 +46,7 @@ def test_the_tree_agrees_with_a_cumulative_sum(capacity, filled, alpha, seed):
         np.cumsum(mass), (np.arange(64) + np.random.random(64)) / 64 * mass.sum(), "right"
     )
     np.random.seed(seed)
-    slots, serials, weights = tree.draw(64, 0.7)
+    slots, _, serials, weights = tree.draw(64, 0.7)
     assert slots.tolist() == serials.tolist() == expected.tolist()
     importance = (count * mass / mass.sum()) ** -0.7
     np.testing.assert_allclose(weights[:, 0], importance[expected] / importance.max(), 1e-5)

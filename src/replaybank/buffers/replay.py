@@ -208,8 +208,8 @@ class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
         if not self.size():
             raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
         if self._priorities:
-            drawn, indices, weights = self._priorities.draw(batch_size, self.beta)
-            batch = self._batch(*np.divmod(drawn, self.n_envs), env)
+            slots, envs, indices, weights = self._priorities.draw(batch_size, self.beta, self.n_envs)
+            batch = self._batch(slots, envs, env)
             tensor = tensors.converter(self.device, self._mirrors is not None)
             return PrioritizedSamples(*batch, tensor(weights), indices)  # type: ignore[call-arg]
         slots = uniform.draw_slots(

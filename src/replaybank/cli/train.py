@@ -43,6 +43,7 @@ def add_parser(commands: Any) -> None:
     add("--backend", choices=BACKENDS, help="what runs an Atari game (default: ale)")
     add("--seed", type=int, metavar="N", help="default: a random one, which is shown and recorded")
     add("--device", help="where the networks run: auto (the default), cpu, cuda, cuda:1, mps")
+    add("--storage-device", metavar="DEVICE", help="where batches are decoded: host (the default), cuda, mps")
     add("--eval-episodes", type=int, metavar="N", help="whole games to score at the end (default: 5)")
     add("--checkpoint-every", type=int, metavar="STEPS", help="default: 100,000 on Atari, else 10,000")
     add(

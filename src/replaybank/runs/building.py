@@ -21,6 +21,7 @@ import replaybank
 from replaybank._extras import require
 from replaybank.envs.factory import make_env
 from replaybank.envs.games import find_spec, is_atari
+from replaybank.runs.callbacks import buffer_of
 from replaybank.runs.recipes import suits_cnn
 from replaybank.runs.settings import Settings
 
@@ -133,4 +134,7 @@ def build_model(settings: Settings, hyperparameters: dict[str, Any], env: VecEnv
     arguments |= _buffer_arguments(
         settings, arguments["gamma"], isinstance(env.observation_space, spaces.Dict)
     )
-    return _algorithm(settings)(env=env, seed=settings.seed, device=str(settings.device), **arguments)
+    model = _algorithm(settings)(env=env, seed=settings.seed, device=str(settings.device), **arguments)
+    if settings.storage_device not in (None, "host"):  # Not as an argument, which the saved model would need.
+        buffer_of(model).storage_device = settings.storage_device
+    return model

@@ -18,7 +18,7 @@ _RANGES = {
     "workers": (0, MOST_WORKERS),
 }
 # The others decide what the model and the buffer are.
-_FREE_ON_RESUME = ("steps", "device", "checkpoint_every", "eval_episodes", "workers")
+_FREE_ON_RESUME = ("steps", "device", "checkpoint_every", "eval_episodes", "workers", "storage_device")
 
 
 def _flag(name: str) -> str:
@@ -45,6 +45,7 @@ class Settings:
     checkpoint_every: int | None = None
     eval_episodes: int | None = None
     workers: int | None = None
+    storage_device: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

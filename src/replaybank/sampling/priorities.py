@@ -3,10 +3,9 @@
 import warnings
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from replaybank.codec import fields
-from replaybank.codec.machine import inline, kernel
+from replaybank.codec.machine import inline, kernel, prefetch
 
 _FAN = 16  # a node's children fill one cache line of leaves, and a million leaves are five levels deep
 _SUM, _LEAST = 0, 1
@@ -61,7 +60,14 @@ def _update(
             leaf = serials[i] % capacity
             leaves[leaf] = max(priorities[i], LOWEST) ** alpha
             highest = max(highest, leaves[leaf])
-            _refresh_range(leaves, nodes, levels, leaf, leaf)
+    span = 1
+    for level in range(len(levels)):
+        span, done = span * _FAN, -1
+        for serial in serials:
+            node = serial % capacity // span
+            if node != done:  # a batch is drawn in order, so near the root most of it shares a node
+                _refresh(leaves, nodes, levels, level, node)
+                done = node
     return highest
 
 
@@ -70,26 +76,34 @@ def _draw(
     leaves: np.ndarray,
     nodes: np.ndarray,
     levels: np.ndarray,
-    noise: np.ndarray,
+    left: np.ndarray,
     beta: float,
-    drawn: np.ndarray,
+    ring: tuple[int, int, int],
+    found: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    total, least = nodes[levels[-1], _SUM], nodes[levels[-1], _LEAST]
-    for i in range(len(noise)):
-        left, node = (i + noise[i]) / len(noise) * total, 0
-        for level in range(len(levels) - 1, -1, -1):
-            first = node * _FAN
+    """`left` comes in as uniform noise. The rows of `found` are filled with slots, environments and serials."""
+    total, least, at = nodes[levels[-1], _SUM], nodes[levels[-1], _LEAST], found[2]
+    for i in range(len(left)):
+        left[i], at[i] = (i + left[i]) / len(left) * total, 0
+    for level in range(len(levels) - 1, -1, -1):  # level by level, so that the batch's cache misses overlap
+        for i in range(len(left)):
+            first, rest = at[i] * _FAN, left[i]
             for child in range(first, first + _FAN):
                 mass = nodes[levels[level - 1] + child, _SUM] if level else leaves[child]
-                if (
-                    mass > 0
-                ):  # so if rounding carries `left` past the end, an empty child is still never taken
-                    node = child
-                    if left < mass:
+                if mass > 0:  # so that even if rounding carries `rest` past the end, no empty child is taken
+                    at[i] = child
+                    if rest < mass:
                         break
-                    left -= mass
-        drawn[i], weights[i, 0] = node, (least / leaves[node]) ** beta
+                    rest -= mass
+            left[i] = rest
+            if level == 1:
+                prefetch(leaves.ctypes.data + 4 * _FAN * at[i])
+    newest, capacity, n_envs = ring
+    for i in range(len(left)):
+        found[0, i], found[1, i] = divmod(at[i], n_envs)
+        weights[i, 0] = (least / leaves[at[i]]) ** beta
+        found[2, i] = newest - (newest - at[i]) % capacity
 
 
 class Priorities:
@@ -122,8 +136,8 @@ class Priorities:
         _refresh_range(*self._tree, slot, slot + count - 1)
         self._issued += count
 
-    def draw(self, batch_size: int, beta: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Slots, serials and importance weights: one draw from each of `batch_size` equal strata."""
+    def draw(self, batch_size: int, beta: float, n_envs: int = 1) -> tuple[np.ndarray, ...]:
+        """Rows, environments, serials and importance weights: one from each of `batch_size` equal strata."""
         self._patience -= 1
         if self._patience == 0:
             warnings.warn(
@@ -131,13 +145,13 @@ class Priorities:
                 "prioritized. Train with replaybank.PrioritizedDQN or its kin, or call update_priorities.",
                 stacklevel=3,
             )
-        slots, weights = np.empty(batch_size, np.int64), np.empty((batch_size, 1), np.float32)
-        _draw(*self._tree, np.random.random(batch_size), float(beta), slots, weights)
-        newest = self._issued - 1
-        return slots, newest - (newest - slots) % self.capacity, weights
+        found, weights = np.empty((3, batch_size), np.int64), np.empty((batch_size, 1), np.float32)
+        ring = self._issued - 1, self.capacity, n_envs
+        _draw(*self._tree, np.random.random(batch_size), float(beta), ring, found, weights)
+        return found[0], found[1], found[2], weights
 
-    def update(self, serials: ArrayLike, priorities: ArrayLike) -> None:
-        serials, priorities = np.ravel(serials), np.asarray(priorities, np.float64).ravel()
+    def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
+        serials, priorities = serials.ravel(), priorities.astype(np.float64, copy=False).ravel()
         if len(serials) != len(priorities) or (len(serials) and serials.dtype.kind not in "iu"):
             raise ValueError(
                 f"update_priorities needs one priority for each integer index, but got {len(serials)} "
