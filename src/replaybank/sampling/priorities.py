@@ -82,7 +82,7 @@ def _draw(
     found: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    """`left` comes in as uniform noise. The rows of `found` are filled with slots, environments and serials."""
+    """`left` comes in as uniform noise. `found` is filled with rows, environments and serials."""
     total, least, at = nodes[levels[-1], _SUM], nodes[levels[-1], _LEAST], found[2]
     for i in range(len(left)):
         left[i], at[i] = (i + left[i]) / len(left) * total, 0

@@ -39,7 +39,7 @@ class ObservationView(NDArrayOperatorsMixin):
 
     @property
     def nbytes(self) -> int:
-        """The memory behind the view. Observations and next observations share theirs, so each counts half."""
+        """The memory behind the view. The two sides of a replay buffer share theirs, and count half each."""
         return self._store.nbytes // self._store.ring.sides
 
     def flattened(self) -> "ObservationView":
