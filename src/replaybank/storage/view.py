@@ -69,7 +69,7 @@ class ObservationView(NDArrayOperatorsMixin):
     def _integer_positions(self, key: tuple[Any, ...]) -> list[np.ndarray]:
         """The same for a key of integers alone, in a time that does not depend on the size of the ring."""
         if len(key) < len(self._leading):
-            key = (key[0][..., None], np.arange(self._leading[1]))
+            key = (key[0][..., None], np.arange(self._leading[-1]))
         for index, length in zip(key, self._leading, strict=True):
             if index.size and not -length <= index.min() <= index.max() < length:
                 raise IndexError(f"An index is out of bounds for an axis of size {length}.")
