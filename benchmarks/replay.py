@@ -21,6 +21,7 @@ from benchmarks.measure import alternate, begin, resident, table
 from benchmarks.peers import PEERS
 
 OURS, FILL = "replaybank", "only filling the output"
+RECORDS = "sb3-extra-buffers, records alone"
 VECTORISED = (OURS, "SB3", "sb3-extra-buffers")
 Figures = dict[str, dict[str, float]]  # by measure, then by peer
 
@@ -62,7 +63,7 @@ def run(stream: streams.Stream, names: list[str]) -> Figures:
     figures["bytes"]["replaybank, nbytes"] = buffers[OURS].nbytes / steps
     if extra := buffers.get("sb3-extra-buffers"):  # zstd's bindings leave spare room behind each record
         records = sum(map(len, [*extra.observations.flat, *extra.next_observations.flat]))
-        figures["bytes"]["sb3-extra-buffers, records alone"] = records / steps
+        figures["bytes"][RECORDS] = records / steps
 
     space = stream.spaces[0]
     for size in (32, 256):
@@ -98,6 +99,10 @@ def draw(means: Figures, path: str) -> None:
         "sample(32)": "sample(32), µs",
         "sample(256)": "sample(256), µs",
     }
+    if (
+        RECORDS in means["bytes"]
+    ):  # the kinder figure: how much of its spare room is resident depends on malloc
+        means = means | {"bytes": means["bytes"] | {"sb3-extra-buffers": means["bytes"][RECORDS]}}
     figure = Figure(figsize=(10, 2.8), layout="constrained")
     names = [name for name in PEERS if name in means["bytes"]][::-1]
     for axes, (measure, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
