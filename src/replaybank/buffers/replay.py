@@ -217,11 +217,11 @@ class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
         )
         if type(self)._get_samples is not CompressedReplayBuffer._get_samples:  # a subclass has its own
             return self._get_samples(slots, env)
-        return self._batch(slots, uniform.draw_envs(batch_size, self.n_envs), env)
+        return self._batch(slots, uniform.below(self.n_envs, batch_size), env)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         slots = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
-        return self._batch(slots, uniform.draw_envs(len(slots), self.n_envs), env)
+        return self._batch(slots, uniform.below(self.n_envs, len(slots)), env)
 
     def _batch(self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
         rewards, last_slots, dones, discounts = nstep.outcomes(

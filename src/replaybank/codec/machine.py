@@ -119,6 +119,28 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def call32(typing: Any, function: Any, argument: Any) -> Any:
+    """Call the C function `uint32_t (*)(void *)` at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        prototype = ir.FunctionType(ir.IntType(32), [BYTE.as_pointer()])
+        target = builder.inttoptr(args[0], prototype.as_pointer())
+        return builder.zext(builder.call(target, [builder.inttoptr(args[1], BYTE.as_pointer())]), WORD)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, word: Any) -> Any:
+    """The position of the lowest bit that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def array_at(typing: Any, address: Any, length: Any, dtype: Any) -> Any:
     """A vector over memory that someone else owns, and keeps alive."""
     vector = types.Array(dtype.dtype, 1, "C")
