@@ -6,7 +6,7 @@ import numpy as np
 
 from replaybank.codec import log, packed, tile_decode
 from replaybank.codec.log import FrameLog
-from replaybank.codec.tile_decode import ALIGNMENT
+from replaybank.codec.tile_decode import ALIGNMENT, GRID_STEP
 
 
 class Reader:
@@ -16,17 +16,20 @@ class Reader:
         self._logs = logs
         self._table = np.array([each.description for each in logs])
         self._newest = logs[-1].description
-        self._grids = np.empty((3, self._table[:, log.PLACES].max()), np.uint16)
+        self._grids = np.zeros((3, -(-self._table[:, log.PLACES].max() // GRID_STEP) * GRID_STEP), np.uint16)
         tiled = self._table[self._table[:, log.CODEC] == log.TILED]
         self._canvas = np.empty((tiled[:, log.HEIGHT] * tiled[:, log.WIDTH]).max(initial=0), np.uint8)
         self._has_packed = len(tiled) < len(logs)
 
-    def read(self, runs: np.ndarray, size: int) -> tuple[np.ndarray, int, int]:
+    def read(
+        self, runs: np.ndarray, size: int, order: np.ndarray | None = None
+    ) -> tuple[np.ndarray, int, int]:
         """Decode runs of consecutive frames, `size` bytes each, into new memory.
 
         `runs[item, side]` is (log, lane, the number of the frame after the run). An item has one side or two,
         in the same lane, and frames that they share are decoded once. Log -1 is skipped. Gives `out`, `begin`
-        and `stride`: a run is at `out[begin + side * stride + item * size]`.
+        and `stride`: a run is at `out[begin + side * stride + item * size]`. The items are taken in `order`,
+        which is fastest when it brings together frames that look alike.
         """
         if self._newest is not self._logs[-1].description:
             self._table[-1] = self._newest = self._logs[-1].description
@@ -35,8 +38,7 @@ class Reader:
         # gives two of half the size back to the system, and then every page faults again.
         stride = -(-items * size // ALIGNMENT) * ALIGNMENT
         out = np.empty(sides * stride + ALIGNMENT, np.uint8)
-        # Runs from one log go together, so that they share its background and its place in the cache.
-        order = runs[:, 0, 0].argsort() if len(self._logs) > 1 else np.arange(items)
+        order = np.arange(items) if order is None else order
         begin = tile_decode.decode(self._table, runs, order, out, size, stride, self._grids, self._canvas)
         if self._has_packed:
             packed.decode(self._logs, self._table, runs, out[begin:], size, stride)

@@ -3,6 +3,9 @@
 Frames are drawn on one canvas, which stays in the first-level cache, and copied from it to the output. Only
 the blocks that differ from what it shows are drawn: a frame's own changes within a run, and between two runs
 from one log everything but their common background.
+
+Writing the output waits on memory, and drawing does not. So that the two overlap, every loop over blocks
+also fetches a line of the output to come. Fetching them all in one loop would only move the wait.
 """
 
 from typing import Any
@@ -22,12 +25,15 @@ from replaybank.codec.machine import (
     intrinsic,
     kernel,
     load32,
+    lowest_bit,
     prefetch,
 )
 from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, NARROW_PLACES, OFFSET_MASK
 
 ALIGNMENT = 64  # of the output, as torch aligns its tensors
 _LINE = 64
+_LEAD = 3072  # how far ahead of a copy its target is fetched
+GRID_STEP = 64  # places compared at once; the rows of `grids` are a multiple of this long
 _USUAL_DEPTH = 4  # only a guess at what to prefetch
 # What the canvas holds: no frame of this log, some frame of it, or the lane's last that was not blank.
 _NOTHING, _SOME_FRAME, _FRAME_BEFORE = range(3)
@@ -77,12 +83,41 @@ def _move_line(typing: Any, out: Any, at: Any, canvas: Any, start: Any) -> Any:
 
 
 @inline
-def _put(out: np.ndarray, at: int, canvas: np.ndarray, size: int) -> None:
-    """Copy the canvas in whole cache lines of the output. For a few KB this beats memcpy by a quarter."""
-    _move_line(out, at, canvas, 0)
-    for offset in range(-(np.int64(out.ctypes.data) + at) % _LINE, size - _LINE, _LINE):
-        _move_line(out, at + offset, canvas, offset)
-    _move_line(out, at + size - _LINE, canvas, size - _LINE)
+def _put(out: np.ndarray, targets: tuple[int, ...], canvas: np.ndarray, size: int) -> None:
+    """Copy the canvas to one place or two, in whole cache lines. For a few KB this beats memcpy."""
+    address = np.int64(out.ctypes.data)
+    for at in targets:
+        _move_line(out, at, canvas, 0)
+    for line in range(0, size - 2 * _LINE + 1, _LINE):
+        for at in targets:
+            offset = line + -(address + at) % _LINE
+            prefetch(address + at + offset + _LEAD)
+            _move_line(out, at + offset, canvas, offset)
+    for at in targets:
+        for offset in (max(size - 2 * _LINE, 0), size - _LINE):
+            _move_line(out, at + offset, canvas, offset)
+
+
+@intrinsic
+def _differences(typing: Any, left: Any, right: Any, first: Any) -> Any:
+    """One bit for each of GRID_STEP places, set where two grids differ."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ids, at, sides = ir.VectorType(ir.IntType(16), GRID_STEP), builder.mul(args[2], WORD(2)), []
+        for kind, grid in zip((left, right), args, strict=False):
+            source = byte_pointer(context, builder, kind, grid, at, WORD(2 * GRID_STEP))
+            sides.append(builder.load(builder.bitcast(source, ids.as_pointer()), align=1))
+        return builder.bitcast(builder.icmp_unsigned("!=", *sides), WORD)
+
+    return types.int64(left, right, types.int64), emit
+
+
+@inline
+def _fetch_output(address: int, bounds: tuple[int, int]) -> int:
+    """Fetch a line on each side, and give the next address. `bounds` is the last, and the sides' distance."""
+    prefetch(address)
+    prefetch(address + bounds[1])
+    return min(address + _LINE, bounds[0])
 
 
 @inline
@@ -118,10 +153,28 @@ def _fetch_ahead(table: np.ndarray, run: np.ndarray, stage: int) -> None:
 
 
 @inline
+def _replay(grid: np.ndarray, data: np.ndarray, begin: int, stop: int, step: int, place_mask: int) -> None:
+    for offset in range(begin, stop, step):
+        change = load32(data, offset)
+        grid[(change >> 16) & place_mask] = change
+
+
+@inline
 def _show(
-    about: np.ndarray, lane: int, frame: int, end: int, holds: int, grids: np.ndarray, canvas: np.ndarray
-) -> None:
-    """Bring the canvas to `frame`, which is not blank, of a run that goes on until `end`."""
+    about: np.ndarray,
+    lane: int,
+    frame: int,
+    end: int,
+    holds: int,
+    grids: np.ndarray,
+    canvas: np.ndarray,
+    ahead: int,
+    bounds: tuple[int, int],
+) -> int:
+    """Bring the canvas to `frame`, which is not blank, of a run that goes on until `end`.
+
+    Meanwhile fetches the output from the address `ahead` on, and gives how far it came.
+    """
     width, places = about[log.WIDTH], about[log.PLACES]
     index = array_at(about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32)
     start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
@@ -139,24 +192,39 @@ def _show(
             place = (change >> 16) & place_mask
             shown[place] = change
             _draw(canvas, np.int64(origins[place]), width, tiles, blocks[change & 0xFFFF])
-        return
+            ahead = _fetch_output(ahead, bounds)
+        return ahead
 
     copy(wanted, 0, array_at(about[log.BASE], places, np.uint16), 0, 2 * places)
-    for offset in range(start + (index[frame - back] & OFFSET_MASK), stop, step):
-        change = load32(data, offset)
-        wanted[(change >> 16) & place_mask] = change
+    key = start + (index[frame - back] & OFFSET_MASK)
+    if step == 3:  # with constants, the loop has half the instructions
+        _replay(wanted, data, key, stop, 3, 0xFF)
+    else:
+        _replay(wanted, data, key, stop, 4, 0xFFFF)
     count = np.uint64(0)
-    for place in range(places):
-        stale[count] = place
-        count += np.uint64((wanted[place] != shown[place]) | (holds == _NOTHING))
+    for first in range(0, places, GRID_STEP):
+        bits = -1 if holds == _NOTHING else _differences(wanted, shown, first)
+        if places - first < GRID_STEP:
+            bits &= (1 << (places - first)) - 1
+        while bits:
+            stale[count] = first + lowest_bit(bits)
+            count += np.uint64(1)
+            bits &= bits - 1
     copy(shown, 0, wanted, 0, 2 * places)
-    # Tight loops keep many more cache misses in flight than drawing would.
-    for place in stale[:count]:
-        _fetch_tiles(about[log.TILES], blocks[wanted[place]])
-    for offset in range(stop, start + (index[end] & OFFSET_MASK), step):
-        _fetch_tiles(about[log.TILES], blocks[load32(data, offset) & 0xFFFF])
+    if holds != _FRAME_BEFORE:  # once for the run: tight loops keep more misses in flight than drawing would
+        later = range(stop, start + (index[end] & OFFSET_MASK), step)
+        for offset in later:
+            prefetch(about[log.BLOCKS] + 8 * (load32(data, offset) & 0xFFFF))
+        for place in stale[:count]:
+            _fetch_tiles(about[log.TILES], blocks[wanted[place]])
+            ahead = _fetch_output(ahead, bounds)
+        for offset in later:
+            _fetch_tiles(about[log.TILES], blocks[load32(data, offset) & 0xFFFF])
+            ahead = _fetch_output(ahead, bounds)
     for place in stale[:count]:
         _draw(canvas, np.int64(origins[place]), width, tiles, blocks[wanted[place]])
+        ahead = _fetch_output(ahead, bounds)
+    return ahead
 
 
 @kernel
@@ -190,22 +258,27 @@ def decode(
                 about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32
             )
             frame_size = about[log.HEIGHT] * about[log.WIDTH]
-            depth, lag, targets = size // frame_size, 0, 1
+            depth, lag, paired = size // frame_size, 0, False
             if side < sides and runs[item, side, 0] == number and 0 <= runs[item, side, 2] - end <= depth:
-                lag, targets, side = runs[item, side, 2] - end, 2, side + 1  # both sides in one pass
+                lag, paired, side = runs[item, side, 2] - end, True, side + 1  # both sides in one pass
             holds = _SOME_FRAME if number == on_canvas else _NOTHING
+            ahead = address = np.int64(out.ctypes.data) + at
+            bounds = address + size, paired * stride
             for position in range(depth + lag):
                 frame = end - depth + position
                 blank = index[frame + 1] & BLANK
                 if not blank:
-                    _show(about, lane, frame, end + lag, holds, grids, canvas)
+                    ahead = max(ahead, address + position * frame_size)
+                    ahead = _show(about, lane, frame, end + lag, holds, grids, canvas, ahead, bounds)
                     holds, on_canvas = _FRAME_BEFORE, number
-                for target in range(targets):
-                    slot = position - target * lag
-                    if not 0 <= slot < depth:
-                        continue
-                    if blank:
-                        clear(out, at + target * stride + slot * frame_size, frame_size)
-                    else:
-                        _put(out, at + target * stride + slot * frame_size, canvas, frame_size)
+                here = at + position * frame_size
+                there = here + stride - lag * frame_size
+                on_first, on_second = position < depth, paired and position >= lag
+                if not blank and on_first and on_second:
+                    _put(out, (here, there), canvas, frame_size)
+                elif not blank:
+                    _put(out, (here if on_first else there,), canvas, frame_size)
+                else:
+                    clear(out, here if on_first else there, frame_size)
+                    clear(out, there if on_second else here, frame_size)
     return begin  # type: ignore[return-value]

@@ -83,7 +83,7 @@ class Lookup:
     def read(self, slots: list[np.ndarray], envs: np.ndarray, first_side: int) -> list[np.ndarray]:
         """The observations in each array of slots."""
         runs, unwritten = self.locate(slots, envs, first_side)
-        out, begin, stride = self._reader.read(runs, self._size)
+        out, begin, stride = self._reader.read(runs, self._size, slots[0].argsort())
         shape, dtype = (len(envs), *self._ring.shape), self._ring.dtype
         sides = [np.ndarray(shape, dtype, out, begin + side * stride) for side in range(len(slots))]
         if unwritten or self._interleaved:
