@@ -20,7 +20,8 @@ def noise(rng, shape, dtype):
 class Play:
     """Endless transitions whose observations are `depth` frames joined along `axis`.
 
-    `kind` may be changed at any time: "sprites" suits tiles, "photo" suits zstd, and "noise" suits nothing.
+    `kind` may be changed at any time: "sprites" suits tiles, "shaded" Rice codes, "photo" zstd, "palette"
+    zstd behind a palette, and "noise" suits nothing.
     """
 
     def __init__(
@@ -49,6 +50,16 @@ class Play:
             return noise(self.rng, self.frame, self.dtype)
         if self.kind == "photo":
             return self.rng.integers(0, 4, self.frame).astype(self.dtype)
+        if self.kind == "palette":
+            colours = np.random.default_rng(0).integers(0, 256, (20, 3))[
+                self.rng.integers(20, size=self.frame)
+            ]
+            channel = np.indices(self.frame)[0 if self.frame[0] == 3 else -1] % 3
+            shared = colours[:1] if self.frame[0] == 3 else colours[..., :1, :]
+            return np.take_along_axis(shared, channel[..., None], -1)[..., 0].astype(self.dtype)
+        if self.kind == "shaded":  # one of a few views, with a little noise
+            view = np.random.default_rng(self.rng.integers(6)).integers(-5, 6, np.prod(self.frame)).cumsum()
+            return (view.reshape(self.frame) + (self.rng.random(self.frame) < 0.3)).astype(self.dtype)
         frame = self.background.copy()
         corner = [self.rng.integers(length) for length in self.frame]
         frame[tuple(slice(at, at + 3) for at in corner)] = self.sprite

@@ -1,6 +1,6 @@
-"""The small buffers whose version 1 files lie in tests/data, beside what each must hold.
+"""The small buffers whose files lie in tests/data, beside what each must hold.
 
-`python -m tests.buffers.saved FOLDER` writes such files. Those of a released version are never rewritten.
+`python -m tests.buffers.saved FOLDER NAME...` writes them. Those of a released version are never rewritten.
 """
 
 import pickle
@@ -25,9 +25,9 @@ class GoalPlay(DictPlay):
         return {"observation": image, "achieved_goal": goal, "desired_goal": goal + 1}
 
 
-def replay(play, cls=replaybank.CompressedReplayBuffer, **options):
-    buffer = play.build(cls, 12 * play.n_envs, **options)
-    play.fill(17, buffer)
+def replay(play, cls=replaybank.CompressedReplayBuffer, rows=12, **options):
+    buffer = play.build(cls, rows * play.n_envs, **options)
+    play.fill(rows + 5, buffer)
     return buffer
 
 
@@ -51,7 +51,7 @@ def dummy():
     return buffer
 
 
-BUILDERS = {
+VERSION_1 = {
     "tiles": lambda: replay(Play(n_envs=2)),
     "wide": lambda: replay(Play((1, 9, 300), np.float32, depth=2)),
     "zstd": lambda: replay(Play((14, 15, 3), axis=-1, depth=2, kind="photo"), compression_method="zstd"),
@@ -64,6 +64,11 @@ BUILDERS = {
     "frameless": lambda: record(replaybank.FramelessRecordBuffer),
     "dummy": dummy,
 }
+VERSION_2 = {
+    "rice": lambda: replay(Play(n_envs=2, depth=2, kind="shaded"), rows=40),
+    "palette": lambda: replay(Play((3, 20, 28), depth=2, kind="palette"), rows=4, compression_method="zstd"),
+}
+BUILDERS = VERSION_1 | VERSION_2
 
 
 def contents(buffer):
@@ -86,8 +91,8 @@ def contents(buffer):
 
 
 if __name__ == "__main__":
-    for name, builder in BUILDERS.items():
-        buffer, stem = builder(), Path(sys.argv[1]) / name
+    for name in sys.argv[2:]:
+        buffer, stem = BUILDERS[name](), Path(sys.argv[1]) / name
         buffer.save(stem.with_suffix(".snapshot"))
         stem.with_suffix(".pkl").write_bytes(pickle.dumps(buffer))
         np.savez_compressed(stem.with_suffix(".npz"), **contents(buffer))

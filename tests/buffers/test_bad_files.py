@@ -81,6 +81,7 @@ def mutated(value, rng):
             float("nan"),
             "tiles",
             "zstd",
+            "rice",
             "Box",
             [],
             {},
@@ -143,3 +144,24 @@ def test_wrong_indices_and_sizes_are_named_before_any_large_allocation(path, dam
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda s: s["data"][:2].fill(255), "key that does not exist"),
+        (lambda s: s["keys"][:1].fill(1), "colours that its frame cannot have"),
+        (lambda s: s["keys"][:1].fill(9), "colours that its frame cannot have"),
+        (lambda s: s["keys"][-9:].fill(255), "does not hold one frame"),
+        (lambda s: s["keys"][1 : s["key_ends"][1] - 9].fill(255), "does not hold one frame"),
+        (lambda s: s["key_ends"][1:2].fill(0), "key offsets"),
+        (lambda s: s.update(key_ends=np.zeros(0, np.uint32)), "key offsets"),
+    ],
+)
+def test_wrong_rice_codes_are_named(path, damage, cause):
+    BUILDERS["rice"]().save(path)
+    state = snapshot.read(path)
+    damage(segment(state))
+    snapshot.write(path, state)
+    with pytest.raises(ValueError, match=cause):
+        replaybank.load(path)

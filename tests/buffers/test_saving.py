@@ -12,20 +12,39 @@ import numpy as np
 import pytest
 import torch as th
 from safetensors import safe_open
+from stable_baselines3.common.buffers import ReplayBuffer
 
 import replaybank
 from replaybank.storage import snapshot
-from tests.buffers.saved import BUILDERS, contents
+from tests.buffers.saved import BUILDERS, VERSION_1, contents
 from tests.play import Play, assert_same, assert_same_samples
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "version1"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_files_of_version_1_open_whole(name):
-    expected = dict(np.load(VERSION_1 / f"{name}.npz"))
-    assert_same(contents(replaybank.load(VERSION_1 / f"{name}.snapshot", "cpu")), expected)
-    assert_same(contents(pickle.loads((VERSION_1 / f"{name}.pkl").read_bytes())), expected)
+def test_files_of_every_version_open_whole(name):
+    folder = DATA / ("version1" if name in VERSION_1 else "version2")
+    expected = dict(np.load(folder / f"{name}.npz"))
+    assert_same(contents(replaybank.load(folder / f"{name}.snapshot", "cpu")), expected)
+    assert_same(contents(pickle.loads((folder / f"{name}.pkl").read_bytes())), expected)
+
+
+def test_the_files_of_version_2_hold_what_it_added():
+    rice, palette = (snapshot.read(DATA / "version2" / f"{name}.snapshot") for name in ("rice", "palette"))
+    segment = rice["observations"][0]["segments"][0]
+    assert segment["codec"] == "rice"
+    assert len(segment["data"]) > 10 * segment["counts"].sum()  # so not every frame is a key
+    assert 8 in {segment["data"][0] for segment in palette["observations"][0]["segments"]}
+
+
+def test_a_loaded_buffer_of_version_1_goes_on_in_the_new_codec():
+    ours, play = replaybank.load(DATA / "version1" / "tiles.snapshot", "cpu"), Play(n_envs=2, kind="shaded")
+    theirs = play.build(ReplayBuffer, 24)
+    theirs.pos = ours.pos
+    play.fill(300, ours, theirs)
+    assert "rice" in {segment.log.NAME for segment in ours._stored.stores[0].segments}
+    assert_same_samples(ours, theirs)
 
 
 def test_a_snapshot_is_a_safetensors_file_with_the_usual_permissions(tmp_path):
@@ -40,11 +59,11 @@ def test_a_snapshot_is_a_safetensors_file_with_the_usual_permissions(tmp_path):
 
 def test_a_newer_version_says_so(tmp_path):
     buffer = BUILDERS["tiles"]()
-    snapshot.write(tmp_path / "newer", {"version": 2})
-    with pytest.raises(ValueError, match="version 2 by a newer replaybank"):
+    snapshot.write(tmp_path / "newer", {"version": 3})
+    with pytest.raises(ValueError, match="version 3 by a newer replaybank"):
         replaybank.load(tmp_path / "newer")
-    with pytest.raises(ValueError, match="version 2 by a newer replaybank"):
-        buffer.__setstate__(buffer.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match="version 3 by a newer replaybank"):
+        buffer.__setstate__(buffer.__getstate__() | {"version": 3})
 
 
 @pytest.mark.skipif(th.cuda.is_available(), reason="needs a machine without a GPU")

@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 import replaybank
 from tests.play import DictPlay, Play, assert_same, assert_same_samples
 
-KINDS = st.sampled_from(["sprites", "sprites", "photo", "noise"])
+KINDS = st.sampled_from(["sprites", "sprites", "shaded", "shaded", "photo", "palette", "noise"])
 FRAMES = [
     (1, 24, 24),
     (1, 21, 30),

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from replaybank.codec.packed import PackedLog
 from replaybank.codec.reader import Reader, read_lane
+from replaybank.codec.rice import RiceLog
 from replaybank.codec.tiles import TileLog
 
 
@@ -69,7 +70,7 @@ def test_kernels_agree_with_their_twins(height, width, n_lanes, seed):
         np.testing.assert_array_equal(read_lane(log, lane, 99).reshape(expected.shape), expected)
 
 
-@pytest.mark.parametrize("cls", [TileLog, PackedLog])
+@pytest.mark.parametrize("cls", [TileLog, RiceLog, PackedLog])
 def test_every_pair_of_runs(cls):
     frames = film(21, 30, 24, seed=1)
     reader = Reader([written(cls, frames, np.zeros(24, np.int64))])

@@ -102,8 +102,8 @@ def test_frames_that_are_all_blank():
 def test_batches_that_mix_codecs_and_layouts():
     play = Play(frame=(4, 48, 48), depth=1, n_envs=2)
     ours, theirs = pair(play, 2400)
-    kinds = set()
-    for kind, steps in [("sprites", 200), ("photo", 300), ("noise", 100), ("sprites", 400), (None, 400)]:
+    kinds, turns = set(), ["sprites", "photo", "noise", "shaded", "sprites", None]
+    for kind, steps in zip(turns, [200, 300, 100, 400, 400, 400], strict=True):
         play = play if kind else Play(frame=(4, 48, 24), depth=2, axis=-1, n_envs=2)
         play.kind = kind or "sprites"
         for _ in range(steps // 100):
@@ -111,7 +111,7 @@ def test_batches_that_mix_codecs_and_layouts():
             assert_same_samples(ours, theirs, 200)
             kinds |= {(segment.log.NAME, segment.layout.last_axis) for segment in segments(ours)}
     assert_all_rows(ours, theirs)
-    assert kinds >= {("tiles", False), ("tiles", True)} and "zstd" in dict(kinds)
+    assert kinds >= {("tiles", False), ("tiles", True)} and {"rice", "zstd"} <= dict(kinds).keys()
 
 
 def test_real_play_is_decoded_without_the_host(monkeypatch, sent):

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 
+from replaybank.storage import choice
 from replaybank.storage.base import NEXT, Ring
 from replaybank.storage.frames import FrameStore
 from tests.play import Play, assert_same, noise
@@ -50,10 +51,10 @@ def test_finds_the_stack(frame, axis, depth, pad, kind):
 def test_chooses_again_when_the_data_changes():
     play = Play(ATARI, end=0.01)
     store = store_for(play, 5000)
-    for kind, codec in [("sprites", "tiles"), ("photo", "zstd"), ("sprites", "tiles"), ("noise", "zstd")]:
-        play.kind = kind
+    codecs = {"sprites": "tiles", "photo": "zstd", "shaded": "rice", "noise": "zstd"}
+    for play.kind in ["sprites", "photo", "sprites", "shaded", "noise", "shaded", "sprites", "noise"]:
         fill(store, play, 800)
-        assert codec == store.segments[-1].log.NAME
+        assert codecs[play.kind] == store.segments[-1].log.NAME
 
 
 def test_finds_a_stack_that_begins_late():
@@ -68,7 +69,7 @@ def test_finds_a_stack_that_begins_late():
     ]
 
 
-@pytest.mark.parametrize("kind", ["sprites", "photo", "noise"])
+@pytest.mark.parametrize("kind", ["sprites", "shaded", "photo", "noise"])
 def test_memory_levels_off(kind):
     play = Play((1, 40, 40), kind=kind, n_envs=2, end=0.02)
     store, sizes = store_for(play, 300), []
@@ -124,3 +125,15 @@ def test_one_thread_reads_while_another_overwrites():
         assert (obs == obs[:, :1, :1]).all()
         assert (next_obs == obs + 1).all()
     assert store.count == 1500
+
+
+@pytest.mark.parametrize("stretches", [1, 2])
+def test_other_codecs_are_tried_only_when_tiles_are_dear_twice_in_a_row(monkeypatch, stretches):
+    """A trial may compile kernels, which would stall an Atari run for seconds."""
+    trials, trial = [], choice._trial
+    monkeypatch.setattr(choice, "_trial", lambda *args: trials.append(args) or trial(*args))
+    play = Play(ATARI, end=0)
+    store = store_for(play, 5000)
+    for play.kind, steps in [("sprites", 600)] + [("noise", 35), ("sprites", 221)] * stretches:
+        fill(store, play, steps)
+    assert bool(trials) == (stretches == 2)

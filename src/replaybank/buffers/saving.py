@@ -10,7 +10,7 @@ from replaybank.buffers.placement import Placed
 from replaybank.codec import fields
 from replaybank.storage import snapshot
 
-VERSION = 1
+VERSION = 2
 
 
 def check_version(state: Any) -> None:

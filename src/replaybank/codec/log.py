@@ -11,8 +11,9 @@ from replaybank.codec import fields
 # A log describes itself to the decoding kernels in one row of int64, so that one call can read from many
 # logs. These are its columns: addresses of arrays, each followed by the array's length, and the geometry.
 (CODEC, HEIGHT, WIDTH, STARTS, LANES, INDEX, INDEX_WIDTH, DATA, DATA_SIZE) = range(9)
-(TILES, TILE_COUNT, BLOCKS, BLOCK_COUNT, BASE, ORIGINS, PLACES, COLUMNS) = range(9, 17)
-TILED, PACKED = 0, 1
+(TILES, TILE_COUNT, BLOCKS, BLOCK_COUNT, BASE, ORIGINS, PLACES) = range(9, 16)
+(KEYS, KEYS_SIZE, KEY_ENDS, KEY_ENDS_SIZE, COLUMNS) = range(16, 21)
+TILED, PACKED, RICE = range(3)
 
 
 def roomy(needed: int) -> int:
@@ -46,6 +47,11 @@ class FrameLog(ABC):
         self.index = np.zeros((lanes, 1), np.uint32)
         self.data = np.zeros(1, np.uint8)  # one byte past the end, for four-byte loads of three-byte records
 
+    @staticmethod
+    def suits(height: int, width: int) -> bool:
+        """Whether the codec can hold frames of this size."""
+        return True
+
     @abstractmethod
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         """Add the first `count` frames, each to its lane. False means that the log is full: close it."""
@@ -74,6 +80,11 @@ class FrameLog(ABC):
         }
 
     @property
+    def size(self) -> int:
+        """The bytes set aside for records. Unlike `payload`, it is quick to work out."""
+        return len(self.data)
+
+    @property
     def payload(self) -> int:
         """The bytes that the frames take, without spare room."""
         return int(self.offsets(self.counts).sum())
@@ -90,6 +101,17 @@ class FrameLog(ABC):
         if (used + room > np.diff(self.starts)).any():
             self.starts, self.data = self._laid_out(np.zeros_like(used), used, used + used // 16 + 2 * room)
         self.__dict__.pop("description", None)
+
+    def _write(self, lane: int, record: np.ndarray) -> None:
+        """Add a frame whose index entry is no more than its offset."""
+        number = int(self.counts[lane])
+        begin = int(self.index[lane, number])
+        end = begin + len(record)
+        if number + 1 >= self.index.shape[1] or self.starts[lane] + end > self.starts[lane + 1]:
+            self._reserve(1, len(record))
+        self.data[self.starts[lane] + begin : self.starts[lane] + end] = record
+        self.index[lane, number + 1] = end
+        self.counts[lane] = number + 1
 
     def _laid_out(
         self, begin: np.ndarray, end: np.ndarray, sizes: np.ndarray

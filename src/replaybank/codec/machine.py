@@ -46,6 +46,24 @@ def byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, offset
     return builder.gep(builder.bitcast(fields.data, BYTE.as_pointer()), [offset])
 
 
+def pointer_to(context: Any, builder: Any, kind: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    """Emit the address of a value of the LLVM type `kind`."""
+    size = WORD(context.get_abi_sizeof(kind))
+    return builder.bitcast(byte_pointer(context, builder, array_type, array, offset, size), kind.as_pointer())
+
+
+def byte_sum(builder: Any, vector: Any) -> Any:
+    """Emit the sum of a vector of bytes."""
+    wide = builder.zext(vector, ir.VectorType(ir.IntType(32), vector.type.count))
+    name, prototype = (
+        f"llvm.vector.reduce.add.v{wide.type.count}i32",
+        ir.FunctionType(ir.IntType(32), [wide.type]),
+    )
+    return builder.zext(
+        builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), [wide]), WORD
+    )
+
+
 def _loader(bits: int) -> Any:
     @intrinsic
     def load(typing: Any, array: Any, offset: Any) -> Any:
@@ -64,13 +82,19 @@ def _loader(bits: int) -> Any:
 load32, load64 = _loader(32), _loader(64)
 
 
-@intrinsic
-def store32(typing: Any, array: Any, offset: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        at = byte_pointer(context, builder, array, args[0], args[1], WORD(4))
-        builder.store(args[2], builder.bitcast(at, args[2].type.as_pointer()), align=1)
+def _storer(kind: Any) -> Any:
+    @intrinsic
+    def store(typing: Any, array: Any, offset: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            at = byte_pointer(context, builder, array, args[0], args[1], WORD(kind.bitwidth // 8))
+            builder.store(args[2], builder.bitcast(at, args[2].type.as_pointer()), align=1)
 
-    return types.void(array, types.int64, types.uint32), emit
+        return types.void(array, types.int64, kind), emit
+
+    return store
+
+
+store32, store64 = _storer(types.uint32), _storer(types.int64)
 
 
 @intrinsic

@@ -34,19 +34,22 @@ def unpacking_charge(frame_size: int) -> int:
     return max(frame_size // 8, 1)
 
 
-def pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) -> np.ndarray:
-    """A frame's record, under the filter `code`."""
+def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) -> np.ndarray | None:
+    """A frame's record under the filter `code`, if the frame can take that filter."""
+    if (filtered := filters.apply(code, frame, width)) is None:
+        return None
     if level not in _contexts.compressors:
         _contexts.compressors[level] = zstandard.ZstdCompressor(level)
-    record = bytes([code]) + _contexts.compressors[level].compress(filters.apply(code, frame, width).data)
+    record = bytes([code]) + _contexts.compressors[level].compress(filtered.data)
     worth_it = len(record) + unpacking_charge(len(frame)) <= len(frame)
     return np.frombuffer(record, np.uint8) if worth_it else frame
 
 
-def best_filter(frame: np.ndarray, width: int) -> int:
-    """Undoing a filter takes time, so each of its two parts must save a thirtieth."""
-    codes = filters.choices(len(frame) // width)
-    return min(codes, key=lambda code: len(pack(frame, width, code)) * (30 + code.bit_count()))
+def _best_filter(frame: np.ndarray, width: int) -> int:
+    """Undoing a filter takes time, so each of its parts must save a thirtieth."""
+    records = {code: _pack(frame, width, code) for code in filters.choices(len(frame) // width, width)}
+    costs = {code: len(each) * (30 + code.bit_count()) for code, each in records.items() if each is not None}
+    return min(costs, key=costs.__getitem__)
 
 
 class PackedLog(FrameLog):
@@ -61,29 +64,28 @@ class PackedLog(FrameLog):
         for frame, lane in zip(frames[:count], lanes[:count].tolist(), strict=True):
             self._until_refilter -= 1
             if self._until_refilter < 0 and frame.any():
-                self._filter, self._until_refilter = best_filter(frame, self.width), _REFILTER_EVERY
-            record, number = pack(frame, self.width, self._filter, self._level), int(self.counts[lane])
-            begin = int(self.index[lane, number])
-            end = begin + len(record)
-            if number + 1 >= self.index.shape[1] or self.starts[lane] + end > self.starts[lane + 1]:
-                self._reserve(1, len(record))
-            self.data[self.starts[lane] + begin : self.starts[lane] + end] = record
-            self.index[lane, number + 1] = end
-            self.counts[lane] = number + 1
+                self._refilter(frame)
+            while (record := _pack(frame, self.width, self._filter, self._level)) is None:
+                self._refilter(frame)
+            self._write(lane, record)
         return True
+
+    def _refilter(self, frame: np.ndarray) -> None:
+        self._filter, self._until_refilter = _best_filter(frame, self.width), _REFILTER_EVERY
 
     def _check(self) -> None:
         sizes, frame_size, data = self._sizes(), self.height * self.width, self.data.data
         fields.expect((sizes <= frame_size).all(), "a record is longer than its frame")
         ends, sizes = np.cumsum(sizes)[sizes < frame_size], sizes[sizes < frame_size]
-        known = np.isin(self.data[ends - sizes], filters.choices(self.height))
+        known = np.isin(self.data[ends - sizes], filters.choices(self.height, self.width))
         fields.expect(known.all(), "a record names a filter that does not exist")
         for end, size in zip(ends.tolist(), sizes.tolist(), strict=True):
             try:
                 declared = zstandard.frame_content_size(data[end - size + 1 : end])
             except zstandard.ZstdError:
                 declared = -1
-            fields.expect(declared == frame_size, "a zstd record does not hold one frame")
+            expected = filters.filtered_size(data[end - size], frame_size)
+            fields.expect(declared == expected, "a zstd record does not hold one frame")
 
 
 @kernel
@@ -142,8 +144,7 @@ def decode(
                 if record[0] == filters.NONE:
                     target[at : at + len(frame)] = frame
                 else:
-                    filters.undo(
-                        record[0], np.frombuffer(frame, np.uint8), source.width, out[at : at + len(frame)]
-                    )
+                    place = out[at : at + source.height * source.width]
+                    filters.undo(record[0], np.frombuffer(frame, np.uint8), source.width, place)
     except zstandard.ZstdError as error:
         raise ValueError(f"A stored frame is damaged: {error}.") from error

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replaybank.codec import log, packed, tile_decode
+from replaybank.codec import log, packed, rice_frames, tile_decode
 from replaybank.codec.log import FrameLog
 from replaybank.codec.tile_decode import ALIGNMENT, GRID_STEP
 
@@ -17,9 +17,10 @@ class Reader:
         self._table = np.array([each.description for each in logs])
         self._newest = logs[-1].description
         self._grids = np.zeros((3, -(-self._table[:, log.PLACES].max() // GRID_STEP) * GRID_STEP), np.uint16)
-        tiled = self._table[self._table[:, log.CODEC] == log.TILED]
-        self._canvas = np.empty((tiled[:, log.HEIGHT] * tiled[:, log.WIDTH]).max(initial=0), np.uint8)
-        self._has_packed = len(tiled) < len(logs)
+        codecs, sizes = self._table[:, log.CODEC], self._table[:, log.HEIGHT] * self._table[:, log.WIDTH]
+        self._canvas = np.empty(sizes[codecs == log.TILED].max(initial=0), np.uint8)
+        self._work = rice_frames.workspace(sizes[codecs == log.RICE].max()) if log.RICE in codecs else None
+        self._has_packed = log.PACKED in codecs
 
     def read(
         self, runs: np.ndarray, size: int, order: np.ndarray | None = None
@@ -40,6 +41,8 @@ class Reader:
         out = np.empty(sides * stride + ALIGNMENT, np.uint8)
         order = np.arange(items) if order is None else order
         begin = tile_decode.decode(self._table, runs, order, out, size, stride, self._grids, self._canvas)
+        if self._work is not None:
+            rice_frames.decode(self._table, runs, out[begin:], size, stride, self._work)
         if self._has_packed:
             packed.decode(self._logs, self._table, runs, out[begin:], size, stride)
         return out, begin, stride

@@ -18,7 +18,6 @@ from replaybank.codec import log
 from replaybank.codec.machine import (
     WORD,
     array_at,
-    byte_pointer,
     clear,
     copy,
     inline,
@@ -26,6 +25,7 @@ from replaybank.codec.machine import (
     kernel,
     load32,
     lowest_bit,
+    pointer_to,
     prefetch,
 )
 from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, NARROW_PLACES, OFFSET_MASK
@@ -47,18 +47,15 @@ def _draw_pair(typing: Any, out: Any, at: Any, width: Any, tiles: Any, left: Any
         rows = ir.VectorType(ir.IntType(32), 4)
         pair = []
         for tile in args[4:]:
-            source = byte_pointer(context, builder, tiles, args[3], builder.mul(tile, WORD(16)), WORD(16))
-            pair.append(builder.load(builder.bitcast(source, rows.as_pointer()), align=1))
+            source = pointer_to(context, builder, rows, tiles, args[3], builder.mul(tile, WORD(16)))
+            pair.append(builder.load(source, align=1))
         for top in (0, 2):
             joined = builder.shuffle_vector(*pair, rows([top, top + 4, top + 1, top + 5]))
-            joined = builder.bitcast(
-                joined, ir.VectorType(ir.DoubleType(), 2)
-            )  # only moved, never computed on
+            joined = builder.bitcast(joined, ir.VectorType(ir.DoubleType(), 2))  # moved, never computed on
             for half in range(2):
                 offset = builder.add(args[1], builder.mul(args[2], WORD(top + half)))
-                target = byte_pointer(context, builder, out, args[0], offset, WORD(8))
                 row = builder.extract_element(joined, WORD(half))
-                builder.store(row, builder.bitcast(target, row.type.as_pointer()), align=1)
+                builder.store(row, pointer_to(context, builder, row.type, out, args[0], offset), align=1)
 
     return types.void(out, types.int64, types.int64, tiles, types.int64, types.int64), emit
 
@@ -72,12 +69,9 @@ def _draw(out: np.ndarray, at: int, width: int, tiles: np.ndarray, block: int) -
 @intrinsic
 def _move_line(typing: Any, out: Any, at: Any, canvas: Any, start: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(ir.IntType(64), _LINE // 8).as_pointer()
-        target = byte_pointer(context, builder, out, args[0], args[1], WORD(_LINE))
-        source = byte_pointer(context, builder, canvas, args[2], args[3], WORD(_LINE))
-        builder.store(
-            builder.load(builder.bitcast(source, line), align=1), builder.bitcast(target, line), align=1
-        )
+        line = ir.VectorType(ir.IntType(64), _LINE // 8)
+        value = builder.load(pointer_to(context, builder, line, canvas, args[2], args[3]), align=1)
+        builder.store(value, pointer_to(context, builder, line, out, args[0], args[1]), align=1)
 
     return types.void(out, types.int64, canvas, types.int64), emit
 
@@ -85,7 +79,7 @@ def _move_line(typing: Any, out: Any, at: Any, canvas: Any, start: Any) -> Any:
 @inline
 def _put(out: np.ndarray, targets: tuple[int, ...], canvas: np.ndarray, size: int) -> None:
     """Copy the canvas to one place or two, in whole cache lines. For a few KB this beats memcpy."""
-    address = np.int64(out.ctypes.data)
+    address: Any = np.int64(out.ctypes.data)
     for at in targets:
         _move_line(out, at, canvas, 0)
     for line in range(0, size - 2 * _LINE + 1, _LINE):
@@ -105,8 +99,7 @@ def _differences(typing: Any, left: Any, right: Any, first: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         ids, at, sides = ir.VectorType(ir.IntType(16), GRID_STEP), builder.mul(args[2], WORD(2)), []
         for kind, grid in zip((left, right), args, strict=False):
-            source = byte_pointer(context, builder, kind, grid, at, WORD(2 * GRID_STEP))
-            sides.append(builder.load(builder.bitcast(source, ids.as_pointer()), align=1))
+            sides.append(builder.load(pointer_to(context, builder, ids, kind, grid, at), align=1))
         return builder.bitcast(builder.icmp_unsigned("!=", *sides), WORD)
 
     return types.int64(left, right, types.int64), emit

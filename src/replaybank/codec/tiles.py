@@ -57,6 +57,8 @@ class TileLog(FrameLog):
         self.totals = np.array([1, 1, 0])
         self._writer: _Writer | None = None
 
+    suits = staticmethod(tile_format.can_tile)
+
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         writer = self._writer
         if writer is None:

@@ -8,6 +8,7 @@ import ctypes
 from functools import lru_cache
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator
 
 from replaybank.codec.machine import call32, kernel
 
@@ -29,7 +30,7 @@ def below(high: int, size: int) -> np.ndarray:
     """`np.random.randint(0, high, size)`."""
     if not 1 < high <= 1 << 32:  # a draw from one value takes nothing from the generator
         return np.zeros(size, np.int64) if high == 1 else np.random.randint(0, high, size, np.int64)
-    generator, out = np.random.get_bit_generator(), np.empty(size, np.int64)
+    generator, out = get_bit_generator(), np.empty(size, np.int64)
     with generator.lock:
         _fill(*_addresses(generator), (1 << int(high - 1).bit_length()) - 1, high, out)
     return out

@@ -1,15 +1,19 @@
 """Choosing a layout and a codec from the data. A choice affects size and speed, never what is read back."""
 
 from dataclasses import dataclass, field, replace
+from math import inf, prod
 
 import numpy as np
 
-from replaybank.codec import packed, tile_format
+from replaybank.codec import packed
 from replaybank.codec.log import FrameLog
+from replaybank.codec.packed import PackedLog
 from replaybank.codec.reader import read_lane
+from replaybank.codec.rice import RiceLog
 from replaybank.codec.tiles import TileLog
 from replaybank.storage.layout import Layout
 
+CODECS: tuple[type[FrameLog], ...] = (TileLog, RiceLog, PackedLog)  # the fastest to read comes first
 _WARM_FRAMES, _WARM_BYTES = 64, 256 << 10  # a dictionary short of both says little about what tiles will cost
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
 
@@ -17,8 +21,12 @@ _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    tiled: bool
-    trials_won: int = field(default=0, compare=False)  # by tiles, in a row
+    codec: type[FrameLog]
+    in_doubt: bool = field(default=False, compare=False)  # whether the last review went against the codec
+
+
+def first_plan(layout: Layout) -> Plan:
+    return Plan(layout, TileLog if TileLog.suits(*layout.matrix) else PackedLog)
 
 
 def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Layout:
@@ -31,38 +39,50 @@ def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Lay
     return best if best.cost(pairs) < 0.8 * cost else plan.layout
 
 
-def _packed_cost(frames: np.ndarray, width: int) -> float:
-    size, code = frames.shape[1], packed.best_filter(frames[-1], width)
-    sizes = np.array([len(packed.pack(frame, width, code)) for frame in frames])
-    return float(np.minimum(sizes + packed.unpacking_charge(size), size).mean())
+def _charged(codec: type[FrameLog], bytes_per_frame: float, size: int) -> float:
+    """Bytes, plus a charge for reading more slowly than tiles or raw frames do."""
+    if codec is TileLog:
+        return bytes_per_frame
+    if codec is RiceLog:  # it reads twice as fast as zstd, which is worth a few bytes but not many
+        return 0.95 * bytes_per_frame + packed.unpacking_charge(size)
+    return min(bytes_per_frame + packed.unpacking_charge(size), size)
 
 
-def _tiles_lose(log: FrameLog, lane: int, bytes_per_frame: float) -> bool:
-    size = log.height * log.width
-    if bytes_per_frame <= packed.unpacking_charge(size):
-        return False
-    if log.counts.sum() < _WARM_FRAMES and log.payload < _WARM_BYTES:
-        return bytes_per_frame > size
-    return bytes_per_frame > _packed_cost(read_lane(log, lane, 4), log.width)
+def _trial(codec: type[FrameLog], frames: np.ndarray, height: int, width: int) -> float:
+    """The cost of a frame. Where frames share, the first half warms the log and the second is measured."""
+    warm = 0 if codec is PackedLog else len(frames) // 2
+    frames = frames[-4:] if codec is PackedLog else frames
+    log, lanes, rest = codec(1, height, width), np.zeros(len(frames), np.int64), len(frames) - warm
+    if not log.append(frames, lanes, warm):
+        return inf
+    before = log.payload
+    fitted = log.append(frames[warm:], lanes, rest)
+    return _charged(codec, (log.payload - before) / rest, height * width) if fitted else inf
 
 
-def _tiles_win(log: FrameLog, lane: int) -> bool:
-    """Tile the newest frames on trial. The first half warms the dictionary, and the second is measured."""
-    frames = read_lane(log, lane, min(_TRIAL_FRAMES, max(_TRIAL_BYTES // (log.height * log.width), 4)))
+def _best_rival(plan: Plan, log: FrameLog, lane: int, cost: float) -> type[FrameLog] | None:
+    """The codec that does best on the newest frames of `log`, if it comes in under `cost`."""
+    shape = log.height, log.width
+    frames = read_lane(log, lane, min(_TRIAL_FRAMES, max(_TRIAL_BYTES // prod(shape), 4)))
     frames = frames[frames.any(axis=1)]
-    half, trial, lanes = len(frames) // 2, TileLog(1, log.height, log.width), np.zeros(len(frames), np.int64)
-    if half < 2 or not trial.append(frames, lanes, half):
-        return False
-    warm, rest = trial.payload, frames[half:]
-    if not trial.append(rest, lanes, len(rest)):
-        return False
-    return (trial.payload - warm) / len(rest) < 0.8 * _packed_cost(rest[-4:], log.width)
+    if len(frames) < (1 if plan.codec is TileLog else 4):
+        return None
+    rivals = [codec for codec in CODECS if codec is not plan.codec and codec.suits(*shape)]
+    costs = {codec: _trial(codec, frames, *shape) for codec in rivals}
+    return min((codec for codec in rivals if costs[codec] < cost), key=costs.__getitem__, default=None)
 
 
 def better_codec(plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float) -> Plan:
     """Review the codec of `log`, whose recent frames took `bytes_per_frame`."""
-    if plan.tiled:
-        return replace(plan, tiled=not _tiles_lose(log, lane, bytes_per_frame))
-    won = plan.trials_won + 1 if tile_format.can_tile(*plan.layout.matrix) and _tiles_win(log, lane) else 0
-    # One win may be no more than a camera that stood still.
-    return Plan(plan.layout, tiled=True) if won > 1 else replace(plan, trials_won=won)
+    size = log.height * log.width
+    if plan.codec is not TileLog:
+        rival = _best_rival(plan, log, lane, 0.9 * _charged(plan.codec, bytes_per_frame, size))
+        if rival and plan.in_doubt:  # one win may be no more than a camera that stood still
+            return Plan(plan.layout, rival)
+        return replace(plan, in_doubt=rival is not None)
+    warm = log.counts.sum() >= _WARM_FRAMES or log.payload >= _WARM_BYTES
+    if bytes_per_frame <= (packed.unpacking_charge(size) if warm else size):
+        return replace(plan, in_doubt=False)
+    if bytes_per_frame <= size / 4 and not plan.in_doubt:  # as a busy game is, while a new dictionary fills
+        return replace(plan, in_doubt=True)
+    return Plan(plan.layout, _best_rival(plan, log, lane, bytes_per_frame) or TileLog)

@@ -7,9 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from replaybank.codec import fields, packed, tile_format
+from replaybank.codec import fields
 from replaybank.codec.packed import PackedLog
-from replaybank.codec.tiles import TileLog
 from replaybank.storage import choice
 from replaybank.storage.base import OBS, Ring, Store
 from replaybank.storage.choice import Plan
@@ -26,7 +25,7 @@ class FrameStore(Store):
     """Memory is freed in two ways: a segment goes when the ring has overwritten all its rows, and until then
     it is trimmed each time its dead rows reach an eighth of the ring or a two-hundredth of the plain size.
 
-    With `zstd_level`, frames are still shared but never tiled.
+    With `zstd_level`, frames are still shared but always go under zstd.
     """
 
     def __init__(self, ring: Ring, zstd_level: int | None = None) -> None:
@@ -46,7 +45,7 @@ class FrameStore(Store):
         self.clear()
 
     def _first_plan(self, layout: Layout) -> Plan:
-        return Plan(layout, self._zstd_level is None and tile_format.can_tile(*layout.matrix))
+        return choice.first_plan(layout) if self._zstd_level is None else Plan(layout, PackedLog)
 
     def clear(self) -> None:
         with self.lock:
@@ -69,8 +68,8 @@ class FrameStore(Store):
                 self._review()
 
     def _is_ripe(self, segment: Segment) -> bool:
-        if len(segment.log.data) != self._sized:  # the payload is worth adding up only after it has grown
-            self._sized = len(segment.log.data)
+        if segment.log.size != self._sized:  # the payload is worth adding up only after it has grown
+            self._sized = segment.log.size
             if segment.log.payload >= self._segment_bytes:
                 return True
         return segment.rows >= self.ring.rows
@@ -84,8 +83,8 @@ class FrameStore(Store):
             if segment.append([segment.layout.split(side) for side in sides], self._latest, follows):
                 self.count += 1
                 return
-            if not segment.rows:  # this one row has more tiles than a dictionary
-                self._plan = replace(self._plan, tiled=False)
+            if not segment.rows:  # this one row has more than a dictionary can hold
+                self._plan = replace(self._plan, codec=PackedLog)
             self._close()
             self._latest = None
 
@@ -98,9 +97,8 @@ class FrameStore(Store):
 
     def _start(self) -> Segment:
         ring, layout = self.ring, self._plan.layout
-        level = packed.DEFAULT_LEVEL if self._zstd_level is None else self._zstd_level
-        geometry = ring.n_envs, *layout.matrix
-        log = TileLog(*geometry) if self._plan.tiled else PackedLog(*geometry, level)
+        geometry, level = (ring.n_envs, *layout.matrix), self._zstd_level
+        log = self._plan.codec(*geometry) if level is None else PackedLog(*geometry, level)
         self._open = Segment(self.count, layout, log, np.zeros((0, ring.n_envs, ring.sides), np.uint16))
         self.segments.append(self._open)
         self._lookup, self._sized, self._reviewed = None, 0, (0, 0)
@@ -122,7 +120,7 @@ class FrameStore(Store):
         if dead >= oldest.rows:
             del self.segments[0]
             self._lookup = None
-        elif 8 * dead >= ring.rows or 200 * dead * oldest.log.data.size >= ring.plain_bytes * oldest.rows:
+        elif 8 * dead >= ring.rows or 200 * dead * oldest.log.size >= ring.plain_bytes * oldest.rows:
             self.segments[0] = oldest.closed(dead)
             self._lookup = None
 
@@ -209,5 +207,6 @@ class FrameStore(Store):
         fields.expect(joined and covered, "the segments do not cover the rows of the buffer")
         self.segments, self.count = segments, count
         if segments:
-            plan = self._first_plan(segments[-1].layout)
-            self._plan = replace(plan, tiled=plan.tiled and isinstance(segments[-1].log, TileLog))
+            layout, codec = segments[-1].layout, type(segments[-1].log)
+            usable = self._zstd_level is None and codec.suits(*layout.matrix)
+            self._plan = Plan(layout, codec if usable else PackedLog)

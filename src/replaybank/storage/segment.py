@@ -4,12 +4,11 @@ from typing import Self
 
 import numpy as np
 
-from replaybank.codec import fields, tile_format
+from replaybank.codec import fields
 from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.machine import copy, equal, kernel
-from replaybank.codec.packed import PackedLog
-from replaybank.codec.tiles import TileLog
 from replaybank.storage.base import Ring
+from replaybank.storage.choice import CODECS
 from replaybank.storage.layout import MAX_DEPTH, Layout
 
 _MAX_FRAMES = 0xFFFF  # in a lane
@@ -122,10 +121,10 @@ class Segment:
         fields.expect(height * width == layout.frame_size, "a frame's size does not match its observation")
         ends = fields.array(state, "ends", np.uint16, None, ring.n_envs, ring.sides)
 
-        codec = fields.field(state, "codec", str)
-        tiled = codec == TileLog.NAME and tile_format.can_tile(height, width)
-        fields.expect(tiled or codec == PackedLog.NAME, f"{codec!r} is not a codec for these frames")
-        log = (TileLog if tiled else PackedLog)(ring.n_envs, height, width)
+        name = fields.field(state, "codec", str)
+        codecs = {codec.NAME: codec for codec in CODECS if codec.suits(height, width)}
+        fields.expect(name in codecs, f"{name!r} is not a codec for these frames")
+        log = codecs[name](ring.n_envs, height, width)
         log.restore(state)
 
         in_order = ends.transpose(1, 0, 2).reshape(ring.n_envs, -1)

@@ -20,7 +20,7 @@ _HOST = -1  # in place of a decoder's number
 
 
 class FrameMirror:
-    """Has a copy of every tile log. Frames under zstd, or raw, are decoded on the host and sent as they are.
+    """Has a copy of every tile log. Frames in the other codecs are decoded on the host, and sent as they are.
 
     It refers to the store's logs weakly, so a log that the store frees is gone from the host at once.
     """

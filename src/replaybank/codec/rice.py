@@ -1,0 +1,125 @@
+"""The log for shaded pictures, as 3D scenes and cameras give. See `rice_frames` for the records."""
+
+from typing import Self
+
+import numpy as np
+
+from replaybank.codec import colours, fields, log, rice_frames
+from replaybank.codec.colours import SAMPLES
+from replaybank.codec.log import FrameLog, resized, roomy
+from replaybank.codec.rice_groups import GROUP, MIN_BYTES
+
+_MAX_KEYS, _MAX_KEY_BYTES = 1 << 16, 1 << 31
+_SEARCHED = 1024  # of the newest keys, for a guide
+
+
+class RiceLog(FrameLog):
+    """Key `n` is `keys[key_ends[n] : key_ends[n + 1]]`. All lanes share the keys."""
+
+    NAME = "rice"
+    OFFSET_MASK = 0xFFFFFFFF
+
+    def __init__(self, lanes: int, height: int, width: int) -> None:
+        super().__init__(lanes, height, width)
+        self._groups = -(-height * width // GROUP)
+        self._thumbnails = np.zeros((0, SAMPLES), np.uint8)
+        self._adopt(np.zeros(0, np.uint8), np.zeros(1, np.uint32))
+
+    @staticmethod
+    def suits(height: int, width: int) -> bool:
+        return height * width >= MIN_BYTES
+
+    def _adopt(self, keys: np.ndarray, ends: np.ndarray) -> None:
+        self.keys, self.key_ends, self.key_count = keys, ends, len(ends) - 1
+
+    def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
+        work, modes = rice_frames.workspace(frames.shape[1]), np.empty((2, self._groups), np.uint8)
+        out, thumbnail = np.empty(2 * GROUP * self._groups, np.uint8), np.empty(SAMPLES, np.uint8)
+        for frame, lane in zip(frames[:count], lanes[:count].tolist(), strict=True):
+            if not (frame[0] or frame.any()):
+                self._write(lane, out[:0])
+                continue
+            guide, size = rice_frames.encode(
+                frame, self.width, self.keys, self.key_ends[: self.key_count + 1],
+                self._thumbnails, thumbnail, work, modes, out,
+            )  # fmt: skip
+            if guide == rice_frames.NEW_KEY:
+                if not self._add_key(out[:size], thumbnail):
+                    return False
+                (out[1], out[0]), size = divmod(self.key_count - 1, 256), 2
+            self._write(lane, out[:size])
+        return True
+
+    def _add_key(self, key: np.ndarray, thumbnail: np.ndarray) -> bool:
+        number, begin = self.key_count, int(self.key_ends[self.key_count])
+        if number == _MAX_KEYS or (end := begin + len(key)) > _MAX_KEY_BYTES:
+            return False
+        if end > len(self.keys):
+            self.keys = resized(self.keys, roomy(end))
+            self.__dict__.pop("description", None)
+        if number + 1 == len(self.key_ends):
+            self.key_ends = resized(self.key_ends, roomy(number) + 4)
+            self._thumbnails = resized(self._thumbnails, min(len(self.key_ends), _SEARCHED))
+            self.__dict__.pop("description", None)
+        self.keys[begin:end], self.key_ends[number + 1], self.key_count = key, end, number + 1
+        self._thumbnails[number % len(self._thumbnails)] = thumbnail
+        return True
+
+    def _describe(self) -> np.ndarray:
+        row = super()._describe()
+        row[[log.CODEC, log.KEYS, log.KEYS_SIZE]] = log.RICE, self.keys.ctypes.data, len(self.keys)
+        row[[log.KEY_ENDS, log.KEY_ENDS_SIZE]] = self.key_ends.ctypes.data, len(self.key_ends)
+        return row
+
+    def memory(self) -> dict[str, int]:
+        parts = super().memory()
+        parts["index"] += self.key_ends.nbytes
+        return parts | {"frames": self.size, "working memory": self._thumbnails.nbytes}
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + len(self.keys)
+
+    @property
+    def payload(self) -> int:
+        return super().payload + int(self.key_ends[self.key_count])
+
+    def _key_places(self) -> np.ndarray:
+        """Where in a closed log's data the two bytes of each key number lie."""
+        sizes = self._sizes()
+        return (np.cumsum(sizes) - sizes)[sizes > 0, None] + np.arange(2)
+
+    def closed(self, first: np.ndarray | None = None) -> tuple[Self, np.ndarray]:
+        result, lost = super().closed(first)
+        places, ends = result._key_places(), self.key_ends
+        kept, numbers = np.unique(result.data[places].view("<u2").ravel(), return_inverse=True)
+        result.data[places] = numbers.astype("<u2")[:, None].view(np.uint8)
+        keys = [self.keys[:0], *(self.keys[ends[key] : ends[key + 1]] for key in kept.tolist())]
+        result._adopt(np.concatenate(keys), np.cumsum([len(key) for key in keys], dtype=np.uint32))
+        return result, lost
+
+    def state(self) -> fields.State:
+        return super().state() | {"keys": self.keys, "key_ends": self.key_ends}
+
+    def restore(self, state: fields.State) -> None:
+        self._adopt(
+            fields.array(state, "keys", np.uint8, None), fields.array(state, "key_ends", np.uint32, None)
+        )
+        super().restore(state)
+
+    def _check(self) -> None:
+        ends, sizes = self.key_ends.astype(np.int64), self._sizes()
+        joined = len(ends) and ends[0] == 0 and (np.diff(ends) > 0).all() and ends[-1] == len(self.keys)
+        fields.expect(joined, "key offsets do not match the key data")
+        kinds = np.unique(self.keys[ends[:-1]]).tolist()
+        known = all(colours.fits(kind, self.height, self.width) for kind in kinds)
+        fields.expect(known, "a key has colours that its frame cannot have")
+        fields.expect((sizes != 1).all(), "a frame ends inside its key number")
+        numbers = self.data[self._key_places()].view("<u2")
+        fields.expect(
+            (numbers < np.int64(self.key_count)).all(), "a frame refers to a key that does not exist"
+        )
+        record_ends = np.concatenate([[0], np.cumsum(sizes)])
+        sound = rice_frames.are_sound(self.keys, ends, 1, 0, self._groups)
+        sound = sound and rice_frames.are_sound(self.data, record_ends, 2, 2, self._groups)
+        fields.expect(sound, "a Rice code does not hold one frame")
