@@ -27,7 +27,12 @@ TEN_GAMES = (
     "Enduro",
     "BeamRider",
 )
-DOOM = tuple(f"Vizdoom{task}-{kind}" for task in ("Basic", "DefendCenter") for kind in ("grey", "colour"))
+# "native" is drawn at 120×160 and not resized, so that it keeps to the game's 256 colours.
+DOOM = tuple(
+    f"Vizdoom{task}-{kind}"
+    for task in ("Basic", "DefendCenter", "HealthGathering", "MyWayHome")
+    for kind in ("grey", "colour", "native")
+)
 STACK = 4
 CACHE = Path(__file__).parent / ".streams"
 
@@ -76,16 +81,17 @@ class Stream:
 def _doom(name: str) -> Any:
     import cv2
     import gymnasium as gym
-    import vizdoom.gymnasium_wrapper  # noqa: F401 (registers the tasks)
+    import vizdoom.gymnasium_wrapper  # registers the tasks
 
     def shrink(obs: dict[str, np.ndarray]) -> np.ndarray:
-        if name.endswith("colour"):
+        if not name.endswith("grey"):
             return cv2.resize(obs["screen"], (160, 120), interpolation=cv2.INTER_AREA)
         grey = cv2.cvtColor(obs["screen"], cv2.COLOR_RGB2GRAY)
         return cv2.resize(grey, (84, 84), interpolation=cv2.INTER_AREA)[..., None]
 
-    env = gym.make(f"{name.partition('-')[0]}-v1", frame_skip=4)
-    space = spaces.Box(0, 255, (120, 160, 3) if name.endswith("colour") else (84, 84, 1), np.uint8)
+    options = {"screen_resolution": vizdoom.ScreenResolution.RES_160X120} if name.endswith("native") else {}
+    env = gym.make(f"{name.partition('-')[0]}-v1", frame_skip=4, **options)
+    space = spaces.Box(0, 255, (84, 84, 1) if name.endswith("grey") else (120, 160, 3), np.uint8)
     return gym.wrappers.TransformObservation(env, shrink, space)
 
 
