@@ -40,9 +40,9 @@ def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Lay
 
 
 def _charged(codec: type[FrameLog], bytes_per_frame: float, size: int) -> float:
-    """Bytes, plus a charge for reading more slowly than tiles or raw frames do."""
-    if codec is TileLog:
-        return bytes_per_frame
+    """Bytes, plus a charge for reading more slowly than raw frames, or the tiles in use, do."""
+    if codec is TileLog:  # on trial: to come back, tiles must be about as small as what they would replace
+        return bytes_per_frame + 0.75 * packed.unpacking_charge(size)
     if codec is RiceLog:  # it reads twice as fast as zstd, which is worth a few bytes but not many
         return 0.95 * bytes_per_frame + packed.unpacking_charge(size)
     return min(bytes_per_frame + packed.unpacking_charge(size), size)
