@@ -154,10 +154,8 @@ def decode(
             data = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)[start:]
             for frame in range(end - size // frame_size, end):
                 at = side * stride + (item + 1) * size - (end - frame) * frame_size
-                behind, record = (
-                    (runs[item, 0, 2] - frame) * frame_size,
-                    data[index[frame] : index[frame + 1]],
-                )
+                behind = (runs[item, 0, 2] - frame) * frame_size
+                record = data[index[frame] : index[frame + 1]]
                 if side and runs[item, 0, 0] == number and 0 < behind <= size:
                     copy(out, at, out, (item + 1) * size - behind, frame_size)
                 elif len(record):
