@@ -38,7 +38,7 @@ class FrameLog(ABC):
     """
 
     NAME: ClassVar[str]
-    OFFSET_MASK: ClassVar[int]  # the bits of an index entry that hold the offset
+    OFFSET_MASK: ClassVar[int] = 0xFFFFFFFF  # the bits of an index entry that hold the offset
 
     def __init__(self, lanes: int, height: int, width: int) -> None:
         self.height, self.width = height, width

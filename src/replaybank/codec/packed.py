@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import zstandard
 
-from replaybank.codec import fields, filters, log
+from replaybank.codec import fields, filters, log, records
 from replaybank.codec.log import FrameLog
 from replaybank.codec.machine import array_at, copy, kernel
 
@@ -47,14 +47,13 @@ def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) 
 
 def _best_filter(frame: np.ndarray, width: int) -> int:
     """Undoing a filter takes time, so each of its parts must save a thirtieth."""
-    records = {code: _pack(frame, width, code) for code in filters.choices(len(frame) // width, width)}
-    costs = {code: len(each) * (30 + code.bit_count()) for code, each in records.items() if each is not None}
+    tried = {code: _pack(frame, width, code) for code in filters.choices(len(frame) // width, width)}
+    costs = {code: len(each) * (30 + code.bit_count()) for code, each in tried.items() if each is not None}
     return min(costs, key=costs.__getitem__)
 
 
 class PackedLog(FrameLog):
     NAME = "zstd"
-    OFFSET_MASK = 0xFFFFFFFF
 
     def __init__(self, lanes: int, height: int, width: int, level: int = DEFAULT_LEVEL) -> None:
         super().__init__(lanes, height, width)
@@ -101,26 +100,18 @@ def _copy_raw(
                 continue
             about = table[number]
             frame_size = about[log.HEIGHT] * about[log.WIDTH]
-            index = array_at(
-                about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32
-            )
-            start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
-            data = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)
             for frame in range(end - size // frame_size, end):
-                at = side * stride + (item + 1) * size - (end - frame) * frame_size
-                begin, length = start + index[frame], np.int64(index[frame + 1]) - index[frame]
-                if length == frame_size:
-                    copy(out, at, data, begin, length)
-                    continue
-                behind = (runs[item, 0, 2] - frame) * frame_size
-                if side and runs[item, 0, 0] == number and 0 < behind <= size:
-                    left[count, 0], left[count, 1], left[count, 2] = (
-                        _COPY,
-                        (item + 1) * size - behind,
-                        frame_size,
+                at, shared = records.targets(runs, item, side, frame, frame_size, size, stride)
+                begin, stop = records.span(about, lane, frame)
+                if stop - begin == frame_size:
+                    copy(
+                        out, at, array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8), begin, frame_size
                     )
+                    continue
+                if shared != records.UNSHARED:
+                    left[count, 0], left[count, 1], left[count, 2] = _COPY, shared, frame_size
                 else:
-                    left[count, 0], left[count, 1], left[count, 2] = number, begin, length
+                    left[count, 0], left[count, 1], left[count, 2] = number, begin, stop - begin
                 left[count, 3] = at
                 count += 1
     return count

@@ -17,7 +17,6 @@ class RiceLog(FrameLog):
     """Key `n` is `keys[key_ends[n] : key_ends[n + 1]]`. All lanes share the keys."""
 
     NAME = "rice"
-    OFFSET_MASK = 0xFFFFFFFF
 
     def __init__(self, lanes: int, height: int, width: int) -> None:
         super().__init__(lanes, height, width)

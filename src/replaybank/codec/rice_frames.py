@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from replaybank.codec import colours, log, rice_groups
+from replaybank.codec import colours, log, records, rice_groups
 from replaybank.codec.colours import PIXELS, SAMPLES
 from replaybank.codec.machine import (
     BYTE,
@@ -148,17 +148,14 @@ def decode(
             if number < 0 or table[number, log.CODEC] != log.RICE:
                 continue
             about = table[number]
-            frame_size, entries = about[log.HEIGHT] * about[log.WIDTH], about[log.INDEX_WIDTH]
-            index = array_at(about[log.INDEX] + 4 * lane * entries, entries, np.uint32)
-            start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
-            data = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)[start:]
+            frame_size = about[log.HEIGHT] * about[log.WIDTH]
             for frame in range(end - size // frame_size, end):
-                at = side * stride + (item + 1) * size - (end - frame) * frame_size
-                behind = (runs[item, 0, 2] - frame) * frame_size
-                record = data[index[frame] : index[frame + 1]]
-                if side and runs[item, 0, 0] == number and 0 < behind <= size:
-                    copy(out, at, out, (item + 1) * size - behind, frame_size)
-                elif len(record):
+                at, shared = records.targets(runs, item, side, frame, frame_size, size, stride)
+                begin, stop = records.span(about, lane, frame)
+                if shared != records.UNSHARED:
+                    copy(out, at, out, shared, frame_size)
+                elif begin < stop:
+                    record = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)[begin:stop]
                     held = _read_frame(about, record, held, work, out[at : at + frame_size])
                 else:
                     clear(out, at, frame_size)

@@ -32,7 +32,7 @@ MIN_BYTES = 16 * GROUP  # the modes then take eight bytes, so no load of low bit
 _MAX_K = 6
 _BYTES, _WORDS = ir.VectorType(BYTE, GROUP), ir.VectorType(WORD, GROUP // 8)
 _EACH_BYTE = 0x0101010101010101
-_LOW_HALVES = {8: 0x00FF00FF00FF00FF, 16: 0x0000FFFF0000FFFF, 32: 0x00000000FFFFFFFF}
+_LOW_HALVES = ((8, 0x00FF00FF00FF00FF), (16, 0x0000FFFF0000FFFF), (32, 0x00000000FFFFFFFF))  # bits, mask
 
 # For each byte of the unary part: the zeros before each of its ones, a byte apiece; the number of ones; and
 # the zeros after the last.
@@ -88,9 +88,9 @@ def _unfold(typing: Any, errors: Any, code: Any, low_at: Any, highs: Any, high_a
             at = builder.add(args[2], builder.mul(k, lane))
             word = builder.load(pointer_to(context, builder, WORD, code, args[1], at), align=1)
             words = builder.insert_element(words, word, lane)
-        for half in (32, 16, 8):  # each step moves the later half of the values in a lane to its upper half
+        for half, bits in reversed(_LOW_HALVES):  # each moves the later values in a lane to its upper half
             shift = _repeated(builder, _WORDS, builder.sub(WORD(half), builder.mul(k, WORD(half // 8))))
-            low = _WORDS([_LOW_HALVES[half]] * _WORDS.count)
+            low = _WORDS([bits] * _WORDS.count)
             words = builder.or_(
                 builder.and_(words, low), builder.and_(builder.shl(words, shift), builder.not_(low))
             )
@@ -182,7 +182,7 @@ def write(
             _fold(spare, picture, at + offset, guide, guide_at + offset)
         for first in range(0, GROUP, 8):
             word = load64(spare, first) & (((1 << k) - 1) * _EACH_BYTE)
-            for half, low in ((8, 0x00FF00FF00FF00FF), (16, 0x0000FFFF0000FFFF), (32, 0x00000000FFFFFFFF)):
+            for half, low in _LOW_HALVES:
                 word = (word & low) | ((word & ~low) >> (half - k * half // 8))
             store64(code, low_at, word | load64(code, low_at))
             low_at += k
