@@ -22,7 +22,7 @@ LAYERS = [
     "buffers envs",
     "storage sampling",
     "codec",
-    "_extras",
+    "_arguments _extras _saved",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
 

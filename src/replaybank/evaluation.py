@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
+from replaybank._arguments import whole_number
 from replaybank.collection import (
     MAX_GAME_STEPS,
     Collector,
@@ -14,7 +15,6 @@ from replaybank.collection import (
     open_sink,
     play,
 )
-from replaybank.collection.goals import whole_number
 from replaybank.collection.scores import process_outcome
 
 __all__ = ["eval_model", "process_outcome"]

@@ -7,6 +7,7 @@ import gymnasium as gym
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecEnv
 
+from replaybank._arguments import whole_number
 from replaybank.collection import (
     MAX_GAME_STEPS,
     Collector,
@@ -17,7 +18,7 @@ from replaybank.collection import (
     open_sink,
     play,
 )
-from replaybank.collection.goals import Goal, whole_number, whole_rows
+from replaybank.collection.goals import Goal, whole_rows
 from replaybank.collection.sink import Sink
 
 __all__ = ["warm_up"]

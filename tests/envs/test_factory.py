@@ -85,7 +85,7 @@ def test_is_atari():
     ("kwargs", "message"),
     [
         ({"n_envs": 0}, "n_envs must be at least 1"),
-        ({"n_envs": 1.5}, "n_envs must be an integer"),
+        ({"n_envs": 1.5}, "n_envs must be a whole number"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"env_id": "CartPole-v1"}, "not an Atari game"),
         ({"env_id": "CartPole-v1", "backend": "ale"}, "not an Atari game"),
@@ -93,7 +93,7 @@ def test_is_atari():
         ({"monitor_directory": "x"}, "does not take 'monitor_directory'"),
         ({"monitor_kwargs": {"keywords": ()}}, "does not take 'keywords'"),
         ({"wrapper_kwargs": {"clip_rewards": False}}, "does not take 'clip_rewards'"),
-        ({"wrapper_kwargs": {"action_repeat_probability": 2}}, "between 0 and 1"),
+        ({"wrapper_kwargs": {"action_repeat_probability": 2}}, "from 0 to 1"),
         ({"env_kwargs": {"sticky": True}}, "does not take 'sticky'"),
         ({"env_kwargs": {"obs_type": "ram"}}, "needs obs_type='rgb'"),
         ({"env_id": "ALE/Pong-v5", "wrapper_kwargs": {"frame_skip": 4}}, "already skips 4"),

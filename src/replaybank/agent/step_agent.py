@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from replaybank._arguments import whole_number
 from replaybank.agent.batches import Outcome, read_observations, read_outcome, row
 from replaybank.agent.episodes import EpisodeStats
 from replaybank.agent.learners import Learner, learner_class
-from replaybank.collection.goals import whole_number
 from replaybank.collection.step import Observations
 
 

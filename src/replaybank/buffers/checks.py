@@ -1,24 +1,11 @@
 """Checking what callers pass, before anything is stored."""
 
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch as th
 
 MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
-
-
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}.")
-    return int(value)
-
-
-def fraction(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
-    return float(value)
 
 
 def numeric(name: str, value: Any) -> np.ndarray:

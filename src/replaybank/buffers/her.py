@@ -11,10 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
-from replaybank.buffers import checks, compat, infos_state
+from replaybank._arguments import whole_number
+from replaybank.buffers import compat, infos_state
 from replaybank.buffers.replay import CompressedDictReplayBuffer
 from replaybank.buffers.saving import Saveable
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage.plain import restore_rows
 
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
@@ -69,7 +70,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         )  # fmt: skip
         self.env, self.copy_info_dict = env, bool(copy_info_dict)
         self.goal_selection_strategy = goal_selection_strategy
-        self.n_sampled_goal = checks.whole_number("n_sampled_goal", n_sampled_goal, 0, 1 << 31)
+        self.n_sampled_goal = whole_number("n_sampled_goal", n_sampled_goal, 0, 1 << 31)
         self.her_ratio = 1 - (1.0 / (self.n_sampled_goal + 1))
         self._forget_episodes()
         self._note_attributes(foreign)
@@ -122,7 +123,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
     def _written_infos(self) -> list[Any]:
         return self.infos[: self.size()].ravel().tolist() if self.copy_info_dict else []
 
-    def _state(self) -> fields.State:
+    def _state(self) -> _saved.State:
         her = {
             "n_sampled_goal": self.n_sampled_goal,
             "goal_selection_strategy": self.goal_selection_strategy.name.lower(),
@@ -134,34 +135,34 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
             super()._state() | her | {name: getattr(self, name)[: self.size()] for name in _EPISODE_COLUMNS}
         )
 
-    def _snapshot_state(self) -> fields.State:
+    def _snapshot_state(self) -> _saved.State:
         state = super()._snapshot_state()
         return state | {"infos": infos_state.encode(state["infos"])}
 
-    def _rebuild(self, state: fields.State, arguments: dict[str, Any]) -> None:
+    def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
         kinds = {"n_sampled_goal": int, "goal_selection_strategy": str, "copy_info_dict": bool}
-        her = {name: fields.field(state, name, kind) for name, kind in kinds.items()}
+        her = {name: _saved.field(state, name, kind) for name, kind in kinds.items()}
         CompressedHerReplayBuffer.__init__(self, env=None, **arguments, **her)
 
-    def _restore(self, state: fields.State, device: th.device) -> None:
+    def _restore(self, state: _saved.State, device: th.device) -> None:
         super()._restore(state, device)
         size = self.size()
         for name in _EPISODE_COLUMNS:
             setattr(self, name, restore_rows(state, name, getattr(self, name), size))
-        self._current_ep_start = fields.array(state, "current_ep_start", np.int64, self.n_envs)
+        self._current_ep_start = _saved.array(state, "current_ep_start", np.int64, self.n_envs)
         for records in (self.ep_start[:size], self.ep_length[:size], self._current_ep_start):
-            fields.expect(((records >= 0) & (records <= size)).all(), "an episode lies outside the buffer")
+            _saved.expect(((records >= 0) & (records <= size)).all(), "an episode lies outside the buffer")
         starts, lengths = self.ep_start[:size], self.ep_length[:size]
         inside = self.full or (starts + lengths <= size).all()
-        fields.expect(
+        _saved.expect(
             inside and (self._current_ep_start < self.buffer_size).all(), "an episode lies outside the buffer"
         )
         if self.copy_info_dict:
             infos = state.get("infos")
             if not isinstance(infos, list):
-                infos = infos_state.decode(fields.array(state, "infos", np.uint8, None))
+                infos = infos_state.decode(_saved.array(state, "infos", np.uint8, None))
             valid = len(infos) == size * self.n_envs and all(isinstance(info, dict) for info in infos)
-            fields.expect(valid, "the info dicts do not match the transitions")
+            _saved.expect(valid, "the info dicts do not match the transitions")
             self.infos.reshape(-1)[: len(infos)] = infos
 
     __getstate__ = Saveable.__getstate__

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replaybank.codec import fields
+from replaybank import _saved
 
 
 def nbytes(value: Any) -> int:
@@ -57,5 +57,5 @@ def decode(data: NDArray[np.uint8]) -> list[Any]:
         infos = _untagged(json.loads(data.tobytes()))
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError, RecursionError):
         infos = None
-    fields.expect(isinstance(infos, list), "its info dicts cannot be read")
+    _saved.expect(isinstance(infos, list), "its info dicts cannot be read")
     return infos

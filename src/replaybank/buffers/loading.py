@@ -11,7 +11,7 @@ from replaybank.buffers.placement import Placed
 from replaybank.buffers.record import DummyRecordBuffer, FramelessRecordBuffer, RecordBuffer
 from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from replaybank.buffers.saving import Saveable, check_version
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage import snapshot
 from replaybank.storage.device.transfer import find_device
 
@@ -27,7 +27,7 @@ _CLASSES: list[type[Saveable]] = [
 
 def from_state(state: Any, device: th.device) -> Any:
     check_version(state)
-    kind = fields.field(state, "kind", str)
+    kind = _saved.field(state, "kind", str)
     cls = next((cls for cls in _CLASSES if kind == cls.KIND), None)
     if cls is None:
         raise ValueError(f"The saved buffer is of an unknown kind, {kind!r}.")

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 
 from replaybank.buffers import checks
 from replaybank.buffers.spaces import MAX_ELEMENTS
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage.base import Ring, Store
 from replaybank.storage.factory import make_store
 
@@ -89,11 +89,11 @@ class Observations:
     def plain_bytes(self) -> int:
         return sum(store.ring.plain_bytes for store in self.stores)
 
-    def state(self) -> list[fields.State]:
+    def state(self) -> list[_saved.State]:
         return [store.state() for store in self.stores]
 
-    def restore(self, state: fields.State, count: int) -> None:
-        saved = fields.field(state, "observations", list)
-        fields.expect(len(saved) == len(self.stores), "the observations do not match their space")
+    def restore(self, state: _saved.State, count: int) -> None:
+        saved = _saved.field(state, "observations", list)
+        _saved.expect(len(saved) == len(self.stores), "the observations do not match their space")
         for store, each in zip(self.stores, saved, strict=True):
             store.restore(each, count)

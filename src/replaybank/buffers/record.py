@@ -8,12 +8,14 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 
+from replaybank import _arguments
+from replaybank._arguments import whole_number
 from replaybank.buffers import checks
 from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.saving import Saveable
 from replaybank.buffers.spaces import MAX_ELEMENTS
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage.plain import restore_rows
 from replaybank.storage.view import ObservationView
 
@@ -47,11 +49,11 @@ class DummyRecordBuffer(BaseRecordBuffer):
     def add(self, *args: Any, **kwargs: Any) -> None:
         self._count += 1
 
-    def _state(self) -> fields.State:
+    def _state(self) -> _saved.State:
         return {"count": self._count}
 
-    def _restore(self, state: fields.State, device: th.device) -> None:
-        self._count = fields.integer(state, "count", 0, 1 << 61)
+    def _restore(self, state: _saved.State, device: th.device) -> None:
+        self._count = _saved.integer(state, "count", 0, 1 << 61)
 
 
 class FramelessRecordBuffer(BaseRecordBuffer):
@@ -67,9 +69,9 @@ class FramelessRecordBuffer(BaseRecordBuffer):
         dtypes: Sequence[DTypeLike] | None = None,
     ) -> None:
         foreign = set(vars(self))
-        self.max_size = size = checks.whole_number("size", size, 1, checks.MAX_TRANSITIONS)
-        self.ch_num = checks.whole_number("ch_num", ch_num, 1, MAX_ELEMENTS)
-        self.res = tuple(checks.whole_number("each of res", length, 1, MAX_ELEMENTS) for length in res)
+        self.max_size = size = _arguments.size("size", size, 1, checks.MAX_TRANSITIONS)
+        self.ch_num = whole_number("ch_num", ch_num, 1, MAX_ELEMENTS)
+        self.res = tuple(whole_number("each of res", length, 1, MAX_ELEMENTS) for length in res)
         if len(self.res) != 2 or self.ch_num * self.res[0] * self.res[1] > MAX_ELEMENTS:
             raise ValueError(
                 f"res must be (height, width), and a frame have at most {MAX_ELEMENTS:,} elements."
@@ -153,7 +155,7 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             column[self.pos] = value
         self._count += 1
 
-    def _state(self) -> fields.State:
+    def _state(self) -> _saved.State:
         count, (height, width) = self._count, self.res
         return {
             "count": count,
@@ -168,25 +170,25 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             "features": {str(i): column[:count] for i, column in enumerate(self._feature_columns())},
         }
 
-    def _restore(self, state: fields.State, device: th.device) -> None:
+    def _restore(self, state: _saved.State, device: th.device) -> None:
         size, height, width, channels = (
-            fields.field(state, n, int) for n in ("size", "height", "width", "channels")
+            _saved.field(state, n, int) for n in ("size", "height", "width", "channels")
         )
-        dtypes = fields.field(state, "dtypes", list)
-        fields.expect(all(type(name) is str and name in _DTYPES for name in dtypes), "a dtype is not valid")
+        dtypes = _saved.field(state, "dtypes", list)
+        _saved.expect(all(type(name) is str and name in _DTYPES for name in dtypes), "a dtype is not valid")
         FramelessRecordBuffer.__init__(self, (height, width), channels, size, dtypes)
-        self._count = count = fields.integer(state, "count", 0, 1 << 61)
+        self._count = count = _saved.integer(state, "count", 0, 1 << 61)
         if self._stored is not None:
             self._stored.restore(state, count)
-        actions = fields.field(state, "actions", np.ndarray)
-        fields.expect(actions.dtype.name in _DTYPES, "the actions are not numbers")
+        actions = _saved.field(state, "actions", np.ndarray)
+        _saved.expect(actions.dtype.name in _DTYPES, "the actions are not numbers")
         self.actions = restore_rows(
             state, "actions", np.zeros((size, *actions.shape[1:]), actions.dtype), count
         )
         self.rewards = restore_rows(state, "rewards", self.rewards, count)
         for i, column in enumerate(self._feature_columns()):
-            column[: len(self)] = fields.array(
-                fields.field(state, "features", dict), str(i), column.dtype, len(self)
+            column[: len(self)] = _saved.array(
+                _saved.field(state, "features", dict), str(i), column.dtype, len(self)
             )
 
 

@@ -12,6 +12,8 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, Repla
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from replaybank import _arguments
+from replaybank._arguments import fraction, whole_number
 from replaybank.buffers import checks, compat, tensors
 from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
@@ -76,15 +78,15 @@ class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
         storage_device: th.device | str | None = None,
     ) -> None:
         foreign = set(vars(self))
-        n_envs = checks.whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
-        rows = max(checks.whole_number("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS) // n_envs, 1)
+        n_envs = whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
+        rows = max(_arguments.size("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS) // n_envs, 1)
         self.optimize_memory_usage = bool(optimize_memory_usage)
         self.handle_timeout_termination = bool(handle_timeout_termination)
         self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
         self.compression_method = compat.parse_method(compression_method, compression_kwargs)
-        self.n_steps = checks.whole_number("n_steps", n_steps, 1, _MAX_STEPS)
-        self.gamma, self.prioritized = checks.fraction("gamma", gamma), bool(prioritized)
-        self.alpha, self.beta = checks.fraction("alpha", alpha), checks.fraction("beta", beta)
+        self.n_steps = whole_number("n_steps", n_steps, 1, _MAX_STEPS)
+        self.gamma, self.prioritized = fraction("gamma", gamma), bool(prioritized)
+        self.alpha, self.beta = fraction("alpha", alpha), fraction("beta", beta)
         self._initial_beta = self.beta
         self._refuse_conflicts(observation_space)
 
@@ -258,7 +260,7 @@ class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
 
     def anneal_beta(self, progress: float) -> None:
         """Move `beta` in a line from its first value, at `progress` 0, to 1 at `progress` 1."""
-        self.beta = self._initial_beta + (1 - self._initial_beta) * checks.fraction("progress", progress)
+        self.beta = self._initial_beta + (1 - self._initial_beta) * fraction("progress", progress)
 
     def reconstruct_obs(self, idx: int, env_idx: int) -> Any:
         return self._stored.each(lambda store: np.array(as_array(store, OBS)[idx, env_idx]))

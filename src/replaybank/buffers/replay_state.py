@@ -5,11 +5,12 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 
+from replaybank._arguments import fraction
 from replaybank.buffers import checks
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.saving import Saveable
 from replaybank.buffers.spaces import space_from_state, space_state
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.sampling.priorities import Priorities
 from replaybank.storage.plain import restore_rows
 
@@ -41,7 +42,7 @@ class ReplayState(Saveable):
     _initial_beta: float
     _chained: bool
 
-    def _state(self) -> fields.State:
+    def _state(self) -> _saved.State:
         count = self._stored.stores[0].count
         return {
             "rows": self.buffer_size,
@@ -56,33 +57,33 @@ class ReplayState(Saveable):
             "priorities": self._priorities and self._priorities.state(),
         } | {name: getattr(self, name)[:count] for name in COLUMNS}
 
-    def _rebuild(self, state: fields.State, arguments: dict[str, Any]) -> None:
+    def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
         """Run our own `__init__`: that of a user's subclass may take other arguments."""
         ours = next(cls for cls in type(self).__mro__ if "_refuse_conflicts" in vars(cls))
         ours.__init__(self, **arguments)  # type: ignore[misc]
 
-    def _restore(self, state: fields.State, device: th.device) -> None:
-        n_envs = fields.integer(state, "n_envs", 1, checks.MAX_ENVS)
-        rows = fields.integer(state, "rows", 1, checks.MAX_TRANSITIONS // n_envs)
-        count = fields.integer(state, "count", 0, (1 << 61) // n_envs)
-        fields.array(
+    def _restore(self, state: _saved.State, device: th.device) -> None:
+        n_envs = _saved.integer(state, "n_envs", 1, checks.MAX_ENVS)
+        rows = _saved.integer(state, "rows", 1, checks.MAX_TRANSITIONS // n_envs)
+        count = _saved.integer(state, "count", 0, (1 << 61) // n_envs)
+        _saved.array(
             state, "rewards", "float32", min(count, rows), n_envs
         )  # before anything is built to size
-        action_space = space_from_state(fields.field(state, "action_space", dict))
+        action_space = space_from_state(_saved.field(state, "action_space", dict))
         nested = isinstance(action_space, spaces.MultiBinary) and len(action_space.shape) != 1
         flat = isinstance(action_space, spaces.Box | spaces.Discrete) or len(action_space.shape or ()) > 0
-        fields.expect(flat and not nested, "its action space is not one that SB3 stores")
-        options = fields.field(state, "options", dict)
-        arguments = {name: fields.field(options, name, kind) for name, kind in _OPTIONS.items()}
-        arguments["observation_space"] = space_from_state(fields.field(state, "observation_space", dict))
+        _saved.expect(flat and not nested, "its action space is not one that SB3 stores")
+        options = _saved.field(state, "options", dict)
+        arguments = {name: _saved.field(options, name, kind) for name, kind in _OPTIONS.items()}
+        arguments["observation_space"] = space_from_state(_saved.field(state, "observation_space", dict))
         sizes = {"buffer_size": rows * n_envs, "n_envs": n_envs}
         self._rebuild(state, arguments | sizes | {"action_space": action_space, "device": device})
 
         self.pos, self.full = count % rows, count >= rows
-        self._initial_beta = checks.fraction("initial_beta", fields.field(state, "initial_beta", float))
-        self._chained = fields.field(state, "chained", bool)
+        self._initial_beta = fraction("initial_beta", _saved.field(state, "initial_beta", float))
+        self._chained = _saved.field(state, "chained", bool)
         self._stored.restore(state, count)
         for name in COLUMNS:
             setattr(self, name, restore_rows(state, name, getattr(self, name), count))
         if self._priorities:
-            self._priorities.restore(fields.field(state, "priorities", dict), count * n_envs)
+            self._priorities.restore(_saved.field(state, "priorities", dict), count * n_envs)

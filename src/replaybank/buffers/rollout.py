@@ -10,6 +10,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.utils import get_device
 
+from replaybank import _arguments
+from replaybank._arguments import whole_number
 from replaybank.buffers import checks, compat
 from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
@@ -49,8 +51,8 @@ class CompressedRollouts(Placed, Accounted, RolloutBuffer):
                 f"{type(self).__name__} does not fit the observation space {observation_space}. "
                 "The classes with Dict in their names are for Dict spaces, and only for those."
             )
-        n_envs = checks.whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
-        buffer_size = checks.whole_number("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS // n_envs)
+        n_envs = whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
+        buffer_size = _arguments.size("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS // n_envs)
         self.normalize_images = normalize_images
         self.compression_method = compat.parse_method(compression_method, compression_kwargs)
         self._stored = Observations(observation_space, buffer_size, n_envs, 1, self.compression_method)

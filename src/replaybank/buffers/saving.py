@@ -7,14 +7,14 @@ import torch as th
 from stable_baselines3.common.utils import get_device
 
 from replaybank.buffers.placement import Placed
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage import snapshot
 
 VERSION = 2
 
 
 def check_version(state: Any) -> None:
-    version = fields.integer(state, "version", 1, 1 << 31)
+    version = _saved.integer(state, "version", 1, 1 << 31)
     if version > VERSION:
         raise ValueError(
             f"This buffer was saved in format version {version} by a newer replaybank, and this one "
@@ -30,23 +30,23 @@ class Saveable:
     # so that what a user's subclass adds survives.
     _own_attributes: frozenset[str]
 
-    def _state(self) -> fields.State:
+    def _state(self) -> _saved.State:
         raise NotImplementedError
 
-    def _restore(self, state: fields.State, device: th.device) -> None:
+    def _restore(self, state: _saved.State, device: th.device) -> None:
         raise NotImplementedError
 
     def _note_attributes(self, foreign: set[str]) -> None:
         self._own_attributes = frozenset(vars(self).keys() - foreign | {"_own_attributes"})
 
-    def _versioned(self) -> fields.State:
+    def _versioned(self) -> _saved.State:
         return {"version": VERSION, "kind": self.KIND} | self._state()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot, which `replaybank.load` opens. The write is atomic."""
         snapshot.write(path, self._snapshot_state())
 
-    def _snapshot_state(self) -> fields.State:
+    def _snapshot_state(self) -> _saved.State:
         return self._versioned()
 
     def __getstate__(self) -> dict[str, Any]:

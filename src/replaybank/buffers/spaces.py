@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.codec import fields
+from replaybank import _saved
 
 MAX_ELEMENTS = 1 << 25  # in a whole space
 
@@ -16,7 +16,7 @@ def _squeezed(array: np.ndarray) -> np.ndarray:
     return values if len(values) == 1 else array.reshape(-1)
 
 
-def space_state(space: spaces.Space) -> fields.State:
+def space_state(space: spaces.Space) -> _saved.State:
     if isinstance(space, spaces.Dict):
         return {
             "type": "Dict",
@@ -34,18 +34,18 @@ def space_state(space: spaces.Space) -> fields.State:
     return {"type": "MultiBinary"} | shape
 
 
-def _shape(state: fields.State) -> tuple[int, ...]:
-    shape = fields.field(state, "shape", list)
+def _shape(state: _saved.State) -> tuple[int, ...]:
+    shape = _saved.field(state, "shape", list)
     valid = len(shape) <= 16 and all(type(length) is int and 0 <= length <= MAX_ELEMENTS for length in shape)
-    fields.expect(valid, "a space's shape is not valid")
+    _saved.expect(valid, "a space's shape is not valid")
     return tuple(shape)
 
 
-def _leaf(state: fields.State) -> spaces.Space:
-    kind, shape = fields.field(state, "type", str), _shape(state)
-    fields.expect(kind in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"), f"{kind!r} is not a space")
+def _leaf(state: _saved.State) -> spaces.Space:
+    kind, shape = _saved.field(state, "type", str), _shape(state)
+    _saved.expect(kind in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"), f"{kind!r} is not a space")
     names = {"Box": ("low", "high"), "MultiBinary": ()}.get(kind, ("n", "start"))
-    saved = [fields.field(state, name, np.ndarray) for name in names]
+    saved = [_saved.field(state, name, np.ndarray) for name in names]
     try:
         if kind == "MultiBinary":
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
@@ -59,16 +59,16 @@ def _leaf(state: fields.State) -> spaces.Space:
         raise ValueError(f"The saved buffer is damaged: its {kind} space is not valid ({error}).") from error
 
 
-def space_from_state(state: fields.State) -> spaces.Space:
-    is_dict = fields.field(state, "type", str) == "Dict"
-    leaves = fields.field(state, "spaces", list) if is_dict else [state]
+def space_from_state(state: _saved.State) -> spaces.Space:
+    is_dict = _saved.field(state, "type", str) == "Dict"
+    leaves = _saved.field(state, "spaces", list) if is_dict else [state]
     elements = sum(prod(_shape(leaf)) for leaf in leaves)
-    fields.expect(
+    _saved.expect(
         elements <= MAX_ELEMENTS, f"a space has {elements:,} elements; the limit is {MAX_ELEMENTS:,}"
     )
     if not is_dict:
         return _leaf(state)
-    keys = fields.field(state, "keys", list)
+    keys = _saved.field(state, "keys", list)
     valid = all(type(key) in (str, int) for key in keys) and 0 < len(set(keys)) == len(keys) == len(leaves)
-    fields.expect(valid, "a Dict space's keys are not valid")
+    _saved.expect(valid, "a Dict space's keys are not valid")
     return spaces.Dict([(key, _leaf(leaf)) for key, leaf in zip(keys, leaves, strict=True)])

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from replaybank.codec import fields
+from replaybank import _saved
 
 # A log describes itself to the decoding kernels in one row of int64, so that one call can read from many
 # logs. These are its columns: addresses of arrays, each followed by the array's length, and the geometry.
@@ -141,21 +141,21 @@ class FrameLog(ABC):
             log.index[lane, 1 : count + 1] = self.index[lane, skip + 1 : skip + count + 1] - begin[lane]
         return log, lost
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         """The arrays of a closed log, not copied."""
         return {"codec": self.NAME, "counts": self.counts, "index": self.index, "data": self.data}
 
-    def restore(self, state: fields.State) -> None:
+    def restore(self, state: _saved.State) -> None:
         """Turn this empty log into the closed one that was saved."""
         lanes = len(self.counts)
-        self.counts = fields.array(state, "counts", np.int64, lanes)
-        self.index = fields.array(state, "index", np.uint32, lanes, None)
-        self.data = fields.array(state, "data", np.uint8, None)
+        self.counts = _saved.array(state, "counts", np.int64, lanes)
+        self.index = _saved.array(state, "index", np.uint32, lanes, None)
+        self.data = _saved.array(state, "data", np.uint8, None)
         fits = (self.counts > 0).all() and self.counts.max() + 1 == self.index.shape[1]
-        fields.expect(fits and not self.index[:, 0].any(), "a frame index does not match its frame counts")
-        fields.expect((self._sizes() >= 0).all(), "frame offsets run backwards")
+        _saved.expect(fits and not self.index[:, 0].any(), "a frame index does not match its frame counts")
+        _saved.expect((self._sizes() >= 0).all(), "frame offsets run backwards")
         self.starts = np.concatenate([[0], np.cumsum(self.offsets(self.counts))])
-        fields.expect(self.starts[-1] + 1 == len(self.data), "frame offsets do not match the frame data")
+        _saved.expect(self.starts[-1] + 1 == len(self.data), "frame offsets do not match the frame data")
         self._check()
 
     def _written(self) -> np.ndarray:

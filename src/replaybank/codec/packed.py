@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import zstandard
 
-from replaybank.codec import fields, filters, log, records
+from replaybank import _saved
+from replaybank.codec import filters, log, records
 from replaybank.codec.log import FrameLog
 from replaybank.codec.machine import array_at, copy, kernel
 
@@ -74,17 +75,17 @@ class PackedLog(FrameLog):
 
     def _check(self) -> None:
         sizes, frame_size, data = self._sizes(), self.height * self.width, self.data.data
-        fields.expect((sizes <= frame_size).all(), "a record is longer than its frame")
+        _saved.expect((sizes <= frame_size).all(), "a record is longer than its frame")
         ends, sizes = np.cumsum(sizes)[sizes < frame_size], sizes[sizes < frame_size]
         known = np.isin(self.data[ends - sizes], filters.choices(self.height, self.width))
-        fields.expect(known.all(), "a record names a filter that does not exist")
+        _saved.expect(known.all(), "a record names a filter that does not exist")
         for end, size in zip(ends.tolist(), sizes.tolist(), strict=True):
             try:
                 declared = zstandard.frame_content_size(data[end - size + 1 : end])
             except zstandard.ZstdError:
                 declared = -1
             expected = filters.filtered_size(data[end - size], frame_size)
-            fields.expect(declared == expected, "a zstd record does not hold one frame")
+            _saved.expect(declared == expected, "a zstd record does not hold one frame")
 
 
 @kernel

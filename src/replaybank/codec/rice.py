@@ -4,7 +4,8 @@ from typing import Self
 
 import numpy as np
 
-from replaybank.codec import colours, fields, log, rice_frames
+from replaybank import _saved
+from replaybank.codec import colours, log, rice_frames
 from replaybank.codec.colours import SAMPLES
 from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.rice_groups import GROUP, MIN_BYTES
@@ -97,28 +98,28 @@ class RiceLog(FrameLog):
         result._adopt(np.concatenate(keys), np.cumsum([len(key) for key in keys], dtype=np.uint32))
         return result, lost
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         return super().state() | {"keys": self.keys, "key_ends": self.key_ends}
 
-    def restore(self, state: fields.State) -> None:
+    def restore(self, state: _saved.State) -> None:
         self._adopt(
-            fields.array(state, "keys", np.uint8, None), fields.array(state, "key_ends", np.uint32, None)
+            _saved.array(state, "keys", np.uint8, None), _saved.array(state, "key_ends", np.uint32, None)
         )
         super().restore(state)
 
     def _check(self) -> None:
         ends, sizes = self.key_ends.astype(np.int64), self._sizes()
         joined = len(ends) and ends[0] == 0 and (np.diff(ends) > 0).all() and ends[-1] == len(self.keys)
-        fields.expect(joined, "key offsets do not match the key data")
+        _saved.expect(joined, "key offsets do not match the key data")
         kinds = np.unique(self.keys[ends[:-1]]).tolist()
         known = all(colours.fits(kind, self.height, self.width) for kind in kinds)
-        fields.expect(known, "a key has colours that its frame cannot have")
-        fields.expect((sizes != 1).all(), "a frame ends inside its key number")
+        _saved.expect(known, "a key has colours that its frame cannot have")
+        _saved.expect((sizes != 1).all(), "a frame ends inside its key number")
         numbers = self.data[self._key_places()].view("<u2")
-        fields.expect(
+        _saved.expect(
             (numbers < np.int64(self.key_count)).all(), "a frame refers to a key that does not exist"
         )
         record_ends = np.concatenate([[0], np.cumsum(sizes)])
         sound = rice_frames.are_sound(self.keys, ends, 1, 0, self._groups)
         sound = sound and rice_frames.are_sound(self.data, record_ends, 2, 2, self._groups)
-        fields.expect(sound, "a Rice code does not hold one frame")
+        _saved.expect(sound, "a Rice code does not hold one frame")

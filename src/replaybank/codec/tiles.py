@@ -4,7 +4,8 @@ from typing import Self
 
 import numpy as np
 
-from replaybank.codec import fields, log, tile_encode, tile_format
+from replaybank import _saved
+from replaybank.codec import log, tile_encode, tile_format
 from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.tile_encode import BLOCKS_USED, TILES_USED
 from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, MAX_IDS
@@ -122,15 +123,15 @@ class TileLog(FrameLog):
             result._adopt(tiles[_renumber(len(tiles), blocks.view(np.uint16))], blocks)
         return result, lost
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         dictionaries = {"tiles": self.tiles.view(np.uint8), "blocks": self.blocks.view(np.uint16)}
         return super().state() | dictionaries | {"base": self.base}
 
-    def restore(self, state: fields.State) -> None:
-        self.base = fields.array(state, "base", np.uint16, len(self.origins))
-        tiles = fields.array(state, "tiles", np.uint8, None, 16).view(np.int64)
-        blocks = fields.array(state, "blocks", np.uint16, None, 4).view(np.int64)
-        fields.expect(
+    def restore(self, state: _saved.State) -> None:
+        self.base = _saved.array(state, "base", np.uint16, len(self.origins))
+        tiles = _saved.array(state, "tiles", np.uint8, None, 16).view(np.int64)
+        blocks = _saved.array(state, "blocks", np.uint16, None, 4).view(np.int64)
+        _saved.expect(
             0 < len(tiles) <= MAX_IDS and 0 < len(blocks) <= MAX_IDS, "a dictionary has no valid size"
         )
         self._adopt(np.require(tiles, requirements="A"), np.require(blocks, requirements="A"))
@@ -138,14 +139,14 @@ class TileLog(FrameLog):
 
     def _check(self) -> None:
         places, written, sizes = len(self.origins), self._written(), self._sizes()
-        fields.expect(not (sizes % tile_format.change_size(places)).any(), "a frame ends inside a change")
-        fields.expect(not sizes[self.index[:, 1:][written] >= BLANK].any(), "a blank frame has changes")
+        _saved.expect(not (sizes % tile_format.change_size(places)).any(), "a frame ends inside a change")
+        _saved.expect(not sizes[self.index[:, 1:][written] >= BLANK].any(), "a blank frame has changes")
         back = (self.index[:, 1:] >> BACK_SHIFT) & MAX_BACK
         chained = (back[:, 1:] == 0) | (back[:, 1:] == back[:, :-1] + 1) | ~written[:, 1:]
-        fields.expect(not back[:, 0].any() and chained.all(), "a frame does not lead back to its key frame")
+        _saved.expect(not back[:, 0].any() and chained.all(), "a frame does not lead back to its key frame")
         changes = self._changes()
-        fields.expect(changes["place"].max(initial=0) < places, "a change lies outside its frame")
+        _saved.expect(changes["place"].max(initial=0) < places, "a change lies outside its frame")
         highest = max(changes["block"].max(initial=0), self.base.max())
-        fields.expect(highest < len(self.blocks), "a frame refers to a block that does not exist")
+        _saved.expect(highest < len(self.blocks), "a frame refers to a block that does not exist")
         highest = self.blocks.view(np.uint16).max()
-        fields.expect(highest < len(self.tiles), "a block refers to a tile that does not exist")
+        _saved.expect(highest < len(self.tiles), "a block refers to a tile that does not exist")

@@ -1,23 +1,12 @@
 """When to stop playing, and which games count."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
+from replaybank._arguments import whole_number
 from replaybank.collection.scores import Scoreboard
 from replaybank.collection.step import Step
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """Check an argument that counts something."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}.")
-    return number
 
 
 def whole_rows(name: str, steps: Any, n_envs: int) -> int:

@@ -13,7 +13,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector.utils import batch_space
 from stable_baselines3.common import atari_wrappers as sb3
 
-from replaybank.envs._checks import check_count
+from replaybank._arguments import whole_number
 from replaybank.envs.games import STANDARD_SKIP
 
 __all__ = [
@@ -59,7 +59,7 @@ class NoopResetEnv(sb3.NoopResetEnv, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, noop_max=noop_max)
         if _action_meanings(env)[0] != "NOOP":
             raise ValueError(f"Action 0 of {env.unwrapped} is not NOOP. Leave NoopResetEnv out.")
-        super().__init__(env, check_count("noop_max", noop_max))
+        super().__init__(env, whole_number("noop_max", noop_max))
 
 
 class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
@@ -68,7 +68,7 @@ class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gym.Env, skip: int = 4) -> None:
         RecordConstructorArgs.__init__(self, skip=skip)
         super().__init__(env)
-        self._skip = check_count("skip", skip)
+        self._skip = whole_number("skip", skip)
 
     def step(self, action: Any) -> Step:
         frame, reward, terminated, truncated, info = self.env.step(action)
@@ -165,7 +165,7 @@ class FrameStack(gym.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gym.Env, n_frames: int) -> None:
         RecordConstructorArgs.__init__(self, n_frames=n_frames)
         super().__init__(env)
-        self.n_frames = check_count("n_frames", n_frames)
+        self.n_frames = whole_number("n_frames", n_frames)
         space = _box(env.observation_space)
         self.observation_space = batch_space(space, self.n_frames)
         self._stack = np.zeros((self.n_frames, *space.shape), space.dtype)

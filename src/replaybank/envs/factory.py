@@ -17,7 +17,8 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from replaybank.envs._checks import check_count, check_names, check_probability
+from replaybank._arguments import fraction, whole_number
+from replaybank.envs._checks import check_names
 from replaybank.envs.games import ale, find_game, is_atari, make_game, share_out_skip
 from replaybank.envs.supervised import SupervisedVecEnv
 
@@ -50,9 +51,9 @@ def make_env(
     """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}.")
-    n_envs = check_count("n_envs", n_envs)
-    framestack = 1 if framestack < 2 else check_count("framestack", framestack)
-    seed = None if seed is None else check_count("seed", seed, minimum=0)
+    n_envs = whole_number("n_envs", n_envs)
+    framestack = 1 if framestack < 2 else whole_number("framestack", framestack)
+    seed = None if seed is None else whole_number("seed", seed, low=0)
     kwargs = {name: value for name, value in kwargs.items() if value is not None}
     check_names("make_env", kwargs, _parameters(make_atari_env)[3:])
     env_kwargs = dict(kwargs.pop("env_kwargs", {}))
@@ -103,11 +104,11 @@ def _complete_wrapper_kwargs(given: dict[str, Any]) -> dict[str, Any]:
     defaults = {parameter.name: parameter.default for parameter in parameters}
     check_names("wrapper_kwargs", given, defaults)
     kwargs: dict[str, Any] = defaults | {"frame_skip": None} | given
-    kwargs["noop_max"] = check_count("noop_max", kwargs["noop_max"], minimum=0)
-    kwargs["screen_size"] = check_count("screen_size", kwargs["screen_size"], minimum=2)
+    kwargs["noop_max"] = whole_number("noop_max", kwargs["noop_max"], low=0)
+    kwargs["screen_size"] = whole_number("screen_size", kwargs["screen_size"], low=2)
     if kwargs["frame_skip"] is not None:
-        kwargs["frame_skip"] = check_count("frame_skip", kwargs["frame_skip"])
-    check_probability("action_repeat_probability", kwargs["action_repeat_probability"])
+        kwargs["frame_skip"] = whole_number("frame_skip", kwargs["frame_skip"])
+    fraction("action_repeat_probability", kwargs["action_repeat_probability"])
     return kwargs
 
 

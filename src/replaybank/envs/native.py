@@ -7,7 +7,8 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from replaybank.envs._checks import check_count, check_names, check_probability
+from replaybank._arguments import fraction, whole_number
+from replaybank.envs._checks import check_names
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
 from replaybank.envs.emulators import (
     NO_LIMIT_FRAMES,
@@ -181,13 +182,13 @@ def read_settings(
         )
     if not isinstance(spec.entry_point, str) or game.get("obs_type", "rgb") != "rgb":
         raise ValueError(f"{spec.id} is not one of ale-py's own games, so only backend='sb3' can build it.")
-    skip = check_count("frameskip", own_skip) * wrapper_kwargs["frame_skip"]
+    skip = whole_number("frameskip", own_skip) * wrapper_kwargs["frame_skip"]
     frame_limit = game.get("max_num_frames_per_episode") or NO_LIMIT_FRAMES
-    frame_limit = min(check_count("max_num_frames_per_episode", frame_limit), NO_LIMIT_FRAMES)
+    frame_limit = min(whole_number("max_num_frames_per_episode", frame_limit), NO_LIMIT_FRAMES)
     if (step_limit := game.get("max_episode_steps", spec.max_episode_steps)) not in (None, -1):
-        frame_limit = min(frame_limit, check_count("max_episode_steps", step_limit) * own_skip)
+        frame_limit = min(frame_limit, whole_number("max_episode_steps", step_limit) * own_skip)
     # In SB3 both the emulator and the wrapper may hold a frame's action back.
-    sticky = check_probability("repeat_action_probability", game.get("repeat_action_probability", 0.25))
+    sticky = fraction("repeat_action_probability", game.get("repeat_action_probability", 0.25))
     sticky += (1 - sticky) * wrapper_kwargs["action_repeat_probability"]
     return Settings(
         game=game["game"],
@@ -201,7 +202,7 @@ def read_settings(
         max_steps=-(-frame_limit // skip),
         mode=game.get("mode"),
         difficulty=game.get("difficulty"),
-        num_threads=check_count("num_threads", threads, minimum=0),
+        num_threads=whole_number("num_threads", threads, low=0),
     )
 
 
@@ -223,7 +224,7 @@ def make_native_env(
     variants = ("mode", "difficulty")
     asked = [*env_kwargs, *(name for name in variants if spec.kwargs.get(name) is not None)]
     check_names(f"env_kwargs of {owner}", asked, _ENV_KWARGS + (variants if backend == "envpool" else ()))
-    start_index = check_count("start_index", options.get("start_index", 0), minimum=0)
+    start_index = whole_number("start_index", options.get("start_index", 0), low=0)
     settings = read_settings(spec, env_kwargs, wrapper_kwargs, stack, vec_env_kwargs.get("num_threads", 0))
 
     env = NativeAtariVecEnv(

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import (
 )
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from replaybank.envs._checks import check_count
+from replaybank._arguments import whole_number
 from replaybank.envs.adapted import AdaptedVecEnv
 from replaybank.envs.batches import leaves, map_leaves
 
@@ -39,7 +39,7 @@ class VecPyTorch(VecEnvWrapper):
 
     def reset_single_env(self, env_id: int) -> Any:
         """Reset one environment, and return the observations of all. The others' are as they were."""
-        if check_count("env_id", env_id, minimum=0) >= self.num_envs:
+        if whole_number("env_id", env_id, low=0) >= self.num_envs:
             raise ValueError(f"env_id must be below num_envs={self.num_envs}, not {env_id}.")
         if self._observations is None:
             raise RuntimeError("Call reset() before reset_single_env().")

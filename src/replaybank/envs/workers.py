@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper
 
-from replaybank.envs._checks import check_count
+from replaybank._arguments import whole_number
 from replaybank.envs.games import silence_emulator
 from replaybank.envs.supervised import SupervisedVecEnv
 from replaybank.envs.tensors import VecPyTorch
@@ -91,7 +91,7 @@ class _WorkerEnv(gym.Wrapper, RecordConstructorArgs):
 def _base_seed(env_fn: EnvFn, env_kwargs: Mapping[str, Any], seed: int | None) -> int:
     """The caller's seed, or else the one that `env_fn` would use, or else one from NumPy's generator."""
     if seed is not None:
-        return check_count("seed", seed, minimum=0)
+        return whole_number("seed", seed, low=0)
     parameter = inspect.signature(env_fn).parameters.get("seed")
     own = env_kwargs.get("seed", parameter and parameter.default)
     return int(own if isinstance(own, int | np.integer) and own >= 0 else np.random.randint(2**31 - 1))
@@ -136,7 +136,7 @@ def make_env(
         "index_col_worker": index_col_worker,
         "index_env": index_env,
     }
-    indices = {name: check_count(name, index, minimum=0) for name, index in given.items()}
+    indices = {name: whole_number(name, index, low=0) for name, index in given.items()}
     accepted = inspect.signature(env_fn).parameters
     kwargs = deepcopy(dict(env_kwargs or {})) | {name: indices[name] for name in indices if name in accepted}
 
@@ -188,7 +188,7 @@ class VecEnv:
         `make_vec_env(device="cpu", index_col_worker=1, index_grad_worker=1, mode="train")` can be pickled,
         and builds the same vector wherever it runs. Several environments get a process each.
         """
-        size = check_count("vec_env_size", vec_env_size)
+        size = whole_number("vec_env_size", vec_env_size)
         kwargs = deepcopy(dict(env_kwargs or {}))
         seed = _base_seed(env_fn, kwargs, seed)
         recipe = partial(make_env, env_fn, kwargs, log_dir=log_dir, info_keywords=info_keywords, seed=seed)

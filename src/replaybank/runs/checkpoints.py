@@ -8,7 +8,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from replaybank.collection.goals import whole_number
+from replaybank._arguments import whole_number
 from replaybank.envs.supervised import WorkerError
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import model_state

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.codec.machine import inline, kernel, prefetch
 
 _FAN = 16  # a node's children fill one cache line of leaves, and a million leaves are five levels deep
@@ -173,16 +173,16 @@ class Priorities:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._tree)
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         leaves = self._leaves[: min(self._issued - self._first, self.capacity)]
         return {"laps_cleared": self._first // self.capacity, "highest": self._highest, "leaves": leaves}
 
-    def restore(self, state: fields.State, count: int) -> None:
-        leaves = fields.array(state, "leaves", np.float32, min(count, self.capacity))
-        self._highest = fields.field(state, "highest", float)
+    def restore(self, state: _saved.State, count: int) -> None:
+        leaves = _saved.array(state, "leaves", np.float32, min(count, self.capacity))
+        self._highest = _saved.field(state, "highest", float)
         valid = 1 <= self._highest <= 2 * HIGHEST and ((leaves > 0) & (leaves <= self._highest)).all()
-        fields.expect(valid, "a priority is out of range")
-        self._first = fields.integer(state, "laps_cleared", 0, 1 << 30) * self.capacity
+        _saved.expect(valid, "a priority is out of range")
+        self._first = _saved.integer(state, "laps_cleared", 0, 1 << 30) * self.capacity
         self._issued = self._first + count
         self._leaves[: len(leaves)] = leaves
         _refresh_range(*self._tree, 0, max(len(leaves) - 1, 0))

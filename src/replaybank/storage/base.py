@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from replaybank.codec.fields import State
+from replaybank._saved import State
 
 OBS, NEXT = 0, 1  # the two sides of a row
 

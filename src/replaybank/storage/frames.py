@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.codec.packed import PackedLog
 from replaybank.storage import choice
 from replaybank.storage.base import OBS, Ring, Store
@@ -194,17 +194,17 @@ class FrameStore(Store):
                 parts.update(segment.memory())
             return parts
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         with self.lock:
             return {"segments": [(s.closed() if s is self._open else s).state() for s in self.segments]}
 
-    def restore(self, state: fields.State, count: int) -> None:
-        segments = [Segment.from_state(each, self.ring) for each in fields.field(state, "segments", list)]
+    def restore(self, state: _saved.State, count: int) -> None:
+        segments = [Segment.from_state(each, self.ring) for each in _saved.field(state, "segments", list)]
         starts = [segment.first for segment in segments] + [count]
         joined = all(s.first + s.rows == start for s, start in zip(segments, starts[1:], strict=True))
         oldest = max(count - self.ring.rows, 0)
         covered = starts[0] <= oldest < starts[1] if segments else count == 0
-        fields.expect(joined and covered, "the segments do not cover the rows of the buffer")
+        _saved.expect(joined and covered, "the segments do not cover the rows of the buffer")
         self.segments, self.count = segments, count
         if segments:
             layout, codec = segments[-1].layout, type(segments[-1].log)

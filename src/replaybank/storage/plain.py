@@ -4,14 +4,14 @@ from collections import Counter
 
 import numpy as np
 
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage.base import NEXT, OBS, Ring, Store
 
 
-def restore_rows(state: fields.State, name: str, ring_array: np.ndarray, count: int) -> np.ndarray:
+def restore_rows(state: _saved.State, name: str, ring_array: np.ndarray, count: int) -> np.ndarray:
     """The ring array whose written rows were saved. `ring_array` is still all zeros."""
     rows = min(count, len(ring_array))
-    saved = fields.array(state, name, ring_array.dtype, rows, *ring_array.shape[1:])
+    saved = _saved.array(state, name, ring_array.dtype, rows, *ring_array.shape[1:])
     if rows == len(ring_array):
         return saved
     ring_array[:rows] = saved
@@ -55,11 +55,11 @@ class PlainStore(Store):
     def memory(self) -> Counter[str]:
         return Counter({"plain observations": sum(array.nbytes for array in self.arrays)})
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         named = zip(self._NAMES, self.arrays, strict=False)
         return {name: array[: self.count + self._ahead] for name, array in named}
 
-    def restore(self, state: fields.State, count: int) -> None:
+    def restore(self, state: _saved.State, count: int) -> None:
         named = zip(self._NAMES, self.arrays, strict=False)
         self.arrays = [restore_rows(state, name, array, count + self._ahead) for name, array in named]
         self.count = count

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.machine import copy, equal, kernel
 from replaybank.storage.base import Ring
@@ -97,7 +97,7 @@ class Segment:
         parts["index"] += self.ends.nbytes + _OBJECT_BYTES
         return parts
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         height, width = self.layout.matrix
         stack = {
             "depth": self.layout.depth,
@@ -108,31 +108,31 @@ class Segment:
         return self.log.state() | stack | {"first": self.first, "ends": self.ends}
 
     @classmethod
-    def from_state(cls, state: fields.State, ring: Ring) -> Self:
+    def from_state(cls, state: _saved.State, ring: Ring) -> Self:
         depth, last_axis = (
-            fields.integer(state, "depth", 1, MAX_DEPTH),
-            fields.field(state, "last_axis", bool),
+            _saved.integer(state, "depth", 1, MAX_DEPTH),
+            _saved.field(state, "last_axis", bool),
         )
-        fields.expect(
+        _saved.expect(
             ring.shape[-1 if last_axis else 0] % depth == 0, "a stack does not divide its observation"
         )
         layout = Layout(ring.shape, ring.dtype.itemsize, depth, last_axis)
-        height, width = (fields.integer(state, name, 1, layout.frame_size) for name in ("height", "width"))
-        fields.expect(height * width == layout.frame_size, "a frame's size does not match its observation")
-        ends = fields.array(state, "ends", np.uint16, None, ring.n_envs, ring.sides)
+        height, width = (_saved.integer(state, name, 1, layout.frame_size) for name in ("height", "width"))
+        _saved.expect(height * width == layout.frame_size, "a frame's size does not match its observation")
+        ends = _saved.array(state, "ends", np.uint16, None, ring.n_envs, ring.sides)
 
-        name = fields.field(state, "codec", str)
+        name = _saved.field(state, "codec", str)
         codecs = {codec.NAME: codec for codec in CODECS if codec.suits(height, width)}
-        fields.expect(name in codecs, f"{name!r} is not a codec for these frames")
+        _saved.expect(name in codecs, f"{name!r} is not a codec for these frames")
         log = codecs[name](ring.n_envs, height, width)
         log.restore(state)
 
         in_order = ends.transpose(1, 0, 2).reshape(ring.n_envs, -1)
-        fields.expect(
+        _saved.expect(
             len(ends)
             and (in_order[:, 0] >= depth).all()
             and (in_order[:, 1:] >= in_order[:, :-1]).all()
             and (in_order[:, -1] <= log.counts).all(),
             "an observation refers to frames that do not exist",
         )
-        return cls(fields.integer(state, "first", 0, 1 << 62), layout, log, ends)
+        return cls(_saved.integer(state, "first", 0, 1 << 62), layout, log, ends)

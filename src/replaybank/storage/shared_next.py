@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from replaybank.codec import fields
+from replaybank import _saved
 from replaybank.storage.base import NEXT, OBS, Store
 
 
@@ -42,10 +42,10 @@ class SharedNextStore(Store):
     def memory(self) -> Counter[str]:
         return self.inner.memory() + Counter({"working memory": self._newest.nbytes})
 
-    def state(self) -> fields.State:
+    def state(self) -> _saved.State:
         return self.inner.state() | {"newest": self._newest}
 
-    def restore(self, state: fields.State, count: int) -> None:
-        self._newest = fields.array(state, "newest", self.ring.dtype, *self._newest.shape)
+    def restore(self, state: _saved.State, count: int) -> None:
+        self._newest = _saved.array(state, "newest", self.ring.dtype, *self._newest.shape)
         self.inner.restore(state, count)
         self.count = count

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from replaybank.codec.fields import State, expect
+from replaybank._saved import State, expect
 
 _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
 

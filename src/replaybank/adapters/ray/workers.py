@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from replaybank._arguments import whole_number
 from replaybank.adapters.ray.actor import Job
 from replaybank.adapters.ray.connection import CONNECTION
 from replaybank.adapters.ray.crew import Crew
@@ -17,7 +18,7 @@ from replaybank.adapters.ray.learner import RunLearner
 from replaybank.adapters.ray.policies import Weights, pack_model, statistics_of
 from replaybank.adapters.ray.wire import Run
 from replaybank.collection import MAX_GAME_STEPS, GameQuota, StepBudget, list_buffers, open_sink
-from replaybank.collection.goals import Goal, whole_number, whole_rows
+from replaybank.collection.goals import Goal, whole_rows
 from replaybank.collection.play import end_runs, results, showing_progress
 from replaybank.collection.player import check_model
 from replaybank.collection.sink import Sink

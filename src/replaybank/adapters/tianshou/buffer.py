@@ -8,6 +8,8 @@ import numpy as np
 from tianshou.data import Batch, ReplayBuffer, VectorReplayBuffer
 from tianshou.highlevel.params.collector import CollectorFactoryDefault
 
+from replaybank import _arguments
+from replaybank._arguments import whole_number
 from replaybank.adapters.tianshou.lanes import Lanes
 from replaybank.buffers import checks
 from replaybank.storage.base import Ring
@@ -60,10 +62,8 @@ class CompressedVectorReplayBuffer(VectorReplayBuffer):
     """
 
     def __init__(self, total_size: int, buffer_num: int, **kwargs: Any) -> None:
-        total_size = checks.whole_number("total_size", total_size, 1, checks.MAX_TRANSITIONS)
-        super().__init__(
-            total_size, checks.whole_number("buffer_num", buffer_num, 1, checks.MAX_ENVS), **kwargs
-        )
+        total_size = _arguments.size("total_size", total_size, 1, checks.MAX_TRANSITIONS)
+        super().__init__(total_size, whole_number("buffer_num", buffer_num, 1, checks.MAX_ENVS), **kwargs)
         self._sides: list[str] = []  # these two are settled by the first `add`
         self._lanes = _Parts()
 

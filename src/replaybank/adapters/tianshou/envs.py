@@ -11,9 +11,9 @@ from tianshou.env import BaseVectorEnv
 from tianshou.highlevel.env import EnvFactoryRegistered, EnvMode, EnvPoolFactory, VectorEnvType
 from tianshou.highlevel.trainer import EpochStopCallback, TrainingContext
 
+from replaybank._arguments import whole_number
 from replaybank._extras import require
 from replaybank.adapters.tianshou.supervised import SupervisedVectorEnv
-from replaybank.envs._checks import check_count
 from replaybank.envs.atari import SCREEN_SIZE, wrap_deepmind
 from replaybank.envs.emulators import SEED_LIMIT, envpool_arguments, envpool_task
 from replaybank.envs.games import STANDARD_SKIP, find_game, find_spec, make_game, share_out_skip
@@ -43,8 +43,8 @@ def make_atari_env(
     Only training has life-loss episodes and clipped rewards, so a test return is a whole game's score.
     """
     envs = AtariEnvFactory(task, frame_stack, scale).create_envs(
-        check_count("num_training_envs", num_training_envs),
-        check_count("num_test_envs", num_test_envs),
+        whole_number("num_training_envs", num_training_envs),
+        whole_number("num_test_envs", num_test_envs),
         seed=seed,
     )
     envs.env.action_space.seed(seed)
@@ -124,7 +124,7 @@ class AtariEnvFactory(EnvFactoryRegistered):
         venv_type: VectorEnvType = VectorEnvType.SUBPROC_SHARED_MEM_AUTO,
     ) -> None:
         fixed_skip = isinstance(find_game(task).kwargs.get("frameskip", 4), int)
-        self.frame_stack = check_count("frame_stack", frame_stack)
+        self.frame_stack = whole_number("frame_stack", frame_stack)
         self.scale = bool(scale)
         on_envpool = use_envpool_if_available and fixed_skip and find_module("envpool") is not None
         super().__init__(
@@ -134,7 +134,7 @@ class AtariEnvFactory(EnvFactoryRegistered):
         )
 
     def create_venv(self, num_envs: int, mode: EnvMode, seed: int | None = None) -> BaseVectorEnv:
-        num_envs = check_count("num_envs", num_envs)
+        num_envs = whole_number("num_envs", num_envs)
         # Tianshou's EnvPool factory drops the render mode, which is all that watching is for.
         if self.envpool_factory is not None and mode is not EnvMode.WATCH:
             return super().create_venv(num_envs, mode, seed)
