@@ -22,7 +22,7 @@ LAYERS = [
     "buffers envs",
     "storage sampling",
     "codec",
-    "_arguments _extras _saved",
+    "_arguments _extras _files _saved",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from replaybank._extras import require
+from replaybank._files import replacing
 from replaybank.inspection.frames import as_bytes, image_keys, read_frames
 from replaybank.inspection.timeline import Timeline
-from replaybank.runs.files import replacing
 
 _STEP_MS = 70  # the nearest that a GIF comes to Atari's 15 steps a second
 _WANTED_SIDE = 256

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from replaybank._extras import require
+from replaybank._files import replacing
 from replaybank.inspection.frames import as_bytes, image_keys, read_frames
 from replaybank.inspection.summary import action_counts
 from replaybank.inspection.timeline import Timeline
-from replaybank.runs.files import replacing
 
 _SHEET_ROWS, _SHEET_COLUMNS = 2, 8
 _MOST_POINTS, _MOST_LINES, _MOST_BARS = 2000, 8, 64

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from replaybank._files import sync_file, sync_folder
 from replaybank.runs import files
 
 VERSION = 1
@@ -45,7 +46,7 @@ def tidy(folder: Path) -> None:
     for partial in _named(folder, _PARTIAL):
         shutil.rmtree(partial)
     for old in sorted(_named(folder, _WHOLE), key=steps_of)[:-1]:
-        shutil.rmtree(old.rename(old.with_name(files.partial_name(old.name))))
+        shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
 
 
 @contextmanager
@@ -53,13 +54,14 @@ def writing(folder: Path, steps: int) -> Iterator[Path]:
     """Give an empty folder to fill. The last checkpoint stays until this one is whole and on the disk."""
     tidy(folder)
     name = f"step-{steps:012d}"
-    partial = folder / files.partial_name(name)
+    partial = folder / f".{name}.partial"
     partial.mkdir()
     try:
         yield partial
-        for path in (*partial.iterdir(), partial):
-            files.sync(path)
+        for path in partial.iterdir():
+            sync_file(path)
+        sync_folder(partial)
         partial.rename(folder / name)
-        files.sync(folder)
+        sync_folder(folder)
     finally:
         tidy(folder)

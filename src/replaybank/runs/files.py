@@ -1,42 +1,14 @@
-"""Files that a kill or a power cut cannot leave half written, and locks that a kill cannot leave held."""
+"""A run's versioned JSON records, and the lock that keeps other processes out of its folder."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from replaybank._files import replacing
+
 LOCK = ".lock"
-
-
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
-    if path.is_dir() and os.name == "nt":
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def partial_name(name: str) -> str:
-    return f".{name}.partial"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a path to write to, which then takes the place of `path` in one step."""
-    partial = path.with_name(partial_name(path.name))
-    try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:

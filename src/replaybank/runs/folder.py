@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from replaybank._files import leftovers
 from replaybank.runs import checkpoint_sets, files
 from replaybank.runs.settings import Settings
 
@@ -14,7 +15,6 @@ VERSION = 1
 RECORD, RESULT = "run.json", "result.json"
 _PACKAGES = ("replaybank", "stable-baselines3", "torch", "gymnasium", "ale-py")
 # All that a run leaves if it is killed before its record is written.
-_LEFTOVERS = {files.LOCK, files.partial_name(RECORD)}
 _REQUIRED = {
     "env_id",
     "algo",
@@ -74,7 +74,8 @@ class RunFolder:
                 f"{self.path} already holds a run. Go on with it by --resume, or choose another --out."
             )
         if self.path.exists() and (
-            not self.path.is_dir() or any(path.name not in _LEFTOVERS for path in self.path.iterdir())
+            not self.path.is_dir()
+            or set(self.path.iterdir()) - {self.path / files.LOCK, *leftovers(self.path)}
         ):
             raise FileExistsError(f"{self.path} exists and is not an empty folder. Choose another --out.")
 

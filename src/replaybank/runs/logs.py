@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import KVWriter, Logger, TensorBoardOutputFormat, filter_excluded_keys
 
-from replaybank.runs import files
+from replaybank._files import replacing
 from replaybank.runs.folder import RunFolder
 
 STEP = "time/total_timesteps"
@@ -33,7 +33,7 @@ class ProgressFile(KVWriter):
         self._rewrite(rows)
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        with files.replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        with replacing(self._path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self._columns, lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)

@@ -9,6 +9,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
+from replaybank._files import leftovers, replacing
 from replaybank.collection import MAX_GAME_STEPS
 from replaybank.envs.games import is_atari
 from replaybank.evaluation import eval_model
@@ -56,7 +57,7 @@ class Run:
                     callbacks.insert(0, ExactSteps())
                 learn = learn or self.model.learn
                 learn(total - done, callbacks, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
-        with files.replacing(self.folder.model) as partial, partial.open("wb") as file:
+        with replacing(self.folder.model) as partial, partial.open("wb") as file:
             self.model.save(file)
 
     def evaluate(self) -> list[float]:
@@ -80,6 +81,8 @@ class Run:
 
 def _open(stack: ExitStack, settings: Settings, folder: RunFolder, model: BaseAlgorithm) -> Run:
     assert settings.checkpoint_every
+    for path in leftovers(folder.path):
+        path.unlink()
     checkpoints = stack.enter_context(ResumeCallback(folder.checkpoints, settings.checkpoint_every))
     model.set_logger(stack.enter_context(closing(open_logger(folder, checkpoints.restore(model)))))
     return Run(settings, folder, model, checkpoints)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from replaybank._files import replacing
 from replaybank._saved import State, expect
 
 _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
@@ -33,21 +33,13 @@ def write(path: str | os.PathLike[str], state: State) -> None:
         arrays[name] = np.asarray(array, order="C")
         return {_ARRAY: name}
 
-    manifest, path = json.dumps(state, default=set_aside), Path(path).resolve()
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    manifest = json.dumps(state, default=set_aside)
+    Path(path).resolve().parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors would leave the file private, whatever the umask
-        save_file(arrays, partial, {_MANIFEST: manifest, _CHECKSUM: _checksum(manifest, arrays)})
-        partial.chmod(mode)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as partial:
+            save_file(arrays, partial, {_MANIFEST: manifest, _CHECKSUM: _checksum(manifest, arrays)})
     except SafetensorError as error:
         raise OSError(f"Could not write {path}, and left it as it was: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str]) -> Any:

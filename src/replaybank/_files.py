@@ -1,0 +1,69 @@
+"""Writing files so that a kill, a power cut or a full disk cannot leave one half written."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# How file systems say that they lack an operation. Any other error, such as EIO, means that data may be lost.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+# Windows cannot open a folder, and some network file systems refuse to sync one in these ways too.
+_REFUSED_FOR_FOLDERS = _UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR, errno.EROFS}
+
+
+def _sync(path: str | os.PathLike[str], flags: int, ignored: set[int]) -> None:
+    try:
+        descriptor = os.open(path, flags)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in ignored:
+            raise
+
+
+def sync_file(path: str | os.PathLike[str]) -> None:
+    """Wait until a file's contents are on the disk, if its file system can do that."""
+    _sync(path, os.O_RDWR, _UNSUPPORTED)
+
+
+def sync_folder(path: str | os.PathLike[str]) -> None:
+    """Wait until a folder's list of names is on the disk, if its file system can do that."""
+    _sync(path, os.O_RDONLY, _REFUSED_FOR_FOLDERS)
+
+
+def leftovers(folder: Path) -> list[Path]:
+    """The temporary files of `replacing` in a folder. With no writer at work, a kill has left them there."""
+    return list(folder.glob("." + "[0-9a-f]" * 16 + ".partial"))
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty temporary file beside `path`, which replaces `path` in one step when the block ends.
+
+    If the block raises, the temporary file is removed and `path` is left as it was. A symbolic link is
+    followed. The folder must exist. When several processes write one path, the last to finish wins.
+    """
+    target = Path(path).resolve()
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if target.exists() and not target.is_file():
+        raise OSError(f"{path} is a device or a pipe. Give the name of a regular file.")
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        mode = partial.stat().st_mode  # Some writers, such as safetensors, make the file private.
+        yield partial
+        sync_file(partial)
+        with suppress(OSError):  # FAT and many network mounts have no permissions.
+            partial.chmod(mode)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(target.parent)

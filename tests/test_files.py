@@ -1,0 +1,87 @@
+"""The atomic file writer, on file systems that refuse some of what it asks."""
+
+import errno
+import os
+import stat
+
+import numpy as np
+import pytest
+
+from replaybank._files import leftovers, replacing
+from replaybank.storage import snapshot
+
+
+def refuse(monkeypatch, name, code, when=lambda *args: True):
+    real = getattr(os, name)
+
+    def refusing(*args, **kwargs):
+        if when(*args):
+            raise OSError(code, os.strerror(code))
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(os, name, refusing)
+
+
+def is_folder(descriptor):
+    return stat.S_ISDIR(os.fstat(descriptor).st_mode)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "file").write_text("old")
+    return tmp_path / "file"
+
+
+def test_the_file_changes_only_when_the_block_ends(path):
+    with replacing(path) as partial:
+        partial.write_text("new")
+        assert path.read_text() == "old" and leftovers(path.parent) == [partial]
+    assert path.read_text() == "new" and os.listdir(path.parent) == ["file"]
+
+
+def test_an_interrupted_write_leaves_the_old_file(path):
+    with pytest.raises(KeyboardInterrupt), replacing(path) as partial:
+        partial.write_text("new")
+        raise KeyboardInterrupt
+    assert path.read_text() == "old" and os.listdir(path.parent) == ["file"]
+
+
+def test_a_disk_error_leaves_the_old_file(path, monkeypatch):
+    refuse(monkeypatch, "fsync", errno.EIO)
+    with pytest.raises(OSError, match="Input/output"), replacing(path) as partial:
+        partial.write_text("new")
+    assert path.read_text() == "old" and os.listdir(path.parent) == ["file"]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        ("fsync", errno.EINVAL, is_folder),
+        ("fsync", errno.EACCES, is_folder),
+        ("fsync", errno.ENOTSUP),
+        ("chmod", errno.EPERM),
+    ],
+)
+def test_a_snapshot_is_saved_where_fsync_or_chmod_is_refused(path, monkeypatch, refusal):
+    refuse(monkeypatch, *refusal)
+    snapshot.write(path, {"data": np.arange(3)})
+    assert snapshot.read(path)["data"].tolist() == [0, 1, 2] and os.listdir(path.parent) == ["file"]
+
+
+def test_a_link_is_followed_and_permissions_are_ordinary(path):
+    ordinary = path.stat().st_mode
+    (link := path.with_name("link")).symlink_to(path)
+    with replacing(link) as partial:
+        partial.write_text("new")
+        partial.chmod(0o600)
+    assert link.is_symlink() and path.read_text() == "new" and path.stat().st_mode == ordinary
+
+
+@pytest.mark.parametrize("name", ["folder", "pipe", "missing/file"])
+def test_a_path_that_cannot_be_a_file_is_named_in_the_error(tmp_path, name):
+    (tmp_path / "folder").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError) as raised, replacing(tmp_path / name):
+        pass
+    assert str(tmp_path / name) in str(raised.value)
+    assert sorted(os.listdir(tmp_path)) == ["folder", "pipe"]
