@@ -16,6 +16,7 @@ from replaybank import _arguments
 from replaybank._arguments import fraction, whole_number
 from replaybank.buffers import checks, compat, tensors
 from replaybank.buffers.accounting import Accounted
+from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.placement import Placed, leaves_observations
 from replaybank.buffers.replay_state import COLUMNS, ReplayState
@@ -89,6 +90,7 @@ class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
         self.alpha, self.beta = fraction("alpha", alpha), fraction("beta", beta)
         self._initial_beta = self.beta
         self._refuse_conflicts(observation_space)
+        warn_if_algorithm_differs(self.n_steps, self.gamma)
 
         self._stored = Observations(
             observation_space, rows, n_envs, 2, self.compression_method, self.optimize_memory_usage

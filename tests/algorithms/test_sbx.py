@@ -1,0 +1,47 @@
+"""SBX (SB3 in JAX) on our buffers. Its own buffers are the oracle."""
+
+import warnings
+
+import jax
+import numpy as np
+import pytest
+import sbx
+
+import replaybank
+from tests.scripted import Counter, Picture, vector
+
+OURS = {"replay_buffer_class": replaybank.CompressedReplayBuffer}
+
+
+def dqn(**options):
+    env = vector(*(Picture(7, name, shape=(36, 36, 1)) for name in range(2)))
+    small = {"buffer_size": 40, "learning_starts": 16, "batch_size": 4, "target_update_interval": 8}
+    return sbx.DQN("CnnPolicy", env, seed=0, gamma=0.9, policy_kwargs={"net_arch": [8]}, **small | options)
+
+
+def leaves(model):
+    states = [
+        value for owner in (model, model.policy) for name, value in vars(owner).items() if "_state" in name
+    ]
+    return [np.array(leaf) for leaf in jax.tree.leaves(states)]
+
+
+def same(first, second):
+    return len(first) == len(second) > 0 and all(map(np.array_equal, first, second))
+
+
+def test_n_step_training_ends_with_the_weights_of_sbxs_own_buffer():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*custom replay buffer")
+        ours = dqn(**OURS, replay_buffer_kwargs={"n_steps": 3, "gamma": 0.9})
+    before = leaves(ours)
+    trained = leaves(ours.learn(64))
+    assert same(trained, leaves(dqn(n_steps=3).learn(64))) and not same(trained, before)
+
+
+@pytest.mark.parametrize(
+    "options", [{"n_steps": 3}, {"replay_buffer_kwargs": {"n_steps": 3}}], ids=["n_steps", "gamma"]
+)
+def test_an_argument_that_does_not_reach_the_buffer_draws_a_warning(options):
+    with pytest.warns(UserWarning, match='Pass replay_buffer_kwargs={"n_steps": 3, "gamma": 0.9}'):
+        sbx.DQN("MlpPolicy", vector(Counter()), gamma=0.9, **OURS, **options)
