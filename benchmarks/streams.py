@@ -1,6 +1,7 @@
 """Real play for the benchmarks: recorded once with a random policy, cached, and replayed as transitions."""
 
 import io
+import os
 from collections.abc import Iterator
 from contextlib import chdir
 from dataclasses import dataclass, fields, replace
@@ -33,8 +34,19 @@ DOOM = tuple(
     for task in ("Basic", "DefendCenter", "HealthGathering", "MyWayHome")
     for kind in ("grey", "colour", "native")
 )
+# Colour frames of 64×64, but for CarRacing's 96×96.
+SCENES = (
+    "walker-walk",
+    "cartpole-swingup",
+    "Crafter",
+    "CarRacing",
+    "Coinrun",
+    "Starpilot",
+    "MsPacman-colour",
+)
+SCENE_STEPS = 3000
 STACK = 4
-CACHE = Path(__file__).parent / ".streams"
+CACHE = (Path(__file__).parent / ".streams").resolve()
 
 
 @dataclass(frozen=True)
@@ -46,26 +58,33 @@ class Stream:
     actions: np.ndarray
     rewards: np.ndarray
     dones: np.ndarray
-    n_actions: int
+    n_actions: int  # 0 for continuous actions
 
     @property
-    def spaces(self) -> tuple[spaces.Box, spaces.Discrete]:
+    def spaces(self) -> tuple[spaces.Box, spaces.Space]:
+        return self.stacked_spaces(STACK)
+
+    def stacked_spaces(self, stack: int, channels_last: bool = False) -> tuple[Any, Any]:
         channels, height, width = self.frames.shape[1:]
-        high = 255 if self.frames.dtype == np.uint8 else 1
-        box = spaces.Box(0, high, (STACK * channels, height, width), self.frames.dtype.type)
-        return box, spaces.Discrete(int(self.n_actions))
+        shape = (height, width, stack * channels) if channels_last else (stack * channels, height, width)
+        box = spaces.Box(0, 255 if self.frames.dtype == np.uint8 else 1, shape, self.frames.dtype.type)
+        if self.n_actions:
+            return box, spaces.Discrete(int(self.n_actions))
+        return box, spaces.Box(-1, 1, self.actions.shape[1:], np.float32)
 
     def scaled(self) -> "Stream":
         """The same play as float32 from 0 to 1."""
         scale = np.float32(255)
         return replace(self, frames=self.frames / scale, last_frames=self.last_frames / scale)
 
-    def transitions(self, n_envs: int = 1) -> Iterator[tuple[Any, ...]]:
+    def transitions(
+        self, n_envs: int = 1, stack: int = STACK, channels_last: bool = False
+    ) -> Iterator[tuple[Any, ...]]:
         """Arguments for `add`, stacked as `VecFrameStack` does. Each environment plays its own part."""
         steps, channels = len(self.dones) // n_envs, self.frames.shape[1]
         episode = np.cumsum(self.dones) - 1
         at = np.arange(n_envs) * steps
-        obs = np.zeros((n_envs, *self.spaces[0].shape), self.frames.dtype)
+        obs = np.zeros((n_envs, *self.stacked_spaces(stack)[0].shape), self.frames.dtype)
         obs[:, -channels:] = self.frames[at]
         for _ in range(steps):
             following = np.concatenate([obs[:, channels:], self.frames[at + 1]], axis=1)
@@ -74,7 +93,8 @@ class Stream:
                 next_obs[env, -channels:] = self.last_frames[episode[at[env]]]
                 following[env, :-channels] = 0
             infos = [{"TimeLimit.truncated": False} for _ in range(n_envs)]
-            yield obs, next_obs, self.actions[at], self.rewards[at], dones, infos
+            sides = [side.transpose(0, 2, 3, 1).copy() if channels_last else side for side in (obs, next_obs)]
+            yield *sides, self.actions[at], self.rewards[at], dones, infos
             obs, at = following, at + 1
 
 
@@ -95,8 +115,68 @@ def _doom(name: str) -> Any:
     return gym.wrappers.TransformObservation(env, shrink, space)
 
 
+def _scene(name: str, seed: int) -> Any:
+    """A Gymnasium environment that gives one channel-last colour frame."""
+    import gymnasium as gym
+
+    if name == "CarRacing":
+        return gym.make("CarRacing-v3")
+    if name == "MsPacman-colour":
+        import ale_py
+
+        gym.register_envs(ale_py)
+        return gym.wrappers.ResizeObservation(gym.make("ALE/MsPacman-v5"), (64, 64))
+
+    class Scene(gym.Env):
+        observation_space = spaces.Box(0, 255, (64, 64, 3), np.uint8)
+
+        def __init__(self, action_space: spaces.Space, reset: Any, step: Any) -> None:
+            self.action_space, self._reset, self._step = action_space, reset, step
+
+        def reset(self, **_: Any) -> Any:
+            return self._reset(), {}
+
+        def step(self, action: Any) -> Any:
+            frame, reward, done = self._step(action)
+            return frame, reward, done, False, {}
+
+    if name == "Crafter":
+        import crafter
+
+        game = crafter.Env(seed=seed)
+        return Scene(spaces.Discrete(game.action_space.n), game.reset, lambda action: game.step(action)[:3])
+    if name in ("Coinrun", "Starpilot"):
+        import envpool
+
+        pool = envpool.make_gymnasium(f"{name}Hard-v0", num_envs=1, seed=seed, channel_first=False)
+
+        def play(action: Any) -> Any:
+            frames, rewards, terminated, truncated, _ = pool.step(np.array([action]))
+            return frames[0], rewards[0], terminated[0] or truncated[0]
+
+        return Scene(spaces.Discrete(pool.action_space.n), lambda: pool.reset()[0][0], play)
+
+    os.environ.setdefault("MUJOCO_GL", "osmesa")
+    from dm_control import suite
+
+    task = suite.load(*name.split("-"), task_kwargs={"random": seed})
+
+    def picture(_: Any = None) -> np.ndarray:
+        return task.physics.render(64, 64, camera_id=0).copy()
+
+    def twice(action: np.ndarray) -> Any:
+        steps = [task.step(action) for _ in range(2)]
+        return picture(), sum(step.reward for step in steps), steps[-1].last()
+
+    return Scene(
+        spaces.Box(-1, 1, task.action_spec().shape, np.float32), lambda: picture(task.reset()), twice
+    )
+
+
 def _source(name: str, seed: int, backend: str) -> VecEnv:
     """One unstacked, channel-first environment."""
+    if name in SCENES:
+        return VecTransposeImage(make_vec_env(lambda: _scene(name, seed), seed=seed))
     if name not in DOOM:
         return make_env(f"{name}NoFrameskip-v4", 1, framestack=1, seed=seed, backend=backend)
     return VecTransposeImage(make_vec_env(lambda: _doom(name), seed=seed))
@@ -104,7 +184,11 @@ def _source(name: str, seed: int, backend: str) -> VecEnv:
 
 def _record(name: str, steps: int, seed: int, backend: str) -> Stream:
     env = _source(name, seed, backend)
-    actions = np.random.default_rng(seed).integers(env.action_space.n, size=steps)
+    rng, space, n_actions = np.random.default_rng(seed), env.action_space, getattr(env.action_space, "n", 0)
+    if n_actions:
+        actions = rng.integers(n_actions, size=steps)
+    else:
+        actions = rng.uniform(space.low, space.high, (steps, *space.shape)).astype(np.float32)
     first = env.reset()[0]
     frames = np.empty((steps + 1, *first.shape), first.dtype)
     frames[0] = first
@@ -116,11 +200,11 @@ def _record(name: str, steps: int, seed: int, backend: str) -> Stream:
             last_frames.append(info["terminal_observation"])
     env.close()
     ends = np.array(last_frames, first.dtype).reshape(-1, *first.shape)
-    return Stream(frames, ends, actions, rewards, dones, env.action_space.n)
+    return Stream(frames, ends, actions, rewards, dones, n_actions)
 
 
 def load(name: str, steps: int, seed: int = 0, backend: str = "sb3") -> Stream:
-    """`steps` steps of a game, recorded now unless the cache has them."""
+    """`steps` steps of a game or a scene, recorded now unless the cache has them."""
     path = CACHE / f"{name}-{steps}-{seed}-{backend}.npz.zst"
     if path.exists():
         return Stream(**np.load(io.BytesIO(zstandard.decompress(path.read_bytes()))))

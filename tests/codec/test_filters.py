@@ -56,6 +56,6 @@ def test_a_palette_holds_256_colours_and_gives_way_at_257(planar):
     log = PackedLog(1, 180, 60) if planar else PackedLog(1, 60, 180)
     log.append(frames, np.zeros(4, np.int64), 4)
     palette = filters.PLANE_PALETTE if planar else filters.PIXEL_PALETTE
-    assert log.data[log.index[0, :2]].tolist() == [palette, palette]
+    assert log.closed()[0].data[log.index[0, :2]].tolist() == [palette, palette]
     assert filters.apply(palette, frames[2], log.width) is None
     np.testing.assert_array_equal(read_lane(log, 0, 4), frames)

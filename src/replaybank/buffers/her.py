@@ -11,11 +11,11 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
+from replaybank import _saved
 from replaybank._arguments import whole_number
 from replaybank.buffers import compat, infos_state
 from replaybank.buffers.replay import CompressedDictReplayBuffer
 from replaybank.buffers.saving import Saveable
-from replaybank import _saved
 from replaybank.storage.plain import restore_rows
 
 _EPISODE_COLUMNS = ("ep_start", "ep_length")

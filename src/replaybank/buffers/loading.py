@@ -6,12 +6,12 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.utils import get_device
 
+from replaybank import _saved
 from replaybank.buffers.her import CompressedHerReplayBuffer
 from replaybank.buffers.placement import Placed
 from replaybank.buffers.record import DummyRecordBuffer, FramelessRecordBuffer, RecordBuffer
 from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from replaybank.buffers.saving import Saveable, check_version
-from replaybank import _saved
 from replaybank.storage import snapshot
 from replaybank.storage.device.transfer import find_device
 

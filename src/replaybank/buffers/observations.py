@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from replaybank import _saved
 from replaybank.buffers import checks
 from replaybank.buffers.spaces import MAX_ELEMENTS
-from replaybank import _saved
 from replaybank.storage.base import Ring, Store
 from replaybank.storage.factory import make_store
 

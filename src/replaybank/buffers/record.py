@@ -8,14 +8,13 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 
-from replaybank import _arguments
+from replaybank import _arguments, _saved
 from replaybank._arguments import whole_number
 from replaybank.buffers import checks
 from replaybank.buffers.accounting import Accounted
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.saving import Saveable
 from replaybank.buffers.spaces import MAX_ELEMENTS
-from replaybank import _saved
 from replaybank.storage.plain import restore_rows
 from replaybank.storage.view import ObservationView
 

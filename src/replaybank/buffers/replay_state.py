@@ -5,12 +5,12 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 
+from replaybank import _saved
 from replaybank._arguments import fraction
 from replaybank.buffers import checks
 from replaybank.buffers.observations import Observations
 from replaybank.buffers.saving import Saveable
 from replaybank.buffers.spaces import space_from_state, space_state
-from replaybank import _saved
 from replaybank.sampling.priorities import Priorities
 from replaybank.storage.plain import restore_rows
 

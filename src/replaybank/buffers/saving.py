@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch as th
 from stable_baselines3.common.utils import get_device
 
-from replaybank.buffers.placement import Placed
 from replaybank import _saved
+from replaybank.buffers.placement import Placed
 from replaybank.storage import snapshot
 
 VERSION = 2

@@ -1,19 +1,15 @@
-"""What the codecs share: an append-only log of frames, in lanes."""
+"""The interface of a codec: an append-only log of frames, in lanes."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from replaybank import _saved
+from replaybank.codec.machine import address_of, array_at, copy, kernel
+from replaybank.codec.table import Request, View
 
-# A log describes itself to the decoding kernels in one row of int64, so that one call can read from many
-# logs. These are its columns: addresses of arrays, each followed by the array's length, and the geometry.
-(CODEC, HEIGHT, WIDTH, STARTS, LANES, INDEX, INDEX_WIDTH, DATA, DATA_SIZE) = range(9)
-(TILES, TILE_COUNT, BLOCKS, BLOCK_COUNT, BASE, ORIGINS, PLACES) = range(9, 16)
-(KEYS, KEYS_SIZE, KEY_ENDS, KEY_ENDS_SIZE, COLUMNS) = range(16, 21)
-TILED, PACKED, RICE = range(3)
+Log = TypeVar("Log", bound="FrameLog")
 
 
 def roomy(needed: int) -> int:
@@ -29,55 +25,89 @@ def resized(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
     return result
 
 
-class FrameLog(ABC):
-    """Frames of one size. Each lane is a sequence of its own, whose records lie side by side in `data`.
+@kernel
+def gather(target: np.ndarray, offsets: np.ndarray, addresses: np.ndarray, sizes: np.ndarray) -> None:
+    """Copy pieces of memory to the given offsets of `target`."""
+    for piece in range(len(sizes)):
+        copy(target, offsets[piece], array_at(addresses[piece], sizes[piece], np.uint8), 0, sizes[piece])
 
-    Frame `f` of a lane is the record from `offset(index[lane, f])` to `offset(index[lane, f + 1])`, counted
-    from `starts[lane]`. The log owns its arrays. Whoever keeps the addresses in `description` must keep the
-    log, and must look again after an `append`: when an array has moved, `description` is a new object.
+
+class FrameLog(ABC):
+    """Frames of one size. Each lane is a sequence of its own, and each frame has a record of bytes.
+
+    In a closed log, frame `f` of a lane is the part of `data` from `offset(index[lane, f])` to
+    `offset(index[lane, f + 1])`, counted from `starts[lane]`. Its arrays are never written, and may be mapped
+    from a file.
+
+    An open log never changes a byte that an earlier frame needs: it writes past them, or puts a larger array
+    in place with `_move`. So a `view` can be read while another thread appends, and an `append` that is
+    interrupted leaves the earlier frames readable and the log fit to be closed.
     """
 
     NAME: ClassVar[str]
     OFFSET_MASK: ClassVar[int] = 0xFFFFFFFF  # the bits of an index entry that hold the offset
+    PADDING: ClassVar[int] = 1  # bytes after the last record, which a wide load may touch
+    SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
 
     def __init__(self, lanes: int, height: int, width: int) -> None:
         self.height, self.width = height, width
         self.counts = np.zeros(lanes, np.int64)
         self.starts = np.zeros(lanes + 1, np.int64)
         self.index = np.zeros((lanes, 1), np.uint32)
-        self.data = np.zeros(1, np.uint8)  # one byte past the end, for four-byte loads of three-byte records
+        self.data = np.zeros(self.PADDING, np.uint8)
+        self._view: View | None = None
 
     @staticmethod
     def suits(height: int, width: int) -> bool:
         """Whether the codec can hold frames of this size."""
         return True
 
+    @staticmethod
+    @abstractmethod
+    def cost(bytes_per_frame: float, frame_size: int) -> float:
+        """A frame's bytes plus a charge for the time that decoding takes, to compare codecs by."""
+
     @abstractmethod
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         """Add the first `count` frames, each to its lane. False means that the log is full: close it."""
+
+    @staticmethod
+    @abstractmethod
+    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
+        """Write the frames asked for, on any thread. `frame_sizes` bounds those of the table's logs."""
 
     @abstractmethod
     def _check(self) -> None:
         """Refuse saved records that a kernel could not safely read."""
 
-    @cached_property
-    def description(self) -> np.ndarray:
-        return self._describe()
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        """The codec's own arrays that `decode` reads. See `table.own_columns`."""
+        return ()
 
-    def _describe(self) -> np.ndarray:
-        row = np.zeros(COLUMNS, np.int64)
-        row[[CODEC, HEIGHT, WIDTH]] = PACKED, self.height, self.width
-        row[[STARTS, LANES]] = self.starts.ctypes.data, len(self.counts)
-        row[[INDEX, INDEX_WIDTH]] = self.index.ctypes.data, self.index.shape[1]
-        row[[DATA, DATA_SIZE]] = self.data.ctypes.data, len(self.data)
-        return row
+    def _describe(self) -> View:
+        row = [0, self.height, self.width, len(self.counts), address_of(self.starts), address_of(self.index)]
+        row += [self.index.shape[1], address_of(self.data), len(self.data), 0]
+        for array in (own := self._arrays()):
+            row += [address_of(array), array.size]
+        return View(np.array(row, np.int64), (self.starts, self.index, self.data, own))
+
+    @property
+    def view(self) -> View:
+        """The log as the kernels see it. It is a new object whenever an array has moved."""
+        if self._view is None:
+            self._view = self._describe()
+        return self._view
+
+    def _move(self, **attributes: object) -> None:
+        """Replace arrays, in one step that no interrupt can split."""
+        self.__dict__.update(attributes, _view=None)
+
+    def __getstate__(self) -> None:
+        raise TypeError("A frame log holds addresses, so it cannot be copied or pickled. Use its state().")
 
     def memory(self) -> dict[str, int]:
         """The bytes held, by part, spare room included."""
-        return {
-            "frames": self.data.nbytes,
-            "index": self.counts.nbytes + self.starts.nbytes + self.index.nbytes,
-        }
+        return {"frames": self.size, "index": self.counts.nbytes + self.starts.nbytes + self.index.nbytes}
 
     @property
     def size(self) -> int:
@@ -93,52 +123,31 @@ class FrameLog(ABC):
         """Where the given frame of each lane begins."""
         return (self.index[np.arange(len(frames)), frames] & self.OFFSET_MASK).astype(np.int64)
 
-    def _reserve(self, frames: int, room: int) -> None:
-        """Make room for so many more frames, and so many more bytes, in every lane."""
-        if (needed := int(self.counts.max()) + frames + 1) > self.index.shape[1]:
-            self.index = resized(self.index, roomy(needed) + 16, axis=1)
-        used = self.offsets(self.counts)
-        if (used + room > np.diff(self.starts)).any():
-            self.starts, self.data = self._laid_out(np.zeros_like(used), used, used + used // 16 + 2 * room)
-        self.__dict__.pop("description", None)
-
-    def _write(self, lane: int, record: np.ndarray) -> None:
-        """Add a frame whose index entry is no more than its offset."""
-        number = int(self.counts[lane])
-        begin = int(self.index[lane, number])
-        end = begin + len(record)
-        if number + 1 >= self.index.shape[1] or self.starts[lane] + end > self.starts[lane + 1]:
-            self._reserve(1, len(record))
-        self.data[self.starts[lane] + begin : self.starts[lane] + end] = record
-        self.index[lane, number + 1] = end
-        self.counts[lane] = number + 1
-
-    def _laid_out(
-        self, begin: np.ndarray, end: np.ndarray, sizes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.concatenate([[0], np.cumsum(sizes)])
-        data = np.zeros(starts[-1] + 1, np.uint8)
-        for to, at, size in zip(starts.tolist(), self.starts[:-1] + begin, end - begin, strict=False):
-            data[to : to + size] = self.data[at : at + size]
-        return starts, data
-
     def _entry_points(self, frames: np.ndarray) -> np.ndarray:
         """For a frame of each lane, the earliest frame that decoding it reads."""
         return frames
 
-    def closed(self, first: np.ndarray | None = None) -> tuple[Self, np.ndarray]:
+    def _pieces(self, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses and sizes of the records from frame `first` of each lane on, lane after lane."""
+        begin = self.offsets(first)
+        return address_of(self.data) + self.starts[:-1] + begin, self.offsets(self.counts) - begin
+
+    def closed(self: Log, first: np.ndarray | None = None) -> tuple[Log, np.ndarray]:
         """A read-only copy with no spare room, and without what only frames before `first` need.
 
         Also gives the number of frames that each lane lost, by which its frame numbers have gone down.
         """
         lost = np.zeros_like(self.counts) if first is None else self._entry_points(first)
-        begin, end = self.offsets(lost), self.offsets(self.counts)
         log = type(self)(len(self.counts), self.height, self.width)
         log.counts = self.counts - lost
-        log.starts, log.data = self._laid_out(begin, end, end - begin)
-        log.index = np.zeros((len(lost), log.counts.max() + 1), np.uint32)
-        for lane, (skip, count) in enumerate(zip(lost, log.counts, strict=True)):
-            log.index[lane, 1 : count + 1] = self.index[lane, skip + 1 : skip + count + 1] - begin[lane]
+        columns = np.minimum(lost[:, None] + np.arange(log.counts.max() + 1), self.counts[:, None])
+        log.index = np.take_along_axis(self.index, columns, 1) - self.offsets(lost).astype(np.uint32)[:, None]
+        log.index[:, 0] = 0
+        log.index[:, 1:] *= log._written()
+        log.starts = np.concatenate([[0], np.cumsum(log.offsets(log.counts))])
+        log.data, (addresses, sizes) = np.empty(log.starts[-1] + self.PADDING, np.uint8), self._pieces(lost)
+        log.data[log.starts[-1] :] = 0
+        gather(log.data, np.cumsum(sizes) - sizes, addresses, sizes)
         return log, lost
 
     def state(self) -> _saved.State:
@@ -148,14 +157,16 @@ class FrameLog(ABC):
     def restore(self, state: _saved.State) -> None:
         """Turn this empty log into the closed one that was saved."""
         lanes = len(self.counts)
-        self.counts = _saved.array(state, "counts", np.int64, lanes)
+        self.counts = _saved.array(state, "counts", np.int64, lanes).copy()
         self.index = _saved.array(state, "index", np.uint32, lanes, None)
         self.data = _saved.array(state, "data", np.uint8, None)
         fits = (self.counts > 0).all() and self.counts.max() + 1 == self.index.shape[1]
         _saved.expect(fits and not self.index[:, 0].any(), "a frame index does not match its frame counts")
         _saved.expect((self._sizes() >= 0).all(), "frame offsets run backwards")
-        self.starts = np.concatenate([[0], np.cumsum(self.offsets(self.counts))])
-        _saved.expect(self.starts[-1] + 1 == len(self.data), "frame offsets do not match the frame data")
+        self._move(starts=np.concatenate([[0], np.cumsum(self.offsets(self.counts))]))
+        _saved.expect(
+            self.starts[-1] + self.PADDING == len(self.data), "frame offsets do not match the frame data"
+        )
         self._check()
 
     def _written(self) -> np.ndarray:

@@ -1,35 +1,48 @@
 """The kernel decorator, and the few machine operations that Numba does not offer.
 
 Every operation takes a C-contiguous array and a byte offset into it, and checks its bounds when
-NUMBA_BOUNDSCHECK=1, as Numba's own indexing does. Numba's cache does not notice edits to this file: after
-one, delete the package's `__pycache__` folders.
+NUMBA_BOUNDSCHECK=1, as Numba's own indexing does.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, config, types
 
+from replaybank.codec.cache import KernelCache
+
 BYTE, WORD = ir.IntType(8), ir.IntType(64)
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 _CHECKED = bool(config.BOUNDSCHECK)  # type: ignore[attr-defined]
+# Kernels allocate nothing, which lets us switch reference counting off.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compile on first use. Kernels allocate nothing, which lets us switch reference counting off."""
-    options |= {"nogil": True, "error_model": "numpy", "_nrt": False}
-    try:
-        return numba.njit(function, cache=not _CHECKED, **options)  # the cache cannot tell the two apart
-    except RuntimeError:  # neither the install nor the home folder is writable, so there is no cache
-        return numba.njit(function, **options)
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile on first use, and cache the result. A kernel runs without the GIL."""
+    compiled: Any = numba.njit(function, **_OPTIONS)
+    with suppress(RuntimeError, OSError):  # no folder is writable, or the source is not in a file
+        compiled._cache = KernelCache(function)
+    return compiled
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a kernel."""
-    return kernel(function, forceinline=True)
+    """A part of a kernel. Called from Python, it runs as plain Python."""
+    return extending.register_jitable(forceinline=True, **_OPTIONS)(function)
+
+
+def macro(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A few lines that are pasted into a kernel. Unlike `inline`, it may return an array from `array_at`."""
+    return numba.njit(function, inline="always", **_OPTIONS)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
 
 
 def byte_pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, size: Any) -> Any:

@@ -3,16 +3,17 @@
 A record as long as a frame is the frame itself. A shorter one is a filter's code, then one zstd frame.
 """
 
+import ctypes
 import threading
-from collections.abc import Sequence
 
 import numpy as np
 import zstandard
 
 from replaybank import _saved
-from replaybank.codec import filters, log, records
-from replaybank.codec.log import FrameLog
-from replaybank.codec.machine import array_at, copy, kernel
+from replaybank.codec import filters, records
+from replaybank.codec.machine import copy, kernel
+from replaybank.codec.records import RecordLog
+from replaybank.codec.table import CODEC, HEIGHT, WIDTH, Request
 
 DEFAULT_LEVEL = 3
 _COPY = -1
@@ -53,12 +54,21 @@ def _best_filter(frame: np.ndarray, width: int) -> int:
     return min(costs, key=costs.__getitem__)
 
 
-class PackedLog(FrameLog):
+class PackedLog(RecordLog):
     NAME = "zstd"
+    SHARES = False
 
     def __init__(self, lanes: int, height: int, width: int, level: int = DEFAULT_LEVEL) -> None:
         super().__init__(lanes, height, width)
         self._level, self._filter, self._until_refilter = level, filters.NONE, 0
+
+    @staticmethod
+    def cost(bytes_per_frame: float, frame_size: int) -> float:
+        return min(bytes_per_frame + unpacking_charge(frame_size), frame_size)
+
+    @staticmethod
+    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
+        _decode(request, frame_sizes[0])
 
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         for frame, lane in zip(frames[:count], lanes[:count].tolist(), strict=True):
@@ -90,53 +100,53 @@ class PackedLog(FrameLog):
 
 @kernel
 def _copy_raw(
-    table: np.ndarray, runs: np.ndarray, out: np.ndarray, size: int, stride: int, left: np.ndarray
+    table: np.ndarray,
+    codec: int,
+    runs: np.ndarray,
+    order: np.ndarray,
+    out: np.ndarray,
+    size: int,
+    stride: int,
+    left: np.ndarray,
 ) -> int:
-    """Copy the raw frames, and list what is left to do as (log or _COPY, source, length, target)."""
-    count = 0
-    for item in range(runs.shape[0]):
+    """Copy the raw frames, and list what is left to do as (width or _COPY, source, length, target, size)."""
+    count, before = 0, -1
+    for item in order:
         for side in range(runs.shape[1]):
             number, lane, end = runs[item, side, 0], runs[item, side, 1], runs[item, side, 2]
-            if number < 0 or table[number, log.CODEC] != log.PACKED:
+            if number < 0 or table[number, CODEC] != codec:
                 continue
             about = table[number]
-            frame_size = about[log.HEIGHT] * about[log.WIDTH]
+            frame_size = about[HEIGHT] * about[WIDTH]
             for frame in range(end - size // frame_size, end):
-                at, shared = records.targets(runs, item, side, frame, frame_size, size, stride)
-                begin, stop = records.span(about, lane, frame)
-                if stop - begin == frame_size:
-                    copy(
-                        out, at, array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8), begin, frame_size
-                    )
+                at, shared = records.targets(runs, item, side, before, frame, frame_size, size, stride)
+                record = records.record_of(about, lane, frame)
+                if len(record) == frame_size:
+                    copy(out, at, record, 0, frame_size)
                     continue
                 if shared != records.UNSHARED:
-                    left[count, 0], left[count, 1], left[count, 2] = _COPY, shared, frame_size
+                    left[count, 0], left[count, 1] = _COPY, shared
                 else:
-                    left[count, 0], left[count, 1], left[count, 2] = number, begin, stop - begin
-                left[count, 3] = at
+                    left[count, 0], left[count, 1] = about[WIDTH], record.ctypes.data
+                left[count, 2], left[count, 3], left[count, 4] = len(record), at, frame_size
                 count += 1
+        before = item
     return count
 
 
-def decode(
-    logs: Sequence[FrameLog], table: np.ndarray, runs: np.ndarray, out: np.ndarray, size: int, stride: int
-) -> None:
-    """Write those of `runs` that lie in packed logs. `reader.Reader.read` explains the arguments."""
-    depth = size // int((table[:, log.HEIGHT] * table[:, log.WIDTH]).min())
-    left = np.empty((runs.shape[0] * runs.shape[1] * depth, 4), np.int64)
-    target, decompress = out.data, _contexts.decompressor.decompress
+def _decode(request: Request, least_frame: int) -> None:
+    left = np.empty((len(request.order) * request.runs.shape[1] * (request.size // least_frame), 5), np.int64)
+    target, decompress = request.out.data, _contexts.decompressor.decompress
     try:
-        for number, begin, length, at in left[: _copy_raw(table, runs, out, size, stride, left)].tolist():
-            if number == _COPY:
-                target[at : at + length] = target[begin : begin + length]
+        for width, source, length, at, size in left[: _copy_raw(*request, left)].tolist():
+            if width == _COPY:
+                target[at : at + size] = target[source : source + size]
+                continue
+            record = ctypes.string_at(source, length)
+            frame = decompress(record[1:])
+            if record[0] == filters.NONE:
+                target[at : at + size] = frame
             else:
-                source = logs[number]
-                record = source.data.data[begin : begin + length]
-                frame = decompress(record[1:])
-                if record[0] == filters.NONE:
-                    target[at : at + len(frame)] = frame
-                else:
-                    place = out[at : at + source.height * source.width]
-                    filters.undo(record[0], np.frombuffer(frame, np.uint8), source.width, place)
+                filters.undo(record[0], np.frombuffer(frame, np.uint8), width, request.out[at : at + size])
     except zstandard.ZstdError as error:
         raise ValueError(f"A stored frame is damaged: {error}.") from error

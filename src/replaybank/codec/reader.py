@@ -1,50 +1,97 @@
-"""Reading a batch of frames from many logs at once."""
+"""Reading a batch of frames from many logs at once, on one thread or several."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from replaybank.codec import log, packed, rice_frames, tile_decode
 from replaybank.codec.log import FrameLog
-from replaybank.codec.tile_decode import ALIGNMENT, GRID_STEP
+from replaybank.codec.machine import address_of
+from replaybank.codec.table import ALIGNMENT, CODEC, HEIGHT, WIDTH, Request, View
+from replaybank.codec.threads import share
+
+BYTES_PER_THREAD = 2 << 20  # of output; for less, waking a thread costs about what it saves
+
+
+class _Table(NamedTuple):
+    rows: np.ndarray
+    codecs: tuple[type[FrameLog], ...]
+    newest: np.ndarray  # the row that the last log gave, which is a new object whenever its arrays move
+    frame_sizes: tuple[int, int]  # the least and the greatest
+
+
+def _with_row(rows: np.ndarray, number: int, row: np.ndarray) -> None:
+    rows[number, CODEC + 1 : len(row)] = row[CODEC + 1 :]
+
+
+def _tabulate(logs: Sequence[FrameLog]) -> _Table:
+    codecs, described = tuple(dict.fromkeys(map(type, logs))), [log.view.row for log in logs]
+    rows = np.zeros((len(logs), max(map(len, described))), np.int64)
+    rows[:, CODEC] = [codecs.index(type(log)) for log in logs]
+    for number, row in enumerate(described):
+        _with_row(rows, number, row)
+    sizes = rows[:, HEIGHT] * rows[:, WIDTH]
+    return _Table(rows, codecs, described[-1], (int(sizes.min()), int(sizes.max())))
 
 
 class Reader:
-    """Holds the logs, so that the addresses in its table stay valid. Only the last log may still grow."""
+    """Reads from a fixed list of logs, of which only the last may still grow.
+
+    Call `current` under the lock that guards `append`. The reader that it gives needs no lock.
+    """
+
+    __slots__ = ("_logs", "_pinned", "_table")
 
     def __init__(self, logs: Sequence[FrameLog]) -> None:
-        self._logs = logs
-        self._table = np.array([each.description for each in logs])
-        self._newest = logs[-1].description
-        self._grids = np.zeros((3, -(-self._table[:, log.PLACES].max() // GRID_STEP) * GRID_STEP), np.uint16)
-        codecs, sizes = self._table[:, log.CODEC], self._table[:, log.HEIGHT] * self._table[:, log.WIDTH]
-        self._canvas = np.empty(sizes[codecs == log.TILED].max(initial=0), np.uint8)
-        self._work = rice_frames.workspace(sizes[codecs == log.RICE].max()) if log.RICE in codecs else None
-        self._has_packed = log.PACKED in codecs
+        self._logs = tuple(logs)
+        self._table = _tabulate(self._logs)
+        self._pinned: View | None = None
+
+    def current(self) -> "Reader":
+        """A reader of the frames written so far. It keeps their memory alive through later appends."""
+        view, table = self._logs[-1].view, self._table
+        if view.row is not table.newest:
+            table = table._replace(rows=table.rows.copy(), newest=view.row)
+            _with_row(table.rows, -1, view.row)
+            if self._pinned is None:
+                self._table = table
+        reader = Reader.__new__(Reader)
+        reader._logs, reader._table, reader._pinned = self._logs, table, view
+        return reader
 
     def read(
-        self, runs: np.ndarray, size: int, order: np.ndarray | None = None
+        self, runs: np.ndarray, size: int, order: np.ndarray | None = None, threads: int = 1
     ) -> tuple[np.ndarray, int, int]:
         """Decode runs of consecutive frames, `size` bytes each, into new memory.
 
         `runs[item, side]` is (log, lane, the number of the frame after the run). An item has one side or two,
         in the same lane, and frames that they share are decoded once. Log -1 is skipped. Gives `out`, `begin`
         and `stride`: a run is at `out[begin + side * stride + item * size]`. The items are taken in `order`,
-        which is fastest when it brings together frames that look alike.
+        which is fastest when it brings together frames that look alike. A large batch is split over up to
+        `threads` threads.
         """
-        if self._newest is not self._logs[-1].description:
-            self._table[-1] = self._newest = self._logs[-1].description
+        if self._pinned is None:
+            return self.current().read(runs, size, order, threads)
         items, sides, _ = runs.shape
         # One allocation for both sides: malloc keeps a freed block of that size for the next batch, but
         # gives two of half the size back to the system, and then every page faults again.
         stride = -(-items * size // ALIGNMENT) * ALIGNMENT
         out = np.empty(sides * stride + ALIGNMENT, np.uint8)
+        begin = -address_of(out) % ALIGNMENT
         order = np.arange(items) if order is None else order
-        begin = tile_decode.decode(self._table, runs, order, out, size, stride, self._grids, self._canvas)
-        if self._work is not None:
-            rice_frames.decode(self._table, runs, out[begin:], size, stride, self._work)
-        if self._has_packed:
-            packed.decode(self._logs, self._table, runs, out[begin:], size, stride)
+
+        def decode(part: np.ndarray) -> None:
+            table = self._table  # through `self`, so that a thread keeps the arrays alive while it works
+            for number, codec in enumerate(table.codecs):
+                codec.decode(
+                    Request(table.rows, number, runs, part, out[begin:], size, stride), table.frame_sizes
+                )
+
+        parts = min(threads, items, sides * stride // BYTES_PER_THREAD)
+        if parts > 1:
+            share(decode, [order[items * n // parts : items * (n + 1) // parts] for n in range(parts)])
+        else:
+            decode(order)
         return out, begin, stride
 
 

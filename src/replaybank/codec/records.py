@@ -1,30 +1,99 @@
-"""Where a run's frames come from and go, in the logs whose frames are one record each.
+"""A base for codecs that read each record on its own, so that a lane's records need not lie together.
 
-`Reader.read` explains the arguments.
+While such a log is open, records go into chunks in the order of their arrival, and are not copied until it
+closes. So an `append` costs the same however large the log is, and however many lanes it has.
 """
 
 import numpy as np
 
-from replaybank.codec import log
-from replaybank.codec.machine import array_at, inline
+from replaybank.codec import table
+from replaybank.codec.log import FrameLog, resized, roomy
+from replaybank.codec.machine import address_of, array_at, inline, macro
+from replaybank.codec.table import View, lane_index, lane_start
 
 UNSHARED = -1
+_LEAST_CHUNK = 1024
+
+
+class RecordLog(FrameLog):
+    """`places[lane, frame]` is the address of an open log's record. `index` gives its size."""
+
+    def __init__(self, lanes: int, height: int, width: int) -> None:
+        super().__init__(lanes, height, width)
+        self.places = np.zeros((lanes, 0), np.int64)
+        self._chunks: list[np.ndarray] = []
+        self._chunk_bytes = 0
+        self._free = self.data[:0]  # the unused end of the last chunk, less the padding
+
+    def _describe(self) -> View:
+        row, kept = super()._describe()
+        row[table.PLACES] = address_of(self.places) if self.places.size else 0
+        return View(row, (*kept, self.places, self._chunks))
+
+    def memory(self) -> dict[str, int]:
+        parts = super().memory()
+        parts["index"] += self.places.nbytes
+        return parts
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + self._chunk_bytes
+
+    def _reserve(self, number: int, size: int) -> None:
+        """Make room for frame `number` in every lane, and for one record of `size` bytes."""
+        if number + 1 >= self.index.shape[1]:
+            width = roomy(number) + 16
+            self._move(index=resized(self.index, width, 1), places=resized(self.places, width, 1))
+        if size > len(self._free):
+            room = size * max(max(self._chunk_bytes // 16, _LEAST_CHUNK) // size, 1)
+            self._chunks.append(np.empty(room + self.PADDING, np.uint8))
+            self._chunk_bytes += room + self.PADDING
+            self._free = self._chunks[-1][:room]
+
+    def _write(self, lane: int, record: np.ndarray) -> None:
+        number, size = self.counts.item(lane), len(record)
+        self._reserve(number, size)
+        place, self._free = self._free[:size], self._free[size:]
+        place[:] = record
+        self.places[lane, number] = address_of(place)
+        self.index[lane, number + 1] = self.index.item(lane, number) + size
+        self.counts[lane] = number + 1
+
+    def _pieces(self, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not self.places.size:
+            return super()._pieces(first)
+        kept = self._written() & (np.arange(self.index.shape[1] - 1) >= first[:, None])
+        return self.places[:, :-1][kept], np.diff(self.index, axis=1)[kept].astype(np.int64)
 
 
 @inline
-def span(about: np.ndarray, lane: int, frame: int) -> tuple[int, int]:
-    """Where a frame's record begins and ends in its log's data."""
-    index = array_at(about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32)
-    start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
-    return start + index[frame], start + index[frame + 1]
+def _span(about: np.ndarray, lane: int, frame: int) -> tuple[int, int]:
+    index = lane_index(about, lane)
+    if about[table.PLACES]:
+        width = about[table.INDEX_WIDTH]
+        address = array_at(about[table.PLACES] + 8 * lane * width, width, np.int64)[frame]
+    else:
+        address = about[table.DATA] + lane_start(about, lane) + index[frame]
+    return address, index[frame + 1] - np.int64(index[frame])
+
+
+@macro
+def record_of(about: np.ndarray, lane: int, frame: int) -> np.ndarray:
+    address, size = _span(about, lane, frame)
+    return array_at(address, size, np.uint8)
 
 
 @inline
 def targets(
-    runs: np.ndarray, item: int, side: int, frame: int, frame_size: int, size: int, stride: int
+    runs: np.ndarray, item: int, side: int, before: int, frame: int, frame_size: int, size: int, stride: int
 ) -> tuple[int, int]:
-    """A frame's place in the output, and the place where the first side has it already, or UNSHARED."""
-    behind, end = (runs[item, 0, 2] - frame) * frame_size, (item + 1) * size
-    shared = side > 0 and runs[item, 0, 0] == runs[item, side, 0] and 0 < behind <= size
-    at = side * stride + end - (runs[item, side, 2] - frame) * frame_size
-    return at, end - behind if shared else UNSHARED
+    """A frame's place in the output, and a place that has it already, or UNSHARED.
+
+    That is in the item's first side, or in the first side of the item `before` it, which may be -1.
+    """
+    at = side * stride + (item + 1) * size - (runs[item, side, 2] - frame) * frame_size
+    other = item if side else before
+    if other < 0 or runs[other, 0, 0] != runs[item, side, 0] or runs[other, 0, 1] != runs[item, side, 1]:
+        return at, UNSHARED
+    behind = (runs[other, 0, 2] - frame) * frame_size
+    return at, (other + 1) * size - behind if 0 < behind <= size else UNSHARED

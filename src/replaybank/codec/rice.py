@@ -1,20 +1,21 @@
 """The log for shaded pictures, as 3D scenes and cameras give. See `rice_frames` for the records."""
 
-from typing import Self
-
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec import colours, log, rice_frames
+from replaybank.codec import colours, rice_frames
 from replaybank.codec.colours import SAMPLES
-from replaybank.codec.log import FrameLog, resized, roomy
+from replaybank.codec.log import resized, roomy
+from replaybank.codec.machine import address_of
+from replaybank.codec.records import RecordLog
 from replaybank.codec.rice_groups import GROUP, MIN_BYTES
+from replaybank.codec.table import Request
 
 _MAX_KEYS, _MAX_KEY_BYTES = 1 << 16, 1 << 31
 _SEARCHED = 1024  # of the newest keys, for a guide
 
 
-class RiceLog(FrameLog):
+class RiceLog(RecordLog):
     """Key `n` is `keys[key_ends[n] : key_ends[n + 1]]`. All lanes share the keys."""
 
     NAME = "rice"
@@ -28,6 +29,10 @@ class RiceLog(FrameLog):
     @staticmethod
     def suits(height: int, width: int) -> bool:
         return height * width >= MIN_BYTES
+
+    @staticmethod
+    def cost(bytes_per_frame: float, frame_size: int) -> float:
+        return 0.95 * bytes_per_frame + frame_size / 8  # reading twice as fast as zstd is worth a few bytes
 
     def _adopt(self, keys: np.ndarray, ends: np.ndarray) -> None:
         self.keys, self.key_ends, self.key_count = keys, ends, len(ends) - 1
@@ -55,30 +60,29 @@ class RiceLog(FrameLog):
         if number == _MAX_KEYS or (end := begin + len(key)) > _MAX_KEY_BYTES:
             return False
         if end > len(self.keys):
-            self.keys = resized(self.keys, roomy(end))
-            self.__dict__.pop("description", None)
+            self._move(keys=resized(self.keys, roomy(end)))
         if number + 1 == len(self.key_ends):
-            self.key_ends = resized(self.key_ends, roomy(number) + 4)
-            self._thumbnails = resized(self._thumbnails, min(len(self.key_ends), _SEARCHED))
-            self.__dict__.pop("description", None)
+            ends = resized(self.key_ends, roomy(number) + 4)
+            self._move(key_ends=ends, _thumbnails=resized(self._thumbnails, min(len(ends), _SEARCHED)))
         self.keys[begin:end], self.key_ends[number + 1], self.key_count = key, end, number + 1
         self._thumbnails[number % len(self._thumbnails)] = thumbnail
         return True
 
-    def _describe(self) -> np.ndarray:
-        row = super()._describe()
-        row[[log.CODEC, log.KEYS, log.KEYS_SIZE]] = log.RICE, self.keys.ctypes.data, len(self.keys)
-        row[[log.KEY_ENDS, log.KEY_ENDS_SIZE]] = self.key_ends.ctypes.data, len(self.key_ends)
-        return row
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.keys, self.key_ends
+
+    @staticmethod
+    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
+        rice_frames.decode(*request, rice_frames.workspace(frame_sizes[1]))
 
     def memory(self) -> dict[str, int]:
         parts = super().memory()
         parts["index"] += self.key_ends.nbytes
-        return parts | {"frames": self.size, "working memory": self._thumbnails.nbytes}
+        return parts | {"working memory": self._thumbnails.nbytes}
 
     @property
     def size(self) -> int:
-        return len(self.data) + len(self.keys)
+        return super().size + len(self.keys)
 
     @property
     def payload(self) -> int:
@@ -89,7 +93,7 @@ class RiceLog(FrameLog):
         sizes = self._sizes()
         return (np.cumsum(sizes) - sizes)[sizes > 0, None] + np.arange(2)
 
-    def closed(self, first: np.ndarray | None = None) -> tuple[Self, np.ndarray]:
+    def closed(self, first: np.ndarray | None = None) -> tuple["RiceLog", np.ndarray]:
         result, lost = super().closed(first)
         places, ends = result._key_places(), self.key_ends
         kept, numbers = np.unique(result.data[places].view("<u2").ravel(), return_inverse=True)
@@ -120,6 +124,6 @@ class RiceLog(FrameLog):
             (numbers < np.int64(self.key_count)).all(), "a frame refers to a key that does not exist"
         )
         record_ends = np.concatenate([[0], np.cumsum(sizes)])
-        sound = rice_frames.are_sound(self.keys, ends, 1, 0, self._groups)
-        sound = sound and rice_frames.are_sound(self.data, record_ends, 2, 2, self._groups)
+        sound = rice_frames.are_sound(address_of(self.keys), ends, 1, 0, self._groups)
+        sound = sound and rice_frames.are_sound(address_of(self.data), record_ends, 2, 2, self._groups)
         _saved.expect(sound, "a Rice code does not hold one frame")

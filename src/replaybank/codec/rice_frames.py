@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from replaybank.codec import colours, log, records, rice_groups
+from replaybank.codec import colours, records, rice_groups
 from replaybank.codec.colours import PIXELS, SAMPLES
 from replaybank.codec.machine import (
     BYTE,
@@ -27,7 +27,9 @@ from replaybank.codec.machine import (
     pointer_to,
 )
 from replaybank.codec.rice_groups import GROUP
+from replaybank.codec.table import CODEC, HEIGHT, WIDTH, own_array, own_columns
 
+KEYS, KEY_ENDS = own_columns(2)
 NEW_KEY = -1
 _KEY, _FRAME, _SPARE = range(3)  # rows of the workspace; a picture begins halfway along its row, after zeros
 _FAR = 4  # bytes that differ by this much or more are just different
@@ -112,10 +114,10 @@ def encode(
 
 
 @kernel
-def are_sound(data: np.ndarray, ends: np.ndarray, header: int, least: int, groups: int) -> bool:
+def are_sound(address: int, ends: np.ndarray, header: int, least: int, groups: int) -> bool:
     """Whether each record between `ends`, if longer than `least`, has a sound code after its header."""
     for number in range(len(ends) - 1):
-        record = data[ends[number] : ends[number + 1]]
+        record = array_at(address + ends[number], ends[number + 1] - ends[number], np.uint8)
         if len(record) > least and not rice_groups.is_sound(record[header:], groups):
             return False
     return True
@@ -124,38 +126,45 @@ def are_sound(data: np.ndarray, ends: np.ndarray, header: int, least: int, group
 @inline
 def _read_frame(about: np.ndarray, record: np.ndarray, held: int, work: np.ndarray, frame: np.ndarray) -> int:
     """`held` is the address of the key that the workspace holds, and so is the result."""
-    ends = array_at(about[log.KEY_ENDS], about[log.KEY_ENDS_SIZE], np.uint32)
+    ends = own_array(about, KEY_ENDS, np.uint32)
     number, groups, at = record[0] + 256 * np.int64(record[1]), -(-len(frame) // GROUP), work.shape[1] // 2
-    key = array_at(about[log.KEYS], about[log.KEYS_SIZE], np.uint8)[ends[number] : ends[number + 1]]
-    if held != about[log.KEYS] + ends[number]:
-        _read_key(key, about[log.WIDTH], groups, work)
+    key = own_array(about, KEYS, np.uint8)[ends[number] : ends[number + 1]]
+    if held != about[KEYS] + ends[number]:
+        _read_key(key, about[WIDTH], groups, work)
     if len(record) > 2:
         work[_FRAME, at - 1] = 0
         rice_groups.read(record[2:], groups, work[_FRAME], at, work[_KEY], at, work[_SPARE])
     colours.join(key[0], work[_FRAME if len(record) > 2 else _KEY][at:], frame)
-    return about[log.KEYS] + ends[number]
+    return about[KEYS] + ends[number]
 
 
 @kernel
 def decode(
-    table: np.ndarray, runs: np.ndarray, out: np.ndarray, size: int, stride: int, work: np.ndarray
+    table: np.ndarray,
+    codec: int,
+    runs: np.ndarray,
+    order: np.ndarray,
+    out: np.ndarray,
+    size: int,
+    stride: int,
+    work: np.ndarray,
 ) -> None:
-    """Write those of `runs` that lie in Rice logs. `Reader.read` explains the arguments."""
-    held = 0
-    for item in range(runs.shape[0]):
+    """Serve a `table.Request`."""
+    held, before = 0, -1
+    for item in order:
         for side in range(runs.shape[1]):
             number, lane, end = runs[item, side, 0], runs[item, side, 1], runs[item, side, 2]
-            if number < 0 or table[number, log.CODEC] != log.RICE:
+            if number < 0 or table[number, CODEC] != codec:
                 continue
             about = table[number]
-            frame_size = about[log.HEIGHT] * about[log.WIDTH]
+            frame_size = about[HEIGHT] * about[WIDTH]
             for frame in range(end - size // frame_size, end):
-                at, shared = records.targets(runs, item, side, frame, frame_size, size, stride)
-                begin, stop = records.span(about, lane, frame)
+                at, shared = records.targets(runs, item, side, before, frame, frame_size, size, stride)
+                record = records.record_of(about, lane, frame)
                 if shared != records.UNSHARED:
                     copy(out, at, out, shared, frame_size)
-                elif begin < stop:
-                    record = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)[begin:stop]
+                elif len(record):
                     held = _read_frame(about, record, held, work, out[at : at + frame_size])
                 else:
                     clear(out, at, frame_size)
+        before = item

@@ -14,7 +14,6 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from replaybank.codec import log
 from replaybank.codec.machine import (
     WORD,
     array_at,
@@ -28,9 +27,31 @@ from replaybank.codec.machine import (
     pointer_to,
     prefetch,
 )
-from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, NARROW_PLACES, OFFSET_MASK
+from replaybank.codec.table import (
+    CODEC,
+    DATA,
+    DATA_SIZE,
+    HEIGHT,
+    INDEX,
+    INDEX_WIDTH,
+    STARTS,
+    WIDTH,
+    lane_index,
+    lane_start,
+    own_array,
+)
+from replaybank.codec.tile_format import (
+    BACK_SHIFT,
+    BASE,
+    BLANK,
+    BLOCKS,
+    MAX_BACK,
+    NARROW_PLACES,
+    OFFSET_MASK,
+    ORIGINS,
+    TILES,
+)
 
-ALIGNMENT = 64  # of the output, as torch aligns its tensors
 _LINE = 64
 _LEAD = 3072  # how far ahead of a copy its target is fetched
 GRID_STEP = 64  # places compared at once; the rows of `grids` are a multiple of this long
@@ -120,26 +141,26 @@ def _fetch_tiles(tiles: int, block: int) -> None:
 
 
 @inline
-def _fetch_ahead(table: np.ndarray, run: np.ndarray, stage: int) -> None:
+def _fetch_ahead(table: np.ndarray, codec: int, run: np.ndarray, stage: int) -> None:
     """One link in a run's chain of cache misses: its index entries, its key frame's entry, its changes."""
-    if run[0] < 0 or table[run[0], log.CODEC] != log.TILED:
+    if run[0] < 0 or table[run[0], CODEC] != codec:
         return
     about, lane, end = table[run[0]], run[1], run[2]
-    entries = about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH]
+    entries = about[INDEX] + 4 * lane * about[INDEX_WIDTH]
     first = max(end - _USUAL_DEPTH, 0)
     if stage == 0:
         prefetch(entries + 4 * first)
         prefetch(entries + 4 * end + 4)
-        prefetch(about[log.STARTS] + 8 * lane)
+        prefetch(about[STARTS] + 8 * lane)
         return
-    index = array_at(entries, about[log.INDEX_WIDTH], np.uint32)
+    index = array_at(entries, about[INDEX_WIDTH], np.uint32)
     key = first - ((index[first + 1] >> BACK_SHIFT) & MAX_BACK)
     if stage == 1:
         prefetch(entries + 4 * key)
-        for offset in range(0, 2 * about[log.PLACES], _LINE):
-            prefetch(about[log.BASE] + offset)
+        for offset in range(0, 2 * about[ORIGINS + 1], _LINE):
+            prefetch(about[BASE] + offset)
         return
-    start = about[log.DATA] + array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
+    start = about[DATA] + lane_start(about, lane)
     begin, stop = start + (index[key] & OFFSET_MASK), start + (index[end] & OFFSET_MASK)
     for address in range(begin, stop + _LINE, _LINE):
         prefetch(address)
@@ -168,13 +189,13 @@ def _show(
 
     Meanwhile fetches the output from the address `ahead` on, and gives how far it came.
     """
-    width, places = about[log.WIDTH], about[log.PLACES]
-    index = array_at(about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32)
-    start = array_at(about[log.STARTS], about[log.LANES], np.int64)[lane]
-    data = array_at(about[log.DATA], about[log.DATA_SIZE], np.uint8)
-    tiles = array_at(about[log.TILES], 16 * about[log.TILE_COUNT], np.uint8)
-    blocks = array_at(about[log.BLOCKS], about[log.BLOCK_COUNT], np.int64)
-    origins = array_at(about[log.ORIGINS], places, np.uint32)
+    width, places = about[WIDTH], about[ORIGINS + 1]
+    index = lane_index(about, lane)
+    start = lane_start(about, lane)
+    data = array_at(about[DATA], about[DATA_SIZE], np.uint8)
+    tiles = own_array(about, TILES, np.uint8)
+    blocks = own_array(about, BLOCKS, np.int64)
+    origins = own_array(about, ORIGINS, np.uint32)
     shown, wanted, stale = grids[0], grids[1], grids[2]
     step, place_mask = (3, 0xFF) if places <= NARROW_PLACES else (4, 0xFFFF)
     back, stop = (index[frame + 1] >> BACK_SHIFT) & MAX_BACK, start + (index[frame + 1] & OFFSET_MASK)
@@ -188,7 +209,7 @@ def _show(
             ahead = _fetch_output(ahead, bounds)
         return ahead
 
-    copy(wanted, 0, array_at(about[log.BASE], places, np.uint16), 0, 2 * places)
+    copy(wanted, 0, own_array(about, BASE, np.uint16), 0, 2 * places)
     key = start + (index[frame - back] & OFFSET_MASK)
     if step == 3:  # with constants, the loop has half the instructions
         _replay(wanted, data, key, stop, 3, 0xFF)
@@ -207,12 +228,12 @@ def _show(
     if holds != _FRAME_BEFORE:  # once for the run: tight loops keep more misses in flight than drawing would
         later = range(stop, start + (index[end] & OFFSET_MASK), step)
         for offset in later:
-            prefetch(about[log.BLOCKS] + 8 * (load32(data, offset) & 0xFFFF))
+            prefetch(about[BLOCKS] + 8 * (load32(data, offset) & 0xFFFF))
         for place in stale[:count]:
-            _fetch_tiles(about[log.TILES], blocks[wanted[place]])
+            _fetch_tiles(about[TILES], blocks[wanted[place]])
             ahead = _fetch_output(ahead, bounds)
         for offset in later:
-            _fetch_tiles(about[log.TILES], blocks[load32(data, offset) & 0xFFFF])
+            _fetch_tiles(about[TILES], blocks[load32(data, offset) & 0xFFFF])
             ahead = _fetch_output(ahead, bounds)
     for place in stale[:count]:
         _draw(canvas, np.int64(origins[place]), width, tiles, blocks[wanted[place]])
@@ -223,6 +244,7 @@ def _show(
 @kernel
 def decode(
     table: np.ndarray,
+    codec: int,
     runs: np.ndarray,
     order: np.ndarray,
     out: np.ndarray,
@@ -230,27 +252,24 @@ def decode(
     stride: int,
     grids: np.ndarray,
     canvas: np.ndarray,
-) -> int:
-    """Draw those of `runs` that lie in tiled logs, and give `begin`. `Reader.read` explains the arguments."""
-    begin = -np.int64(out.ctypes.data) % ALIGNMENT
-    items, sides, on_canvas = runs.shape[0], runs.shape[1], -1
+) -> None:
+    """Serve a `table.Request`. `grids` and `canvas` are scratch space."""
+    items, sides, on_canvas = len(order), runs.shape[1], -1
     for turn in range(-3, items):
         for stage in range(3):
             if 0 <= turn + 3 - stage < items:
-                _fetch_ahead(table, runs[order[turn + 3 - stage], 0], stage)
+                _fetch_ahead(table, codec, runs[order[turn + 3 - stage], 0], stage)
         if turn < 0:
             continue
         item, side = order[turn], 0
         while side < sides:
             number, lane, end = runs[item, side, 0], runs[item, side, 1], runs[item, side, 2]
-            at, side = begin + side * stride + item * size, side + 1
-            if number < 0 or table[number, log.CODEC] != log.TILED:
+            at, side = side * stride + item * size, side + 1
+            if number < 0 or table[number, CODEC] != codec:
                 continue
             about = table[number]
-            index = array_at(
-                about[log.INDEX] + 4 * lane * about[log.INDEX_WIDTH], about[log.INDEX_WIDTH], np.uint32
-            )
-            frame_size = about[log.HEIGHT] * about[log.WIDTH]
+            index = lane_index(about, lane)
+            frame_size = about[HEIGHT] * about[WIDTH]
             depth, lag, paired = size // frame_size, 0, False
             if side < sides and runs[item, side, 0] == number and 0 <= runs[item, side, 2] - end <= depth:
                 lag, paired, side = runs[item, side, 2] - end, True, side + 1  # both sides in one pass
@@ -274,4 +293,3 @@ def decode(
                 else:
                     clear(out, here if on_first else there, frame_size)
                     clear(out, there if on_second else here, frame_size)
-    return begin  # type: ignore[return-value]

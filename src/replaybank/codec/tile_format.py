@@ -16,6 +16,9 @@ from functools import cache
 
 import numpy as np
 
+from replaybank.codec.table import own_columns
+
+TILES, BLOCKS, BASE, ORIGINS = own_columns(4)
 SIDE = 8  # of a block, in bytes
 MAX_IDS = 1 << 16
 OFFSET_MASK = (1 << 23) - 1

@@ -1,12 +1,11 @@
 """The log for frames that are built from recurring tiles, as 2D games draw them."""
 
-from typing import Self
-
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec import log, tile_encode, tile_format
-from replaybank.codec.log import FrameLog, resized, roomy
+from replaybank.codec import tile_decode, tile_encode, tile_format
+from replaybank.codec.log import FrameLog, gather, resized, roomy
+from replaybank.codec.table import Request
 from replaybank.codec.tile_encode import BLOCKS_USED, TILES_USED
 from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, MAX_IDS
 
@@ -60,6 +59,10 @@ class TileLog(FrameLog):
 
     suits = staticmethod(tile_format.can_tile)
 
+    @staticmethod
+    def cost(bytes_per_frame: float, frame_size: int) -> float:
+        return bytes_per_frame + frame_size * 3 / 32  # to come back, tiles must be about as small as the rest
+
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         writer = self._writer
         if writer is None:
@@ -74,21 +77,31 @@ class TileLog(FrameLog):
             )  # fmt: skip
             if done in (count, tile_encode.FULL):
                 return done == count
-            self._grow(writer)
+            self._grow(writer, np.bincount(lanes[done:count], minlength=len(self.counts)))
 
-    def _grow(self, writer: _Writer) -> None:
+    def _grow(self, writer: _Writer, waiting: np.ndarray) -> None:
+        """Make room for the frames `waiting` in each lane: all at once, since it copies every lane."""
         places, (tiles, blocks, _) = len(self.origins), self.totals.tolist()
-        self._reserve(1, places * tile_format.change_size(places) + 1)
-        self.tiles, writer.tile_table = _grown(self.tiles, writer.tile_table, tiles, 4 * places)
-        self.blocks, writer.block_table = _grown(self.blocks, writer.block_table, blocks, places)
+        if (needed := int((self.counts + waiting).max()) + 1) > self.index.shape[1]:
+            self._move(index=resized(self.index, roomy(needed) + 16, axis=1))
+        used, record = self.offsets(self.counts), places * tile_format.change_size(places) + 1
+        if (used + waiting * record > np.diff(self.starts)).any():
+            sizes = used + int(used.max()) // 16 + (np.maximum(waiting, 1) + 1) * record
+            starts = np.concatenate([[0], np.cumsum(sizes)])
+            data = np.zeros(starts[-1] + self.PADDING, np.uint8)
+            gather(data, starts, *self._pieces(np.zeros_like(used)))
+            self._move(starts=starts, data=data)
+        more_tiles, writer.tile_table = _grown(self.tiles, writer.tile_table, tiles, 4 * places)
+        more_blocks, writer.block_table = _grown(self.blocks, writer.block_table, blocks, places)
+        self._move(tiles=more_tiles, blocks=more_blocks)
 
-    def _describe(self) -> np.ndarray:
-        row = super()._describe()
-        row[[log.CODEC, log.BASE]] = log.TILED, self.base.ctypes.data
-        row[[log.TILES, log.TILE_COUNT]] = self.tiles.ctypes.data, len(self.tiles)
-        row[[log.BLOCKS, log.BLOCK_COUNT]] = self.blocks.ctypes.data, len(self.blocks)
-        row[[log.ORIGINS, log.PLACES]] = self.origins.ctypes.data, len(self.origins)
-        return row
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.tiles.view(np.uint8), self.blocks, self.base, self.origins
+
+    @staticmethod
+    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
+        places = frame_sizes[1] // 16 + tile_decode.GRID_STEP  # no shape of this size has more
+        tile_decode.decode(*request, np.empty((3, places), np.uint16), np.empty(frame_sizes[1], np.uint8))
 
     def memory(self) -> dict[str, int]:
         writing = vars(self._writer).values() if self._writer else ()
@@ -112,7 +125,7 @@ class TileLog(FrameLog):
     def _adopt(self, tiles: np.ndarray, blocks: np.ndarray) -> None:
         self.tiles, self.blocks, self.totals = tiles, blocks, np.array([len(tiles), len(blocks), 1])
 
-    def closed(self, first: np.ndarray | None = None) -> tuple[Self, np.ndarray]:
+    def closed(self, first: np.ndarray | None = None) -> tuple["TileLog", np.ndarray]:
         result, lost = super().closed(first)
         result.base = self.base.copy()
         tiles, blocks = self.tiles[: self.totals[TILES_USED]], self.blocks[: self.totals[BLOCKS_USED]]

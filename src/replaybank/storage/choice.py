@@ -5,15 +5,12 @@ from math import inf, prod
 
 import numpy as np
 
-from replaybank.codec import packed
 from replaybank.codec.log import FrameLog
-from replaybank.codec.packed import PackedLog
 from replaybank.codec.reader import read_lane
-from replaybank.codec.rice import RiceLog
-from replaybank.codec.tiles import TileLog
+from replaybank.codec.registry import CODECS
 from replaybank.storage.layout import Layout
 
-CODECS: tuple[type[FrameLog], ...] = (TileLog, RiceLog, PackedLog)  # the fastest to read comes first
+_FASTEST, _FALLBACK = CODECS[0], CODECS[-1]
 _WARM_FRAMES, _WARM_BYTES = 64, 256 << 10  # a dictionary short of both says little about what tiles will cost
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
 
@@ -26,7 +23,7 @@ class Plan:
 
 
 def first_plan(layout: Layout) -> Plan:
-    return Plan(layout, TileLog if TileLog.suits(*layout.matrix) else PackedLog)
+    return Plan(layout, _FASTEST if _FASTEST.suits(*layout.matrix) else _FALLBACK)
 
 
 def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Layout:
@@ -39,25 +36,16 @@ def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Lay
     return best if best.cost(pairs) < 0.8 * cost else plan.layout
 
 
-def _charged(codec: type[FrameLog], bytes_per_frame: float, size: int) -> float:
-    """Bytes, plus a charge for reading more slowly than raw frames, or the tiles in use, do."""
-    if codec is TileLog:  # on trial: to come back, tiles must be about as small as what they would replace
-        return bytes_per_frame + 0.75 * packed.unpacking_charge(size)
-    if codec is RiceLog:  # it reads twice as fast as zstd, which is worth a few bytes but not many
-        return 0.95 * bytes_per_frame + packed.unpacking_charge(size)
-    return min(bytes_per_frame + packed.unpacking_charge(size), size)
-
-
 def _trial(codec: type[FrameLog], frames: np.ndarray, height: int, width: int) -> float:
     """The cost of a frame. Where frames share, the first half warms the log and the second is measured."""
-    warm = 0 if codec is PackedLog else len(frames) // 2
-    frames = frames[-4:] if codec is PackedLog else frames
+    warm = len(frames) // 2 if codec.SHARES else 0
+    frames = frames if codec.SHARES else frames[-4:]
     log, lanes, rest = codec(1, height, width), np.zeros(len(frames), np.int64), len(frames) - warm
     if not log.append(frames, lanes, warm):
         return inf
     before = log.payload
     fitted = log.append(frames[warm:], lanes, rest)
-    return _charged(codec, (log.payload - before) / rest, height * width) if fitted else inf
+    return codec.cost((log.payload - before) / rest, height * width) if fitted else inf
 
 
 def _best_rival(plan: Plan, log: FrameLog, lane: int, cost: float) -> type[FrameLog] | None:
@@ -65,7 +53,7 @@ def _best_rival(plan: Plan, log: FrameLog, lane: int, cost: float) -> type[Frame
     shape = log.height, log.width
     frames = read_lane(log, lane, min(_TRIAL_FRAMES, max(_TRIAL_BYTES // prod(shape), 4)))
     frames = frames[frames.any(axis=1)]
-    if len(frames) < (1 if plan.codec is TileLog else 4):
+    if len(frames) < (1 if plan.codec is _FASTEST else 4):
         return None
     rivals = [codec for codec in CODECS if codec is not plan.codec and codec.suits(*shape)]
     costs = {codec: _trial(codec, frames, *shape) for codec in rivals}
@@ -75,14 +63,14 @@ def _best_rival(plan: Plan, log: FrameLog, lane: int, cost: float) -> type[Frame
 def better_codec(plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float) -> Plan:
     """Review the codec of `log`, whose recent frames took `bytes_per_frame`."""
     size = log.height * log.width
-    if plan.codec is not TileLog:
-        rival = _best_rival(plan, log, lane, 0.9 * _charged(plan.codec, bytes_per_frame, size))
+    if plan.codec is not _FASTEST:
+        rival = _best_rival(plan, log, lane, 0.9 * plan.codec.cost(bytes_per_frame, size))
         if rival and plan.in_doubt:  # one win may be no more than a camera that stood still
             return Plan(plan.layout, rival)
         return replace(plan, in_doubt=rival is not None)
     warm = log.counts.sum() >= _WARM_FRAMES or log.payload >= _WARM_BYTES
-    if bytes_per_frame <= (packed.unpacking_charge(size) if warm else size):
+    if bytes_per_frame <= (size // 8 if warm else size):
         return replace(plan, in_doubt=False)
     if bytes_per_frame <= size / 4 and not plan.in_doubt:  # as a busy game is, while a new dictionary fills
         return replace(plan, in_doubt=True)
-    return Plan(plan.layout, _best_rival(plan, log, lane, bytes_per_frame) or TileLog)
+    return Plan(plan.layout, _best_rival(plan, log, lane, bytes_per_frame) or _FASTEST)
