@@ -1,3 +1,4 @@
+import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 from replaybank.envs import atari
 from tests.envs.scripted import Cartridge
+
+gym.register_envs(ale_py)
 
 BREAKOUT = "BreakoutNoFrameskip-v4"
 
@@ -69,6 +72,22 @@ def test_an_id_that_skips_is_not_skipped_again():
     assert env.step(0)[-1]["episode_frame_number"] - before["episode_frame_number"] == 4
     assert (frames.shape, frames.dtype) == ((4, 84, 84), np.float32)
     assert frames.max() == np.float32(round(frames.max() * 255) / 255) < 1
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"), [("ALE/Backgammon-v5", {}), ("ALE/Breakout-v5", {"continuous": True})]
+)
+def test_games_without_a_noop_action_or_with_continuous_actions_play(env_id, options):
+    env = atari.wrap_deepmind(gym.make(env_id, **options)).spec.make()
+    assert env.reset(seed=0)[0].shape == env.step(env.action_space.sample())[0].shape == (4, 84, 84)
+
+
+@pytest.mark.parametrize("wrap", [atari.NoopResetEnv, atari.EpisodicLifeEnv, atari.FireResetEnv])
+def test_each_wrapper_that_acts_on_reset_works_with_continuous_actions(wrap):
+    env = wrap(gym.make("ALE/Breakout-v5", continuous=True))
+    env.reset(seed=0)
+    env.step(np.zeros(3, np.float32))
+    assert env.reset()[1]["episode_frame_number"] > 0
 
 
 def test_the_idle_step_after_a_lost_life_ends_the_game():

@@ -238,3 +238,28 @@ def test_eval_model_scores_whole_games_unclipped(backend):
         score = next(step.infos[0]["episode"]["r"] for step in steps if "episode" in step.infos[0])
         assert score > sum(step.rewards[0] for step in steps)
         assert replaybank.eval_model(1, env, Gunner())[0] == [score]
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("name", "n_actions"), [("Backgammon", 3), ("VideoCheckers", 5), ("TicTacToe3D", 10)]
+)
+def test_games_with_no_noop_or_an_unusual_name_play(backend, name, n_actions):
+    with build(backend, f"ALE/{name}-v5") as env:
+        assert env.action_space == Discrete(n_actions)
+        assert_follows_sb3s_conventions(play(env, np.arange(n_actions)[:, None]))
+
+
+def test_continuous_actions_play_as_the_discrete_ones_that_they_stand_for():
+    # NOOP, FIRE, RIGHT and LEFT. These are float64, which ale-py itself would refuse.
+    joystick = np.array([[0, 0, 0], [0, 0, 1], [1, 0, 0], [1, np.pi, 0]])
+    choices = np.random.default_rng(0).integers(4, size=(80, 1))
+    with build("sb3", env_kwargs={"continuous": True}) as env:
+        assert env.action_space.shape == (3,)
+        steps = play(env, joystick[choices])
+        with pytest.raises(ValueError, match="radius, angle, fire"):
+            env.step(np.zeros((1, 2)))
+    with build("sb3", env_kwargs={"full_action_space": True}) as env:
+        expected = play(env, np.array([0, 1, 3, 4])[choices])
+    assert any(step.dones[0] for step in steps)
+    assert np.array_equal([step.after for step in steps], [step.after for step in expected])

@@ -3,8 +3,10 @@ import subprocess
 import sys
 from contextlib import closing
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecTransposeImage
 
@@ -27,6 +29,16 @@ def test_the_default_stream_is_sb3s_byte_for_byte():
                 games += bool(info.get("episode", {}).pop("t", None))
             np.testing.assert_equal([arrays, list(infos)], [expected, expected_infos])
         assert games
+
+
+def test_every_wrapper_setting_gives_sb3s_frames():
+    settings = {"noop_max": 5, "frame_skip": 3, "screen_size": 40, "action_repeat_probability": 0.5}
+    theirs = VecTransposeImage(make_atari_env(BREAKOUT, 1, seed=1, wrapper_kwargs=settings))
+    ours = make_env(BREAKOUT, 1, framestack=1, seed=1, wrapper_kwargs=settings)
+    assert ours.env_is_wrapped(AtariWrapper) == [True]
+    assert np.array_equal(ours.reset(), theirs.reset())
+    for actions in np.random.default_rng(0).integers(4, size=(60, 1)):
+        np.testing.assert_equal(ours.step(actions)[:3], theirs.step(actions)[:3])
 
 
 @pytest.mark.parametrize(("framestack", "depth"), [(0, 1), (1, 1), (2, 2)])
@@ -96,6 +108,16 @@ def test_is_atari():
         ({"wrapper_kwargs": {"action_repeat_probability": 2}}, "from 0 to 1"),
         ({"env_kwargs": {"sticky": True}}, "does not take 'sticky'"),
         ({"env_kwargs": {"obs_type": "ram"}}, "needs obs_type='rgb'"),
+        ({"env_kwargs": {"sound_obs": True}}, "Drop sound_obs"),
+        ({"env_kwargs": {"mode": 5}}, "has no mode 5"),
+        ({"env_kwargs": {"difficulty": 9}}, "has no difficulty 9"),
+        ({"env_kwargs": {"game": "MsPacman"}}, "no game 'MsPacman'"),
+        ({"env_kwargs": {"frameskip": 0}}, "frameskip must be at least 1"),
+        ({"env_kwargs": {"repeat_action_probability": 25}}, "from 0 to 1"),
+        ({"env_id": "ALE/Backgammon-v5", "wrapper_kwargs": {"noop_max": 5}}, "has no NOOP action"),
+        ({"env_id": lambda: gym.make("CartPole-v1"), "n_envs": 1}, "not an Atari game"),
+        ({"env_id": lambda: gym.make(BREAKOUT, obs_type="ram"), "n_envs": 1}, "needs RGB frames"),
+        ({"backend": "ale", "env_kwargs": {"continuous": True}}, "does not take 'continuous'"),
         ({"env_id": "ALE/Pong-v5", "wrapper_kwargs": {"frame_skip": 4}}, "already skips 4"),
         ({"env_id": "Pong-v4", "backend": "ale"}, "random number of frames"),
         ({"backend": "ale", "vec_env_cls": DummyVecEnv}, "Drop vec_env_cls"),
@@ -110,6 +132,12 @@ def test_a_wrong_argument_is_refused_before_any_worker_starts(kwargs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make_env(**{"env_id": BREAKOUT, "n_envs": 2} | kwargs)
     assert set(multiprocessing.active_children()) <= before
+
+
+def test_the_ale_back_end_names_the_version_that_it_needs(monkeypatch):
+    monkeypatch.setattr("ale_py.__version__", "0.12.0")
+    with pytest.raises(ImportError, match=r"needs ale-py 0\.12\.1 or later, but 0\.12\.0 is"):
+        make_env(BREAKOUT, 1, backend="ale")
 
 
 def test_envpool_names_its_extra_when_missing(monkeypatch):

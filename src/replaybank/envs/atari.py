@@ -15,6 +15,7 @@ from stable_baselines3.common import atari_wrappers as sb3
 
 from replaybank._arguments import whole_number
 from replaybank.envs.games import STANDARD_SKIP
+from replaybank.envs.pipeline import Preset, action_meanings, preprocess, with_numbered_actions
 
 __all__ = [
     "ClipRewardEnv",
@@ -41,12 +42,6 @@ def _box(space: gym.Space) -> Box:
     return space
 
 
-def _action_meanings(env: gym.Env) -> list[str]:
-    if not hasattr(env.unwrapped, "get_action_meanings"):
-        raise ValueError(f"{env.unwrapped} is not an Atari game: it has no get_action_meanings().")
-    return env.unwrapped.get_action_meanings()
-
-
 def get_space_dtype(obs_space: gym.Space) -> type[np.generic]:
     """The NumPy scalar type of a `Box`, such as `np.uint8`."""
     return np.dtype(_box(obs_space).dtype).type
@@ -57,9 +52,9 @@ class NoopResetEnv(sb3.NoopResetEnv, RecordConstructorArgs):
 
     def __init__(self, env: gym.Env, noop_max: int = 30) -> None:
         RecordConstructorArgs.__init__(self, noop_max=noop_max)
-        if _action_meanings(env)[0] != "NOOP":
+        if action_meanings(env)[0] != "NOOP":
             raise ValueError(f"Action 0 of {env.unwrapped} is not NOOP. Leave NoopResetEnv out.")
-        super().__init__(env, whole_number("noop_max", noop_max))
+        super().__init__(with_numbered_actions(env), whole_number("noop_max", noop_max))
 
 
 class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
@@ -68,6 +63,7 @@ class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gym.Env, skip: int = 4) -> None:
         RecordConstructorArgs.__init__(self, skip=skip)
         super().__init__(env)
+        _box(env.observation_space)
         self._skip = whole_number("skip", skip)
 
     def step(self, action: Any) -> Step:
@@ -87,7 +83,7 @@ class EpisodicLifeEnv(sb3.EpisodicLifeEnv, RecordConstructorArgs):
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
-        super().__init__(env)
+        super().__init__(with_numbered_actions(env))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Reset:  # type: ignore[override]
         self.was_real_done |= seed is not None
@@ -99,8 +95,8 @@ class FireResetEnv(gym.Wrapper, RecordConstructorArgs):
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
-        super().__init__(env)
-        meanings = _action_meanings(env)
+        super().__init__(with_numbered_actions(env))
+        meanings = action_meanings(env)
         if meanings[1:2] != ["FIRE"]:
             raise ValueError(f"Action 1 of {env.unwrapped} is not FIRE. Leave FireResetEnv out.")
         self._presses = range(1, min(len(meanings), 3))
@@ -189,21 +185,34 @@ def wrap_deepmind(
     scale: bool = False,
     warp_frame: bool = True,
 ) -> gym.Env:
-    """Apply the standard wrappers in the standard order. `frame_stack=0` adds no stack axis.
+    """Apply the standard Atari preprocessing to one environment.
 
-    A game that skips frames itself, such as `ALE/Breakout-v5`, is not made to skip again.
+    An id that skips frames itself, such as `ALE/Breakout-v5`, gets no second skip.
+
+    :param env: An Atari environment.
+    :param episode_life: Whether a lost life ends the episode.
+    :param clip_rewards: Whether rewards are replaced by their sign.
+    :param frame_stack: The number of frames to stack on a new first axis. 0 adds no axis.
+    :param scale: Whether frames become float32 from 0 to 1.
+    :param warp_frame: Whether frames become grey and 84×84.
+    :returns: The wrapped environment.
+    :raises ValueError: If `env` is not an Atari game.
+
+    Example::
+
+        env = wrap_deepmind(gymnasium.make("PongNoFrameskip-v4"))
     """
-    env = NoopResetEnv(env)
-    if getattr(env.unwrapped, "_frameskip", 1) == 1:  # ale-py has no public name for it.
-        env = MaxAndSkipEnv(env, STANDARD_SKIP)
-    if episode_life:
-        env = EpisodicLifeEnv(env)
-    if "FIRE" in _action_meanings(env):
-        env = FireResetEnv(env)
-    if warp_frame:
-        env = WarpFrame(env)
-    if scale:
-        env = ScaledFloatFrame(env)
-    if clip_rewards:
-        env = ClipRewardEnv(env)
+
+    def frames(env: gym.Env, size: int) -> gym.Env:
+        env = WarpFrame(env) if warp_frame else env
+        return ScaledFloatFrame(env) if scale else env
+
+    skips_itself = getattr(env.unwrapped, "_frameskip", 1) != 1  # ale-py has no public name for it.
+    env = preprocess(
+        env,
+        Preset(NoopResetEnv, MaxAndSkipEnv, EpisodicLifeEnv, FireResetEnv, frames, ClipRewardEnv),
+        frame_skip=1 if skips_itself else STANDARD_SKIP,
+        terminal_on_life_loss=episode_life,
+        clip_reward=clip_rewards,
+    )
     return FrameStack(env, frame_stack) if frame_stack else env

@@ -1,24 +1,25 @@
 """ale-py's and EnvPool's threaded emulators behind one small interface.
 
-Both are asked for whole games and raw rewards. ale-py's own life-loss mode restarts the game at each lost
-life and its clipping hides the score, so `native.py` does those two jobs for both.
+Both play to game over and return raw rewards. ale-py's life-loss mode would restart at each lost life, and
+its clipping would hide the score, so `native.py` ends episodes and clips rewards for both emulators.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import ale_py
 import numpy as np
-from ale_py import roms
-from ale_py.registration import rom_id_to_name
 from gymnasium.vector import AutoresetMode
 
 from replaybank._extras import require
-from replaybank.envs.games import silence_emulator
+from replaybank.envs.games import load_rom, silence_emulator
 
 # Both take seeds as 32-bit integers, and ale-py reads a negative one as "no seed".
 SEED_LIMIT = 2**31 - 1
 NO_LIMIT_FRAMES = 2**30
+# Earlier releases of ale-py cannot reset one environment of a vector.
+ALE_VECTOR_VERSION = (0, 12, 1)
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ class Settings:
 
 
 class Step(NamedTuple):
-    """One step of every game. Where a game ended, `frames` and `lives` already show the next one."""
+    """One step of every environment. After a game over, `frames` and `lives` already show the restart."""
 
     frames: np.ndarray
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     lives: np.ndarray
-    last_frames: np.ndarray  # Valid in the rows of games that ended.
+    last_frames: np.ndarray  # Valid only in rows that terminated or were truncated.
 
 
 class Emulator(Protocol):
@@ -57,7 +58,7 @@ class Emulator(Protocol):
     fires: bool  # Whether action 1 is the fire button.
 
     def reset(self, seeds: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
-        """Start new games, and return their frames and lives."""
+        """Restart every environment, and return their frames and lives."""
 
     def reset_one(self, index: int) -> tuple[np.ndarray, int]: ...
 
@@ -69,11 +70,17 @@ class Emulator(Protocol):
 class AleEmulator:
     """ale-py's `AtariVectorEnv`.
 
-    The time limit is kept here. ale-py's own stops before it draws the step's last frame, and values are
-    bootstrapped from that frame.
+    This class applies the time limit. ale-py's own limit stops before the step's last frame is drawn, and
+    values are bootstrapped from that frame.
     """
 
     def __init__(self, settings: Settings, n_envs: int) -> None:
+        if tuple(map(int, re.findall(r"\d+", ale_py.__version__)[:3])) < ALE_VECTOR_VERSION:
+            needed = ".".join(map(str, ALE_VECTOR_VERSION))
+            raise ImportError(
+                f"backend='ale' needs ale-py {needed} or later, but {ale_py.__version__} is installed. "
+                f"Run `pip install \"ale-py>={needed}\"`, or use backend='sb3'."
+            )
         silence_emulator()
         self._env = ale_py.AtariVectorEnv(
             settings.game,
@@ -128,11 +135,11 @@ class AleEmulator:
 
 def envpool_task(game: str) -> str:
     """EnvPool's id for the game whose ROM has this name."""
-    return f"{rom_id_to_name(game)}-v5"
+    return "".join(word.capitalize() for word in game.split("_")) + "-v5"
 
 
 def envpool_arguments(settings: Settings) -> dict[str, Any]:
-    """`settings`, in the words of `envpool.make`."""
+    """`settings` as arguments of `envpool.make`."""
     return {
         "num_threads": settings.num_threads,
         "max_episode_steps": settings.max_steps,
@@ -158,15 +165,7 @@ class EnvPoolEmulator:
         self._arguments = envpool_arguments(settings) | {"num_envs": n_envs}
         self._pool: Any = None
         # EnvPool does not name its actions, and aborts the process if a game lacks a mode.
-        silence_emulator()
-        probe = ale_py.ALEInterface()
-        probe.loadROM(roms.get_rom_path(settings.game))  # type: ignore[arg-type]
-        for name, value, choices in (
-            ("mode", settings.mode, probe.getAvailableModes()),
-            ("difficulty", settings.difficulty, probe.getAvailableDifficulties()),
-        ):
-            if value is not None and value not in choices:
-                raise ValueError(f"{self._task} has no {name} {value!r}. Choose one of {choices}.")
+        probe = load_rom(settings.game, settings.mode, settings.difficulty)
         actions = probe.getLegalActionSet() if settings.full_action_space else probe.getMinimalActionSet()
         self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
 
@@ -188,7 +187,7 @@ class EnvPoolEmulator:
         last_frames, lives = frames, info["lives"]
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
-            # Left alone, EnvPool would spend the next step on the reset, and pass that off as a transition.
+            # Otherwise EnvPool would use the next step for the reset, and report it as a transition.
             last_frames = frames.copy()
             frames[ended], new_info = self._pool.reset(ended.astype(np.int32))
             lives[ended] = new_info["lives"]

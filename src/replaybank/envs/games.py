@@ -1,4 +1,4 @@
-"""What an environment id means: whether it exists, whether it is Atari, and who skips its frames."""
+"""What an environment id means: whether it exists, whether it is Atari, and its frame skip."""
 
 from difflib import get_close_matches
 from importlib import import_module
@@ -7,6 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+
+from replaybank._arguments import whole_number
 
 STANDARD_SKIP = 4
 
@@ -58,9 +60,26 @@ def find_game(env_id: str) -> EnvSpec:
 
 
 def make_game(spec: EnvSpec, **kwargs: Any) -> gym.Env:
-    """Build a game from its spec, which works in a process that has never registered the id."""
+    """Build an environment from its spec. This also works in a process that has never registered the id."""
     silence_emulator()
     return gym.make(spec, **kwargs)
+
+
+def load_rom(game: str, mode: int | None = None, difficulty: int | None = None) -> Any:
+    """An emulator with `game` loaded. Refuses an unknown game, and a mode or difficulty that it lacks."""
+    silence_emulator()
+    roms = import_module("ale_py.roms")
+    if game not in roms.get_all_rom_ids():
+        raise ValueError(f"ale-py has no game {game!r}. Its names are in snake_case, such as 'ms_pacman'.")
+    emulator = ale().ALEInterface()
+    emulator.loadROM(roms.get_rom_path(game))
+    for name, value, choices in (
+        ("mode", mode, emulator.getAvailableModes()),
+        ("difficulty", difficulty, emulator.getAvailableDifficulties()),
+    ):
+        if value is not None and value not in choices:
+            raise ValueError(f"The game {game!r} has no {name} {value!r}. Choose one of {choices}.")
+    return emulator
 
 
 def silence_emulator() -> None:
@@ -73,10 +92,12 @@ def share_out_skip(
 ) -> tuple[dict[str, Any], int]:
     """Return the emulator's arguments and the wrapper's skip, such that only one of the two skips frames.
 
-    Unless the caller chose, the wrapper takes over the id's skip: the emulator shows only the last frame,
-    and so loses the sprites that a game draws on every other one.
+    By default the wrapper does the id's skip. The emulator would show only the last frame, and so lose the
+    sprites that a game draws on every second frame.
     """
     own_skip = (spec.kwargs | env_kwargs).get("frameskip", STANDARD_SKIP)
+    if not isinstance(own_skip, tuple):
+        own_skip = whole_number("frameskip", own_skip)
     if own_skip == 1:
         return env_kwargs, STANDARD_SKIP if frame_skip is None else frame_skip
     if frame_skip is not None and frame_skip > 1:
