@@ -140,13 +140,13 @@ def test_without_a_monitor_rewards_are_summed():
 
 def test_endless_games_stop_at_the_limit_and_the_rest_are_whole():
     env = vector(Counter(None), Counter(7, name=1), Counter(13, name=2))
-    with pytest.warns(UserWarning, match="6 of 9 games reached the step limit"):
+    with pytest.warns(UserWarning, match="6 of 9 episodes reached the step limit"):
         returns, _ = eval_model(9, env, Constant(), max_game_steps=10)
     assert sorted(returns) == [7] * 3 + [10] * 6
 
 
 def test_a_game_at_the_limit_has_its_raw_score_and_the_next_starts_afresh():
-    with pytest.warns(UserWarning, match="2 of 2 games"):
+    with pytest.warns(UserWarning, match="2 of 2 episodes"):
         # 20 steps, and an idle one after each of two lost lives.
         assert eval_model(2, three_lives(None), Constant(), max_game_steps=20)[0] == [220, 220]
 

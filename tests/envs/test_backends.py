@@ -247,7 +247,9 @@ def test_eval_model_scores_whole_games_unclipped(backend):
 def test_games_with_no_noop_or_an_unusual_name_play(backend, name, n_actions):
     with build(backend, f"ALE/{name}-v5") as env:
         assert env.action_space == Discrete(n_actions)
-        assert_follows_sb3s_conventions(play(env, np.arange(n_actions)[:, None]))
+        steps = play(env, np.arange(n_actions)[:, None])
+    assert all(step.after[0] in env.observation_space for step in steps)
+    assert any(step.after.any() for step in steps)  # Not all: a board game blanks the screen to think.
 
 
 def test_continuous_actions_play_as_the_discrete_ones_that_they_stand_for():

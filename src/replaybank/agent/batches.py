@@ -1,4 +1,4 @@
-"""Checks what a caller's loop hands over, and gives it the form that SB3's `VecEnv` would have."""
+"""Checks what the caller's loop passes in, and converts it to the form that an SB3 `VecEnv` returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from replaybank.collection.step import Observations, map_arrays
+from replaybank.collection.step import Observations
+from replaybank.envs.batches import copy_row, final_obs, set_row, unbatch_info
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def read_observations(obs: Any, space: spaces.Space, name: str) -> tuple[Observa
     sizes = {size for _, size in parts.values()}
     if len(sizes) > 1:
         raise ValueError(
-            f"The entries of {name} have different batch sizes. Give each one row an environment."
+            f"The entries of {name} have different batch sizes. Give each of them one row per environment."
         )
     return {key: rows for key, (rows, _) in parts.items()}, sizes.pop()
 
@@ -86,18 +87,10 @@ def read_outcome(
         terminal = each.pop("terminal_observation", each.get("final_obs"))
         if dones[env]:
             if terminal is not None:
-                _set_row(reached, env, read_observations(terminal, space, "The terminal observation")[0])
-            each["terminal_observation"] = row(reached, env)
+                last, _ = read_observations(terminal, space, "The terminal observation")
+                set_row(reached, env, copy_row(last, 0))
+            each["terminal_observation"] = copy_row(reached, env)
     return Outcome(reached, rewards, dones, timeouts, infos)
-
-
-def row(batch: Observations, env: int) -> Observations:
-    return map_arrays(lambda rows: rows[env], batch)
-
-
-def _set_row(batch: Observations, env: int, single: Observations) -> None:
-    for key in batch if isinstance(batch, dict) else [...]:
-        batch[key][env] = single[key][0]
 
 
 def _per_env(value: Any, n_envs: int, name: str) -> np.ndarray:
@@ -123,11 +116,15 @@ def _split_infos(info: Any, n_envs: int, batched: bool) -> list[dict[str, Any]]:
 
 
 def _vector_info(info: Mapping[str, Any], env: int) -> dict[str, Any]:
-    """One environment's share of a Gymnasium vector info, where `_key` marks those that have `key`."""
-    own = {
-        key: _vector_info(value, env) if isinstance(value, Mapping) else value[env]
-        for key, value in info.items()
-        if not key.startswith("_") and (f"_{key}" not in info or info[f"_{key}"][env])
-    }
-    final = own.pop("final_info", {})
-    return own | final
+    """One environment's part of a Gymnasium vector's info. Its `final_info` is merged in."""
+
+    def has(key: str) -> bool:
+        return key in info and (f"_{key}" not in info or info[f"_{key}"][env])
+
+    own = unbatch_info(info, env)
+    if has("final_obs"):
+        own["final_obs"] = final_obs(info, env)
+    if has("final_info"):
+        final = info["final_info"]
+        own |= unbatch_info(final, env) if isinstance(final, Mapping) else final[env]
+    return own

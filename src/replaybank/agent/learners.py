@@ -17,7 +17,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from replaybank.agent.batches import Outcome
 from replaybank.collection import mark_gap
-from replaybank.collection.step import Observations, map_arrays
+from replaybank.collection.step import Observations
+from replaybank.envs.batches import map_arrays
 
 
 def build_networks(model: Any, env: VecEnv) -> None:
@@ -134,17 +135,26 @@ class OffPolicyLearner(Learner):
         )
         # A later `learn()` must reset its environment, and not go on from an observation of ours.
         model._last_obs = None
+        return self._finish_step(outcome.dones) and self._train()
+
+    def _finish_step(self, dones: np.ndarray) -> bool:
+        """What SB3 does after it has stored a step. Returns whether the rollout is complete."""
         self._advance_schedules()
-        model._on_step()
-        self._end_episodes(outcome.dones)
-        if should_collect_more_steps(model.train_freq, self.rollout_steps, self.rollout_episodes):
-            return False
-        steps = model.gradient_steps if model.gradient_steps >= 0 else self.rollout_steps * model.n_envs
+        self.model._on_step()
+        self._end_episodes(dones)
+        return not should_collect_more_steps(self.model.train_freq, self.rollout_steps, self.rollout_episodes)
+
+    def _train(self) -> bool:
+        """End the rollout. Returns whether any gradient step was due."""
+        model, transitions = self.model, self.rollout_steps * self.model.n_envs
         self.rollout_steps = self.rollout_episodes = 0
-        if model.num_timesteps <= model.learning_starts or steps == 0:
-            return False
-        model.train(batch_size=model.batch_size, gradient_steps=steps)
-        return True
+        steps = self._gradient_steps(transitions) if model.num_timesteps > model.learning_starts else 0
+        if steps:
+            model.train(batch_size=model.batch_size, gradient_steps=steps)
+        return steps > 0
+
+    def _gradient_steps(self, transitions: int) -> int:
+        return self.model.gradient_steps if self.model.gradient_steps >= 0 else transitions
 
     def cut(self, last: Outcome) -> None:
         mark_gap(self.model.replay_buffer)

@@ -10,10 +10,11 @@ from gymnasium.utils.env_checker import data_equivalence
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from replaybank._arguments import whole_number
-from replaybank.agent.batches import Outcome, read_observations, read_outcome, row
+from replaybank.agent.batches import Outcome, read_observations, read_outcome
 from replaybank.agent.episodes import EpisodeStats
 from replaybank.agent.learners import Learner, learner_class
 from replaybank.collection.step import Observations
+from replaybank.envs.batches import copy_row
 
 
 class StepAgent:
@@ -161,7 +162,8 @@ class StepAgent:
     def _check_reset(self, obs: Observations) -> None:
         last = self._last
         if last is not None and any(
-            data_equivalence(row(obs, env), row(last.reached, env), exact=True) for env in self._needs_reset
+            data_equivalence(copy_row(obs, env), copy_row(last.reached, env), exact=True)
+            for env in self._needs_reset
         ):
             raise ValueError(
                 "obs is the last observation of a finished episode, so the next step would join two "

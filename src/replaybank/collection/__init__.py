@@ -1,13 +1,13 @@
-"""The one collection loop, which turns `VecEnv` steps into transitions and scores.
+"""The collection loop, which turns `VecEnv` steps into transitions and scores.
 
 `Collector` steps an environment, a goal says when to stop, and sinks write to buffers; `play` joins them.
 """
 
+from replaybank.collection.collector import MAX_GAME_STEPS, Collector, as_vec_env
 from replaybank.collection.goals import GameQuota, StepBudget
-from replaybank.collection.loop import MAX_GAME_STEPS, Collector, as_vec_env
-from replaybank.collection.play import play
+from replaybank.collection.loop import play
 from replaybank.collection.replay_sink import mark_gap
-from replaybank.collection.sinks import list_buffers, open_sink
+from replaybank.collection.sink_choice import list_buffers, open_sink
 from replaybank.collection.step import Step
 
 __all__ = [

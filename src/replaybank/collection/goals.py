@@ -1,4 +1,4 @@
-"""When to stop playing, and which games count."""
+"""When to stop collecting, and which episodes count."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from replaybank.collection.step import Step
 
 
 def whole_rows(name: str, steps: Any, n_envs: int) -> int:
-    """Check a number of transitions that `n_envs` environments are to play."""
+    """Check a number of transitions for `n_envs` environments to collect."""
     number = whole_number(name, steps, 0)
     if number % n_envs:
         below = number - number % n_envs
@@ -22,7 +22,7 @@ def whole_rows(name: str, steps: Any, n_envs: int) -> int:
 
 
 class Goal:
-    """Counts up to `total`, and keeps the scores of the games that count."""
+    """Counts up to `total`, and keeps the scores of the full episodes that count."""
 
     unit = ""
 
@@ -33,12 +33,12 @@ class Goal:
         self.games_cut_short = 0
 
     def count(self, step: Step, scoreboard: Scoreboard) -> bool:
-        """Take in one step. Returns whether the environments must be reset before the next."""
+        """Count one step. Returns whether the environments must be reset before the next."""
         raise NotImplementedError
 
 
 class StepBudget(Goal):
-    """A number of transitions. Every game that finishes within them counts."""
+    """A number of transitions. Every full episode that ends within them counts."""
 
     unit = "step"
 
@@ -49,17 +49,17 @@ class StepBudget(Goal):
 
 
 class GameQuota(Goal):
-    """A number of whole games, shared out beforehand: the first to finish would be the short ones."""
+    """A number of full episodes, with a fixed share for each environment so as not to favour short ones."""
 
-    unit = "game"
+    unit = "episode"
 
     def __init__(self, games: int, n_envs: int, max_game_steps: int | None) -> None:
         super().__init__(games)
         self._owed = (games + np.arange(n_envs)) // n_envs
         self._limit = np.inf if max_game_steps is None else whole_number("max_game_steps", max_game_steps, 1)
         self.max_game_steps = max_game_steps
-        # A VecEnv cannot reset one environment. One whose game was counted at the step limit plays on,
-        # uncounted, until that game ends or no other environment has a game that counts.
+        # A VecEnv cannot reset one environment. So one that reached the step limit continues, uncounted,
+        # until its episode ends or no other environment has an episode that counts.
         self._overrun = np.zeros(n_envs, dtype=bool)
 
     def count(self, step: Step, scoreboard: Scoreboard) -> bool:
@@ -78,5 +78,5 @@ class GameQuota(Goal):
 
 
 def _stopped_by_emulator(info: dict[str, Any]) -> bool:
-    # A time limit is how Pendulum ends, but an Atari game that reaches one was not played out.
+    # A time limit is how Pendulum ends, but an Atari episode that reaches one is unfinished.
     return bool(info.get("TimeLimit.truncated")) and "lives" in info

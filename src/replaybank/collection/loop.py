@@ -1,85 +1,71 @@
-"""Steps a vector environment, and turns what comes back into correct transitions."""
+"""The collection loop: takes steps until a goal is met, and writes them to sinks."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-import gymnasium as gym
-import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from tqdm import tqdm
 
-from replaybank.collection.normalization import RawTap, tapped
-from replaybank.collection.player import Player
-from replaybank.collection.scores import Scoreboard
-from replaybank.collection.step import Observations, Step, map_arrays, with_terminal_rows
-
-# Atari's standard limit: 30 minutes of play, at 4 frames a step.
-MAX_GAME_STEPS = 27_000
+from replaybank.collection.collector import Collector
+from replaybank.collection.goals import Goal
+from replaybank.collection.sink import Sink
+from replaybank.collection.step import Step
 
 
-def as_vec_env(env: gym.Env | VecEnv) -> VecEnv:
-    if isinstance(env, VecEnv):
-        return env
-    if isinstance(env, gym.Env):
-        return DummyVecEnv([lambda: env])
-    raise TypeError(
-        f"The environment is a {type(env).__name__}. Pass an SB3 VecEnv, such as replaybank.make_env() "
-        "returns, or one Gymnasium environment."
-    )
+def store(steps: Iterable[Step], sinks: Sequence[Sink]) -> None:
+    """Write consecutive steps to every sink, and mark a gap after the last."""
+    try:
+        for step in steps:
+            for sink in sinks:
+                sink.write(step)
+    finally:
+        # After Ctrl-C too, the buffers hold what was collected and can be trained on.
+        for sink in sinks:
+            sink.end_run()
 
 
-class Collector:
-    """Plays in `env` with `model`, or at random if it is None. Call `reset`, then `step` as often as needed.
+def collect_until(
+    collector: Collector, goal: Goal, sinks: Sequence[Sink], show: Callable[[], object] = lambda: None
+) -> None:
+    """Continue from the collector's current state until `goal` is met."""
 
-    `VecNormalize` statistics move only with `update_statistics`.
-    """
+    def steps_before_reset() -> Iterator[Step]:
+        must_reset = False
+        while goal.progress < goal.total and not must_reset:
+            yield (step := collector.step())
+            must_reset = goal.count(step, collector.scoreboard)
+            show()
 
-    def __init__(
-        self, env: VecEnv, model: Any, *, deterministic: bool = True, update_statistics: bool = False
-    ) -> None:
-        self.env = env
-        self.scoreboard = Scoreboard(env)
-        self._player = Player(env, model, deterministic)
-        self._update_statistics = update_statistics
-        self._normalize = normalize = unwrap_vec_normalize(env)
-        self._tap = RawTap(normalize.venv) if normalize is not None and normalize.norm_obs else None
-        self.num_envs, self.action_space = env.num_envs, env.action_space
-        # The space of the observations in a `Step`.
-        self.observation_space = (env if self._tap is None else self._tap).observation_space
-        self._seen: Observations = None  # what the policy sees
-        self._raw: Observations = None  # what a buffer stores
-        self._episode_starts = np.ones(env.num_envs, dtype=bool)
+    store(steps_before_reset(), sinks)
+    while goal.progress < goal.total:
+        collector.reset()
+        store(steps_before_reset(), sinks)
 
-    def reset(self, seed: int | None = None) -> None:
-        """Start a new game in every environment. `seed` seeds them, and random actions."""
-        if seed is not None:
-            self.env.seed(seed)
-            self.env.action_space.seed(seed)
-        self.scoreboard.abandon_games()
-        with self._normalization():
-            self._see(self.env.reset())
-        self._episode_starts = np.ones(self.env.num_envs, dtype=bool)
 
-    def step(self) -> Step:
-        if self._seen is None:
-            raise RuntimeError("Call reset() before the first step().")
-        obs = self._raw
-        actions = self._player.act(self._seen, self._episode_starts)
-        with self._normalization():
-            seen, rewards, dones, infos = self.env.step(actions)
-        self._see(seen)
-        rewards = np.array(rewards) if self._normalize is None else self._normalize.get_original_reward()
-        self._episode_starts = dones = np.array(dones, dtype=bool)
-        infos = [dict(info) for info in infos]
-        reached = with_terminal_rows(self._raw, dones, infos) if self._tap is None else self._tap.raw_reached
-        scores, game_over = self.scoreboard.update(rewards, dones, infos)
-        return Step(obs, reached, actions, rewards, dones, infos, game_over, scores)
+def play(
+    collector: Collector, goal: Goal, sinks: Sequence[Sink], *, label: str, seed: int | None = None
+) -> tuple[list[float], list[float]]:
+    """Reset, and collect until `goal` is met. Returns its scores, and each sink's seconds in `add`."""
+    collector.reset(seed)
+    with showing_progress(goal, label) as show:
+        collect_until(collector, goal, sinks, show)
+    return results(goal, sinks)
 
-    def _see(self, obs: Observations) -> None:
-        # A copy, because environments reuse their output: `VecFrameStack.reset` zeroes its last one.
-        self._seen = map_arrays(np.array, obs)
-        self._raw = self._seen if self._tap is None else self._tap.raw_obs
 
-    def _normalization(self) -> AbstractContextManager[None]:
-        if self._normalize is None:
-            return nullcontext()
-        return tapped(self._normalize, self._tap, self._update_statistics)
+@contextmanager
+def showing_progress(goal: Goal, label: str, wanted: bool = True) -> Iterator[Callable[[], object]]:
+    """Yields a function that updates a progress bar from `goal`."""
+    disable = None if wanted else True  # None: a bar on a terminal, and nothing in a log or a pipe
+    with tqdm(total=goal.total, desc=label, unit=goal.unit, disable=disable, leave=False, miniters=0) as bar:
+        yield lambda: bar.update(goal.progress - bar.n)
+
+
+def results(goal: Goal, sinks: Sequence[Sink]) -> tuple[list[float], list[float]]:
+    if goal.games_cut_short:
+        warnings.warn(
+            f"{goal.games_cut_short} of {goal.total} episodes reached the step limit, and count with their "
+            "score so far. The policy may be stuck, for example never firing: try deterministic=False. If "
+            "the episodes really are that long, raise max_game_steps and the environment's own limit.",
+            stacklevel=4,  # the caller of the public function, such as eval_model
+        )
+    return goal.returns, [sink.add_seconds for sink in sinks]

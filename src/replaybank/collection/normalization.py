@@ -1,4 +1,4 @@
-"""Reaches past `VecNormalize` to the raw observations, and can hold its statistics still."""
+"""Reads the raw observations beneath a `VecNormalize`, and can freeze its statistics."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,14 +7,15 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from replaybank.collection.step import Observations, map_arrays, with_terminal_rows
+from replaybank.collection.step import Observations, with_terminal_rows
+from replaybank.envs.batches import map_arrays
 
 
 class RawTap(VecEnvWrapper):
     """Keeps a copy of the observations that pass through it.
 
     `VecNormalize` overwrites the terminal observation with a clipped float32 one, from which
-    `unnormalize_obs` cannot recover the original. So we read it on its way in.
+    `unnormalize_obs` cannot recover the original. So it is copied here first.
     """
 
     def __init__(self, venv: VecEnv) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank.buffers.record import BaseRecordBuffer
-from replaybank.collection.sink import Sink, run_length
+from replaybank.collection.sink import Sink, max_staged_steps
 from replaybank.collection.step import Step
 
 # From one environment's observation to its newest picture, height-width-channel.
@@ -15,7 +15,7 @@ View = Callable[[np.ndarray], np.ndarray]
 
 
 class RecordSink(Sink):
-    """Holds each environment's play back until its game ends, or the staging limit is reached."""
+    """Stages each environment's steps until its full episode ends or the staging limit is reached."""
 
     def __init__(self, buffer: BaseRecordBuffer, n_envs: int, observation_space: spaces.Space) -> None:
         super().__init__(buffer, getattr(buffer, "max_size", None))
@@ -35,7 +35,7 @@ class RecordSink(Sink):
         for env, staged in enumerate(self._staged):
             frame = None if self._view is None else self._view(pictures[env]).copy()
             staged.append((frame, step.rewards[env], step.actions[env]))
-            longest = run_length(0 if frame is None else frame.nbytes * len(self._staged))
+            longest = max_staged_steps(0 if frame is None else frame.nbytes * len(self._staged))
             if step.game_over[env] or len(staged) >= longest or len(self._staged) == 1:
                 self._flush(env)
 

@@ -8,12 +8,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
-from replaybank.collection.sink import Sink, run_length
+from replaybank.collection.sink import Sink, max_staged_steps
 from replaybank.collection.step import Observations, Step
 
 
 def mark_gap(buffer: Any) -> None:
-    """Tell a replay buffer that what is added next does not follow on from its newest row."""
+    """Tell a replay buffer that the next step added does not continue from its newest row."""
     if hasattr(buffer, "mark_gap"):
         buffer.mark_gap()
     elif buffer.size() == 0:
@@ -33,7 +33,7 @@ def mark_gap(buffer: Any) -> None:
 class ReplaySink(Sink):
     """Fills a buffer from as many environments as it has columns, or from a multiple of that.
 
-    With a multiple, groups of environments take turns in long runs. Taking turns at every step would
+    With a multiple, groups of environments take turns in long chunks. Taking turns at every step would
     leave no frames to share and no n-step returns.
     """
 
@@ -56,16 +56,18 @@ class ReplaySink(Sink):
         self._groups = [slice(first, first + buffer.n_envs) for first in range(0, n_envs, buffer.n_envs)]
         step_bytes = 2 * n_envs * sum(map(_nbytes, _parts(observation_space).values()))
         # One turn of every group must fit the ring, or the last groups would push the first ones out.
-        self._run_length = min(run_length(step_bytes), max(buffer.buffer_size // len(self._groups), 1))
+        self._chunk_length = min(
+            max_staged_steps(step_bytes), max(buffer.buffer_size // len(self._groups), 1)
+        )
         self._staged: list[Step] = []
-        self._in_run = False
+        self._in_chunk = False
 
     def write(self, step: Step) -> None:
         if len(self._groups) == 1:
             self._store(step, self._groups[0])
             return
         self._staged.append(step)
-        if len(self._staged) == self._run_length:
+        if len(self._staged) == self._chunk_length:
             self.end_run()
 
     def end_run(self) -> None:
@@ -73,19 +75,19 @@ class ReplaySink(Sink):
         for group in self._groups:
             for step in staged:
                 self._store(step, group)
-            self._close_run()
+            self._close_chunk()
 
-    def _close_run(self) -> None:
-        # SB3's memory-saving buffer is right as it stands until the next row is added.
+    def _close_chunk(self) -> None:
+        # SB3's memory-saving buffer is correct until the next row is added.
         waits = self.buffer.optimize_memory_usage and not hasattr(self.buffer, "mark_gap")
-        if self._in_run and not waits:
+        if self._in_chunk and not waits:
             mark_gap(self.buffer)
-        self._in_run = False
+        self._in_chunk = False
 
     def _store(self, step: Step, envs: slice) -> None:
-        if not self._in_run:
+        if not self._in_chunk:
             mark_gap(self.buffer)
-            self._in_run = True
+            self._in_chunk = True
         self._add(
             self._select(step.obs, envs),
             self._select(step.next_obs, envs),

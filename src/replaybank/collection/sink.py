@@ -1,22 +1,22 @@
-"""What the collection loop asks of anything that it writes to."""
+"""The interface of everything that the collection loop writes to."""
 
 from time import perf_counter
 from typing import Any
 
 from replaybank.collection.step import Step
 
-# The most that a sink holds back in order to write each environment's steps in a run.
+# The most that a sink stages in order to write each environment's steps consecutively.
 STAGING_BYTES = 128 * 2**20
 MAX_STAGED_STEPS = 4096
 
 
-def run_length(step_bytes: int) -> int:
+def max_staged_steps(step_bytes: int) -> int:
     """How many steps of this size may be staged."""
     return max(1, min(STAGING_BYTES // max(step_bytes, 1), MAX_STAGED_STEPS))
 
 
 class Sink:
-    """Writes steps to one buffer. Its constructor refuses a buffer that they would not fit."""
+    """Writes steps to one buffer. Its constructor refuses a buffer that cannot hold them."""
 
     def __init__(self, buffer: Any, capacity: int | None) -> None:
         self.buffer = buffer
@@ -27,7 +27,7 @@ class Sink:
         raise NotImplementedError
 
     def end_run(self) -> None:
-        """Write out what is staged. The next step will not follow on from the last."""
+        """Write the staged steps, and mark a gap: the next step will not continue from the last."""
         raise NotImplementedError
 
     def _add(self, *arguments: Any) -> None:

@@ -1,39 +1,31 @@
-"""One step of a vector environment, as a replay buffer wants it."""
+"""One step of a vector environment, in the form that a replay buffer stores."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
+from replaybank.envs.batches import map_arrays as map_arrays
+from replaybank.envs.batches import set_row
+
 # An array, or a dict of arrays for a `Dict` space.
 Observations = Any
 
 
-def map_arrays(function: Callable[[np.ndarray], Any], obs: Observations) -> Observations:
-    """Apply `function` to an observation, or to each entry of a `Dict` observation."""
-    return {key: function(value) for key, value in obs.items()} if isinstance(obs, dict) else function(obs)
-
-
 def with_terminal_rows(obs: Observations, dones: np.ndarray, infos: list[dict[str, Any]]) -> Observations:
-    """The observations that a step led to: `obs`, with the terminal one wherever it shows a reset."""
+    """A step's next observations: `obs`, with the terminal observation wherever an episode ended."""
     ended = [env for env in np.flatnonzero(dones) if infos[env].get("terminal_observation") is not None]
     if not ended:
         return obs
     reached = map_arrays(np.array, obs)
     for env in ended:
-        terminal = infos[env]["terminal_observation"]
-        if isinstance(reached, dict):
-            for key, rows in reached.items():
-                rows[env] = terminal[key]
-        else:
-            reached[env] = terminal
+        set_row(reached, env, infos[env]["terminal_observation"])
     return reached
 
 
 class Source(Protocol):
-    """The shape of the steps that something plays: a `Collector`, or workers elsewhere."""
+    """What produces steps: a `Collector`, or workers on Ray."""
 
     num_envs: int
     observation_space: spaces.Space
@@ -53,5 +45,6 @@ class Step:
     """True at the end of an episode, which may be only a lost life."""
     infos: list[dict[str, Any]]
     game_over: np.ndarray
+    """True at the end of a full episode, which spans all lives."""
     scores: np.ndarray
-    """The score of the whole game where `game_over`, and `nan` elsewhere."""
+    """The full episode's score where `game_over`, and `nan` elsewhere."""

@@ -1,4 +1,4 @@
-"""What every foreign vector needs behind SB3's `VecEnv`: attribute access, and Monitor's scores and logs."""
+"""The base of our `VecEnv` adapters: attribute access, and Monitor's episode statistics and logs."""
 
 import os
 import time
@@ -6,14 +6,15 @@ from abc import abstractmethod
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
+from replaybank.envs.returns import ReturnCounter
 
-class EpisodeLog:
-    """Does the work of one `Monitor` for each environment of a vector, with the same files."""
+
+class EpisodeLog(ReturnCounter):
+    """Reports and logs each environment's episodes, in the same form and files as SB3's `Monitor`."""
 
     def __init__(
         self,
@@ -22,8 +23,7 @@ class EpisodeLog:
         monitor_dir: str | os.PathLike[str] | None,
         start_index: int = 0,
     ) -> None:
-        self._returns = np.zeros(n_envs)
-        self._lengths = np.zeros(n_envs, dtype=np.int64)
+        super().__init__(n_envs)
         self._start = time.time()
         self._writers = []
         if monitor_dir is not None:
@@ -33,28 +33,21 @@ class EpisodeLog:
                     ResultsWriter(os.path.join(monitor_dir, f"{rank}.{Monitor.EXT}"), header)
                 )
 
-    def add(self, rewards: np.ndarray, length: int = 1) -> None:
-        self._returns += rewards
-        self._lengths += length
+    def finish(self, index: int, reported: dict[str, float] | None = None) -> dict[str, float]:
+        """Log one environment's episode, and return its `info["episode"]`.
 
-    def score_so_far(self, index: int) -> float:
-        return float(self._returns[index])
-
-    def finish(self, index: int) -> dict[str, float]:
-        """Log the episode of one environment, and return its `info["episode"]`."""
+        A return and length `reported` by a wrapper further in replace the ones counted here.
+        """
+        counted = super().finish(index)
+        totals = reported or counted
         episode = {
-            "r": round(float(self._returns[index]), 6),
-            "l": int(self._lengths[index]),
+            "r": round(float(totals["r"]), 6),
+            "l": int(totals["l"]),
             "t": round(time.time() - self._start, 6),
         }
         if self._writers:
             self._writers[index].write_row(episode)
-        self.clear(index)
         return episode
-
-    def clear(self, index: int | slice = slice(None)) -> None:
-        self._returns[index] = 0
-        self._lengths[index] = 0
 
     def close(self) -> None:
         for writer in self._writers:
@@ -62,14 +55,14 @@ class EpisodeLog:
 
 
 class AdaptedVecEnv(VecEnv):
-    """A vector that is one object, with no Python environment for each index. It keeps an `EpisodeLog`."""
+    """A `VecEnv` over another library's vector. It keeps an `EpisodeLog` in place of SB3's `Monitor`."""
 
     closed = False
     _scores: EpisodeLog
 
     def score_so_far(self, index: int) -> float:
-        """The unclipped score of the game in progress in one environment."""
-        return self._scores.score_so_far(index)
+        """The unclipped score of one environment since its last full reset."""
+        return float(self._scores.returns[index])
 
     @abstractmethod
     def reset_single_env(self, index: int) -> Any:
@@ -80,10 +73,10 @@ class AdaptedVecEnv(VecEnv):
         return [value for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        raise AttributeError(f"Cannot set {attr_name!r}: this vector has no single environments to reach.")
+        raise AttributeError(f"Cannot set {attr_name!r}: this vector does not expose its environments.")
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list:
-        raise AttributeError(f"Cannot call {method_name!r}: this vector has no single environments to reach.")
+        raise AttributeError(f"Cannot call {method_name!r}: this vector does not expose its environments.")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         # Callers ask for Monitor to learn whether `info["episode"]` marks the true end of an episode.

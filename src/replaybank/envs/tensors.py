@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env.stacked_observations import StackedObserva
 
 from replaybank._arguments import whole_number
 from replaybank.envs.adapted import AdaptedVecEnv
-from replaybank.envs.batches import leaves, map_leaves
+from replaybank.envs.batches import map_arrays, set_row
 
 _RESETTABLE_WRAPPERS = (VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage)
 
@@ -35,7 +35,7 @@ class VecPyTorch(VecEnvWrapper):
 
     def reset(self) -> Any:
         self._observations = self.venv.reset()
-        return map_leaves(self._to_tensor, self._observations)
+        return map_arrays(self._to_tensor, self._observations)
 
     def reset_single_env(self, env_id: int) -> Any:
         """Reset one environment, and return the observations of all. The others' are as they were."""
@@ -44,10 +44,9 @@ class VecPyTorch(VecEnvWrapper):
         if self._observations is None:
             raise RuntimeError("Call reset() before reset_single_env().")
         first = _reset_one(self.venv, int(env_id))
-        self._observations = map_leaves(np.array, self._observations)
-        for batch, row in zip(leaves(self._observations), leaves(first), strict=True):
-            batch[env_id] = row
-        return map_leaves(self._to_tensor, self._observations)
+        self._observations = map_arrays(np.array, self._observations)
+        set_row(self._observations, env_id, first)
+        return map_arrays(self._to_tensor, self._observations)
 
     def step_async(self, actions: torch.Tensor | np.ndarray) -> None:
         if isinstance(actions, torch.Tensor):
@@ -58,7 +57,7 @@ class VecPyTorch(VecEnvWrapper):
 
     def step_wait(self) -> Any:
         self._observations, rewards, dones, infos = self.venv.step_wait()
-        observations = map_leaves(self._to_tensor, self._observations)
+        observations = map_arrays(self._to_tensor, self._observations)
         return observations, self._to_tensor(rewards[:, None]), self._to_tensor(dones[:, None]), infos
 
     def _to_tensor(self, array: np.ndarray) -> torch.Tensor:
@@ -87,8 +86,7 @@ def _reset_one(venv: VecEnv, index: int) -> Any:
         return venv.transpose_observations(observation)
     if isinstance(venv, VecNormalize):
         venv.returns[index] = 0
-        for batch, row in zip(leaves(venv.old_obs), leaves(observation), strict=True):
-            batch[index] = row
+        set_row(venv.old_obs, index, observation)
         return venv.normalize_obs(observation)
     venv.episode_returns[index] = venv.episode_lengths[index] = 0
     return observation

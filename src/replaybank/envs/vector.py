@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
-from replaybank.envs.batches import copy_row, leaves, map_leaves
+from replaybank.envs.batches import copy_row, final_obs, leaves, map_arrays, unbatch_info
+from replaybank.envs.partial_reset import check_wrappers, reset_some, wrappers_of
 from replaybank.envs.supervised import EXIT_SECONDS, Failure, WorkerError, describe_failure, stop_processes
 
 __all__ = ["GymnasiumVecEnv"]
 
 
 class _TracebackKeeper:
-    """Stands in for `AsyncVectorEnv`'s queue of errors, whose tracebacks it would only pass to `warnings`."""
+    """Wraps `AsyncVectorEnv`'s error queue to keep the tracebacks, which Gymnasium only logs."""
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
@@ -31,14 +32,19 @@ class _TracebackKeeper:
 
 
 class GymnasiumVecEnv(AdaptedVecEnv):
-    """Gives a Gymnasium vector SB3's conventions, whichever autoreset mode it has.
+    """Makes a Gymnasium vector an SB3 `VecEnv`, whichever autoreset mode it has.
 
-    Episodes restart in the step that ends them, with `terminal_observation`, `TimeLimit.truncated` and
-    Monitor's `episode` in that step's info. A vector that does not restart them itself in the same step must
-    support `reset(options={"reset_mask": ...})`.
+    An episode restarts in the step that ends it, and that step's info has `terminal_observation`,
+    `TimeLimit.truncated` and `episode`. Unless the vector is in same-step mode, it must support
+    `reset(options={"reset_mask": ...})`.
 
-    :param env: The vector, which is closed with this one.
+    :param env: The vector. Closing this one closes it too.
     :param monitor_dir: A folder for Monitor logs, one for each environment.
+    :raises ValueError: If the vector, or one of its wrappers, cannot reset one environment alone.
+
+    Example::
+
+        env = GymnasiumVecEnv(gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="sync"))
     """
 
     def __init__(self, env: VectorEnv, *, monitor_dir: str | os.PathLike[str] | None = None) -> None:
@@ -48,17 +54,21 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         self._core: Any = getattr(env, "unwrapped", env)
         # Vectors share their `metadata` dict with their class, where the last one built overwrites the mode.
         mode = getattr(self._core, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._resets_itself = AutoresetMode(mode or AutoresetMode.NEXT_STEP) is AutoresetMode.SAME_STEP
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._resets_itself = self._mode is AutoresetMode.SAME_STEP
+        check_wrappers(env, self._mode)
         if isinstance(self._core, AsyncVectorEnv) and not (self._resets_itself or self._core.shared_memory):
             raise ValueError(
-                "With shared_memory=False, AsyncVectorEnv resets a finished environment again after it was "
-                "reset by hand. Build it with autoreset_mode='SameStep'."
+                "With shared_memory=False, AsyncVectorEnv would reset each finished environment twice. "
+                "Build it with autoreset_mode='SameStep'."
             )
         if isinstance(self._core, AsyncVectorEnv):
             self._errors = _TracebackKeeper(self._core.error_queue)
             self._core.error_queue = self._errors  # type: ignore[assignment]
         self._has_members = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
-        # A Monitor further in knows better where a game ends: it may sit below a life-loss wrapper.
+        # Statistics recorded further in are kept: they may come from below life-loss or reward wrappers.
+        recorders = [each for each in wrappers_of(env) if isinstance(each, RecordEpisodeStatistics)]
+        self._recorder = recorders[-1] if recorders else None
         self._monitored = self._has_members and self._members_have("episode_returns")
         if self._monitored and monitor_dir is not None:
             raise ValueError("These environments record their episodes already. Drop monitor_dir.")
@@ -75,13 +85,13 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         self._reset_seeds()
         self._reset_options()
         self._scores.clear()
-        self.reset_infos = [_unbatch_info(info, index) for index in range(self.num_envs)]
-        self._observations = map_leaves(np.array, observations)
+        self.reset_infos = [unbatch_info(info, index) for index in range(self.num_envs)]
+        self._observations = map_arrays(np.array, observations)
         return self._observations
 
     def reset_single_env(self, index: int) -> Any:
-        self._observations = map_leaves(np.array, self._observations)
-        self._reset_some(np.arange(self.num_envs) == index)
+        self._observations = map_arrays(np.array, self._observations)
+        self._reset_some(np.arange(self.num_envs) == index, finished=False)
         self._scores.clear(index)
         return copy_row(self._observations, index)
 
@@ -91,28 +101,32 @@ class GymnasiumVecEnv(AdaptedVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self._call(self.env.step, self._actions)
         # Everything is copied, since a vector may write its next results into the same arrays.
-        self._observations = map_leaves(np.array, observations)
+        self._observations = map_arrays(np.array, observations)
         dones = np.logical_or(terminated, truncated)
         self._scores.add(rewards)
-        infos = [_unbatch_info(info, index) for index in range(self.num_envs)]
+        infos = [unbatch_info(info, index) for index in range(self.num_envs)]
         for index, done in enumerate(dones.tolist()):
+            reported = infos[index].pop("episode", None) if self._recorder and not self._monitored else None
             if done and self._resets_itself:
-                last = info["final_obs"]
-                is_ragged = isinstance(last, np.ndarray) and last.dtype == object
-                terminal = deepcopy(last[index]) if is_ragged else copy_row(last, index)
+                terminal = final_obs(info, index)
                 self.reset_infos[index] = infos[index]
-                infos[index] = _unbatch_info(info.get("final_info", info), index)
+                infos[index] = unbatch_info(info.get("final_info", info), index)
             elif done:
                 terminal = copy_row(observations, index)
             infos[index]["TimeLimit.truncated"] = done and not terminated[index]
             if done:
                 infos[index]["terminal_observation"] = terminal
                 if not self._monitored:
-                    infos[index]["episode"] = self._scores.finish(index)
+                    infos[index]["episode"] = self._scores.finish(index, reported)
         rewards = np.array(rewards, dtype=np.float32)
         if not self._resets_itself and dones.any():
-            self._reset_some(dones)
+            self._reset_some(dones, finished=True)
         return self._observations, rewards, dones, infos
+
+    def score_so_far(self, index: int) -> float:
+        if self._monitored and self._members_have("rewards"):
+            return float(sum(self.get_attr("rewards", index)[0]))
+        return float(self._recorder.episode_returns[index]) if self._recorder else super().score_so_far(index)
 
     def close(self) -> None:
         if not self.closed:
@@ -132,7 +146,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if not self._has_members:
             return [getattr(self.env, attr_name) for _ in self._get_indices(indices)]
-        if not self._members_have(attr_name):  # Asking would end an asynchronous worker.
+        if not self._members_have(attr_name):  # An unknown name would kill an asynchronous worker.
             raise AttributeError(f"The environment has no attribute {attr_name!r}.")
         values = self._call(self._core.call, "get_wrapper_attr", attr_name)
         return [values[index] for index in self._get_indices(indices)]
@@ -153,9 +167,9 @@ class GymnasiumVecEnv(AdaptedVecEnv):
     def _members_have(self, name: str) -> bool:
         return all(self._call(self._core.call, "has_wrapper_attr", name))
 
-    def _reset_some(self, mask: np.ndarray) -> None:
+    def _reset_some(self, mask: np.ndarray, *, finished: bool) -> None:
         """Reset the environments in `mask`, and write their first observations into the current batch."""
-        fresh, info = self._call(self.env.reset, options={"reset_mask": mask.copy()})
+        fresh, info = self._call(reset_some, self.env, self._mode, mask, finished=finished)
         (chosen,) = mask.nonzero()
         # EnvPool returns the rows that it reset, and the others return all rows.
         is_whole = len(leaves(fresh)[0]) == self.num_envs
@@ -168,7 +182,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
                 )
             old[mask] = new[mask] if is_whole else new
         for row, index in enumerate(chosen.tolist()):
-            self.reset_infos[index] = _unbatch_info(info, index if is_whole else row)
+            self.reset_infos[index] = unbatch_info(info, index if is_whole else row)
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._check_open()
@@ -204,18 +218,3 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         for pipe in filter(None, self._core.parent_pipes):
             pipe.close()
         self._core.closed = True
-
-
-def _unbatch_info(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One environment's share of a vector's info, in which `_key` marks the rows where `key` is set."""
-    own: dict[str, Any] = {}
-    for key, values in info.items():
-        if key in ("final_obs", "final_info") or (key[:1] == "_" and key[1:] in info):
-            continue
-        if f"_{key}" not in info or info[f"_{key}"][index]:
-            if isinstance(values, dict):
-                own[key] = _unbatch_info(values, index)
-            else:
-                value = values[index] if isinstance(values, np.ndarray | list | tuple) else values
-                own[key] = value.copy() if isinstance(value, np.ndarray) else value
-    return own

@@ -23,7 +23,7 @@ from replaybank.adapters.ray.policies import Explorer, Weights
 from replaybank.adapters.ray.wire import Run, RunWriter
 from replaybank.collection import Collector, GameQuota, StepBudget, as_vec_env
 from replaybank.collection.goals import Goal
-from replaybank.collection.play import pursue
+from replaybank.collection.loop import collect_until
 from replaybank.envs.games import silence_emulator
 from replaybank.envs.tensors import VecPyTorch
 
@@ -119,7 +119,7 @@ class Actor:
 
     def _play(self, job: Job, goal: Goal) -> Run:
         writer = RunWriter(self._collector)
-        pursue(self._collector, goal, [writer] if job.sends_steps else [])
+        collect_until(self._collector, goal, [writer] if job.sends_steps else [])
         return Run(writer.parts, goal.returns, goal.games_cut_short)
 
 

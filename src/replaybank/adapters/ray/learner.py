@@ -1,22 +1,23 @@
-"""The learner's side of training: SB3's off-policy `learn()`, with its steps taken from workers' runs."""
+"""The learner's side of training: SB3's off-policy `learn()`, with steps that come from the workers."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank.adapters.ray.policies import normalization_of
 from replaybank.adapters.ray.wire import Run
 from replaybank.agent.learners import OffPolicyLearner
+from replaybank.collection.loop import store
 from replaybank.collection.sink import Sink
 from replaybank.collection.step import Step
 
 
-class RunLearner(OffPolicyLearner):
-    """Stores one step at a time and trains between steps, so the ratio holds however fast runs arrive."""
+class ChunkLearner(OffPolicyLearner):
+    """Stores one step at a time and trains between steps, so the ratio holds however fast chunks arrive."""
 
     callback: BaseCallback
 
@@ -33,61 +34,46 @@ class RunLearner(OffPolicyLearner):
         self._sink = sink
         self._samples_per_insert = samples_per_insert
         self._owed_samples = 0.0
+        self._stopped = False
         self._normalize = normalization_of(self.model)
         self._discounted_returns: dict[int, np.ndarray] = {}  # `VecNormalize.returns`, for each worker
 
-    def take(self, worker: int, run: Run) -> bool:
-        """Learn from one run. Returns False if the callback stopped the training."""
-        try:
-            return all(self._take_step(worker, step) for step in run.steps())
-        finally:
-            self._sink.end_run()
+    def take(self, worker: int, chunk: Run) -> bool:
+        """Learn from one chunk. Returns False if the callback stopped the training."""
+        store(self._training_between(worker, chunk), [self._sink])
+        return not self._stopped
 
-    def _take_step(self, worker: int, step: Step) -> bool:
+    def _training_between(self, worker: int, chunk: Run) -> Iterator[Step]:
+        """Yields each step at the point where SB3 would store it."""
         model, callback = self.model, self.callback
-        if self.rollout_steps == 0:
-            model.policy.set_training_mode(False)
-            callback.on_rollout_start()
-        self._count(step)  # type: ignore[arg-type]
-        callback.update_locals(
-            {
-                "new_obs": step.next_obs,
-                "actions": step.actions,
-                "rewards": step.rewards,
-                "dones": step.dones,
-                "infos": step.infos,
-                "worker": worker,
-            }
-        )
-        if not callback.on_step():
-            return False
-        self._sink.write(step)
-        if self._normalize is not None and self._normalize.training:
-            self._update_statistics(self._normalize, worker, step)
-        self._advance_schedules()
-        model._on_step()
-        self._end_episodes(step.dones)
-        wants_more = should_collect_more_steps(model.train_freq, self.rollout_steps, self.rollout_episodes)
-        if not wants_more or model.num_timesteps >= self.total:
-            callback.on_rollout_end()
-            self._train()
-        return True
+        for step in chunk.steps():
+            if self.rollout_steps == 0:
+                model.policy.set_training_mode(False)
+                callback.on_rollout_start()
+            self._count(step)  # type: ignore[arg-type]
+            names = ("actions", "rewards", "dones", "infos")
+            callback.update_locals(
+                {"new_obs": step.next_obs, "worker": worker} | {name: getattr(step, name) for name in names}
+            )
+            if not callback.on_step():
+                self._stopped = True
+                return
+            yield step
+            if self._normalize is not None and self._normalize.training:
+                self._update_statistics(self._normalize, worker, step)
+            if self._finish_step(step.dones) or model.num_timesteps >= self.total:
+                callback.on_rollout_end()
+                self._train()
 
-    def _train(self) -> None:
-        model, inserts = self.model, self.rollout_steps * self.model.n_envs
-        self.rollout_steps = self.rollout_episodes = 0
-        if model.num_timesteps <= model.learning_starts:
-            return
+    def _gradient_steps(self, transitions: int) -> int:
         if self._samples_per_insert is None:
-            steps = model.gradient_steps if model.gradient_steps >= 0 else inserts
-        else:
-            owed = self._owed_samples + inserts * self._samples_per_insert
-            steps, self._owed_samples = divmod(owed, model.batch_size)
-        if steps:
-            model.train(batch_size=model.batch_size, gradient_steps=int(steps))
+            return super()._gradient_steps(transitions)
+        owed = self._owed_samples + transitions * self._samples_per_insert
+        steps, self._owed_samples = divmod(owed, self.model.batch_size)
+        return int(steps)
 
     def _update_statistics(self, normalize: VecNormalize, worker: int, step: Step) -> None:
-        """What `VecNormalize.step_wait` would have done. The workers' own statistics never move."""
+        """What `VecNormalize.step_wait` would have done. The workers' own statistics are frozen."""
         if normalize.norm_obs:
             obs = step.obs
             if isinstance(normalize.obs_rms, dict):

@@ -14,13 +14,13 @@ from replaybank._arguments import whole_number
 from replaybank.adapters.ray.actor import Job
 from replaybank.adapters.ray.connection import CONNECTION
 from replaybank.adapters.ray.crew import Crew
-from replaybank.adapters.ray.learner import RunLearner
+from replaybank.adapters.ray.learner import ChunkLearner
 from replaybank.adapters.ray.policies import Weights, pack_model, statistics_of
 from replaybank.adapters.ray.wire import Run
 from replaybank.collection import MAX_GAME_STEPS, GameQuota, StepBudget, list_buffers, open_sink
+from replaybank.collection.actions import check_model
 from replaybank.collection.goals import Goal, whole_rows
-from replaybank.collection.play import end_runs, results, showing_progress
-from replaybank.collection.player import check_model
+from replaybank.collection.loop import results, showing_progress, store
 from replaybank.collection.sink import Sink
 from replaybank.warmup import warmup_goal
 
@@ -165,7 +165,7 @@ class Workers:
         if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
             raise ValueError(f"samples_per_insert must be a positive number, not {samples_per_insert}.")
         sink = open_sink(model.replay_buffer, self)
-        learner = RunLearner(model, steps, reset_num_timesteps, log_interval, sink, samples_per_insert)
+        learner = ChunkLearner(model, steps, reset_num_timesteps, log_interval, sink, samples_per_insert)
         learner.callback = callback = model._init_callback(callback)
         start = published_at = model.num_timesteps
         callback.on_training_start({"self": model, "total_timesteps": start + steps}, {})
@@ -226,7 +226,7 @@ class Workers:
         job = Job(next(self._job_numbers), (entropy,), deterministic, sends_steps=bool(sinks))  # type: ignore[arg-type]
         with showing_progress(goal, label) as show:
             for run, size in self._runs(job, self._crew.ray.put(pack_model(model)), goal):
-                _store(run, sinks)
+                store(run.steps(), sinks)
                 goal.returns += run.returns
                 goal.games_cut_short += run.games_cut_short
                 goal.progress = min(goal.progress + size, goal.total)
@@ -240,12 +240,3 @@ class Workers:
             return ((run, firsts.step) for run in self._crew.games(job, model, firsts, goal.max_game_steps))
         firsts = range(0, goal.total, self.run_length * self.num_envs)
         return ((run, firsts.step) for _, run in self._crew.steps(job, model, firsts))
-
-
-def _store(run: Run, sinks: list[Sink]) -> None:
-    try:
-        for step in run.steps():
-            for sink in sinks:
-                sink.write(step)
-    finally:
-        end_runs(sinks)

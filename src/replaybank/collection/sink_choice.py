@@ -25,7 +25,7 @@ def list_buffers(buffer: Any) -> list[Any]:
 
 
 def open_sink(buffer: Any, source: Source) -> Sink:
-    """A sink for what `source` plays. A buffer that cannot take it is refused, and left unchanged."""
+    """A sink for the steps of `source`. A buffer that cannot hold them is refused, and left unchanged."""
     if isinstance(buffer, ReplayBuffer):
         return ReplaySink(buffer, source.num_envs, source.observation_space, source.action_space)
     if isinstance(buffer, BaseRecordBuffer):

@@ -17,8 +17,8 @@ def check_model(model: Any) -> None:
         )
 
 
-class Player:
-    """Acts in `env` with anything that has SB3's `predict`, or at random if `model` is None."""
+class ActionChooser:
+    """Chooses actions for `env` with anything that has SB3's `predict`, or at random if `model` is None."""
 
     def __init__(self, env: VecEnv, model: Any, deterministic: bool) -> None:
         check_model(model)
@@ -30,7 +30,7 @@ class Player:
         self._takes_state = "state" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._takes_masks = "action_masks" in parameters and env.has_attr("action_masks")
 
-    def act(self, obs: Observations, episode_starts: np.ndarray) -> np.ndarray:
+    def choose(self, obs: Observations, episode_starts: np.ndarray) -> np.ndarray:
         if self._model is None:
             return np.array([self._env.action_space.sample() for _ in range(self._env.num_envs)])
         options: dict[str, Any] = {"deterministic": self._deterministic}
