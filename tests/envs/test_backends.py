@@ -247,7 +247,7 @@ def test_eval_model_scores_whole_games_unclipped(backend):
 def test_games_with_no_noop_or_an_unusual_name_play(backend, name, n_actions):
     with build(backend, f"ALE/{name}-v5") as env:
         assert env.action_space == Discrete(n_actions)
-        steps = play(env, np.arange(n_actions)[:, None])
+        steps = play(env, np.arange(30)[:, None] % n_actions)
     assert all(step.after[0] in env.observation_space for step in steps)
     assert any(step.after.any() for step in steps)  # Not all: a board game blanks the screen to think.
 

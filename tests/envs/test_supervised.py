@@ -1,5 +1,8 @@
 """A worker that raises or is killed, in every vector that has workers."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv
@@ -60,6 +63,32 @@ def test_close_returns_when_nobody_has_noticed_the_death(vector):
     processes[0].kill()
     env.close()
     assert processes[1].exitcode is not None
+
+
+def test_a_dead_workers_pipe_that_raises_when_polled_as_on_windows():
+    env = SupervisedVecEnv([Counter])
+    env.reset()
+
+    def poll(timeout=0):
+        raise BrokenPipeError(109, "The pipe has been ended")
+
+    env.step_async(np.array([0]))
+    env.processes[0].kill()
+    env.remotes[0].pipe.poll = poll
+    with pytest.raises(WorkerError, match="Worker 0 was killed by SIGKILL"):
+        env.step_wait()
+
+
+# The second ends the fork server, as a script without a guard does from Python 3.14.
+@pytest.mark.parametrize("setup", ["", "multiprocessing.set_executable(shutil.which('false'))"])
+def test_a_script_without_a_main_guard_is_told_the_fix(setup, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import multiprocessing, shutil, replaybank\n{setup}\nreplaybank.make_env('ALE/Pong', 2)"
+    )
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    last_line = result.stderr.splitlines()[-1]
+    assert "WorkerError: Worker" in last_line and 'if __name__ == "__main__":' in last_line
 
 
 def test_a_worker_that_fails_to_build():

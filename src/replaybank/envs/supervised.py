@@ -1,4 +1,4 @@
-"""SB3's `SubprocVecEnv`, made to say which worker failed and why, and to leave no process behind."""
+"""A `SubprocVecEnv` that reports which worker failed and why, and leaves no process behind."""
 
 import multiprocessing
 import pickle
@@ -20,20 +20,21 @@ __all__ = ["SupervisedVecEnv", "WorkerError"]
 
 POLL_SECONDS = 0.5
 EXIT_SECONDS = 3.0
+_CHECK_GUARD = 'check that the script builds its environments under `if __name__ == "__main__":`.'
 
 
 class WorkerError(RuntimeError):
-    """A worker process raised or died. Its vector is closed."""
+    """A worker raised an exception or died. The message has its traceback or signal, if there is one."""
 
 
 class Failure(NamedTuple):
-    """A worker's last message, sent in place of the answer that it owed."""
+    """A worker's last message, sent instead of its reply."""
 
     traceback: str
 
 
 def describe_failure(index: int, process: BaseProcess, failure: Failure | None = None) -> str:
-    """Say what became of a worker that has stopped answering."""
+    """Say why a worker has stopped replying."""
     if failure is not None:
         return f"Worker {index} raised an exception:\n\n{failure.traceback}"
     process.join(EXIT_SECONDS)
@@ -41,10 +42,7 @@ def describe_failure(index: int, process: BaseProcess, failure: Failure | None =
     if code is not None and code < 0:
         name = {int(known): known.name for known in signal.Signals}.get(-code, f"signal {-code}")
         return f"Worker {index} was killed by {name}."
-    return (
-        f"Worker {index} exited with code {code}. If that was at start-up, check that the script builds "
-        'its environments under `if __name__ == "__main__":`.'
-    )
+    return f"Worker {index} exited with code {code}. If that was at start-up, {_CHECK_GUARD}"
 
 
 def stop_processes(processes: Sequence[BaseProcess], grace_seconds: float) -> None:
@@ -82,15 +80,16 @@ class Link:
             raise WorkerError("This vector is closed and its workers are gone. Build a new one.")
         try:
             self.pipe.send(message)
-        except ConnectionError:
+        except OSError:
             self._fail()
 
     def recv(self) -> Any:
-        while not self.pipe.poll(POLL_SECONDS):
-            for link in self.links:
-                if not link.process.is_alive():
-                    link._fail()
         try:
+            # On Windows, `poll` itself raises once the other end has closed.
+            while not self.pipe.poll(POLL_SECONDS):
+                for link in self.links:
+                    if not link.process.is_alive():
+                        link._fail()
             message = self.pipe.recv()
         except (EOFError, OSError):
             self._fail()
@@ -114,14 +113,14 @@ class Link:
         raise WorkerError(description) from None
 
 
-def shut_down(links: Sequence[Link], farewell: Any, grace_seconds: float) -> None:
-    """Send every worker `farewell`, so that it closes its environment, and see that it ends."""
+def shut_down(links: Sequence[Link], close_message: Any, grace_seconds: float) -> None:
+    """Ask every worker to close its environment, and kill those that do not exit in time."""
     for link in links:
         with suppress(OSError):
-            link.pipe.send(farewell)
+            link.pipe.send(close_message)
     deadline = time.monotonic() + grace_seconds
     for link in links:
-        # A worker cannot read the farewell until its last answer has been taken off the pipe.
+        # A worker cannot read the message until its last reply has been taken off the pipe.
         with suppress(EOFError, OSError):
             while link.pipe.poll(max(deadline - time.monotonic(), 0)):
                 link.pipe.recv_bytes()
@@ -130,7 +129,16 @@ def shut_down(links: Sequence[Link], farewell: Any, grace_seconds: float) -> Non
 
 
 class SupervisedVecEnv(SubprocVecEnv):
-    """A `SubprocVecEnv` that raises `WorkerError`, with the worker's index and its traceback or signal."""
+    """A `SubprocVecEnv` that stops all its workers and raises `WorkerError` when one of them fails.
+
+    :param env_fns: A function for each worker, which builds its environment.
+    :param start_method: A `multiprocessing` start method. The default is `"forkserver"` where it exists.
+    :raises WorkerError: If a worker cannot start or build its environment.
+
+    Example::
+
+        env = make_vec_env("CartPole-v1", 4, vec_env_cls=SupervisedVecEnv)
+    """
 
     # Closing an environment may be real work, such as writing a video.
     close_seconds = 30.0
@@ -152,8 +160,16 @@ class SupervisedVecEnv(SubprocVecEnv):
                 ours, theirs = context.Pipe()
                 arguments = (theirs, ours, pickle.dumps(CloudpickleWrapper(env_fn)))
                 process = context.Process(target=_serve, args=arguments, daemon=True)
-                process.start()
-                theirs.close()
+                try:
+                    process.start()
+                except (EOFError, ConnectionError) as error:
+                    # From Python 3.14 the fork server imports the main script, and dies if that fails.
+                    raise WorkerError(
+                        f"Worker {len(self.processes)} could not start: the process that launches it exited. "
+                        f"Read any error printed above, and {_CHECK_GUARD}"
+                    ) from error
+                finally:
+                    theirs.close()
                 self.processes.append(process)
                 Link(ours, process, self.remotes)
             self.remotes[0].send(("get_spaces", None))
@@ -163,7 +179,7 @@ class SupervisedVecEnv(SubprocVecEnv):
             raise
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        # SB3's worker dies of an unknown name, where `DummyVecEnv` raises an error that callers catch.
+        # An unknown name kills SB3's worker, whereas `DummyVecEnv` raises an error that callers catch.
         indices = list(self._get_indices(indices))
         if not all(self.env_method("has_wrapper_attr", attr_name, indices=indices)):
             raise AttributeError(f"The environment has no attribute {attr_name!r}.")
