@@ -1,7 +1,9 @@
 """The Ray that we start ourselves: it stays on loopback, and leaves nothing behind."""
 
 import json
+import ntpath
 import os
+import posixpath
 import signal
 import site
 import socket
@@ -19,7 +21,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 
 from replaybank import load
-from replaybank.adapters.ray.connection import loopback_settings
+from replaybank.adapters.ray.connection import LOCAL_OPTIONS, loopback_settings
 from replaybank.adapters.ray.saved_policy import SavedPolicy
 from replaybank.cli import main
 
@@ -61,12 +63,12 @@ def started(home, *arguments):
     """A Python process with none of Ray's variables. Whatever it starts must end with it."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # short, for Ray's socket paths
         variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-        variables |= {"HOME": str(home), "TMPDIR": folder, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-        variables |= {"PYTHONUSERBASE": site.getuserbase()}
+        variables |= {"HOME": str(home), "TMPDIR": folder, "OMP_NUM_THREADS": "1"}
+        variables |= {"PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'src'}"}
         variables.pop("PYTHONBREAKPOINT", None)  # which another test's Ray may have set
         command = [sys.executable, *map(str, arguments)]
         with subprocess.Popen(
-            command, env=variables, stdout=subprocess.PIPE, text=True, process_group=0
+            command, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True
         ) as process:
             try:
                 yield process
@@ -101,6 +103,23 @@ def test_it_stays_on_loopback_though_ray_was_imported_first_and_its_settings_are
         assert process.returncode == 0
     addresses = json.loads(output.splitlines()[-1])
     assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("paths", [posixpath, ntpath], ids=["posix", "windows"])
+def test_ray_finds_the_file_that_stops_its_metadata_requests(paths):
+    with loopback_settings():
+        assert Path(paths.expanduser("~/ray_bootstrap_config.yaml")).read_text() == "{}\n"
+
+
+def test_ray_does_not_detect_a_tpu_which_it_would_look_up(monkeypatch):
+    from ray._private.accelerators import TPUAcceleratorManager
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    # This step only counts devices. Ray makes its requests later, through the manager that it returns.
+    detect = ResourceAndLabelSpec._get_current_node_accelerator
+    monkeypatch.setattr(TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+    assert detect(0, {}) == (TPUAcceleratorManager, 4)
+    assert detect(LOCAL_OPTIONS["num_gpus"], LOCAL_OPTIONS["resources"]) == (None, 0)
 
 
 def test_a_signal_saves_a_checkpoint_and_no_process_outlives_the_command(home, tmp_path):

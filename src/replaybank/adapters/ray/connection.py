@@ -14,12 +14,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from unittest.mock import patch
 
 from replaybank._extras import require
 
-# Runs and weights pass through the store and do not stay. Ray's default is 30% of the machine's memory.
-LOCAL_STORE_BYTES = 512 << 20
+LOCAL_OPTIONS = {
+    "address": "local",
+    "include_dashboard": False,
+    # Workers use the CPU. If Ray detected a TPU, it would ask the cloud metadata service about it.
+    "num_gpus": 0,
+    "resources": {"TPU": 0},
+    # Chunks and weights only pass through the store. Ray's default is 30% of the machine's memory.
+    "object_store_memory": 512 << 20,
+}
 _CONNECT_SECONDS = 10
 
 
@@ -28,7 +34,7 @@ def load_ray() -> ModuleType:
 
 
 class Connection:
-    """This process's one link to Ray, which lasts until its last user leaves."""
+    """This process's connection to Ray, which closes when its last user is done."""
 
     def __init__(self) -> None:
         self._users = 0
@@ -77,10 +83,10 @@ def loopback_settings() -> Iterator[None]:
     from ray._private.authentication_test_utils import reset_auth_token_state
 
     home = tempfile.mkdtemp(prefix="replaybank-ray-")
-    # Without this file in its HOME, Ray asks the cloud metadata services where it is running.
+    # Without this file in its home folder, Ray asks the cloud metadata services where it is running.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
     variables = {
-        "HOME": home,
+        **_home_variables(home),
         "PYTHONUSERBASE": site.getuserbase(),  # packages from `pip install --user` are found through HOME
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # Ray would report once that reporting is off
@@ -91,7 +97,7 @@ def loopback_settings() -> Iterator[None]:
     }
     with ExitStack() as undo:
         # This process read the cluster variable when it imported Ray, and it caches the token.
-        undo.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        undo.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         undo.callback(reset_auth_token_state)
         undo.enter_context(_environment(variables))
         reset_auth_token_state()
@@ -107,17 +113,16 @@ def _local_ray() -> Iterator[None]:
     # A signal to our process group must not reach Ray's processes: when its object store goes, Ray ends this
     # process at once, with no time for a checkpoint. Only on Linux do they end with their parent regardless.
     spawn = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
-    real_home = {"HOME": str(Path.home())}
-    session = _session(
-        address="local",
-        include_dashboard=False,
-        num_gpus=0,
-        object_store_memory=LOCAL_STORE_BYTES,
-        runtime_env={"env_vars": real_home},
-    )
-    # Only Ray's own processes keep the temporary HOME. This one and the workers see the real one.
-    with loopback_settings(), patch.object(services, "ConsolePopen", spawn), session, _environment(real_home):
+    real_home = _home_variables(str(Path.home()))
+    session = _session(**LOCAL_OPTIONS, runtime_env={"env_vars": real_home})
+    # Only Ray's own processes keep the temporary home. This one and the workers see the real one.
+    with loopback_settings(), _replaced(services, "ConsolePopen", spawn), session, _environment(real_home):
         yield
+
+
+def _home_variables(folder: str) -> dict[str, str]:
+    """Python finds `~` through USERPROFILE on Windows, and through HOME elsewhere."""
+    return {"HOME": folder, "USERPROFILE": folder}
 
 
 def _cluster(address: str) -> AbstractContextManager[None]:
@@ -159,6 +164,16 @@ def _sigterm_restored(unless: signal.Handlers | None = None) -> Iterator[None]:
     finally:
         if handler not in (None, unless) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 @contextmanager
