@@ -156,7 +156,7 @@ def test_a_signal_saves_and_then_ends_learn(tmp_path, number, raised):
 
 def test_no_n_step_return_crosses_a_resume_and_play_does_not_repeat(tmp_path):
     def build():
-        return dqn(vector(Counter(None)), replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5})
+        return dqn(vector(Counter(None)), gamma=0.5, replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5})
 
     build().learn(8, ResumeCallback(tmp_path))
     model, checkpoints = build(), ResumeCallback(tmp_path)

@@ -12,6 +12,7 @@ from replaybank.runs import files
 
 VERSION = 1
 MANIFEST, MODEL, SNAPSHOT, PICKLE = "checkpoint.json", "model.zip", "buffer.safetensors", "buffer.pkl"
+FLAX = "weights.msgpack"
 _WHOLE, _PARTIAL = re.compile(r"step-(\d{12,})"), re.compile(r"\.step-\d{12,}\.partial")
 
 
@@ -39,6 +40,14 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
         normalization=dict | None,
         buffer=str | None,
     )
+
+
+def expect_same(checkpoint: Path, what: str, saved: Any, built: Any) -> None:
+    if saved != built:
+        raise ValueError(
+            f"The checkpoint {checkpoint} does not fit this model: {what} was {saved}, and is now {built}. "
+            "Build the model as it was built then, or use another folder."
+        )
 
 
 def tidy(folder: Path) -> None:

@@ -19,7 +19,7 @@ __all__ = ["ResumeCallback"]
 
 
 class ResumeCallback(BaseCallback):
-    """Saves the model, its replay buffer, `VecNormalize` and the counters as one set, and restores them.
+    """Saves an SB3 or SBX model, its replay buffer and `VecNormalize` as one checkpoint, and restores them.
 
     Inside a `with` block, Ctrl-C and SIGTERM also save a checkpoint before they end `learn`::
 
@@ -29,6 +29,7 @@ class ResumeCallback(BaseCallback):
 
     :param folder: holds the newest checkpoint
     :param every: environment steps between checkpoints. One more is saved when `learn` ends.
+    :raises ValueError: if `every` is not a whole number above 0
     """
 
     def __init__(self, folder: str | os.PathLike[str], every: int = 100_000) -> None:
@@ -42,10 +43,16 @@ class ResumeCallback(BaseCallback):
         self._checked_at = 0
         self._rollout_began: int | None = None  # None between rollouts
 
+    @property
+    def stopping(self) -> bool:
+        """Whether Ctrl-C or SIGTERM has arrived, so that a slow callback can let the checkpoint be saved."""
+        return self._signals.pending is not None
+
     def restore(self, model: BaseAlgorithm) -> int:
         """Put the newest checkpoint, if there is one, into a model that was built as the saved one was.
 
-        :return: the steps that the model has taken
+        :param model: a new model, whose weights, counters and replay buffer are replaced
+        :returns: the steps that the model has taken
         :raises ValueError: if the checkpoint is damaged or does not fit. The model is left as it was.
         """
         with self._lock:
@@ -57,7 +64,12 @@ class ResumeCallback(BaseCallback):
         return model.num_timesteps
 
     def save(self, model: BaseAlgorithm) -> Path:
-        """Save a checkpoint now, from outside `learn`, and return its folder. A step is saved only once."""
+        """Save a checkpoint now, from outside `learn`. A step is saved only once.
+
+        :param model: the model to save
+        :returns: the checkpoint's folder
+        :raises FileExistsError: if the folder holds a checkpoint that was not restored into this model
+        """
         with self._lock:
             self._refuse_to_overwrite(model)
             if self._own is None or sets.steps_of(self._own) < model.num_timesteps:
@@ -112,7 +124,7 @@ class ResumeCallback(BaseCallback):
         self._checked_at = steps
 
     def _on_step(self) -> bool:
-        return self._signals.pending is None
+        return not self.stopping
 
     def _on_rollout_end(self) -> None:
         self._rollout_began = None

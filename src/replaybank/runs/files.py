@@ -1,7 +1,11 @@
 """A run's versioned JSON records, and the lock that keeps other processes out of its folder."""
 
 import json
+import sys
+import warnings
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -35,8 +39,31 @@ def read_record(path: Path, version: int, **kinds: Any) -> dict[str, Any]:
     return record
 
 
+@cache
+def _warn_of_no_locks(device: int) -> None:
+    """Once for each file system."""
+    warnings.warn(
+        "This file system has no file locks, so nothing stops two processes from training in one folder "
+        "and overwriting each other's checkpoints. Take care to start only one.",
+        stacklevel=2,
+    )
+
+
+def _has_locks(folder: Path) -> bool:
+    """Without flock, filelock either raises, or falls back to a lock that the next process deletes."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with TemporaryFile(dir=folder) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                return False
+    return True
+
+
 class FolderLock:
-    """Keeps other processes out of a folder. The system drops it when its process dies."""
+    """Keeps other processes out of a folder. The system releases it when its process dies."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -45,6 +72,8 @@ class FolderLock:
 
     def acquire(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
+        if not self._lock.is_locked and not _has_locks(self._folder):
+            return _warn_of_no_locks(self._folder.stat().st_dev)
         try:
             self._lock.acquire()
         except Timeout:
@@ -53,7 +82,7 @@ class FolderLock:
             ) from None
 
     def release(self) -> None:
-        self._lock.release()
+        self._lock.release()  # which does nothing if the lock is not held
 
     def __enter__(self) -> None:
         self.acquire()

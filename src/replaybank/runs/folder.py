@@ -14,7 +14,6 @@ from replaybank.runs.settings import Settings
 VERSION = 1
 RECORD, RESULT = "run.json", "result.json"
 _PACKAGES = ("replaybank", "stable-baselines3", "torch", "gymnasium", "ale-py")
-# All that a run leaves if it is killed before its record is written.
 _REQUIRED = {
     "env_id",
     "algo",
