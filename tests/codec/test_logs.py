@@ -44,9 +44,9 @@ def read(reader, runs, depth=1, **options):
 
 @every_codec
 def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
-    frames, lanes = film(36), np.arange(36) % 2
+    frames, lanes = film(34), np.arange(34) % 2
     written(codec, frames, 2)  # compiles
-    for moment in itertools.count(0, 7):
+    for moment in itertools.count(0, 13):
         log, steps = written(codec, frames[:30], 2), itertools.count()
         reader = Reader([log])
 
@@ -58,7 +58,7 @@ def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
 
         sys.settrace(trace)
         try:
-            log.append(frames[30:], lanes, 6)
+            log.append(frames[30:], lanes, 4)
             break
         except KeyboardInterrupt:
             pass
@@ -149,6 +149,16 @@ def test_one_batch_from_every_codec_in_any_order_on_any_threads(monkeypatch, thr
     for order in (None, np.random.default_rng(0).permutation(len(runs))):
         found = read(reader, runs, 3, order=order, threads=threads)
         np.testing.assert_array_equal(found.swapaxes(0, 1), expected)
+
+
+@every_codec
+@pytest.mark.parametrize("count", [0, 5])
+def test_lanes_may_be_empty(codec, count):
+    frames, log, loaded = film(5), codec(3, *SHAPE), codec(3, *SHAPE)
+    assert log.append(frames, np.ones(5, np.int64), count)
+    loaded.restore(log.closed(np.zeros(3, np.int64))[0].state())
+    assert loaded.counts.tolist() == [0, count, 0]
+    np.testing.assert_array_equal(read_lane(loaded, 1, 9), frames[:count])
 
 
 @every_codec

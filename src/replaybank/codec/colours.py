@@ -1,4 +1,7 @@
-"""A colour frame as three planes with little in common: red less green, green, and blue less green."""
+"""Rearranging the three channels of a colour frame.
+
+`split` makes planes with little in common: red minus green, green, and blue minus green.
+"""
 
 import numpy as np
 
@@ -78,3 +81,19 @@ def join(colours: int, picture: np.ndarray, frame: np.ndarray) -> None:
             green = picture[third + i]
             frame[i + i + i], frame[i + i + i + one] = picture[i] + green, green
             frame[i + i + i + one + one] = picture[third + third + i] + green
+
+
+@inline
+def to_pixels(planes: np.ndarray, pixels: np.ndarray) -> None:
+    third, one = np.uint64(len(planes) // 3), np.uint64(1)
+    for i in range(third):
+        red, green, blue = planes[i], planes[third + i], planes[third + third + i]
+        pixels[i + i + i], pixels[i + i + i + one], pixels[i + i + i + one + one] = red, green, blue
+
+
+@inline
+def to_planes(pixels: np.ndarray, planes: np.ndarray) -> None:
+    third, one = np.uint64(len(planes) // 3), np.uint64(1)
+    for i in range(third):
+        red, green, blue = pixels[i + i + i], pixels[i + i + i + one], pixels[i + i + i + one + one]
+        planes[i], planes[third + i], planes[third + third + i] = red, green, blue

@@ -91,8 +91,8 @@ def _loader(bits: int) -> Any:
     return load
 
 
-# Unaligned and little-endian. Both give int64, so that no arithmetic mixes signed with unsigned.
-load32, load64 = _loader(32), _loader(64)
+# Unaligned and little-endian. All give int64, so that no arithmetic mixes signed with unsigned.
+load16, load32, load64 = _loader(16), _loader(32), _loader(64)
 
 
 def _storer(kind: Any) -> Any:
@@ -107,7 +107,7 @@ def _storer(kind: Any) -> Any:
     return store
 
 
-store32, store64 = _storer(types.uint32), _storer(types.int64)
+store16, store32, store64 = _storer(types.uint16), _storer(types.uint32), _storer(types.int64)
 
 
 @intrinsic

@@ -11,6 +11,7 @@ import zstandard
 
 from replaybank import _saved
 from replaybank.codec import filters, records
+from replaybank.codec.log import BYTES, Pixels
 from replaybank.codec.machine import copy, kernel
 from replaybank.codec.records import RecordLog
 from replaybank.codec.table import CODEC, HEIGHT, WIDTH, Request
@@ -31,11 +32,6 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-def unpacking_charge(frame_size: int) -> int:
-    """zstd decodes far more slowly than tiles or raw bytes, so it must save this many bytes to be chosen."""
-    return max(frame_size // 8, 1)
-
-
 def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) -> np.ndarray | None:
     """A frame's record under the filter `code`, if the frame can take that filter."""
     if (filtered := filters.apply(code, frame, width)) is None:
@@ -43,7 +39,7 @@ def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) 
     if level not in _contexts.compressors:
         _contexts.compressors[level] = zstandard.ZstdCompressor(level)
     record = bytes([code]) + _contexts.compressors[level].compress(filtered.data)
-    worth_it = len(record) + unpacking_charge(len(frame)) <= len(frame)
+    worth_it = 8 * len(record) <= 7 * len(frame)  # a raw frame reads far faster
     return np.frombuffer(record, np.uint8) if worth_it else frame
 
 
@@ -58,13 +54,14 @@ class PackedLog(RecordLog):
     NAME = "zstd"
     SHARES = False
 
-    def __init__(self, lanes: int, height: int, width: int, level: int = DEFAULT_LEVEL) -> None:
-        super().__init__(lanes, height, width)
+    def __init__(
+        self, lanes: int, height: int, width: int, level: int = DEFAULT_LEVEL, *, pixels: Pixels = BYTES
+    ) -> None:
+        super().__init__(lanes, height, width, pixels=pixels)
         self._level, self._filter, self._until_refilter = level, filters.NONE, 0
 
-    @staticmethod
-    def cost(bytes_per_frame: float, frame_size: int) -> float:
-        return min(bytes_per_frame + unpacking_charge(frame_size), frame_size)
+    def cost(self, bytes_per_frame: float) -> float:
+        return bytes_per_frame + self.frame_size / 8  # it is by far the slowest to read
 
     @staticmethod
     def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
@@ -83,7 +80,8 @@ class PackedLog(RecordLog):
     def _refilter(self, frame: np.ndarray) -> None:
         self._filter, self._until_refilter = _best_filter(frame, self.width), _REFILTER_EVERY
 
-    def _check(self) -> None:
+    def _check(self, state: _saved.State) -> None:
+        super()._check(state)
         sizes, frame_size, data = self._sizes(), self.height * self.width, self.data.data
         _saved.expect((sizes <= frame_size).all(), "a record is longer than its frame")
         ends, sizes = np.cumsum(sizes)[sizes < frame_size], sizes[sizes < frame_size]

@@ -7,7 +7,8 @@ closes. So an `append` costs the same however large the log is, and however many
 import numpy as np
 
 from replaybank.codec import table
-from replaybank.codec.log import FrameLog, resized, roomy
+from replaybank.codec.lanes import LaneLog
+from replaybank.codec.log import BYTES, Pixels, resized, roomy
 from replaybank.codec.machine import address_of, array_at, inline, macro
 from replaybank.codec.table import View, lane_index, lane_start
 
@@ -15,15 +16,28 @@ UNSHARED = -1
 _LEAST_CHUNK = 1024
 
 
-class RecordLog(FrameLog):
+class Chunks:
+    """Memory that grows by a sixteenth at a time, and never moves."""
+
+    def __init__(self, padding: int) -> None:
+        self._padding, self._arrays, self.nbytes = padding, list[np.ndarray](), 0
+
+    def add(self, size: int) -> np.ndarray:
+        """A new chunk, with room for a whole number of records of `size` bytes and padding after it."""
+        room = size * max(max(self.nbytes // 16, _LEAST_CHUNK) // size, 1)
+        self._arrays.append(np.empty(room + self._padding, np.uint8))
+        self.nbytes += room + self._padding
+        return self._arrays[-1][:room]
+
+
+class RecordLog(LaneLog):
     """`places[lane, frame]` is the address of an open log's record. `index` gives its size."""
 
-    def __init__(self, lanes: int, height: int, width: int) -> None:
-        super().__init__(lanes, height, width)
+    def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
+        super().__init__(lanes, height, width, pixels=pixels)
         self.places = np.zeros((lanes, 0), np.int64)
-        self._chunks: list[np.ndarray] = []
-        self._chunk_bytes = 0
-        self._free = self.data[:0]  # the unused end of the last chunk, less the padding
+        self._chunks = Chunks(self.PADDING)
+        self._free = self.data[:0]  # the unused end of the last chunk
 
     def _describe(self) -> View:
         row, kept = super()._describe()
@@ -37,22 +51,15 @@ class RecordLog(FrameLog):
 
     @property
     def size(self) -> int:
-        return len(self.data) + self._chunk_bytes
+        return len(self.data) + self._chunks.nbytes
 
-    def _reserve(self, number: int, size: int) -> None:
-        """Make room for frame `number` in every lane, and for one record of `size` bytes."""
+    def _write(self, lane: int, record: np.ndarray) -> None:
+        number, size = self.counts.item(lane), len(record)
         if number + 1 >= self.index.shape[1]:
             width = roomy(number) + 16
             self._move(index=resized(self.index, width, 1), places=resized(self.places, width, 1))
         if size > len(self._free):
-            room = size * max(max(self._chunk_bytes // 16, _LEAST_CHUNK) // size, 1)
-            self._chunks.append(np.empty(room + self.PADDING, np.uint8))
-            self._chunk_bytes += room + self.PADDING
-            self._free = self._chunks[-1][:room]
-
-    def _write(self, lane: int, record: np.ndarray) -> None:
-        number, size = self.counts.item(lane), len(record)
-        self._reserve(number, size)
+            self._free = self._chunks.add(size)
         place, self._free = self._free[:size], self._free[size:]
         place[:] = record
         self.places[lane, number] = address_of(place)

@@ -5,7 +5,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank.codec import colours, rice_frames
 from replaybank.codec.colours import SAMPLES
-from replaybank.codec.log import resized, roomy
+from replaybank.codec.log import BYTES, Pixels, resized, roomy
 from replaybank.codec.machine import address_of
 from replaybank.codec.records import RecordLog
 from replaybank.codec.rice_groups import GROUP, MIN_BYTES
@@ -20,8 +20,8 @@ class RiceLog(RecordLog):
 
     NAME = "rice"
 
-    def __init__(self, lanes: int, height: int, width: int) -> None:
-        super().__init__(lanes, height, width)
+    def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
+        super().__init__(lanes, height, width, pixels=pixels)
         self._groups = -(-height * width // GROUP)
         self._thumbnails = np.zeros((0, SAMPLES), np.uint8)
         self._adopt(np.zeros(0, np.uint8), np.zeros(1, np.uint32))
@@ -30,9 +30,8 @@ class RiceLog(RecordLog):
     def suits(height: int, width: int) -> bool:
         return height * width >= MIN_BYTES
 
-    @staticmethod
-    def cost(bytes_per_frame: float, frame_size: int) -> float:
-        return 0.95 * bytes_per_frame + frame_size / 8  # reading twice as fast as zstd is worth a few bytes
+    def cost(self, bytes_per_frame: float) -> float:
+        return 0.95 * bytes_per_frame + self.frame_size / 8
 
     def _adopt(self, keys: np.ndarray, ends: np.ndarray) -> None:
         self.keys, self.key_ends, self.key_count = keys, ends, len(ends) - 1
@@ -105,13 +104,11 @@ class RiceLog(RecordLog):
     def state(self) -> _saved.State:
         return super().state() | {"keys": self.keys, "key_ends": self.key_ends}
 
-    def restore(self, state: _saved.State) -> None:
+    def _check(self, state: _saved.State) -> None:
+        super()._check(state)
         self._adopt(
             _saved.array(state, "keys", np.uint8, None), _saved.array(state, "key_ends", np.uint32, None)
         )
-        super().restore(state)
-
-    def _check(self) -> None:
         ends, sizes = self.key_ends.astype(np.int64), self._sizes()
         joined = len(ends) and ends[0] == 0 and (np.diff(ends) > 0).all() and ends[-1] == len(self.keys)
         _saved.expect(joined, "key offsets do not match the key data")

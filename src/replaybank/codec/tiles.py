@@ -4,7 +4,8 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec import tile_decode, tile_encode, tile_format
-from replaybank.codec.log import FrameLog, gather, resized, roomy
+from replaybank.codec.lanes import LaneLog
+from replaybank.codec.log import BYTES, Pixels, gather, resized, roomy
 from replaybank.codec.table import Request
 from replaybank.codec.tile_encode import BLOCKS_USED, TILES_USED
 from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, MAX_IDS
@@ -42,14 +43,14 @@ def _renumber(length: int, *uses: np.ndarray) -> np.ndarray:
     return kept
 
 
-class TileLog(FrameLog):
+class TileLog(LaneLog):
     """See `tile_format` for the records. The log is full when it has used up its 16-bit ids."""
 
     NAME = "tiles"
     OFFSET_MASK = tile_format.OFFSET_MASK
 
-    def __init__(self, lanes: int, height: int, width: int) -> None:
-        super().__init__(lanes, height, width)
+    def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
+        super().__init__(lanes, height, width, pixels=pixels)
         self.origins = tile_format.block_origins(height, width)
         self.tiles = np.zeros((1, 2), np.int64)
         self.blocks = np.zeros((1, 1), np.int64)
@@ -59,9 +60,8 @@ class TileLog(FrameLog):
 
     suits = staticmethod(tile_format.can_tile)
 
-    @staticmethod
-    def cost(bytes_per_frame: float, frame_size: int) -> float:
-        return bytes_per_frame + frame_size * 3 / 32  # to come back, tiles must be about as small as the rest
+    def cost(self, bytes_per_frame: float) -> float:
+        return bytes_per_frame
 
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         writer = self._writer
@@ -120,7 +120,8 @@ class TileLog(FrameLog):
         return self.data[:-1].view([("block", "<u2"), ("place", "u1" if narrow else "<u2")])
 
     def _entry_points(self, frames: np.ndarray) -> np.ndarray:
-        return frames - ((self.index[np.arange(len(frames)), frames + 1] >> BACK_SHIFT) & MAX_BACK)
+        entries = self.index[np.arange(len(frames)), np.minimum(frames + 1, self.counts)]
+        return frames - ((entries >> BACK_SHIFT) & MAX_BACK)
 
     def _adopt(self, tiles: np.ndarray, blocks: np.ndarray) -> None:
         self.tiles, self.blocks, self.totals = tiles, blocks, np.array([len(tiles), len(blocks), 1])
@@ -140,7 +141,8 @@ class TileLog(FrameLog):
         dictionaries = {"tiles": self.tiles.view(np.uint8), "blocks": self.blocks.view(np.uint16)}
         return super().state() | dictionaries | {"base": self.base}
 
-    def restore(self, state: _saved.State) -> None:
+    def _check(self, state: _saved.State) -> None:
+        super()._check(state)
         self.base = _saved.array(state, "base", np.uint16, len(self.origins))
         tiles = _saved.array(state, "tiles", np.uint8, None, 16).view(np.int64)
         blocks = _saved.array(state, "blocks", np.uint16, None, 4).view(np.int64)
@@ -148,15 +150,12 @@ class TileLog(FrameLog):
             0 < len(tiles) <= MAX_IDS and 0 < len(blocks) <= MAX_IDS, "a dictionary has no valid size"
         )
         self._adopt(np.require(tiles, requirements="A"), np.require(blocks, requirements="A"))
-        super().restore(state)
-
-    def _check(self) -> None:
         places, written, sizes = len(self.origins), self._written(), self._sizes()
         _saved.expect(not (sizes % tile_format.change_size(places)).any(), "a frame ends inside a change")
         _saved.expect(not sizes[self.index[:, 1:][written] >= BLANK].any(), "a blank frame has changes")
         back = (self.index[:, 1:] >> BACK_SHIFT) & MAX_BACK
         chained = (back[:, 1:] == 0) | (back[:, 1:] == back[:, :-1] + 1) | ~written[:, 1:]
-        _saved.expect(not back[:, 0].any() and chained.all(), "a frame does not lead back to its key frame")
+        _saved.expect(not back[:, :1].any() and chained.all(), "a frame does not lead back to its key frame")
         changes = self._changes()
         _saved.expect(changes["place"].max(initial=0) < places, "a change lies outside its frame")
         highest = max(changes["block"].max(initial=0), self.base.max())

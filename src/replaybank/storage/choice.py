@@ -36,6 +36,12 @@ def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Lay
     return best if best.cost(pairs) < 0.8 * cost else plan.layout
 
 
+def _charged(log: FrameLog, bytes_per_frame: float) -> float:
+    if isinstance(log, _FASTEST):  # on trial: to come back, it must be about as small as the rest
+        return bytes_per_frame + log.frame_size * 3 / 32
+    return min(log.cost(bytes_per_frame), log.frame_size if isinstance(log, _FALLBACK) else inf)
+
+
 def _trial(codec: type[FrameLog], frames: np.ndarray, height: int, width: int) -> float:
     """The cost of a frame. Where frames share, the first half warms the log and the second is measured."""
     warm = len(frames) // 2 if codec.SHARES else 0
@@ -45,7 +51,7 @@ def _trial(codec: type[FrameLog], frames: np.ndarray, height: int, width: int) -
         return inf
     before = log.payload
     fitted = log.append(frames[warm:], lanes, rest)
-    return codec.cost((log.payload - before) / rest, height * width) if fitted else inf
+    return _charged(log, (log.payload - before) / rest) if fitted else inf
 
 
 def _best_rival(plan: Plan, log: FrameLog, lane: int, cost: float) -> type[FrameLog] | None:
@@ -64,7 +70,7 @@ def better_codec(plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float) -
     """Review the codec of `log`, whose recent frames took `bytes_per_frame`."""
     size = log.height * log.width
     if plan.codec is not _FASTEST:
-        rival = _best_rival(plan, log, lane, 0.9 * plan.codec.cost(bytes_per_frame, size))
+        rival = _best_rival(plan, log, lane, 0.9 * _charged(log, bytes_per_frame))
         if rival and plan.in_doubt:  # one win may be no more than a camera that stood still
             return Plan(plan.layout, rival)
         return replace(plan, in_doubt=rival is not None)

@@ -1,0 +1,76 @@
+"""A base for codecs in which each frame has one record, and a closed log keeps them lane after lane."""
+
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.codec import table
+from replaybank.codec.log import BYTES, FrameLog, Pixels, gather
+from replaybank.codec.machine import address_of
+from replaybank.codec.table import View
+
+Log = TypeVar("Log", bound="LaneLog")
+
+
+class LaneLog(FrameLog):
+    """Index entries `f` and `f + 1` give the offsets of frame `f`'s record, from `starts[lane]` in `data`."""
+
+    OFFSET_MASK: ClassVar[int] = 0xFFFFFFFF  # the bits of an index entry that hold the offset
+
+    def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
+        super().__init__(lanes, height, width, pixels=pixels)
+        self.starts = np.zeros(lanes + 1, np.int64)
+
+    def _describe(self) -> View:
+        row, kept = super()._describe()
+        row[table.STARTS] = address_of(self.starts)
+        return View(row, (*kept, self.starts))
+
+    def memory(self) -> dict[str, int]:
+        parts = super().memory()
+        parts["index"] += self.starts.nbytes
+        return parts
+
+    @property
+    def payload(self) -> int:
+        return int(self.offsets(self.counts).sum())
+
+    def offsets(self, frames: np.ndarray) -> np.ndarray:
+        """Where the given frame of each lane begins."""
+        return (self.index[np.arange(len(frames)), frames] & self.OFFSET_MASK).astype(np.int64)
+
+    def _entry_points(self, frames: np.ndarray) -> np.ndarray:
+        """For a frame of each lane, the earliest frame that decoding it reads."""
+        return frames
+
+    def _pieces(self, first: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses and sizes of the records from frame `first` of each lane on, lane after lane."""
+        begin = self.offsets(first)
+        return address_of(self.data) + self.starts[:-1] + begin, self.offsets(self.counts) - begin
+
+    def closed(self: Log, first: np.ndarray | None = None) -> tuple[Log, np.ndarray]:
+        lost = np.zeros_like(self.counts) if first is None else self._entry_points(first)
+        log = type(self)(len(self.counts), self.height, self.width, pixels=self.pixels)
+        log.counts, log.index = self.counts - lost, self._index_from(lost)
+        log.index[:, 1:] -= self.offsets(lost).astype(np.uint32)[:, None] * log._written()
+        log.starts = np.concatenate([[0], np.cumsum(log.offsets(log.counts))])
+        log.data, (addresses, sizes) = np.empty(log.starts[-1] + self.PADDING, np.uint8), self._pieces(lost)
+        log.data[log.starts[-1] :] = 0
+        gather(log.data, np.cumsum(sizes) - sizes, addresses, sizes)
+        return log, lost
+
+    def _check(self, state: _saved.State) -> None:
+        _saved.expect((self._sizes() >= 0).all(), "frame offsets run backwards")
+        self._move(starts=np.concatenate([[0], np.cumsum(self.offsets(self.counts))]))
+        _saved.expect(
+            self.starts[-1] + self.PADDING == len(self.data), "frame offsets do not match the frame data"
+        )
+
+    def _written(self) -> np.ndarray:
+        """Which of `index[:, 1:]` stand for frames."""
+        return np.arange(self.index.shape[1] - 1) < self.counts[:, None]
+
+    def _sizes(self) -> np.ndarray:
+        """The size of every record, lane after lane."""
+        return np.diff((self.index & self.OFFSET_MASK).astype(np.int64), axis=1)[self._written()]
