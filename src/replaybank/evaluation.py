@@ -1,4 +1,4 @@
-"""Scores a model over whole games."""
+"""Scores a model over full episodes."""
 
 from typing import Any
 
@@ -31,20 +31,25 @@ def eval_model(
     max_game_steps: int | None = MAX_GAME_STEPS,
     seed: int | None = None,
 ) -> tuple[list[float], list[float]]:
-    """Play `n_eps` new games, shared evenly among the environments.
+    """Score a model over full episodes, shared evenly among the environments.
 
-    Args:
-        n_eps: How many games. A lost life does not end one.
-        eval_env: An SB3 vector environment, or one Gymnasium environment.
-        model: Anything with SB3's `predict`. None plays at random.
-        close_env: Whether to close `eval_env` after playing.
-        buffer: A replay or record buffer, or an iterable of them, to receive every step.
-        deterministic: Passed to `predict`.
-        max_game_steps: A game this long is scored as it stands, with a warning. None sets no limit.
-        seed: Seeds the environments and random actions.
+    A full episode lasts from reset to game over: a lost life does not end it.
 
-    Returns:
-        The `n_eps` scores, unclipped and unnormalised, and the seconds that each buffer spent in `add`.
+    :param n_eps: The number of full episodes.
+    :param eval_env: An SB3 vector environment, or one Gymnasium environment. It is reset first.
+    :param model: Anything with SB3's `predict`. None acts at random.
+    :param close_env: Whether to close `eval_env` afterwards.
+    :param buffer: A replay or record buffer, or an iterable of them, to receive every step.
+    :param deterministic: Passed to `predict`.
+    :param max_game_steps: A full episode that reaches this length counts with its score so far, and a warning
+        is given. None sets no limit.
+    :param seed: Seeds the environments and random actions.
+    :returns: The `n_eps` scores, unclipped and unnormalised, and the seconds that each buffer spent in `add`.
+    :raises ValueError: If a buffer does not fit the environment. Nothing has been stepped or stored.
+
+    Example::
+
+        scores, _ = replaybank.eval_model(10, env, model)
     """
     env = as_vec_env(eval_env)
     goal = GameQuota(whole_number("n_eps", n_eps, 1), env.num_envs, max_game_steps)

@@ -37,25 +37,28 @@ def warm_up(
     max_game_steps: int | None = MAX_GAME_STEPS,
     seed: int | None = None,
 ) -> tuple[list[float], list[float]]:
-    """Fill buffers with play. Set `model.learning_starts = 0` afterwards, or `learn()` warms up again.
+    """Fill buffers before training. Then set `model.learning_starts = 0`, or `learn()` warms up again.
 
-    Args:
-        buffer: A replay or record buffer, or an iterable of them.
-        n_envs: The replay buffers' `n_envs`.
-        warmup_env: `n_envs` environments, or a multiple of that. It stays open.
-        warmup_model: Anything with SB3's `predict`. None plays at random, and then `VecNormalize`
-            gathers statistics as it does in SB3's own warm-up.
-        warmup_episodes: How many whole games to play.
-        mean_ep_len: Without `warmup_episodes`, play the games of this length that would fill 90% of the
-            smallest buffer, and at least one.
-        warmup_steps: In place of either, play exactly this many transitions, counted over all the
-            environments. It must be a multiple of their number.
-        deterministic: Passed to `predict`.
-        max_game_steps: When games are counted, one this long is scored as it stands, with a warning.
-        seed: Seeds the environments and random actions.
+    :param buffer: A replay or record buffer, or an iterable of them.
+    :param n_envs: The replay buffers' `n_envs`.
+    :param warmup_env: A vector of `n_envs` environments, or of a multiple of that. It stays open.
+    :param warmup_model: Anything with SB3's `predict`. None acts at random. `VecNormalize` then updates its
+        statistics, as in SB3's own warm-up.
+    :param warmup_episodes: The number of full episodes to collect.
+    :param mean_ep_len: Without `warmup_episodes`, collect as many episodes of this length as would fill 90%
+        of the smallest buffer, and at least one.
+    :param warmup_steps: Instead of either, collect exactly this many transitions in all. It must be a
+        multiple of the number of environments.
+    :param deterministic: Passed to `predict`.
+    :param max_game_steps: A full episode that reaches this length counts with its score so far, and a warning
+        is given. None sets no limit. It does not apply with `warmup_steps`.
+    :param seed: Seeds the environments and random actions.
+    :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
+    :raises ValueError: If no length is given, or a buffer does not fit the environment.
 
-    Returns:
-        The scores of the games, and the seconds that each buffer spent in `add`.
+    Example::
+
+        replaybank.warm_up(model.replay_buffer, env.num_envs, env, None, warmup_steps=10_000)
     """
     env = as_vec_env(warmup_env)
     buffers = list_buffers(buffer)
@@ -76,13 +79,13 @@ def warmup_goal(
     steps: int | None,
     max_game_steps: int | None,
 ) -> Goal:
-    """How long `warm_up` plays, given these of its arguments."""
+    """The goal that these arguments of `warm_up` describe."""
     if steps is not None:
         if episodes is not None or mean_ep_len is not None:
             raise ValueError("Give warmup_steps alone, without warmup_episodes or mean_ep_len.")
         return StepBudget(whole_rows("warmup_steps", steps, n_envs))
-    games = _games_to_fill(sinks, mean_ep_len) if episodes is None else episodes
-    return GameQuota(whole_number("warmup_episodes", games, 1), n_envs, max_game_steps)
+    count = _episodes_to_fill(sinks, mean_ep_len) if episodes is None else episodes
+    return GameQuota(whole_number("warmup_episodes", count, 1), n_envs, max_game_steps)
 
 
 def _check_n_envs(n_envs: int, env: VecEnv, buffers: list[Any]) -> None:
@@ -98,7 +101,7 @@ def _check_n_envs(n_envs: int, env: VecEnv, buffers: list[Any]) -> None:
         )
 
 
-def _games_to_fill(sinks: list[Sink], mean_ep_len: float | None) -> int:
+def _episodes_to_fill(sinks: list[Sink], mean_ep_len: float | None) -> int:
     if mean_ep_len is None:
         raise ValueError("Say how long to warm up: give warmup_episodes, mean_ep_len or warmup_steps.")
     if not 0 < mean_ep_len < math.inf:

@@ -98,6 +98,9 @@ def test_is_atari():
     [
         ({"n_envs": 0}, "n_envs must be at least 1"),
         ({"n_envs": 1.5}, "n_envs must be a whole number"),
+        ({"framestack": "4"}, "framestack must be a whole number"),
+        ({"wrapper_kwargs": {"screen_size": 4}}, "larger than framestack=4"),
+        ({"env_kwargs": {"max_num_frames_per_episode": 1e3}}, "must be a whole number"),
         ({"seed": -1}, "seed must be at least 0"),
         ({"env_id": "CartPole-v1"}, "not an Atari game"),
         ({"env_id": "CartPole-v1", "backend": "ale"}, "not an Atari game"),
@@ -134,10 +137,16 @@ def test_a_wrong_argument_is_refused_before_any_worker_starts(kwargs, message):
     assert set(multiprocessing.active_children()) <= before
 
 
-def test_the_ale_back_end_names_the_version_that_it_needs(monkeypatch):
+@pytest.mark.parametrize("kwargs", [{"backend": "ale"}, {"env_kwargs": {"continuous": True}}])
+def test_features_that_need_a_recent_ale_py_say_so(kwargs, monkeypatch):
     monkeypatch.setattr("ale_py.__version__", "0.12.0")
     with pytest.raises(ImportError, match=r"needs ale-py 0\.12\.1 or later, but 0\.12\.0 is"):
-        make_env(BREAKOUT, 1, backend="ale")
+        make_env(BREAKOUT, 2, **kwargs)
+
+
+def test_envpool_warns_that_it_crops_a_tall_screen():
+    with pytest.warns(UserWarning, match="top 210 of the 250 rows"):
+        make_env("ALE/Pacman-v5", 1, backend="envpool").close()
 
 
 def test_envpool_names_its_extra_when_missing(monkeypatch):

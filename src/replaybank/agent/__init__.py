@@ -1,4 +1,4 @@
-"""An SB3 algorithm driven one step at a time, by a loop that belongs to someone else."""
+"""An SB3 algorithm driven one step at a time, by the caller's loop."""
 
 from replaybank.agent.step_agent import StepAgent
 

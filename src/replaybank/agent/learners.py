@@ -1,7 +1,7 @@
-"""SB3's `learn()` and `collect_rollouts()`, cut in two at `env.step`.
+"""SB3's `learn()` and `collect_rollouts()`, split in two at `env.step`.
 
-Every use of SB3's private methods and attributes is in this file. Each class does what the loop that it
-stands for does, in the same order, so that it draws the same random numbers and reaches the same weights.
+This file holds `StepAgent`'s uses of SB3's private methods and attributes. Each class repeats one SB3 loop
+in the same order, so that it draws the same random numbers and reaches the same weights.
 """
 
 import inspect
@@ -30,7 +30,7 @@ def build_networks(model: Any, env: VecEnv) -> None:
 
 
 def _default_log_interval(model: Any) -> int:
-    """Each algorithm has its own, in the signature of the nearest `learn` that spells it out."""
+    """The default in the signature of the nearest `learn` that has a `log_interval` parameter."""
     learns = (
         inspect.signature(vars(cls)["learn"]).parameters
         for cls in type(model).__mro__
@@ -94,13 +94,13 @@ class Learner:
 
     def _advance_schedules(self) -> None:
         if self.total is not None:
-            # Where `learn()` would have stopped, schedules stay at their ends and do not run past them.
+            # Where `learn()` would have stopped, schedules keep their final values.
             steps = self.total if self.finished else self.model.num_timesteps
             self.model._update_current_progress_remaining(steps, self.total)
 
 
 class OffPolicyLearner(Learner):
-    """`OffPolicyAlgorithm`: DQN, SAC, TD3 and their kin, with or without HER."""
+    """`OffPolicyAlgorithm`: DQN, SAC, TD3 and similar algorithms, with or without HER."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -133,7 +133,7 @@ class OffPolicyLearner(Learner):
             outcome.dones,
             outcome.infos,
         )
-        # A later `learn()` must reset its environment, and not go on from an observation of ours.
+        # A later `learn()` must reset its environment, and not continue from the caller's observation.
         model._last_obs = None
         return self._finish_step(outcome.dones) and self._train()
 

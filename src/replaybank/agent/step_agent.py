@@ -18,17 +18,23 @@ from replaybank.envs.batches import copy_row
 
 
 class StepAgent:
-    """Lets your loop drive an SB3 algorithm, which stores and trains just as it would under `learn()`.
+    """Lets your loop drive an SB3 algorithm, which stores and trains exactly as it would in `learn()`.
 
-    Call `act`, step your environment, then call `observe`. The model's own environment is never touched.
+    Call `act`, step your environment, then call `observe`. The agent never steps the model's environment.
 
-    Args:
-        model: An SB3 or sb3-contrib algorithm.
-        total_timesteps: The steps over which schedules run. With None they stay where they are.
-        training: False only acts, and needs no `observe`. The attribute can be changed at any time.
-        deterministic: How to act while not training.
-        reset_num_timesteps: As in `learn()`: False carries on from the model's count of steps.
-        log_interval: As in `learn()`: episodes (off-policy) or rollouts (on-policy) between log entries.
+    :param model: An SB3 or sb3-contrib algorithm.
+    :param total_timesteps: The number of steps that schedules span. With None they stay at their current
+        values.
+    :param training: If False, the agent only acts and needs no `observe`. You can set it at any time.
+    :param deterministic: Whether actions are deterministic while not training.
+    :param reset_num_timesteps: As in `learn()`: False continues from the model's step count.
+    :param log_interval: As in `learn()`: episodes (off-policy) or rollouts (on-policy) between log entries.
+    :raises TypeError: If the model is to be trained but has a `collect_rollouts` of its own.
+
+    Example::
+
+        agent = replaybank.StepAgent(model, total_timesteps=100_000)
+        agent.observe(*env.step(agent.act(obs)))
     """
 
     def __init__(
@@ -59,7 +65,7 @@ class StepAgent:
         # Made at the first training step, so that an agent that only acts leaves the model alone.
         self._learner: Learner | None = None
         self._stats = EpisodeStats(model.n_envs)
-        self._awaited: int | None = None  # the batch size of an action whose outcome is not in yet
+        self._awaited: int | None = None  # the batch size of an action that has had no `observe` yet
         self._storing = False  # whether the last action was a training step
         self._last: Outcome | None = None  # the last step stored, while its episodes may go on
         self._needs_reset = np.zeros(0, dtype=int)
@@ -69,11 +75,22 @@ class StepAgent:
 
     @property
     def finished(self) -> bool:
-        """Whether `learn(total_timesteps)` would have returned by now. The agent can go on regardless."""
+        """Whether `learn(total_timesteps)` would have returned by now. The agent can still continue."""
         return self._learner is not None and self._learner.finished
 
     def act(self, obs: Any, *, action_masks: np.ndarray | None = None) -> Any:
-        """The action for one observation, or the actions for a batch. `action_masks` is for MaskablePPO."""
+        """Choose an action.
+
+        :param obs: One observation, or a batch. While training, a batch has the model's `n_envs` rows.
+        :param action_masks: The valid actions, for MaskablePPO.
+        :returns: One action, or a batch of them.
+        :raises ValueError: If `obs` does not fit the model's observation space.
+        :raises RuntimeError: If the agent is training and the last action has had no `observe`.
+
+        Example::
+
+            action = agent.act(obs)
+        """
         if self.training and self._storing and self._awaited is not None:
             raise RuntimeError(
                 "act() was called twice in a row. Report the last action's outcome with observe(), drop it "
@@ -94,10 +111,21 @@ class StepAgent:
         return actions[0] if size is None else actions
 
     def observe(self, next_obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any = None) -> bool:
-        """Report what the last action led to. Returns whether the model trained.
+        """Report the result of the last action, and train if it is time to.
 
-        Where an episode ended, `next_obs` is its last observation, unless `info` holds that as
-        `terminal_observation` (SB3) or `final_obs` (Gymnasium).
+        :param next_obs: The next observation. Where an episode ended it is the last one, unless `info` holds
+            that as `terminal_observation` (SB3) or `final_obs` (Gymnasium).
+        :param reward: One reward for each environment.
+        :param terminated: Whether each episode ended, or an SB3 `VecEnv`'s `dones`.
+        :param truncated: Whether each episode timed out. With an SB3 `VecEnv`, pass False.
+        :param info: One dict, a list of them, or a Gymnasium vector's info.
+        :returns: Whether the model trained.
+        :raises ValueError: If an argument has the wrong shape. Nothing is stored, so you can call again.
+        :raises RuntimeError: If `act` was not called first.
+
+        Example::
+
+            trained = agent.observe(*env.step(action))
         """
         if self._awaited is None:
             raise RuntimeError(
@@ -119,9 +147,9 @@ class StepAgent:
         return self._learner.observe(outcome)
 
     def end_episode(self) -> None:
-        """Say that the episodes in progress were abandoned: your loop reset without a flag to `observe`.
+        """Call this when your loop resets without having passed `terminated` or `truncated` to `observe`.
 
-        They count as timeouts, and an action that awaits its outcome is dropped.
+        The episodes in progress count as timeouts, and an action that has had no `observe` is dropped.
         """
         self._awaited = self._memory = self._episode_starts = None
         self._cut()

@@ -15,7 +15,9 @@ Observations = Any
 
 def with_terminal_rows(obs: Observations, dones: np.ndarray, infos: list[dict[str, Any]]) -> Observations:
     """A step's next observations: `obs`, with the terminal observation wherever an episode ended."""
-    ended = [env for env in np.flatnonzero(dones) if infos[env].get("terminal_observation") is not None]
+    ended = [
+        env for env in np.flatnonzero(dones).tolist() if infos[env].get("terminal_observation") is not None
+    ]
     if not ended:
         return obs
     reached = map_arrays(np.array, obs)

@@ -43,12 +43,30 @@ def _box(space: gym.Space) -> Box:
 
 
 def get_space_dtype(obs_space: gym.Space) -> type[np.generic]:
-    """The NumPy scalar type of a `Box`, such as `np.uint8`."""
+    """Get the NumPy scalar type of a `Box`.
+
+    :param obs_space: The space.
+    :returns: A type such as `np.uint8`.
+    :raises TypeError: If the space is not a `Box`.
+
+    Example::
+
+        assert get_space_dtype(Box(0, 255, (84, 84), np.uint8)) is np.uint8
+    """
     return np.dtype(_box(obs_space).dtype).type
 
 
 class NoopResetEnv(sb3.NoopResetEnv, RecordConstructorArgs):
-    """After a reset, takes action 0 from 1 to `noop_max` times, drawn from the game's own generator."""
+    """After a reset, takes action 0 a random number of times.
+
+    :param env: An Atari environment. The number is drawn from its generator.
+    :param noop_max: The most no-ops. The fewest is 1.
+    :raises ValueError: If action 0 is not NOOP.
+
+    Example::
+
+        env = NoopResetEnv(gymnasium.make("PongNoFrameskip-v4"))
+    """
 
     def __init__(self, env: gym.Env, noop_max: int = 30) -> None:
         RecordConstructorArgs.__init__(self, noop_max=noop_max)
@@ -58,12 +76,20 @@ class NoopResetEnv(sb3.NoopResetEnv, RecordConstructorArgs):
 
 
 class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
-    """Repeats an action, sums the rewards, and returns the maximum of the last two frames of that step."""
+    """Repeats an action, sums the rewards, and returns the maximum of the last two frames.
+
+    :param env: An environment whose observations are arrays.
+    :param skip: How many times each action is taken.
+    :raises ValueError: If `skip` is below 1.
+
+    Example::
+
+        env = MaxAndSkipEnv(gymnasium.make("PongNoFrameskip-v4"), skip=4)
+    """
 
     def __init__(self, env: gym.Env, skip: int = 4) -> None:
         RecordConstructorArgs.__init__(self, skip=skip)
         super().__init__(env)
-        _box(env.observation_space)
         self._skip = whole_number("skip", skip)
 
     def step(self, action: Any) -> Step:
@@ -72,14 +98,21 @@ class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
         for _ in range(self._skip - 1):
             if terminated or truncated:
                 break
-            previous = np.array(frame)  # The game may draw the next frame into the same array.
+            previous = np.array(frame)  # The environment may draw the next frame into the same array.
             frame, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
         return np.maximum(previous, frame), total, terminated, truncated, info
 
 
 class EpisodicLifeEnv(sb3.EpisodicLifeEnv, RecordConstructorArgs):
-    """Ends the episode at each lost life. The emulator is reset only at game over, or when given a seed."""
+    """Ends the episode at each lost life. The emulator is reset only at game over, or when given a seed.
+
+    :param env: An Atari environment.
+
+    Example::
+
+        env = EpisodicLifeEnv(gymnasium.make("BreakoutNoFrameskip-v4"))
+    """
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -91,7 +124,15 @@ class EpisodicLifeEnv(sb3.EpisodicLifeEnv, RecordConstructorArgs):
 
 
 class FireResetEnv(gym.Wrapper, RecordConstructorArgs):
-    """After a reset, presses fire and then action 2, which between them start every game that waits."""
+    """After a reset, takes FIRE and then action 2, which start the games that wait for a button.
+
+    :param env: An Atari environment.
+    :raises ValueError: If action 1 is not FIRE.
+
+    Example::
+
+        env = FireResetEnv(gymnasium.make("BreakoutNoFrameskip-v4"))
+    """
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -112,7 +153,15 @@ class FireResetEnv(gym.Wrapper, RecordConstructorArgs):
 
 
 class WarpFrame(gym.ObservationWrapper, RecordConstructorArgs):
-    """Makes frames grey and 84×84, with no channel axis."""
+    """Makes frames grey and 84×84, with no channel axis.
+
+    :param env: An environment with grey or channel-last RGB frames.
+    :raises ValueError: If its observations have another shape.
+
+    Example::
+
+        env = WarpFrame(gymnasium.make("PongNoFrameskip-v4"))
+    """
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -130,7 +179,15 @@ class WarpFrame(gym.ObservationWrapper, RecordConstructorArgs):
 
 
 class ScaledFloatFrame(gym.ObservationWrapper, RecordConstructorArgs):
-    """Maps the range of the observation space to float32 from 0 to 1."""
+    """Maps the range of the observation space to float32 from 0 to 1.
+
+    :param env: An environment with a `Box` observation space.
+    :raises ValueError: If the space is unbounded.
+
+    Example::
+
+        env = ScaledFloatFrame(gymnasium.make("PongNoFrameskip-v4"))
+    """
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -147,7 +204,14 @@ class ScaledFloatFrame(gym.ObservationWrapper, RecordConstructorArgs):
 
 
 class ClipRewardEnv(sb3.ClipRewardEnv, RecordConstructorArgs):
-    """Replaces each reward by its sign."""
+    """Replaces each reward by its sign.
+
+    :param env: Any environment.
+
+    Example::
+
+        env = ClipRewardEnv(gymnasium.make("PongNoFrameskip-v4"))
+    """
 
     def __init__(self, env: gym.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -155,9 +219,18 @@ class ClipRewardEnv(sb3.ClipRewardEnv, RecordConstructorArgs):
 
 
 class FrameStack(gym.Wrapper, RecordConstructorArgs):
-    """Returns the last `n_frames` on a new first axis. An episode starts with its first frame, repeated."""
+    """Stacks the latest frames on a new first axis. An episode starts with its first frame, repeated.
 
-    # Gymnasium's stack keeps the arrays that it is given, so a game that reuses one fills it with one frame.
+    :param env: An environment with a `Box` observation space.
+    :param n_frames: The number of frames in an observation.
+    :raises ValueError: If `n_frames` is below 1.
+
+    Example::
+
+        env = FrameStack(WarpFrame(gymnasium.make("PongNoFrameskip-v4")), 4)
+    """
+
+    # Gymnasium's stack keeps the arrays that it is given, so a reused array would fill it with one frame.
     def __init__(self, env: gym.Env, n_frames: int) -> None:
         RecordConstructorArgs.__init__(self, n_frames=n_frames)
         super().__init__(env)

@@ -51,7 +51,7 @@ def unbatch_info(info: Mapping[str, Any], index: int) -> dict[str, Any]:
             else:
                 value = (
                     values[index]
-                    if isinstance(values, list | tuple) or getattr(values, "ndim", 0)
+                    if isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
                     else values
                 )
                 own[key] = value.copy() if isinstance(value, np.ndarray) else value

@@ -4,7 +4,7 @@ Both play to game over and return raw rewards. ale-py's life-loss mode would res
 its clipping would hide the score, so `native.py` ends episodes and clips rewards for both emulators.
 """
 
-import re
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,13 +13,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from replaybank._extras import require
-from replaybank.envs.games import load_rom, silence_emulator
+from replaybank.envs.games import load_rom, require_recent_ale, silence_emulator
 
 # Both take seeds as 32-bit integers, and ale-py reads a negative one as "no seed".
 SEED_LIMIT = 2**31 - 1
 NO_LIMIT_FRAMES = 2**30
-# Earlier releases of ale-py cannot reset one environment of a vector.
-ALE_VECTOR_VERSION = (0, 12, 1)
+ENVPOOL_ROWS = 210  # It crops taller screens to this.
 
 
 @dataclass(frozen=True)
@@ -75,12 +74,7 @@ class AleEmulator:
     """
 
     def __init__(self, settings: Settings, n_envs: int) -> None:
-        if tuple(map(int, re.findall(r"\d+", ale_py.__version__)[:3])) < ALE_VECTOR_VERSION:
-            needed = ".".join(map(str, ALE_VECTOR_VERSION))
-            raise ImportError(
-                f"backend='ale' needs ale-py {needed} or later, but {ale_py.__version__} is installed. "
-                f"Run `pip install \"ale-py>={needed}\"`, or use backend='sb3'."
-            )
+        require_recent_ale("backend='ale'")
         silence_emulator()
         self._env = ale_py.AtariVectorEnv(
             settings.game,
@@ -164,8 +158,15 @@ class EnvPoolEmulator:
         self._task = envpool_task(settings.game)
         self._arguments = envpool_arguments(settings) | {"num_envs": n_envs}
         self._pool: Any = None
-        # EnvPool does not name its actions, and aborts the process if a game lacks a mode.
+        # EnvPool does not name its actions, and aborts the process if a game lacks a mode, so ale-py is
+        # asked.
         probe = load_rom(settings.game, settings.mode, settings.difficulty)
+        if (rows := probe.getScreenDims()[0]) > ENVPOOL_ROWS:
+            warnings.warn(
+                f"EnvPool shows only the top {ENVPOOL_ROWS} of the {rows} rows of {self._task}'s screen. "
+                "Use backend='ale' or 'sb3' to see all of it.",
+                stacklevel=4,
+            )
         actions = probe.getLegalActionSet() if settings.full_action_space else probe.getMinimalActionSet()
         self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
 

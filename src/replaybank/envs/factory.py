@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +20,16 @@ from stable_baselines3.common.vec_env import (
 
 from replaybank._arguments import fraction, whole_number
 from replaybank.envs._checks import check_names
-from replaybank.envs.games import STANDARD_SKIP, ale, find_game, is_atari, load_rom, make_game, share_out_skip
+from replaybank.envs.games import (
+    STANDARD_SKIP,
+    ale,
+    find_game,
+    is_atari,
+    load_rom,
+    make_game,
+    require_recent_ale,
+    share_out_skip,
+)
 from replaybank.envs.pipeline import AtariWrapper, check_settings
 from replaybank.envs.supervised import SupervisedVecEnv
 
@@ -61,7 +71,9 @@ def make_env(
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}.")
     n_envs = whole_number("n_envs", n_envs)
-    framestack = 1 if framestack < 2 else whole_number("framestack", framestack)
+    framestack = (
+        1 if isinstance(framestack, Real) and framestack < 2 else whole_number("framestack", framestack)
+    )
     seed = None if seed is None else whole_number("seed", seed, low=0)
     kwargs = {name: value for name, value in kwargs.items() if value is not None}
     check_names("make_env", kwargs, _parameters(make_atari_env)[3:])
@@ -89,6 +101,11 @@ def make_env(
         _check_emulator_kwargs(spec, env_kwargs, chosen.get("noop_max", 0))
         build = partial(make_game, spec, render_mode="rgb_array")
 
+    if wrapper_kwargs["screen_size"] <= framestack:
+        raise ValueError(
+            f"screen_size must be larger than framestack={framestack}, or SB3 cannot tell an image's "
+            "channels from its rows."
+        )
     check_names("monitor_kwargs", kwargs.get("monitor_kwargs", {}), _parameters(Monitor)[2:])
     if vec_env_cls is SubprocVecEnv:
         vec_env_cls = DummyVecEnv if n_envs == 1 and not kwargs.get("vec_env_kwargs") else SupervisedVecEnv
@@ -120,6 +137,9 @@ def _check_emulator_kwargs(spec: EnvSpec, env_kwargs: dict[str, Any], noop_max: 
         return
     check_names("env_kwargs", env_kwargs, _parameters(ale().AtariEnv) + _parameters(gym.make)[1:-1])
     fraction("repeat_action_probability", options.get("repeat_action_probability", 0))
+    whole_number("max_num_frames_per_episode", options.get("max_num_frames_per_episode") or 0, low=-(2**31))
+    if options.get("continuous"):
+        require_recent_ale("continuous=True")
     if noop_max or env_kwargs.keys() & {"game", "mode", "difficulty"}:
         rom = load_rom(options["game"], options.get("mode"), options.get("difficulty"))
         has_all_actions = options.get("full_action_space") or options.get("continuous")

@@ -1,5 +1,6 @@
 """What an environment id means: whether it exists, whether it is Atari, and its frame skip."""
 
+import re
 from difflib import get_close_matches
 from importlib import import_module
 from types import ModuleType
@@ -11,11 +12,22 @@ from gymnasium.envs.registration import EnvSpec
 from replaybank._arguments import whole_number
 
 STANDARD_SKIP = 4
+# Earlier releases cannot reset one environment of a vector, and 0.11 reads a centred joystick as down-left.
+RECENT_ALE = (0, 12, 1)
 
 
 def ale() -> ModuleType:
     """ale-py, imported late: importing it registers its games and changes the warning filters."""
     return import_module("ale_py")
+
+
+def require_recent_ale(feature: str) -> None:
+    installed, needed = ale().__version__, ".".join(map(str, RECENT_ALE))
+    if tuple(map(int, re.findall(r"\d+", installed)[:3])) < RECENT_ALE:
+        raise ImportError(
+            f"{feature} needs ale-py {needed} or later, but {installed} is installed. "
+            f'Run `pip install "ale-py>={needed}"`.'
+        )
 
 
 def find_spec(env_id: str) -> EnvSpec:
@@ -34,7 +46,7 @@ def find_spec(env_id: str) -> EnvSpec:
 
     known = {key.lower(): key for key in gym.registry}
     typed = name.lower()[:100]
-    # A bare name is too short to resemble a full id, so it is compared in the form of one.
+    # A bare name such as "pong" is too short to match a full id, so it is expanded to one first.
     guess = typed if "-v" in typed or "noframeskip" in typed else f"ale/{typed.removeprefix('ale/')}-v5"
     nearest = " or ".join(repr(known[key]) for key in get_close_matches(guess, known))
     advice = f"Did you mean {nearest}?" if nearest else "`gymnasium.pprint_registry()` lists the known ids."
@@ -42,7 +54,16 @@ def find_spec(env_id: str) -> EnvSpec:
 
 
 def is_atari(env_id: str) -> bool:
-    """Whether `env_id` is an Atari game, without building it. An unknown id raises `ValueError`."""
+    """Tell whether an id is an Atari game, without building it.
+
+    :param env_id: A Gymnasium id.
+    :returns: True for ale-py's ids, and for those of its subclasses.
+    :raises ValueError: If there is no such id. The message suggests similar ones.
+
+    Example::
+
+        assert is_atari("ALE/Pong-v5") and not is_atari("CartPole-v1")
+    """
     entry = find_spec(env_id).entry_point
     if isinstance(entry, type):
         return issubclass(entry, ale().AtariEnv)
@@ -83,7 +104,7 @@ def load_rom(game: str, mode: int | None = None, difficulty: int | None = None) 
 
 
 def silence_emulator() -> None:
-    """Set the log level that ale-py sets itself, but early enough to keep its banner out of the output."""
+    """Set ale-py's usual log level early, which keeps its banner out of the output."""
     ale().ALEInterface.setLoggerMode(ale().LoggerMode.Error)
 
 

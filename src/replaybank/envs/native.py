@@ -1,4 +1,4 @@
-"""The native Atari back ends as an SB3 `VecEnv`: life-loss episodes, clipped rewards, whole-game scores."""
+"""The native Atari back ends as an SB3 `VecEnv`: life-loss episodes, clipped rewards and raw scores."""
 
 from typing import Any
 
@@ -31,10 +31,10 @@ _ENV_KWARGS = (
 
 
 class NativeAtariVecEnv(AdaptedVecEnv):
-    """Cuts an emulator's whole games into the episodes that SB3's Atari pipeline would give.
+    """Ends an episode at each lost life, as SB3's Atari pipeline does.
 
-    The games step together, so one of them cannot take extra steps after a lost life as in SB3. The new
-    episode starts from the frame that ended the last, and its first action is replaced by the fire press.
+    The environments step together, so one of them cannot take extra steps after a lost life as in SB3. The
+    new episode starts from the frame that ended the last, and its first action is replaced by FIRE.
     """
 
     render_mode = None
@@ -59,19 +59,19 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         self._clip = clip_reward
         self._old_frames = settings.stack - 1
         self._legal_actions = frozenset(range(emulator.n_actions))
-        # Lists and dicts: for a handful of games they are several times faster than small arrays.
+        # Lists and dicts: for a few environments they are several times faster than small arrays.
         self._lives: list[int] = []
         self._must_fire: list[int] = []
-        self._stale: dict[int, int] = {}  # Game -> how many of its stack's frames predate its episode.
+        self._stale: dict[int, int] = {}  # Environment -> frames in its stack that predate its episode.
         self._waiting = False
 
     def reset(self) -> np.ndarray:
-        """Start a new game in every environment, however many lives it has left."""
+        """Fully reset every environment, however many lives it has left."""
         self._check_open()
         if any(self._options):
             self._reset_options()
             raise ValueError("The native back ends take no reset options. Use backend='sb3'.")
-        self._settle()
+        self._drain()
         seeds = [seed % SEED_LIMIT for seed in self._seeds if seed is not None]
         frames, lives = self._emulator.reset(seeds or None)
         self._reset_seeds()
@@ -144,7 +144,7 @@ class NativeAtariVecEnv(AdaptedVecEnv):
 
     def close(self) -> None:
         if not self.closed:
-            self._settle()
+            self._drain()
             self.closed = True
             self._scores.close()
             del self._emulator  # Neither back end stops its threads until it is freed.
@@ -155,8 +155,8 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         self._stale[index] = self._old_frames
         self.reset_infos[index] = {"lives": self._lives[index]}
 
-    def _settle(self) -> None:
-        """Let a step that nobody collected finish."""
+    def _drain(self) -> None:
+        """Finish a step that was sent but never received."""
         if self._waiting:
             self._waiting = False
             self._emulator.receive()
@@ -166,18 +166,18 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         if not self._lives:
             raise RuntimeError("Call reset() before the first step.")
         if self._waiting:
-            raise RuntimeError("A step is under way. Call step_wait() first.")
+            raise RuntimeError("A step is in progress. Call step_wait() first.")
 
 
 def read_settings(
     spec: EnvSpec, env_kwargs: dict[str, Any], wrapper_kwargs: dict[str, Any], stack: int, threads: int = 0
 ) -> Settings:
-    """Merge what the id, the emulator's arguments and the wrapper's arguments say about a game."""
+    """Merge the id's defaults, the emulator's arguments and the pipeline's settings."""
     game = spec.kwargs | env_kwargs
     own_skip = game.get("frameskip", 4)
     if isinstance(own_skip, tuple):
         raise ValueError(
-            f"{spec.id} skips a random number of frames, which only backend='sb3' can. "
+            f"{spec.id} skips a random number of frames, which only backend='sb3' supports. "
             "Use the game's NoFrameskip-v4 or ALE/...-v5 id."
         )
     if not isinstance(spec.entry_point, str) or game.get("obs_type", "rgb") != "rgb":
@@ -187,7 +187,7 @@ def read_settings(
     frame_limit = min(whole_number("max_num_frames_per_episode", frame_limit), NO_LIMIT_FRAMES)
     if (step_limit := game.get("max_episode_steps", spec.max_episode_steps)) not in (None, -1):
         frame_limit = min(frame_limit, whole_number("max_episode_steps", step_limit) * own_skip)
-    # In SB3 both the emulator and the wrapper may hold a frame's action back.
+    # In SB3, either the emulator or the wrapper may repeat the previous action.
     sticky = fraction("repeat_action_probability", game.get("repeat_action_probability", 0.25))
     sticky += (1 - sticky) * wrapper_kwargs["action_repeat_probability"]
     return Settings(

@@ -62,9 +62,11 @@ def reset_some(env: VectorEnv, mode: AutoresetMode, mask: np.ndarray, *, finishe
             # autoreset disabled makes this very call.
             restored = np.full_like(mask, mode is AutoresetMode.NEXT_STEP)
         for name, old in state.items():
-            new = getattr(wrapper, name, None)
+            new: Any = getattr(wrapper, name, None)
             if any(isinstance(wrapper, cls) and name in names for cls, names in _STATE.items()):
-                new[restored] = old[restored]  # type: ignore[index]
+                new[restored] = old[restored]
+                if not finished and isinstance(wrapper, NormalizeReward):
+                    new[mask] = 0  # In Gymnasium 1.2, its `reset` clears nothing.
             elif finished and mode is AutoresetMode.NEXT_STEP and _differs(old, new, ~mask):
                 raise RuntimeError(
                     f"{type(wrapper).__name__} changed its {name!r} for every environment when only some "

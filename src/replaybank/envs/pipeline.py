@@ -17,6 +17,7 @@ from stable_baselines3.common.env_util import is_wrapped
 
 from replaybank._arguments import fraction, whole_number
 from replaybank.envs._checks import check_names
+from replaybank.envs.games import require_recent_ale
 
 # The settings are the arguments of SB3's `AtariWrapper`, with its defaults.
 DEFAULTS: dict[str, Any] = {
@@ -84,6 +85,7 @@ class _NumberedActions(gym.ActionWrapper, RecordConstructorArgs):
     _JOYSTICK = np.array([[0, 0, 0], [0, 0, 1], [1, np.pi / 2, 0]], np.float32)
 
     def __init__(self, env: gym.Env) -> None:
+        require_recent_ale("continuous=True")
         RecordConstructorArgs.__init__(self)
         super().__init__(env)
 

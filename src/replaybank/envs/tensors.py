@@ -1,4 +1,4 @@
-"""`VecPyTorch`: an SB3 vector that speaks in tensors, and can restart one environment alone."""
+"""`VecPyTorch`: an SB3 vector that takes and returns tensors, and can reset one environment alone."""
 
 from typing import Any
 
@@ -23,9 +23,16 @@ _RESETTABLE_WRAPPERS = (VecFrameStack, VecMonitor, VecNormalize, VecTransposeIma
 
 
 class VecPyTorch(VecEnvWrapper):
-    """Returns observations, rewards and dones as float32 tensors on `device`, ready for a network.
+    """Returns observations, rewards and dones as float32 tensors. Pixels are not rescaled.
 
-    Rewards and dones have shape `(num_envs, 1)`. Infos stay as the vector gave them.
+    Rewards and dones have shape `(num_envs, 1)`. Infos are unchanged.
+
+    :param venv: An SB3 vector.
+    :param device: Where the tensors go.
+
+    Example::
+
+        env = VecPyTorch(replaybank.make_env("PongNoFrameskip-v4", 1), "cpu")
     """
 
     def __init__(self, venv: VecEnv, device: torch.device | str) -> None:
@@ -38,7 +45,17 @@ class VecPyTorch(VecEnvWrapper):
         return map_arrays(self._to_tensor, self._observations)
 
     def reset_single_env(self, env_id: int) -> Any:
-        """Reset one environment, and return the observations of all. The others' are as they were."""
+        """Reset one environment and leave the others as they are.
+
+        :param env_id: The environment's index.
+        :returns: The observations of all environments.
+        :raises TypeError: If the vector has a wrapper other than SB3's `VecFrameStack`, `VecMonitor`,
+            `VecNormalize` and `VecTransposeImage`.
+
+        Example::
+
+            observations = env.reset_single_env(0)
+        """
         if whole_number("env_id", env_id, low=0) >= self.num_envs:
             raise ValueError(f"env_id must be below num_envs={self.num_envs}, not {env_id}.")
         if self._observations is None:

@@ -31,9 +31,16 @@ LogDir = str | os.PathLike[str] | None
 
 
 class TransposeImagesIfRequired(gym.ObservationWrapper, RecordConstructorArgs):
-    """Reorders the axes of images, which are the `Box` spaces with three axes, inside a `Dict` too.
+    """Reorders the axes of every `Box` observation that has three, inside a `Dict` too.
 
-    An `op` that brings the last axis to the front, as the default does, skips channel-first images.
+    :param env: Any environment.
+    :param op: The new order of the axes. One that moves the last axis to the front, as the default does,
+        skips images that are already channel-first.
+    :raises ValueError: If `op` is not an order of 0, 1 and 2.
+
+    Example::
+
+        env = TransposeImagesIfRequired(gymnasium.make("PongNoFrameskip-v4"))
     """
 
     def __init__(self, env: gym.Env, op: Sequence[int] = (2, 0, 1)) -> None:
@@ -68,7 +75,7 @@ class TransposeImagesIfRequired(gym.ObservationWrapper, RecordConstructorArgs):
 
 
 class _WorkerEnv(gym.Wrapper, RecordConstructorArgs):
-    """Seeds the first reset, and hands out observations that the environment cannot change afterwards."""
+    """Seeds the first reset, and copies each episode's last observation."""
 
     def __init__(self, env: gym.Env, seed: int | None) -> None:
         RecordConstructorArgs.__init__(self, seed=seed)
@@ -83,7 +90,7 @@ class _WorkerEnv(gym.Wrapper, RecordConstructorArgs):
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:  # SB3 holds on to this one across the reset.
+        if terminated or truncated:  # SB3 keeps it across the reset, which may overwrite it.
             observation = deepcopy(observation)
         return observation, reward, terminated, truncated, info
 
@@ -119,13 +126,25 @@ def make_env(
     *,
     seed: int | None = None,
 ) -> Callable[[], gym.Env]:
-    """Return a function that builds one environment, with a Monitor and channel-first images.
+    """Get a function that builds one environment, with a Monitor and channel-first images.
 
-    :param env_fn: Called with a copy of `env_kwargs`, and with those of the three indices that it names.
-    :param log_dir: The log is `{mode}_{index_grad_worker}_{index_col_worker}_{index_env}.monitor.csv` here.
+    :param env_fn: Builds the environment. It gets a copy of `env_kwargs`, and any of the three indices that
+        its signature names.
+    :param env_kwargs: Arguments for `env_fn`.
+    :param index_col_worker: The index of the collecting worker.
+    :param index_grad_worker: The index of the gradient worker.
+    :param index_env: The index of the environment within its vector.
+    :param log_dir: A folder for `{mode}_{index_grad_worker}_{index_col_worker}_{index_env}.monitor.csv`.
     :param info_keywords: Entries of an episode's last info to log with it.
-    :param seed: Mixed with the indices and `mode` into the seed of the first reset. The default is the
-        `seed` argument of `env_fn` if it has one, and otherwise a draw from NumPy's global generator.
+    :param mode: `"train"` or `"test"`.
+    :param seed: Mixed with the indices and `mode` into the seed of the first reset. The default is the `seed`
+        argument of `env_fn` if it has one, and otherwise a draw from NumPy's global generator.
+    :returns: A function that takes no arguments.
+    :raises ValueError: If `mode` is unknown, or an index is negative.
+
+    Example::
+
+        env = make_env(gymnasium.make, {"id": "CartPole-v1"}, 0, 0, 0, seed=0)()
     """
     if mode not in MODES:
         raise ValueError(f"mode must be 'train' or 'test', not {mode!r}.")
@@ -170,7 +189,7 @@ class _VecEnvFactory:
 
 
 class VecEnv:
-    """Holds `create_factory`."""
+    """A namespace for `create_factory`. This is not SB3's `VecEnv`."""
 
     @classmethod
     def create_factory(
@@ -183,10 +202,21 @@ class VecEnv:
         *,
         seed: int | None = None,
     ) -> tuple[Callable[..., VecPyTorch], gym.Space, gym.Space]:
-        """Return `(make_vec_env, action_space, observation_space)`. The arguments are `make_env`'s.
+        """Get a picklable function that builds the same vector in any process.
 
-        `make_vec_env(device="cpu", index_col_worker=1, index_grad_worker=1, mode="train")` can be pickled,
-        and builds the same vector wherever it runs. Several environments get a process each.
+        :param env_fn: As in `make_env`.
+        :param env_kwargs: As in `make_env`.
+        :param vec_env_size: The number of environments. Above 1, each gets a process.
+        :param log_dir: As in `make_env`.
+        :param info_keywords: As in `make_env`.
+        :param seed: As in `make_env`.
+        :returns: `(make_vec_env, action_space, observation_space)`. `make_vec_env(device="cpu",
+            index_col_worker=1, index_grad_worker=1, mode="train")` returns a `VecPyTorch`.
+        :raises TypeError: If `env_fn` does not return a Gymnasium environment.
+
+        Example::
+
+            make_vec_env, _, _ = VecEnv.create_factory(gymnasium.make, {"id": "CartPole-v1"})
         """
         size = whole_number("vec_env_size", vec_env_size)
         kwargs = deepcopy(dict(env_kwargs or {}))

@@ -13,7 +13,16 @@ from replaybank.adapters.mlpro import spaces as convert
 
 
 class DummyEnv(gym.Env):
-    """Carries spaces, Gymnasium's or MLPro's, for building an SB3 model, and the goal reward for HER."""
+    """Holds the spaces for building an SB3 model, and the goal reward for HER. It cannot be stepped.
+
+    :param p_observation_space: A Gymnasium or MLPro space.
+    :param p_action_space: A Gymnasium or MLPro space.
+    :raises ValueError: If an MLPro space cannot be converted. The message names the dimension.
+
+    Example::
+
+        model = PPO("MlpPolicy", DummyEnv(env.get_state_space(), env.get_action_space()))
+    """
 
     def __init__(self, p_observation_space: Any = None, p_action_space: Any = None) -> None:
         observations, actions = p_observation_space, p_action_space
@@ -37,7 +46,7 @@ class DummyEnv(gym.Env):
 
     def step(self, action: Any) -> Any:
         raise RuntimeError(
-            "DummyEnv only carries spaces and cannot be stepped. Train the model through WrPolicySB32MLPro "
+            "DummyEnv only holds spaces and cannot be stepped. Train the model through WrPolicySB32MLPro "
             "or StepAgent, not with learn()."
         )
 
@@ -51,7 +60,18 @@ class DummyEnv(gym.Env):
 
 
 class VecExtractDictObs(VecEnvWrapper):
-    """Passes on one entry of a `Dict` observation, in `terminal_observation` too."""
+    """Returns one entry of a `Dict` observation, in `terminal_observation` too.
+
+    :param venv: An SB3 vector with `Dict` observations.
+    :param observation_space: The space to declare. The default is the entry's.
+    :param action_space: The space to declare. The default is the vector's.
+    :param key: The entry.
+    :raises ValueError: If the observation has no such entry.
+
+    Example::
+
+        env = VecExtractDictObs(venv, key="image")
+    """
 
     def __init__(
         self,

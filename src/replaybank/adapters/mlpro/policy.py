@@ -18,19 +18,24 @@ from replaybank.agent import StepAgent
 
 
 class WrPolicySB32MLPro(Wrapper, Policy):
-    """An SB3 algorithm as an MLPro policy. The algorithm is at `sb3`.
+    """An SB3 algorithm as an MLPro policy. The attribute `sb3` holds the algorithm.
 
-    Args:
-        p_sb3_policy: The algorithm: built on a `DummyEnv`, loaded, or made with `env=None` and
-            `_init_setup_model=False` to take its spaces from MLPro's.
-        p_cycle_limit: The training cycles over which its schedules run; 0 if unknown.
-        p_observation_space: MLPro's space of states.
-        p_action_space: MLPro's space of actions.
-        p_ada: False only acts, deterministically.
-        p_visualize: Passed to MLPro.
-        p_logging: MLPro's log level.
-        p_num_envs: Must be 1, as an MLPro scenario has one environment.
-        p_desired_goals: For HER, the state to reach. The achieved goal is the state itself.
+    :param p_sb3_policy: The algorithm: built on a `DummyEnv`, loaded from a file, or made with `env=None` and
+        `_init_setup_model=False` to take its spaces from MLPro's.
+    :param p_cycle_limit: The number of training cycles that its schedules span, or 0 if unknown.
+    :param p_observation_space: MLPro's state space.
+    :param p_action_space: MLPro's action space.
+    :param p_ada: If False, the policy only acts, deterministically.
+    :param p_visualize: Passed to MLPro.
+    :param p_logging: MLPro's log level.
+    :param p_num_envs: Must be 1, because an MLPro scenario has one environment.
+    :param p_desired_goals: For HER, the state to reach. The achieved goal is the state itself.
+    :raises ValueError: If a space cannot be converted, or does not match the model's.
+
+    Example::
+
+        model = PPO("MlpPolicy", DummyEnv(states, actions))
+        policy = WrPolicySB32MLPro(model, 10_000, states, actions)
     """
 
     C_TYPE = "SB3 policy"
@@ -80,7 +85,7 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         values = np.array(p_obs.get_values(), dtype=float)
         self._agent.training = bool(self._adaptivity)
         # MLPro flags nothing when it cuts an episode at p_cycles_per_epi_limit, and an agent that sees only
-        # part of the state gets no flags at all. So a step that does not follow on also starts an episode.
+        # part of the state gets no flags at all. So a jump in the state also starts an episode.
         reached, self._reached = self._reached, None
         jumped = self._agent.training and (reached is None or not np.array_equal(values, reached))
         if p_obs.get_initial() or jumped:

@@ -14,7 +14,7 @@ def observation_box(space: Set) -> spaces.Box:
 
 
 def observation_space(space: Set) -> spaces.Space:
-    """A `Box`, but for a lone integer that counts from 0, which names a state and is no quantity."""
+    """A `Box`, or `Discrete` for a single integer dimension that starts at 0, which is a state's index."""
     box = observation_box(space)
     if _integers(space) == [True] and box.low[0] == 0 and box.is_bounded():
         return spaces.Discrete(int(box.high[0]) + 1)

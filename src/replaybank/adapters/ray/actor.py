@@ -1,7 +1,7 @@
 """What runs inside each Ray actor: an environment, a copy of the model, and the collection loop.
 
-Each request carries everything that it needs, so Ray can repeat it on a restarted actor that remembers
-nothing. What the actor does remember only saves work, and lets a game go on from one run to the next.
+Each request carries everything that it needs, so Ray can repeat it on a restarted actor. The actor's state
+only saves work, and lets an episode continue from one chunk to the next.
 """
 
 import inspect
@@ -69,8 +69,8 @@ class Actor:
     def play_steps(
         self, job: Job, model: np.ndarray, weights: Weights | None, first_step: int, steps: int
     ) -> Run:
-        """The transitions of `job` numbered from `first_step`. They go on with the games in progress."""
-        is_new = self._take_up(job, model)
+        """The transitions of `job` numbered from `first_step`. They continue the episodes in progress."""
+        is_new = self._load_job(job, model)
         if weights is not None and weights.version != self._version:
             weights.load_into(self._model)
             self._set_statistics(weights.statistics)
@@ -78,23 +78,23 @@ class Actor:
         if job.explores:
             self._model.num_timesteps = first_step
         if is_new:
-            # The seed is this run's own, so a restarted actor does not repeat what it has already sent.
-            self._start_games(job.seed(first_step))
+            # Each chunk has its own seed, so a restarted actor does not repeat what it has already sent.
+            self._reset(job.seed(first_step))
         return self._play(job, StepBudget(steps))
 
     def play_games(
         self, job: Job, model: np.ndarray, first_game: int, games: int, max_game_steps: int | None
     ) -> tuple[int, Run]:
-        """One game in each of `games` environments. They are the same whichever actor plays them."""
-        self._take_up(job, model)
-        self._start_games(job.seed(first_game))
+        """One full episode in each of `games` environments. They are the same on any actor."""
+        self._load_job(job, model)
+        self._reset(job.seed(first_game))
         return first_game, self._play(job, GameQuota(games, self.env.num_envs, max_game_steps))
 
     def close(self) -> None:
         if self._env is not None:
             self._env.close()
 
-    def _take_up(self, job: Job, packed_model: np.ndarray) -> bool:
+    def _load_job(self, job: Job, packed_model: np.ndarray) -> bool:
         if job == self._job:
             return False
         self._model, statistics = pickle.loads(packed_model.data)
@@ -108,7 +108,7 @@ class Actor:
         if statistics is not None:
             unwrap_vec_normalize(self.env).obs_rms = statistics  # type: ignore[union-attr]
 
-    def _start_games(self, seed: int) -> None:
+    def _reset(self, seed: int) -> None:
         set_random_seed(seed)
         if isinstance(self._model, BaseAlgorithm):
             self._model.action_space.seed(seed)
@@ -131,7 +131,7 @@ def _build_env(env_fn: Callable[..., Any], index: int) -> VecEnv:
         return env.venv
     if isinstance(env, gym.Env):
         monitored = is_wrapped(env, Monitor) or is_wrapped(env, RecordEpisodeStatistics)
-        # SB3's logs need a Monitor, but one above life-loss episodes would take each life for a game.
+        # SB3's logs need a Monitor, but one above life-loss episodes would report each life as an episode.
         if not monitored and not env.has_wrapper_attr("was_real_done"):
             env = Monitor(env)
     return as_vec_env(env)

@@ -1,7 +1,7 @@
-"""Starts the actors, hands them requests, and gives back their runs in an order that timing cannot change.
+"""Starts the actors, sends them requests, and returns their chunks in an order that timing cannot change.
 
-A run is the return value of one request, so it arrives whole or not at all. Ray repeats a request whose
-actor or node has died, and each request's answer is read once.
+A chunk is the return value of one request, so it arrives whole or not at all. Ray repeats a request whose
+actor or node has died, and each reply is read once.
 """
 
 from collections import deque
@@ -14,8 +14,8 @@ from replaybank.adapters.ray.connection import load_ray
 from replaybank.adapters.ray.wire import Run
 from replaybank.envs.supervised import WorkerError
 
-# One to play, and one to start on at once. No worker is ever further ahead of the reader than this.
-RUNS_IN_FLIGHT = 2
+# For each worker: the chunk that it is collecting, and the next. It never gets further ahead than this.
+CHUNKS_IN_FLIGHT = 2
 _CLOSE_SECONDS = 5.0
 
 
@@ -26,8 +26,8 @@ class Crew:
         self.ray = load_ray()
         self._max_restarts = max_restarts
         options = {
-            # Next to nothing, so that the actors of a lost node find room on the others. With nothing at
-            # all, Ray would place them at random and not spread them.
+            # Tiny, so that the actors of a lost node fit on the others. With 0, Ray would place them at
+            # random and not spread them.
             "num_cpus": 0.001,
             "scheduling_strategy": "SPREAD",
             "max_restarts": max_restarts,
@@ -43,11 +43,11 @@ class Crew:
     def steps(
         self, job: Job, model: Any, firsts: range, weights: Callable[[], Any] = lambda: None
     ) -> Iterator[tuple[int, Run]]:
-        """A worker's index and its run, for each stretch of `firsts`. The workers take strict turns."""
+        """A worker's index and its chunk, for each start in `firsts`. The workers take turns."""
         pending: deque[tuple[int, Any]] = deque()
         with self._explained():
             for turn, first in enumerate(firsts):
-                if len(pending) == RUNS_IN_FLIGHT * len(self.actors):
+                if len(pending) == CHUNKS_IN_FLIGHT * len(self.actors):
                     yield self._oldest(pending)
                 index, length = turn % len(self.actors), min(firsts.step, firsts.stop - first)
                 answer = self.actors[index].play_steps.remote(job, model, weights(), first, length)
@@ -55,12 +55,14 @@ class Crew:
             while pending:
                 yield self._oldest(pending)
 
-    def games(self, job: Job, model: Any, firsts: range, max_game_steps: int | None) -> Iterator[Run]:
-        """A run for each stretch of `firsts`, in order. Games differ in length, so any idle worker plays."""
+    def episodes(self, job: Job, model: Any, firsts: range, max_game_steps: int | None) -> Iterator[Run]:
+        """A chunk for each start in `firsts`, in order. Episodes differ in length, so any idle worker is
+        used.
+        """
 
         def request(actor: Any, first: int) -> Any:
-            games = min(firsts.step, firsts.stop - first)
-            return actor.play_games.remote(job, model, first, games, max_game_steps)
+            count = min(firsts.step, firsts.stop - first)
+            return actor.play_games.remote(job, model, first, count, max_game_steps)
 
         answers = self.ray.util.ActorPool(self.actors).map_unordered(request, firsts)
         early: dict[int, Run] = {}
@@ -94,8 +96,9 @@ class Crew:
             raise WorkerError(f"A worker raised an exception:\n\n{error}") from None
         except errors.RayActorError as error:
             raise WorkerError(
-                f"A worker could not start, or died once more than max_restarts={self._max_restarts} allows. "
+                f"A worker could not start, or died more often than max_restarts={self._max_restarts} "
+                f"allows. "
                 f"Ray says:\n\n{error}"
             ) from None
         except errors.RayError as error:
-            raise WorkerError(f"Ray could not bring back a worker's answer:\n\n{error}") from error
+            raise WorkerError(f"Ray could not return a worker's result:\n\n{error}") from error

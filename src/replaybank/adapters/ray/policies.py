@@ -1,4 +1,4 @@
-"""Copies of a model for workers: how they are sent, how they are kept fresh, and how they explore."""
+"""Copies of a model for workers: how they are sent, how they are updated, and how they explore."""
 
 import copy
 import io
@@ -18,7 +18,7 @@ _LEFT_BEHIND = ("env", "replay_buffer", "rollout_buffer", "_vec_normalize_env", 
 
 
 class _ActingPickler(cloudpickle.Pickler):
-    """Moves tensors to the CPU, and leaves out optimisers, which weigh twice as much as their networks."""
+    """Moves tensors to the CPU, and leaves out optimisers, which are twice the size of their networks."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, th.optim.Optimizer):
@@ -75,7 +75,7 @@ class Weights:
 class Explorer:
     """Acts as an off-policy model does in `learn()`: at random at first, then with its own kind of noise.
 
-    Set `model.num_timesteps` to where a run falls in the training, and the schedules follow from there.
+    Set `model.num_timesteps` to the chunk's first step, and the schedules follow from there.
     """
 
     def __init__(self, model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Acts from the file that any SB3 algorithm saves, which does not say which algorithm that was."""
+"""Loads the policy from any SB3 algorithm's saved file, which does not name its algorithm."""
 
 import os
 import pickle

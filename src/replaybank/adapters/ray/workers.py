@@ -1,4 +1,4 @@
-"""`Workers`: the public face of collection, evaluation, warm-up and training on Ray."""
+"""`Workers`: collection, evaluation, warm-up and training on Ray."""
 
 import itertools
 import math
@@ -32,17 +32,23 @@ Results = tuple[list[float], list[float]]
 
 
 class Workers:
-    """Ray actors that each play their own copy of an environment. Use it in a `with` block, or call `close`.
+    """Ray actors that each step their own environment. Use it in a `with` block, or call `close`.
 
-    Args:
-        env_fn: Builds an SB3 vector environment or one Gymnasium environment, inside each worker. It is
-            given the worker's index if it has a parameter `index_col_worker`.
-        n_workers: How many actors.
-        address: The Ray cluster to join. With None, this process's connection to Ray is used if it has one,
-            and otherwise a local Ray runs until `close`.
-        run_length: The steps that a worker takes before it sends them.
-        max_restarts: How often each worker may die and be started again.
-        actor_options: For Ray's `options()`, such as `{"num_cpus": 4}`.
+    :param env_fn: Builds an SB3 vector environment or one Gymnasium environment, inside each worker. If it
+        has a parameter `index_col_worker`, it gets the worker's index.
+    :param n_workers: The number of actors.
+    :param address: The Ray cluster to join. With None, this process's connection to Ray is used if it has
+        one, and otherwise a local Ray is started.
+    :param run_length: The length of a chunk: the steps that a worker takes before it sends them.
+    :param max_restarts: How many times each worker may be restarted after it dies.
+    :param actor_options: Passed to Ray's `options()`, such as `{"num_cpus": 4}`.
+    :raises ConnectionError: If no cluster answers at `address`.
+    :raises WorkerError: If a worker cannot build its environment.
+
+    Example::
+
+        with Workers(partial(replaybank.make_env, "PongNoFrameskip-v4", 1), 4) as workers:
+            workers.collect(buffer, 100_000)
     """
 
     def __init__(
@@ -101,9 +107,19 @@ class Workers:
         deterministic: bool = True,
         seed: int | None = None,
     ) -> Results:
-        """Store exactly `steps` transitions, played by `model` or at random, in one buffer or several.
+        """Store an exact number of transitions.
 
-        Returns the scores of the games that finished, and the seconds that each buffer spent in `add`.
+        :param buffer: A replay or record buffer, or an iterable of them.
+        :param steps: The number of transitions, a multiple of `num_envs`.
+        :param model: Anything with SB3's `predict`. None acts at random.
+        :param deterministic: Passed to `predict`.
+        :param seed: Seeds the environments and the actions.
+        :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
+        :raises WorkerError: If a worker raises an exception, or dies too often.
+
+        Example::
+
+            workers.collect(buffer, 100_000, seed=0)
         """
         goal = StepBudget(whole_rows("steps", steps, self.num_envs))
         return self._play(goal, self._sinks(buffer), model, deterministic, seed, "Collecting")
@@ -118,7 +134,22 @@ class Workers:
         max_game_steps: int | None = MAX_GAME_STEPS,
         seed: int | None = None,
     ) -> Results:
-        """As `replaybank.eval_model`. A seed gives the same scores with any number of workers."""
+        """Score a model, as `replaybank.eval_model` does.
+
+        :param n_eps: The number of full episodes.
+        :param model: Anything with SB3's `predict`. None acts at random.
+        :param buffer: A replay or record buffer, or an iterable of them, to receive every step.
+        :param deterministic: Passed to `predict`.
+        :param max_game_steps: A full episode that reaches this length counts with its score so far, and a
+            warning is given. None sets no limit.
+        :param seed: The same seed gives the same scores with any number of workers.
+        :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
+        :raises WorkerError: If a worker raises an exception, or dies too often.
+
+        Example::
+
+            scores, _ = workers.eval_model(30, model, seed=0)
+        """
         goal = GameQuota(whole_number("n_eps", n_eps, 1), self.num_envs, max_game_steps)
         return self._play(goal, self._sinks(buffer), model, deterministic, seed, "Evaluating")
 
@@ -134,7 +165,26 @@ class Workers:
         max_game_steps: int | None = MAX_GAME_STEPS,
         seed: int | None = None,
     ) -> Results:
-        """As `replaybank.warm_up`."""
+        """Fill buffers before training, as `replaybank.warm_up` does.
+
+        :param buffer: A replay or record buffer, or an iterable of them.
+        :param warmup_model: Anything with SB3's `predict`. None acts at random.
+        :param warmup_episodes: The number of full episodes to collect.
+        :param mean_ep_len: Without `warmup_episodes`, collect as many episodes of this length as would fill
+            90% of the smallest buffer, and at least one.
+        :param warmup_steps: Instead of either, collect exactly this many transitions, a multiple of
+            `num_envs`.
+        :param deterministic: Passed to `predict`.
+        :param max_game_steps: A full episode that reaches this length counts with its score so far, and a
+            warning is given. None sets no limit.
+        :param seed: Seeds the environments and the actions.
+        :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
+        :raises WorkerError: If a worker raises an exception, or dies too often.
+
+        Example::
+
+            workers.warm_up(model.replay_buffer, None, warmup_steps=10_000)
+        """
         sinks = self._sinks(buffer)
         goal = warmup_goal(sinks, self.num_envs, warmup_episodes, mean_ep_len, warmup_steps, max_game_steps)
         return self._play(goal, sinks, warmup_model, deterministic, seed, "Warming up")
@@ -151,13 +201,24 @@ class Workers:
         sync_interval: int = SYNC_INTERVAL,
         samples_per_insert: float | None = None,
     ) -> Model:
-        """As `model.learn`, with the workers playing while this process trains.
+        """Train as `model.learn` does. The workers collect while this process trains.
 
-        Args:
-            progress_bar: Whether to show one on a terminal.
-            sync_interval: The transitions that the learner takes in before it publishes new weights.
-            samples_per_insert: The transitions trained on for each one stored. By default, what the model's
-                `batch_size`, `gradient_steps` and `train_freq` come to.
+        :param model: An off-policy SB3 algorithm, built on an environment from `env_fn`.
+        :param total_timesteps: As in `model.learn`.
+        :param callback: As in `model.learn`.
+        :param log_interval: As in `model.learn`.
+        :param reset_num_timesteps: As in `model.learn`.
+        :param progress_bar: Whether to show one on a terminal.
+        :param sync_interval: The number of transitions stored between updates of the workers' weights.
+        :param samples_per_insert: The number of transitions sampled for each one stored. By default it
+            follows from the model's `batch_size`, `gradient_steps` and `train_freq`.
+        :returns: The model.
+        :raises TypeError: If the algorithm is on-policy.
+        :raises WorkerError: If a worker raises an exception, or dies too often.
+
+        Example::
+
+            workers.learn(model, 1_000_000)
         """
         self._check_learner(model)
         steps = whole_number("total_timesteps", total_timesteps, 0)
@@ -169,7 +230,7 @@ class Workers:
         learner.callback = callback = model._init_callback(callback)
         start = published_at = model.num_timesteps
         callback.on_training_start({"self": model, "total_timesteps": start + steps}, {})
-        # SB3 seeds NumPy's generator from the model's seed. A resumed run must not replay the first games.
+        # SB3 seeds NumPy's generator from the model's seed. A resumed run must not repeat its first episodes.
         job = Job(next(self._job_numbers), (np.random.randint(2**31 - 1), start), explores=True)
         put, weights = self._crew.ray.put, None
 
@@ -183,8 +244,8 @@ class Workers:
         goal = StepBudget(steps + -steps % self.num_envs)  # SB3 too finishes the last step of the vector
         firsts = range(start, start + goal.total, self.run_length * self.num_envs)
         with showing_progress(goal, "Training", progress_bar) as show:
-            for worker, run in self._crew.steps(job, put(pack_model(model)), firsts, newest_weights):
-                if not learner.take(worker, run):
+            for worker, chunk in self._crew.steps(job, put(pack_model(model)), firsts, newest_weights):
+                if not learner.take(worker, chunk):
                     break
                 goal.progress = model.num_timesteps - start
                 show()
@@ -194,7 +255,7 @@ class Workers:
     def _check_learner(self, model: Any) -> None:
         if not isinstance(model, OffPolicyAlgorithm):
             raise TypeError(
-                f"Workers play with weights that are a little old, so they need an off-policy SB3 algorithm "
+                f"Workers act with slightly outdated weights, so they need an off-policy SB3 algorithm "
                 f"such as DQN, SAC or TD3, not a {type(model).__name__}."
             )
         if (model.n_envs, model.action_space) != (self.num_envs, self.action_space):
@@ -203,9 +264,9 @@ class Workers:
                 f"n_envs={self.num_envs} and acts in {self.action_space}. Build the model on an environment "
                 "from the workers' env_fn."
             )
-        self._check_player(model)
+        self._check_can_act(model)
 
-    def _check_player(self, model: Any) -> None:
+    def _check_can_act(self, model: Any) -> None:
         if self._closed or not self._crew.ray.is_initialized():  # a call would start Ray with its defaults
             raise RuntimeError("These workers are closed, or their Ray was shut down. Start new ones.")
         check_model(model)
@@ -221,22 +282,24 @@ class Workers:
     def _play(
         self, goal: Goal, sinks: list[Sink], model: Any, deterministic: bool, seed: int | None, label: str
     ) -> Results:
-        self._check_player(model)
+        self._check_can_act(model)
         entropy = np.random.SeedSequence().entropy if seed is None else whole_number("seed", seed, 0)
         job = Job(next(self._job_numbers), (entropy,), deterministic, sends_steps=bool(sinks))  # type: ignore[arg-type]
         with showing_progress(goal, label) as show:
-            for run, size in self._runs(job, self._crew.ray.put(pack_model(model)), goal):
-                store(run.steps(), sinks)
-                goal.returns += run.returns
-                goal.games_cut_short += run.games_cut_short
+            for chunk, size in self._chunks(job, self._crew.ray.put(pack_model(model)), goal):
+                store(chunk.steps(), sinks)
+                goal.returns += chunk.returns
+                goal.games_cut_short += chunk.games_cut_short
                 goal.progress = min(goal.progress + size, goal.total)
                 show()
         return results(goal, sinks)
 
-    def _runs(self, job: Job, model: Any, goal: Goal) -> Iterator[tuple[Run, int]]:
-        """Each run, and how much of `goal` a full one meets."""
+    def _chunks(self, job: Job, model: Any, goal: Goal) -> Iterator[tuple[Run, int]]:
+        """Each chunk, and how far a full-sized one advances `goal`."""
         if isinstance(goal, GameQuota):
             firsts = range(0, goal.total, self.num_envs)
-            return ((run, firsts.step) for run in self._crew.games(job, model, firsts, goal.max_game_steps))
+            return (
+                (chunk, firsts.step) for chunk in self._crew.episodes(job, model, firsts, goal.max_game_steps)
+            )
         firsts = range(0, goal.total, self.run_length * self.num_envs)
-        return ((run, firsts.step) for _, run in self._crew.steps(job, model, firsts))
+        return ((chunk, firsts.step) for _, chunk in self._crew.steps(job, model, firsts))
