@@ -1,17 +1,23 @@
 """Running the command line in this process and in another, on small environments."""
 
 import csv
+import json
 import multiprocessing
 import os
 import sys
 import time
+from pathlib import Path
+from typing import ClassVar
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
+import replaybank
 from replaybank.cli import main
+from replaybank.runs import checkpoint_sets as sets
 from tests.scripted import Counter, Goals, Picture
 
 # Gymnasium imports the module before the colon, so these ids work in any process.
@@ -62,3 +68,61 @@ def wait_for(condition, process):
     while not condition():
         assert process.is_alive() and time.monotonic() < deadline
         time.sleep(0.002)
+
+
+class Dot(gym.Env):
+    """Renders a red column that moves right at each step, on blue. Action 1 earns `reward`."""
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 10}
+    observation_space, action_space = spaces.Box(0, 100, (1,)), spaces.Discrete(2)
+
+    def __init__(self, render_mode=None, length=6, reward=1.0, size=(45, 51)):
+        self.render_mode, self.length, self.reward, self.size = render_mode, length, reward, size
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([self.t]), self.reward * action, self.t == self.length, False, {}
+
+    def render(self):
+        frame = np.full((*self.size, 3), (0, 0, 200), np.uint8)
+        frame[:, 6 * self.t : 6 * self.t + 6] = 200, 0, 0
+        return frame
+
+
+def never_starts(**arguments):
+    raise SystemError("The environment was started.")
+
+
+gym.register("Dot-v0", Dot)
+gym.register("Never-v0", never_starts)
+gym.register("Stack-v0", lambda: gym.wrappers.FrameStackObservation(Picture(shape=(36, 36, 3)), 3))
+DOT, NEVER, STACK = (f"{__name__}:{name}-v0" for name in ("Dot", "Never", "Stack"))
+
+
+def figures(capsys, *words):
+    """What a command prints with --json."""
+    capsys.readouterr()
+    assert command(*words, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def refusal(capsys, *words):
+    """The one line with which a command is refused."""
+    capsys.readouterr()
+    assert command(*words) in (1, 2)
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    return err
+
+
+def record(folder, name="run.json"):
+    return json.loads((Path(folder) / name).read_text())
+
+
+def saved_buffer(folder):
+    return replaybank.load(sets.newest(Path(folder) / "checkpoints") / sets.SNAPSHOT)

@@ -14,22 +14,17 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import replaybank
-from replaybank.runs import checkpoint_sets as sets
-from tests.cli.commands import COUNTER, GOALS, KEYPAD, PICTURE, THUMBNAIL, command, progress
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def saved_buffer(folder):
-    return replaybank.load(sets.newest(folder / "checkpoints") / sets.SNAPSHOT)
-
-
-def record(folder, name="run.json"):
-    return json.loads((folder / name).read_text())
+from tests.cli.commands import (
+    COUNTER,
+    GOALS,
+    KEYPAD,
+    PICTURE,
+    THUMBNAIL,
+    command,
+    progress,
+    record,
+    saved_buffer,
+)
 
 
 def test_dqn_on_atari(tmp_path, capsys):
@@ -165,7 +160,7 @@ def test_a_run_folder_of_version_1_opens_for_ever(tmp_path, capsys):
     ("text", "message"),
     [
         ("{", "damaged"),
-        ('{"version": 2}', "Upgrade"),
+        ('{"version": 3}', "Upgrade"),
         ('{"version": 1, "settings": {}, "hyperparameters": {}}', "it lacks algo"),
         ('{"version": 1, "settings": {"steps": "9"}, "hyperparameters": {}}', "damaged"),
     ],

@@ -17,11 +17,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, PrioritizedSamples
 
-EPSILON = 1e-6  # added to every error, so that a transition that is predicted exactly can still come up
+EPSILON = 1e-6  # added to every error, so that a transition that is predicted exactly can still be drawn
 
 
 class Replay:
-    """Stands in for the buffer during `train`, and keeps what the gradient step in progress has shown."""
+    """Stands in for the buffer during `train`, and keeps the current gradient step's batch and errors."""
 
     batch: PrioritizedSamples
 
@@ -50,7 +50,7 @@ Watchers = dict[th.nn.Module, Callable[[Any], None]]
 
 
 class Prioritized(OffPolicyAlgorithm):
-    """Goes in front of an algorithm. Subclasses give `_watchers`."""
+    """A mixin that is listed before the SB3 algorithm. Subclasses implement `_watchers`."""
 
     def _watchers(self, replay: Replay) -> Watchers:
         """What to call with each network's output, to weigh its gradient and fill `replay.errors`."""

@@ -12,9 +12,17 @@ else:
 
 
 class PrioritizedQRDQN(Prioritized, sb3_contrib.QRDQN):
-    """sb3-contrib's `QRDQN`, with its arguments. A priority is the absolute TD error of the quantiles' mean.
+    """sb3-contrib's `QRDQN` with prioritized replay, by the absolute TD error of the quantiles' mean.
 
-    Set `alpha` and the first `beta` in `replay_buffer_kwargs`. `beta` reaches 1 when training ends.
+    The arguments are the parent's. Its `n_steps` and `gamma` are passed on to the buffer.
+
+    :param replay_buffer_kwargs: may set `alpha` and the first `beta`, which increases linearly to 1
+    :raises ValueError: if the buffer has no priorities, or another `n_steps` or `gamma` than the model
+
+    Example::
+
+        model = PrioritizedQRDQN("MlpPolicy", "CartPole-v1", replay_buffer_kwargs={"alpha": 0.5})
+        model.learn(120)
     """
 
     def _watchers(self, replay: Replay) -> Watchers:

@@ -7,10 +7,18 @@ from replaybank.algorithms.prioritized import Prioritized, Replay, Watchers
 
 
 class PrioritizedSAC(Prioritized, SAC):
-    """SB3's `SAC`, with its arguments. A priority is the mean of the critics' absolute TD errors.
+    """SB3's `SAC` with prioritized replay. A priority is the mean of the critics' absolute TD errors.
 
     Importance weights apply to the critics' loss, not to the actor's or the entropy coefficient's.
-    Set `alpha` and the first `beta` in `replay_buffer_kwargs`. `beta` reaches 1 when training ends.
+    The arguments are the parent's. Its `n_steps` and `gamma` are passed on to the buffer.
+
+    :param replay_buffer_kwargs: may set `alpha` and the first `beta`, which increases linearly to 1
+    :raises ValueError: if the buffer has no priorities, or another `n_steps` or `gamma` than the model
+
+    Example::
+
+        model = PrioritizedSAC("MlpPolicy", "Pendulum-v1", replay_buffer_kwargs={"alpha": 0.5})
+        model.learn(120)
     """
 
     def _watchers(self, replay: Replay) -> Watchers:

@@ -1,20 +1,22 @@
 """The `replaybank` command. Its modules parse and display, and import the heavy packages only to work."""
 
 import argparse
+import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NoReturn
 
 import replaybank
-from replaybank.cli import collect, inspect, train
-from replaybank.cli.display import CommandError, show_warning
+from replaybank.cli import collect, compare, evaluate, inspect, play, train
+from replaybank.cli.display import CommandError, printable, say, show_warning
 
 __all__ = ["main"]
 
 # Each has `add_parser(commands)`, which sets the default `run` to a function of the arguments.
-_COMMANDS = (train, collect, inspect)
+_COMMANDS = (train, evaluate, play, compare, collect, inspect)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,20 +24,39 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
 
 
+@contextmanager
+def _importing_from_here() -> Iterator[None]:
+    """Find the user's modules in the current folder, as `python -m` does. They hide no installed package."""
+    here = os.getcwd()
+    if added := here not in sys.path:
+        sys.path.append(here)
+    try:
+        yield
+    finally:
+        if added:
+            sys.path.remove(here)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="replaybank", description="Train from compressed buffers, and look inside them.")
+    parser = _Parser(
+        prog="replaybank", description="Train, score, watch and compare RL agents, and inspect their buffers."
+    )
     parser.add_argument("--version", action="version", version=f"replaybank {replaybank.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in _COMMANDS:
         command.add_parser(commands)
-    arguments = parser.parse_args(argv)
+    parser.set_defaults(imports_user_code=False)
     try:
-        with warnings.catch_warnings():
+        arguments = parser.parse_args(argv)
+        imports = _importing_from_here() if arguments.imports_user_code else nullcontext()
+        with warnings.catch_warnings(), imports:
             warnings.showwarning = show_warning
             arguments.run(arguments)
     except CommandError as error:
-        print(f"replaybank {arguments.command}: error: {error}", file=sys.stderr)
+        print(f"replaybank {arguments.command}: error: {printable(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        say()  # Flushes what others have printed, so that a closed pipe cannot fail at exit.
     return 0

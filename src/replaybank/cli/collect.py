@@ -2,104 +2,142 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from replaybank.cli import display
-from replaybank.cli.display import user_errors
+from replaybank.cli import display, options
+from replaybank.cli.display import CommandError, user_errors
+from replaybank.runs import values
+from replaybank.runs.folder import RunFolder
 from replaybank.runs.memory import MemoryUse
-from replaybank.runs.settings import BACKENDS, MOST_WORKERS, Settings
+from replaybank.runs.settings import ENVIRONMENT, MOST_WORKERS, RANGES, Settings
 
 if TYPE_CHECKING:
     from replaybank.adapters.ray import Workers
-
-ADDRESS_HELP = "HOST:PORT of the Ray cluster to join, or auto (default: start a local Ray)"
-_MOST_STEPS = 1 << 31  # that a buffer holds
+    from replaybank.runs.saved_policy import SavedPolicy
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "collect",
-        help="record play into a snapshot, with workers on Ray",
-        description="Play in several processes or machines, and save every transition in one snapshot.",
-        epilog="Example: replaybank collect ALE/Pong-v5 --workers 2 --steps 10000 --out pong.safetensors",
+        help="record play into a snapshot",
+        description="Play at random or with a model, and save every transition in one snapshot.",
+        epilog="Example: replaybank collect ALE/Pong-v5 --steps 10000 --out pong.safetensors",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, imports_user_code=True)
+    options.add_environment(parser)
     add = parser.add_argument
-    add("env_id", metavar="ENV_ID", help="an Atari game or any other Gymnasium id")
-    add("--workers", type=int, default=1, metavar="N", help="Ray actors that play (default: 1)")
     add("--steps", type=int, required=True, metavar="N", help="transitions in all")
     add("--out", type=Path, required=True, metavar="FILE", help="the snapshot, which must not exist yet")
-    add("--model", type=Path, metavar="FILE", help="an SB3 model that you trust (default: random actions)")
-    add("--deterministic", action="store_true", help="take the model's best action, with no exploration")
-    add("--address", help=ADDRESS_HELP)
-    add("--backend", choices=BACKENDS, help="what runs an Atari game (default: ale)")
-    add("--seed", type=int, metavar="N", help="default: a random one, which is shown")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    with user_errors(ValueError):
-        _check(arguments)
-        settings = Settings(arguments.env_id, backend=arguments.backend, seed=arguments.seed, n_envs=1)
-
-    from gymnasium import spaces
-    from gymnasium.error import Error as GymnasiumError
-
-    from replaybank.adapters.ray.saved_policy import SavedPolicy
-    from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-    from replaybank.runs import building
-
-    steps, model = arguments.steps, None
-    with user_errors(ValueError, GymnasiumError):
-        settings = building.complete(settings)
-        with closing(building.build_env(settings, 1, None)) as env:
-            observed, actions = env.observation_space, env.action_space
-        if arguments.model is not None:
-            model = SavedPolicy(arguments.model)
-            model.check_fits(observed, actions)
-        cls = CompressedDictReplayBuffer if isinstance(observed, spaces.Dict) else CompressedReplayBuffer
-        buffer = cls(steps, observed, actions, "cpu")
-        arguments.out.parent.mkdir(parents=True, exist_ok=True)
-
-    with start_workers(settings, arguments.workers, arguments.address) as workers:
-        print(
-            f"Collecting {display.counted(steps, 'step')} of {settings.env_id} with "
-            f"{display.counted(workers.n_workers, 'worker')} (seed {settings.seed})",
-            flush=True,
-        )
-        scores, _ = workers.collect(
-            buffer, steps, model, deterministic=arguments.deterministic, seed=settings.seed
-        )
-    with user_errors():
-        buffer.save(arguments.out)
-    rows = [("Score", display.scores(scores))] if scores else []
-    display.table(
-        [*rows, *display.memory(MemoryUse.of(buffer, steps, steps)), ("Snapshot", str(arguments.out))]
+    add(
+        "--model",
+        type=Path,
+        metavar="PATH",
+        help="a run folder or an SB3 model that you trust; a run supplies its environment (default: random)",
     )
+    add("--deterministic", action="store_true", help="take the model's best action, with no exploration")
+    add("--workers", type=int, metavar="N", help="Ray actors that play (default: play in this process)")
+    add("--address", help=options.ADDRESS_HELP)
+    add("--seed", type=int, metavar="N", help="default: a random one, which is shown")
+    options.add_json(parser)
 
 
 def _check(arguments: argparse.Namespace) -> None:
     out = arguments.out
-    if not 1 <= arguments.workers <= MOST_WORKERS:
-        raise ValueError(f"--workers must be from 1 to {MOST_WORKERS:,}, not {arguments.workers}.")
-    if not 1 <= arguments.steps <= _MOST_STEPS:
-        raise ValueError(f"--steps must be from 1 to {_MOST_STEPS:,}, not {arguments.steps}.")
+    options.check_range("--workers", arguments.workers, 1, MOST_WORKERS)
+    options.check_range("--steps", arguments.steps, *RANGES["buffer_size"])
     if arguments.deterministic and arguments.model is None:
-        raise ValueError("--deterministic needs a --model. Without one the actions are random.")
+        raise CommandError("--deterministic needs a --model. Without one the actions are random.")
     if out.exists():
-        raise ValueError(f"{out} exists already. Remove it, or choose another --out.")
+        raise CommandError(f"{out} exists already. Remove it, or choose another --out.")
     folder = next(parent for parent in out.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise ValueError(f"Cannot write {out}: {folder} is not a folder that you may write to.")
+        raise CommandError(f"Cannot write {out}: {folder} is not a folder that you may write to.")
 
 
-def start_workers(settings: Settings, n_workers: int, address: str | None) -> "Workers":
-    """Workers that play the environment of `settings`."""
-    from replaybank.adapters.ray import Workers
-    from replaybank.runs.building import build_env
+def _settings(arguments: argparse.Namespace, run: RunFolder | None) -> Settings:
+    """The flags, over the environment of the model's run."""
+    flags = options.settings_flags(arguments)
+    given = {name: flags[name] for name in (*ENVIRONMENT, "seed") if flags.get(name) is not None}
+    if run is not None:
+        recorded = run.read_record()[0].given()
+        same = arguments.env_id in (None, recorded["env_id"])
+        kept = ENVIRONMENT if same else set(ENVIRONMENT) - {"backend", "env_args"}
+        given = values.merged({name: recorded[name] for name in kept if name in recorded}, given)
+    if "env_id" not in given:
+        raise CommandError("Give an ENV_ID, such as PongNoFrameskip-v4, or a --model that is a run's.")
+    return Settings(**given, n_envs=1)
 
-    assert settings.n_envs
+
+def _prepare(arguments: argparse.Namespace) -> tuple[Settings, "SavedPolicy | None", Any]:
+    """The settings, the model and an empty buffer."""
+    run = arguments.model and RunFolder.around(arguments.model)
+    settings = _settings(arguments, run)
+
+    from gymnasium import spaces
+
+    from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+    from replaybank.runs import building, environments
+    from replaybank.runs.saved_policy import SavedPolicy
+
+    model = None
+    if arguments.model is not None:
+        model = SavedPolicy.of_run(run) if run and arguments.model.is_dir() else SavedPolicy(arguments.model)
+    settings = building.complete(settings)
+    if model is not None and model.takes_unmerged_frames:
+        settings = replace(settings, channels_first=None)
+    with closing(environments.build_env(settings, 1, None)) as env:
+        observed, actions = env.observation_space, env.action_space
+    if model is not None:
+        model.check_fits(observed, actions)
+    cls = CompressedDictReplayBuffer if isinstance(observed, spaces.Dict) else CompressedReplayBuffer
+    return settings, model, cls(arguments.steps, observed, actions, "cpu")
+
+
+def _play(arguments: argparse.Namespace, settings: Settings, model: Any, buffer: Any) -> list[float]:
+    from replaybank.collection import Collector, StepBudget, open_sink, play
+    from replaybank.runs.environments import build_env
+    from replaybank.runs.scoring import seeded
+
+    steps, seed, deterministic = arguments.steps, settings.seed, arguments.deterministic
+    assert seed is not None
+    n_workers = arguments.workers or int(arguments.address is not None)
+    where = f" with {display.counted(n_workers, 'worker')}" if n_workers else ""
+    announcement = f"Collecting {display.counted(steps, 'step')} of {settings.env_id}{where} (seed {seed})"
+    if n_workers:
+        with start_workers(partial(build_env, settings, 1, None), n_workers, arguments.address) as workers:
+            display.say(announcement)
+            return workers.collect(buffer, steps, model, deterministic=deterministic, seed=seed)[0]
+    display.say(announcement)
+    with seeded(seed), closing(build_env(settings, 1, seed)) as env:
+        collector = Collector(env, model, deterministic=deterministic)
+        sinks = [open_sink(buffer, collector)]
+        return play(collector, StepBudget(steps), sinks, label="Collecting", seed=seed)[0]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    with display.stdout_kept_for_json(arguments.json), user_errors():
+        with user_errors(ValueError):
+            settings, model, buffer = _prepare(arguments)
+        arguments.out.parent.mkdir(parents=True, exist_ok=True)
+        scores = _play(arguments, settings, model, buffer)
+        buffer.save(arguments.out)
+    memory = MemoryUse.of(buffer, arguments.steps, arguments.steps)
+    if arguments.json:
+        figures = {"snapshot": str(arguments.out), "seed": settings.seed, "scores": scores}
+        display.say_json(figures | asdict(memory))
+    else:
+        rows = [("Score", display.scores(scores))] if scores else []
+        display.table([*rows, *display.memory(memory), ("Snapshot", str(arguments.out))])
+
+
+def start_workers(env_fn: Callable[[], Any], n_workers: int, address: str | None) -> "Workers":
     with user_errors(ValueError):
-        return Workers(partial(build_env, settings, settings.n_envs, None), n_workers, address=address)
+        from replaybank.adapters.ray import Workers
+
+        return Workers(env_fn, n_workers, address=address)

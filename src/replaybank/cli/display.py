@@ -1,9 +1,12 @@
 """How the commands put errors, warnings and figures into words."""
 
+import json
+import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from math import isfinite
 from typing import Any
 
 from replaybank.runs.memory import MemoryUse
@@ -19,13 +22,23 @@ def _one_line(message: object) -> str:
     return " ".join(_COLOUR.sub("", str(message)).split())
 
 
+def _is_gymnasiums(error: Exception) -> bool:
+    """By name, so that a mistyped flag is refused without the wait for an import."""
+    return any(cls.__module__ == "gymnasium.error" for cls in type(error).__mro__)
+
+
 @contextmanager
 def user_errors(*kinds: type[Exception]) -> Iterator[None]:
-    """Show these errors, and those of files, memory and missing packages, in one line."""
+    """Show these errors, and those of files, memory and missing packages, in one line.
+
+    With `ValueError` come Gymnasium's errors, such as an environment that is not installed.
+    """
     kinds += (OSError, MemoryError, ModuleNotFoundError)
     try:
         yield
-    except kinds as error:
+    except Exception as error:
+        if not (isinstance(error, kinds) or (ValueError in kinds and _is_gymnasiums(error))):
+            raise
         named = isinstance(error, OSError) and error.filename
         message = f"{error.filename}: {error.strerror}." if named else _one_line(error)  # type: ignore[attr-defined]
         raise CommandError(message or type(error).__name__) from error
@@ -35,6 +48,43 @@ def show_warning(message: object, *origin: Any, **more: Any) -> None:
     print(f"warning: {_one_line(message)}", file=sys.stderr)
 
 
+def say(*lines: str) -> None:
+    """Print lines. If the reader has gone, as `head` does, the command finishes its work without them."""
+    try:
+        sys.stdout.write("".join(f"{line}\n" for line in lines))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not isfinite(value) else value
+
+
+def say_json(figures: Any) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    say(json.dumps(_finite(figures), indent=2))
+
+
+def stdout_kept_for_json(wanted: bool) -> AbstractContextManager[Any]:
+    """With --json, whatever else is printed, by an environment too, goes to stderr."""
+    return redirect_stdout(sys.stderr) if wanted else nullcontext()
+
+
+def printable(text: object) -> str:
+    """The user's text, with line breaks and terminal codes escaped."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def number(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
 def size(nbytes: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:
@@ -42,14 +92,14 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def scores(values: list[float]) -> str:
     mean = sum(values) / len(values)
-    games = counted(len(values), "whole game")
-    return f"{mean:,.1f} over {games} (from {min(values):,.6g} to {max(values):,.6g})"
+    episodes = counted(len(values), "whole game")
+    return f"{number(mean)} over {episodes} (from {min(values):,.6g} to {max(values):,.6g})"
 
 
 def memory(use: MemoryUse) -> list[tuple[str, str]]:
@@ -64,7 +114,12 @@ def memory(use: MemoryUse) -> list[tuple[str, str]]:
     return [("Buffer", ours), ("SB3's buffer", theirs)]
 
 
-def table(rows: list[tuple[str, str]]) -> None:
-    width = max(len(label) for label, _ in rows)
-    for label, text in rows:
-        print(f"{label:<{width}}  {text}", flush=True)
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """Print aligned columns. `right` lists those that hold numbers."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)
+        )
+        say("  ".join(padded).rstrip())

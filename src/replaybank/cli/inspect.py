@@ -1,13 +1,11 @@
 """`replaybank inspect`."""
 
 import argparse
-import json
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from replaybank.cli import display
+from replaybank.cli import display, options
 from replaybank.cli.display import CommandError, counted, size, user_errors
 from replaybank.runs.memory import MemoryUse
 
@@ -17,11 +15,12 @@ def add_parser(commands: Any) -> None:
         "inspect",
         help="look inside a snapshot or a run folder",
         description="Show a buffer's transitions, episodes and spaces, and where its bytes go.",
+        epilog="Example: replaybank inspect runs/PongNoFrameskip-v4-dqn-1 --plot",
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("path", type=Path, metavar="PATH", help="a snapshot, a run folder or a folder of checkpoints")
-    add("--json", action="store_true", help="print one JSON object")
+    options.add_json(parser)
     add(
         "--plot",
         type=Path,
@@ -37,12 +36,30 @@ def add_parser(commands: Any) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     if (arguments.episode is None) != (arguments.gif is None):
         raise CommandError("--episode N and --gif FILE go together. Give both.")
-    # This also keeps a slip of the hand from writing a picture over a snapshot.
-    for flag, path, suffix in (("--plot", arguments.plot, ".png"), ("--gif", arguments.gif, ".gif")):
-        if path is not None and (path.suffix.lower() != suffix or path.is_dir()):
-            raise CommandError(f"{flag} needs the name of a {suffix} file, not {path}.")
+    options.check_suffix("--plot", arguments.plot, ".png")
+    options.check_suffix("--gif", arguments.gif, ".gif")
     if not arguments.path.exists():
         raise CommandError(f"There is no file or folder {arguments.path}.")
+    if arguments.path.is_file():
+        with user_errors(), arguments.path.open("rb") as file:
+            _refuse_other_files(arguments.path, file.read(10))
+
+
+def _refuse_other_files(path: Path, opening: bytes) -> None:
+    """Name the two files that SB3 saves."""
+    if opening[8:] == b'{"':  # A snapshot starts with a length, which may look like anything.
+        return
+    if opening[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        raise CommandError(
+            f"{path} is a pickle, such as SB3's save_replay_buffer writes, and opening one runs code. If you "
+            "trust it, open it with model.load_replay_buffer. Then model.replay_buffer.save writes a "
+            "snapshot that inspect reads (for SB3's own buffer, call replaybank.from_sb3 first)."
+        )
+    if opening.startswith(b"PK\x03\x04"):
+        raise CommandError(
+            f"{path} is a zip file, such as an SB3 model, which holds no buffer and opens with the "
+            "algorithm's load(). Give a run folder or a snapshot."
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -66,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
                 plot.write_plot(timeline, _title(summary), arguments.plot)
 
     if arguments.json:
-        print(json.dumps(summary, indent=2))
+        display.say_json(summary)
     else:
         rows = _run_rows(summary["run"]) if summary["run"] else []
         if timeline is None:
@@ -75,8 +92,9 @@ def run(arguments: argparse.Namespace) -> None:
             display.table(
                 rows + _content_rows(summary, timeline.is_record) + _memory_rows(summary, timeline.is_record)
             )
-    for path in filter(None, (arguments.plot, arguments.gif)):
-        print(f"Wrote {path}", file=sys.stderr if arguments.json else sys.stdout)
+    with display.stdout_kept_for_json(arguments.json):
+        for path in filter(None, (arguments.plot, arguments.gif)):
+            display.say(f"Wrote {display.printable(path)}")
 
 
 def _title(summary: dict[str, Any]) -> str:
@@ -97,10 +115,10 @@ def _run_rows(run: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _content_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, str]]:
-    options = summary["options"]
+    kept = summary["options"]
     kind = [summary["kind"].replace("_", " ").replace("her", "HER") + " buffer"]
-    kind += [f"{options['n_steps']}-step returns"] if options.get("n_steps", 1) > 1 else []
-    kind += ["prioritized"] if options.get("prioritized") else []
+    kind += [f"{kept['n_steps']}-step returns"] if kept.get("n_steps", 1) > 1 else []
+    kind += ["prioritized"] if kept.get("prioritized") else []
     transitions = f"{summary['transitions']:,}"
     if summary["capacity"]:
         transitions += f" of {summary['capacity']:,}, from {counted(summary['n_envs'], 'environment')}"

@@ -4,16 +4,19 @@ import argparse
 import shlex
 import sys
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from replaybank._extras import require
-from replaybank.cli import display
-from replaybank.cli.collect import ADDRESS_HELP, start_workers
+from replaybank.cli import display, options
+from replaybank.cli.collect import start_workers
 from replaybank.cli.display import CommandError, user_errors
+from replaybank.runs import config
+from replaybank.runs.folder import RunFolder
 from replaybank.runs.memory import MemoryUse
-from replaybank.runs.settings import ALGORITHMS, BACKENDS, Settings
+from replaybank.runs.settings import ALGORITHMS, Settings
 
 if TYPE_CHECKING:
     from replaybank.runs.training import Run
@@ -23,64 +26,75 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "train",
         help="train an agent, score it and save it",
-        description="Warm a compressed buffer up, train with SB3, score whole games and save the model.",
-        epilog="Ctrl-C saves a checkpoint. Example: replaybank train PongNoFrameskip-v4 --steps 5000",
+        description="Train an SB3 agent on a compressed buffer, score it and save it. Ctrl-C saves too.",
+        epilog="Example: replaybank train Pendulum-v1 --pixels --resize 64 --frame-stack 3 --set gamma=0.98",
     )
-    parser.set_defaults(run=run)
-    add = parser.add_argument
-    add("env_id", nargs="?", metavar="ENV_ID", help="an Atari game or any other Gymnasium id")
+    parser.set_defaults(run=run, imports_user_code=True)
+    options.add_environment(parser)
+
+    add = parser.add_argument_group("algorithm").add_argument
     add("--algo", choices=ALGORITHMS, help="default: dqn, or sac for continuous actions")
     add(
-        "--steps",
-        type=int,
-        metavar="N",
-        help="environment steps in all (default: 10,000,000 on Atari, else 100,000)",
+        "--policy",
+        help="MlpPolicy, CnnPolicy, MultiInputPolicy or MODULE:NAME (default: by the observations)",
     )
+    add(
+        "--set",
+        action="append",
+        metavar="NAME=VALUE",
+        help="an argument of the algorithm, such as gamma=0.9 or policy_kwargs.net_arch=[64]; repeatable",
+    )
+    add("--config", type=Path, metavar="FILE", help="the same in a YAML file, which may be rl-zoo3's")
+    add("--steps", type=int, metavar="N", help="steps in all (default: 10,000,000 on Atari, else 100,000)")
     add("--buffer-size", type=int, metavar="N", help="transitions in the replay buffer (default: 1,000,000)")
     add("--n-steps", type=int, metavar="N", help="learn from N-step returns (default: 1)")
     add("--prioritized", action="store_true", default=None, help="use prioritized replay")
     add("--n-envs", type=int, metavar="N", help="environments that step together (default: 1, or 8 for ppo)")
-    add("--backend", choices=BACKENDS, help="what runs an Atari game (default: ale)")
     add("--seed", type=int, metavar="N", help="default: a random one, which is shown and recorded")
+
+    add = parser.add_argument_group("hardware").add_argument
     add("--device", help="where the networks run: auto (the default), cpu, cuda, cuda:1, mps")
     add("--storage-device", metavar="DEVICE", help="where batches are decoded: host (the default), cuda, mps")
-    add("--eval-episodes", type=int, metavar="N", help="whole games to score at the end (default: 5)")
+    add("--workers", type=int, metavar="N", help="Ray actors that play during training (default: 0)")
+    add("--address", help=options.ADDRESS_HELP)
+
+    results = parser.add_argument_group("results")
+    add = results.add_argument
+    add("--eval-episodes", type=int, metavar="N", help="whole episodes in each evaluation (default: 5)")
+    add("--eval-every", type=int, metavar="STEPS", help="also evaluate this often, and keep the best model")
     add("--checkpoint-every", type=int, metavar="STEPS", help="default: 100,000 on Atari, else 10,000")
-    add(
-        "--workers", type=int, metavar="N", help="Ray actors that play while this process trains (default: 0)"
-    )
-    add("--address", help=ADDRESS_HELP)
-    where = parser.add_mutually_exclusive_group().add_argument
+    where = results.add_mutually_exclusive_group().add_argument
     where("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one in ./runs)")
-    where("--resume", type=Path, metavar="RUN_FOLDER", help="go on from this run's last checkpoint")
+    where("--resume", type=Path, metavar="RUN_FOLDER", help="continue from this run's last checkpoint")
+    options.add_json(parser)
+
+
+def _request(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
+    """The settings and the algorithm's arguments that were asked for."""
+    recorded = RunFolder(arguments.resume).read_record()[0] if arguments.resume else Settings()
+    flags = options.settings_flags(arguments) | {"policy": arguments.policy}
+    settings, given = config.combine(flags, arguments.set or (), arguments.config, recorded.env_id)
+    if not (settings.env_id or recorded.env_id):
+        raise CommandError("Give an ENV_ID, such as PongNoFrameskip-v4, or --resume RUN_FOLDER.")
+    if recorded.workers if settings.workers is None else settings.workers:
+        require("ray", "ray")
+    elif arguments.address is not None:
+        raise CommandError("--address says where workers run. Give --workers N too, or leave it out.")
+    return settings, given
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not arguments.env_id and arguments.resume is None:
-        raise CommandError("Give an ENV_ID, such as PongNoFrameskip-v4, or --resume RUN_FOLDER.")
-    with user_errors(ValueError):
-        settings = Settings(**{name: getattr(arguments, name) for name in vars(Settings())})
-        if settings.workers:
-            require("ray", "ray")
-        if arguments.resume is None:  # before a run folder is made
-            _check_address(settings, arguments.address)
-
-    from gymnasium.error import Error as GymnasiumError
-
-    from replaybank.runs import training
-
     started = None
     try:
         # Once training is under way, other errors are the environment's or ours, and keep their traceback.
-        with user_errors(), ExitStack() as stack:
-            with user_errors(ValueError, GymnasiumError):
-                if arguments.resume is None:
-                    started = stack.enter_context(training.start(settings, arguments.out))
-                else:
-                    started = stack.enter_context(training.resume(arguments.resume, settings))
-            _announce(started)
-            _train(started, arguments.address)
-            _report(started, started.evaluate())
+        with user_errors(FloatingPointError), ExitStack() as stack:
+            with display.stdout_kept_for_json(arguments.json):
+                with user_errors(ValueError):
+                    started = stack.enter_context(_open(arguments))
+                _announce(started)
+                _train(started, arguments.address)
+                scores = started.evaluate()
+            _report(started, scores, arguments.json)
     except (KeyboardInterrupt, SystemExit):
         if started is not None:
             print(
@@ -92,37 +106,56 @@ def run(arguments: argparse.Namespace) -> None:
         raise
 
 
-def _check_address(settings: Settings, address: str | None) -> None:
-    if address is not None and not settings.workers:
-        raise CommandError("--address says where workers run. Give --workers N too, or leave it out.")
+def _open(arguments: argparse.Namespace) -> Any:
+    settings, given = _request(arguments)
+
+    from replaybank.runs import training
+
+    if arguments.resume is None:
+        return training.start(settings, given, arguments.out)
+    return training.resume(arguments.resume, settings, given)
 
 
 def _train(run: "Run", address: str | None) -> None:
+    from replaybank.runs.environments import build_training_env
+
     settings = run.settings
-    _check_address(settings, address)
     if settings.workers and run.model.num_timesteps < (settings.steps or 0):
-        with start_workers(settings, settings.workers, address) as workers:
-            model: Any = run.model  # off-policy, or the settings would have been refused
+        model: Any = run.model  # off-policy, or the settings would have been refused
+        env_fn = partial(build_training_env, settings, None, model.gamma)
+        with start_workers(env_fn, settings.workers, address) as workers:
             run.train(partial(workers.learn, model, progress_bar=False))  # The run shows its own.
     else:
         run.train()
 
 
 def _announce(run: "Run") -> None:
-    settings, done = run.settings, run.model.num_timesteps
-    print(
-        f"{f'Resuming from step {done:,}:' if done else 'Training'} {type(run.model).__name__} on "
-        f"{settings.env_id} for {settings.steps:,} steps (seed {settings.seed}, {run.model.device}) "
-        f"in {run.folder.path}",
-        flush=True,
+    settings, model, done = run.settings, run.model, run.model.num_timesteps
+    shape = model.observation_space.shape
+    observed = f" on {' x '.join(map(str, shape))}" if shape else ""
+    display.say(
+        display.printable(
+            f"{f'Resuming from step {done:,}:' if done else 'Training'} {type(model).__name__} on "
+            f"{settings.env_id} for {settings.steps:,} steps ({run.policy}{observed}, seed {settings.seed}, "
+            f"{model.device}) in {run.folder.path}"
+        )
     )
 
 
-def _report(run: "Run", scores: list[float]) -> None:
-    buffer = run.buffer
-    rows = [("Steps", f"{run.model.num_timesteps:,}")]
+def _report(run: "Run", scores: list[float], as_json: bool) -> None:
+    buffer, folder, steps, best = run.buffer, run.folder, run.model.num_timesteps, run.folder.read_best()
+    memory = MemoryUse.of(buffer, buffer.size() * buffer.n_envs, buffer.buffer_size * buffer.n_envs)
+    if as_json:
+        figures = {"run": str(folder.path), "model": str(folder.model), "seed": run.settings.seed}
+        display.say_json(figures | {"steps": steps, "scores": scores, "best": best} | asdict(memory))
+        return
+    rows = [("Steps", f"{steps:,}")]
     if scores:
         rows.append(("Score", display.scores(scores)))
-    if transitions := buffer.size() * buffer.n_envs:
-        rows += display.memory(MemoryUse.of(buffer, transitions, buffer.buffer_size * buffer.n_envs))
-    display.table([*rows, ("Model", str(run.folder.model))])
+    if best:
+        rows.append(
+            ("Best", f"{display.number(best['score'])} at step {best['steps']:,}, in {folder.best_model}")
+        )
+    if memory.transitions:
+        rows += display.memory(memory)
+    display.table([*rows, ("Model", str(folder.model))])

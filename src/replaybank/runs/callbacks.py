@@ -1,4 +1,4 @@
-"""What a run does while SB3 learns: it logs, shows progress, and stops on the step."""
+"""What a run does while SB3 learns: it logs, shows progress, and stops at exactly the last step."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import safe_mean
 from tqdm import tqdm
 
@@ -82,9 +82,9 @@ class ProgressBar(BaseCallback):
         if self._bar.update(min(steps, self._bar.total) - self._bar.n):  # true when it has been drawn
             warming_up = steps < getattr(self.model, "learning_starts", 0)
             self._bar.set_description_str("Warming up" if warming_up else "Training", refresh=False)
-            if games := self.model.ep_info_buffer:
+            if episodes := self.model.ep_info_buffer:
                 self._bar.set_postfix_str(
-                    f"score {safe_mean([game['r'] for game in games]):.1f}", refresh=False
+                    f"score {safe_mean([each['r'] for each in episodes]):.1f}", refresh=False
                 )
         return True
 
@@ -106,5 +106,5 @@ class ExactSteps(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         left = ceil((self.model._total_timesteps - self.model.num_timesteps) / self.model.n_envs)
-        if 0 < left < self._usual.frequency:
+        if 0 < left < self._usual.frequency and self._usual.unit == TrainFrequencyUnit.STEP:
             self.model.train_freq = TrainFreq(left, self._usual.unit)

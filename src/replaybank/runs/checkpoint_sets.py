@@ -2,10 +2,10 @@
 
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from replaybank._files import sync_file, sync_folder
 from replaybank.runs import files
@@ -14,6 +14,8 @@ VERSION = 1
 MANIFEST, MODEL, SNAPSHOT, PICKLE = "checkpoint.json", "model.zip", "buffer.safetensors", "buffer.pkl"
 FLAX = "weights.msgpack"
 _WHOLE, _PARTIAL = re.compile(r"step-(\d{12,})"), re.compile(r"\.step-\d{12,}\.partial")
+
+Result = TypeVar("Result")
 
 
 def steps_of(checkpoint: Path) -> int:
@@ -26,6 +28,17 @@ def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 def newest(folder: Path) -> Path | None:
     return max(_named(folder, _WHOLE), key=steps_of, default=None)
+
+
+def read_newest(folder: Path, read: Callable[[Path], Result]) -> Result | None:
+    """Call `read` on the newest checkpoint, if there is one. It takes no lock, so a run may be training."""
+    while (checkpoint := newest(folder)) is not None:
+        try:
+            return read(checkpoint)
+        except (OSError, ValueError):
+            if checkpoint.exists():  # Otherwise the run has just replaced it with a newer one.
+                raise
+    return None
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`ResumeCallback`: checkpoints for any SB3 script, and the way back from them."""
+"""`ResumeCallback`: checkpoints for any SB3 script, and resuming from them."""
 
 import os
 from pathlib import Path

@@ -1,6 +1,9 @@
 """A run's folder, as docs/checkpoints.md specifies it."""
 
+import json
 import re
+import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import count
@@ -9,10 +12,12 @@ from typing import Any
 
 from replaybank._files import leftovers
 from replaybank.runs import checkpoint_sets, files
-from replaybank.runs.settings import Settings
+from replaybank.runs.checkpoint_sets import Result
+from replaybank.runs.settings import Settings, suggestion
 
-VERSION = 1
+VERSION, _RESULT_VERSION = 2, 1
 RECORD, RESULT = "run.json", "result.json"
+BEST_SCORE = "eval_score"  # an attribute of the model in best_model.zip
 _PACKAGES = ("replaybank", "stable-baselines3", "torch", "gymnasium", "ale-py")
 _REQUIRED = {
     "env_id",
@@ -30,6 +35,15 @@ _REQUIRED = {
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder | None":
+        """The run that `path` is, or whose model `path` is."""
+        path = path.absolute()
+        in_checkpoint = len(path.parents) > 2 and path.parents[1].name == "checkpoints"
+        folder = cls(path if path.is_dir() else path.parents[2 if in_checkpoint else 0])
+        own = path in (folder.path, folder.model, folder.best_model) or in_checkpoint
+        return folder if own and folder.holds_run() else None
 
     @classmethod
     def numbered(cls, parent: Path, settings: Settings) -> "RunFolder":
@@ -53,6 +67,14 @@ class RunFolder:
         return self.path / "model.zip"
 
     @property
+    def best_model(self) -> Path:
+        return self.path / "best_model.zip"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations.csv"
+
+    @property
     def progress(self) -> Path:
         return self.path / "progress.csv"
 
@@ -64,13 +86,29 @@ class RunFolder:
         newest = checkpoint_sets.newest(self.checkpoints)
         return 0 if newest is None else checkpoint_sets.steps_of(newest)
 
+    def read_newest(self, read: Callable[[Path], Result]) -> Result | None:
+        """Call `read` on the newest model file, if there is one. The checkpoints may have been deleted."""
+        found = checkpoint_sets.read_newest(self.checkpoints, lambda each: read(each / checkpoint_sets.MODEL))
+        return read(self.model) if found is None and self.model.exists() else found
+
+    def read_best(self) -> dict[str, Any] | None:
+        """The best model's `score` and `steps`, from the JSON in its file."""
+        if not self.best_model.exists():
+            return None
+        try:
+            with zipfile.ZipFile(self.best_model) as archive:
+                data = json.loads(archive.read("data"))
+            return {"score": float(data[BEST_SCORE]), "steps": int(data["num_timesteps"])}
+        except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{self.best_model} is damaged, or is not this run's. Move it away.") from error
+
     def holds_run(self) -> bool:
         return (self.path / RECORD).is_file()
 
     def check_unused(self) -> None:
         if self.holds_run():
             raise FileExistsError(
-                f"{self.path} already holds a run. Go on with it by --resume, or choose another --out."
+                f"{self.path} already holds a run. Continue it with --resume, or choose another --out."
             )
         if self.path.exists() and (
             not self.path.is_dir()
@@ -88,24 +126,25 @@ class RunFolder:
         if not self.holds_run():
             raise FileNotFoundError(f"{self.path} is not a run folder: there is no {path}.")
         record = files.read_record(path, VERSION, settings=dict, hyperparameters=dict)
-        if unknown := record["settings"].keys() - vars(Settings()).keys():
+        known = vars(Settings()).keys()
+        if unknown := sorted(record["settings"].keys() - known):
             raise ValueError(
-                f"{path} has settings that this replaybank lacks, {sorted(unknown)}. Upgrade it."
+                f"{path} has an unknown setting, {unknown[0]}. {suggestion(unknown[0], known)} "
+                "Upgrade replaybank if a newer one wrote it."
             )
         try:
             settings = Settings(**record["settings"])
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}") from error
-        if (
-            missing := _REQUIRED - settings.given().keys()
-            | {"policy", "gamma"} - record["hyperparameters"].keys()
-        ):
+        required = _REQUIRED | (set() if settings.algo == "ppo" else {"buffer_size", "n_steps"})
+        missing = required - settings.given().keys() | {"policy", "gamma"} - record["hyperparameters"].keys()
+        if missing:
             raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
         return settings, record["hyperparameters"]
 
     def write_result(self, steps: int, scores: list[float]) -> None:
-        files.write_record(self.path / RESULT, VERSION, {"steps": steps, "scores": scores})
+        files.write_record(self.path / RESULT, _RESULT_VERSION, {"steps": steps, "scores": scores})
 
     def read_result(self) -> dict[str, Any] | None:
         path = self.path / RESULT
-        return files.read_record(path, VERSION, steps=int, scores=list) if path.exists() else None
+        return files.read_record(path, _RESULT_VERSION, steps=int, scores=list) if path.exists() else None

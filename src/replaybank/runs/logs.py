@@ -3,6 +3,7 @@
 import csv
 import io
 from importlib.util import find_spec
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,24 @@ from stable_baselines3.common.logger import KVWriter, Logger, TensorBoardOutputF
 from replaybank._files import replacing
 from replaybank.runs.folder import RunFolder
 
-STEP = "time/total_timesteps"
+STEP, SPEED, NBYTES = "time/total_timesteps", "time/fps", "buffer/nbytes"
+SCORE, EVAL_SCORE = "rollout/ep_rew_mean", "eval/mean_reward"
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
     whole_lines = text[: text.rfind("\n") + 1]  # A kill may have cut the last one short.
     return list(csv.DictReader(io.StringIO(whole_lines)))
+
+
+def read_curves(path: Path, *columns: str) -> list[list[tuple[float, float]]]:
+    """For each column, its finite values and their steps."""
+    try:
+        rows = _read(path)
+        curves = [[(float(row[STEP]), float(row[name])) for row in rows if row.get(name)] for name in columns]
+    except (KeyError, TypeError, ValueError, csv.Error) as error:
+        raise ValueError(f"{path} is damaged ({error!r}). Move it away to go on without it.") from error
+    return [[point for point in curve if isfinite(point[1])] for curve in curves]
 
 
 class ProgressFile(KVWriter):
@@ -67,3 +79,9 @@ def open_logger(folder: RunFolder, steps: int) -> Logger:
     if find_spec("tensorboard"):
         formats.append(_TensorBoard(folder.tensorboard, steps))
     return Logger(str(folder.path), formats)
+
+
+def open_evaluation_log(folder: RunFolder, steps: int, main: Logger) -> Logger:
+    """Evaluations fall between the rows of progress.csv, so they have a file of their own."""
+    shared = [each for each in main.output_formats if not isinstance(each, ProgressFile)]
+    return Logger(None, [ProgressFile(folder.evaluations, steps), *shared])

@@ -1,13 +1,29 @@
 """What a run is asked to do, and which requests make no sense. It imports nothing heavy."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from difflib import get_close_matches
+from textwrap import shorten
+from typing import Any, get_args
 
-ALGORITHMS = ("dqn", "qrdqn", "ppo", "sac")
+ALGORITHMS = ("dqn", "qrdqn", "ppo", "sac", "td3")
 BACKENDS = ("ale", "envpool", "sb3")
 MOST_WORKERS = 4096
+# These decide what the environment is.
+ENVIRONMENT = (
+    "env_id",
+    "backend",
+    "env_args",
+    "wrappers",
+    "pixels",
+    "resize",
+    "grayscale",
+    "frame_stack",
+    "action_repeat",
+    "channels_first",
+)
 _CHOICES = {"algo": ALGORITHMS, "backend": BACKENDS}
-_RANGES = {
+RANGES = {
     "steps": (1, 10**12),
     "buffer_size": (1, 1 << 31),
     "n_envs": (1, 1024),
@@ -15,14 +31,30 @@ _RANGES = {
     "seed": (0, (1 << 31) - 1),
     "checkpoint_every": (1, 10**12),
     "eval_episodes": (0, 10**6),
+    "eval_every": (0, 10**12),
     "workers": (0, MOST_WORKERS),
+    "resize": (2, 1024),
+    "frame_stack": (1, 64),
+    "action_repeat": (1, 1000),
 }
-# The others decide what the model and the buffer are.
-_FREE_ON_RESUME = ("steps", "device", "checkpoint_every", "eval_episodes", "workers", "storage_device")
+# These change neither the model nor the buffer.
+BOOKKEEPING = ("device", "storage_device", "checkpoint_every", "eval_episodes", "eval_every")
+_FREE_ON_RESUME = ("steps", "workers", *BOOKKEEPING)
+_FLAGS = {"env_id": "ENV_ID", "env_args": "--env-arg", "wrappers": "--wrapper"}
+_KINDS = {int: "a whole number", bool: "true or false", str: "text", dict: "a mapping", list: "a list"}
 
 
-def _flag(name: str) -> str:
-    return "ENV_ID" if name == "env_id" else "--" + name.replace("_", "-")
+def flag(name: str) -> str:
+    without_flag = name in ("normalize", "channels_first")
+    return name if without_flag else _FLAGS.get(name, "--" + name.replace("_", "-"))
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The sentence that follows "there is no `name`"."""
+    lowered = {each.lower(): each for each in sorted(known, reverse=True)}
+    if nearest := get_close_matches(name[:100].lower(), lowered, n=1):
+        return f"Did you mean {lowered[nearest[0]]}?"
+    return f"The names are {shorten(', '.join(sorted(lowered.values())), 800)}."
 
 
 @dataclass(frozen=True)
@@ -46,32 +78,63 @@ class Settings:
     eval_episodes: int | None = None
     workers: int | None = None
     storage_device: str | None = None
+    eval_every: int | None = None
+    env_args: dict | None = None
+    wrappers: list | None = None  # each "MODULE:NAME", or {"MODULE:NAME": arguments}
+    pixels: bool | None = None
+    resize: int | None = None
+    grayscale: bool | None = None
+    frame_stack: int | None = None
+    action_repeat: int | None = None
+    channels_first: bool | None = None  # whether a stack of frames is merged into one image for the CNN
+    normalize: dict | None = None  # the arguments of `VecNormalize`, if it is used
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if not isinstance(value := getattr(self, field.name), field.type):  # type: ignore[arg-type]
-                raise ValueError(f"{_flag(field.name)} cannot be {value!r}.")
+            if type(value := getattr(self, field.name)) not in (kinds := get_args(field.type)):
+                raise ValueError(f"{flag(field.name)} must be {_KINDS[kinds[0]]}, not {value!r}.")
         given = self.given()
         for name, choices in _CHOICES.items():
             if given.get(name, choices[0]) not in choices:
-                raise ValueError(f"{_flag(name)} must be one of {', '.join(choices)}, not {given[name]!r}.")
-        for name, (low, high) in _RANGES.items():
+                raise ValueError(f"{flag(name)} must be one of {', '.join(choices)}, not {given[name]!r}.")
+        for name, (low, high) in RANGES.items():
             if not low <= given.get(name, low) <= high:
-                raise ValueError(f"{_flag(name)} must be from {low} to {high:,}, not {given[name]}.")
-        replay_options = [_flag(name) for name in ("buffer_size", "n_steps", "prioritized") if name in given]
-        replay_options += ["--workers"] if self.workers else []
-        if self.algo == "ppo" and replay_options:
+                raise ValueError(f"{flag(name)} must be from {low} to {high:,}, not {given[name]}.")
+        self.wrapper_calls()
+        self._refuse_conflicts()
+
+    def _refuse_conflicts(self) -> None:
+        replay = [flag(name) for name in ("buffer_size", "n_steps", "prioritized") if name in self.given()]
+        replay += ["--workers"] if self.workers else []
+        if self.algo == "ppo" and replay:
             raise ValueError(
-                f"PPO has no replay buffer, so it cannot take {' or '.join(replay_options)}. "
-                "Leave that out, or use --algo dqn, qrdqn or sac."
+                f"PPO has no replay buffer, so it cannot take {' or '.join(replay)}. "
+                "Leave that out, or use another --algo."
             )
-        if self.buffer_size is not None and self.buffer_size < (
-            least := (self.n_envs or 1) * (self.n_steps or 1)
-        ):
+        if self.algo == "td3" and self.prioritized:
+            raise ValueError("--prioritized works with dqn, qrdqn and sac, not td3. Leave it out.")
+        if self.eval_every and self.eval_episodes == 0:
+            raise ValueError("--eval-every has nothing to score with --eval-episodes 0. Leave one out.")
+        least = (self.n_envs or 1) * (self.n_steps or 1)
+        if self.buffer_size is not None and self.buffer_size < least:
             raise ValueError(
                 f"--buffer-size {self.buffer_size} cannot hold --n-steps steps of each of --n-envs "
                 f"environments. Make it at least {least}."
             )
+
+    def wrapper_calls(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each wrapper's name and arguments, innermost first."""
+        calls = []
+        for entry in self.wrappers or ():
+            name, arguments = (
+                next(iter(entry.items())) if type(entry) is dict and len(entry) == 1 else (entry, {})
+            )
+            if not (isinstance(name, str) and isinstance(arguments, dict | None)):
+                raise ValueError(
+                    f"A wrapper is MODULE:NAME, alone or mapped to its arguments, not {entry!r}."
+                )
+            calls.append((name, arguments or {}))
+        return calls
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -80,15 +143,16 @@ class Settings:
         return Settings(**defaults | self.given())
 
     def resumed_with(self, changes: "Settings") -> "Settings":
+        free = {name: value for name, value in changes.given().items() if name in _FREE_ON_RESUME}
         for name, value in changes.given().items():
-            if name not in _FREE_ON_RESUME and value != (stored := getattr(self, name)):
-                began = (
-                    f"with {_flag(name)} {stored}"
-                    if stored is not None and stored is not False
-                    else f"without {_flag(name)}"
-                )
-                raise ValueError(
-                    f"This run began {began}, and --resume cannot change that. "
-                    "Leave it out, or start a new run."
-                )
-        return replace(self, **changes.given())
+            stored = getattr(self, name)
+            if name not in free and value != stored and not (stored is None and value is False):
+                raise unchangeable(flag(name), stored)
+        return replace(self, **free)
+
+
+def unchangeable(name: str, stored: Any) -> ValueError:
+    began = f"without {name}" if stored is None or stored is False else f"with {name} {stored}"
+    return ValueError(
+        f"This run began {began}, and --resume cannot change that. Leave it out, or start a new run."
+    )

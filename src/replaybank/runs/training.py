@@ -1,5 +1,6 @@
 """One run, from its settings to a saved and scored model."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -10,20 +11,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
 from replaybank._files import leftovers, replacing
-from replaybank.collection import MAX_GAME_STEPS
-from replaybank.envs.games import is_atari
-from replaybank.evaluation import eval_model
-from replaybank.runs import building, files, recipes
+from replaybank.runs import arguments, building, config, environments, files, logs, recipes, scoring, values
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
 from replaybank.runs.checkpoints import ResumeCallback
-from replaybank.runs.folder import RunFolder
-from replaybank.runs.logs import open_logger
-from replaybank.runs.settings import Settings
+from replaybank.runs.folder import RECORD, RunFolder
+from replaybank.runs.saved_policy import SavedPolicy
+from replaybank.runs.settings import Settings, unchangeable
 
 _LEAST_LOG_ROWS, _MOST_STEPS_A_ROW = 20, 5000
-_MOST_EVAL_ENVS = 8
-# A short run's policy may be stuck, so its games are cut off at the run's own length, but not before this.
-_LEAST_GAME_STEPS = 3000
 
 
 @dataclass
@@ -31,9 +26,11 @@ class Run:
     """A run that is ready to train. `start` and `resume` make one."""
 
     settings: Settings
+    policy: str
     folder: RunFolder
     model: BaseAlgorithm
     checkpoints: ResumeCallback
+    evaluation: scoring.PeriodicEvaluation | None
 
     @property
     def buffer(self) -> Any:
@@ -52,77 +49,114 @@ class Run:
             ) as bar:
                 log = BufferLog(min(max(total // _LEAST_LOG_ROWS, 1), _MOST_STEPS_A_ROW))
                 # The checkpoints come last, because they end `learn` by raising after a signal.
-                callbacks = [log, ProgressBar(bar), self.checkpoints]
+                callbacks = [log, ProgressBar(bar), *filter(None, [self.evaluation]), self.checkpoints]
                 if learn is None and self.settings.algo != "ppo":
                     callbacks.insert(0, ExactSteps())
                 learn = learn or self.model.learn
                 learn(total - done, callbacks, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
+        if not all(weights.isfinite().all() for weights in self.model.policy.parameters()):
+            raise FloatingPointError(
+                "Training diverged: the weights are no longer finite. Try a lower learning_rate, "
+                "and check the environment for NaN."
+            )
         with replacing(self.folder.model) as partial, partial.open("wb") as file:
             self.model.save(file)
 
     def evaluate(self) -> list[float]:
-        """Score whole games in environments of their own, and record the result."""
-        settings, scores = self.settings, list[float]()
-        assert settings.env_id and settings.steps and settings.n_envs and settings.seed is not None
-        if games := settings.eval_episodes:
-            seed = settings.seed + settings.n_envs
-            scores, _ = eval_model(
-                games,
-                building.build_env(settings, min(games, _MOST_EVAL_ENVS), seed),
-                self.model,
-                deterministic=not is_atari(
-                    settings.env_id
-                ),  # A deterministic Atari policy can loop for ever.
-                max_game_steps=min(max(settings.steps, _LEAST_GAME_STEPS), MAX_GAME_STEPS),
-            )
-        self.folder.write_result(self.model.num_timesteps, scores)
+        """Score whole episodes in environments of their own, and record the result."""
+        settings, steps, scores = self.settings, self.model.num_timesteps, list[float]()
+        if settings.eval_episodes:
+            agent, seed = SavedPolicy.of(self.model), scoring.evaluation_seed(settings)
+            scores = scoring.score(settings, agent, settings.eval_episodes, seed)
+            (logged,) = logs.read_curves(self.folder.evaluations, logs.EVAL_SCORE)
+            if self.evaluation and steps not in dict(logged):
+                self.evaluation.record(self.model, scores)
+        self.folder.write_result(steps, scores)
         return scores
 
 
-def _open(stack: ExitStack, settings: Settings, folder: RunFolder, model: BaseAlgorithm) -> Run:
+def _open(stack: ExitStack, settings: Settings, policy: str, folder: RunFolder, model: BaseAlgorithm) -> Run:
     assert settings.checkpoint_every
     for path in leftovers(folder.path):
         path.unlink()
     checkpoints = stack.enter_context(ResumeCallback(folder.checkpoints, settings.checkpoint_every))
-    model.set_logger(stack.enter_context(closing(open_logger(folder, checkpoints.restore(model)))))
-    return Run(settings, folder, model, checkpoints)
+    steps, evaluation = checkpoints.restore(model), None
+    model.set_logger(stack.enter_context(closing(logs.open_logger(folder, steps))))
+    if settings.eval_every:
+        folder.read_best()  # so that a damaged file stops the run now, and not hours later
+        log = logs.open_evaluation_log(folder, steps, model.logger)
+        evaluation = scoring.PeriodicEvaluation(settings, folder, log, lambda: checkpoints.stopping)
+        stack.callback(evaluation.close)
+    return Run(settings, policy, folder, model, checkpoints, evaluation)
+
+
+def _training_env(stack: ExitStack, settings: Settings, hyperparameters: dict[str, Any]) -> Any:
+    env = environments.build_training_env(
+        settings, settings.seed, hyperparameters.get("gamma", recipes.GAMMA)
+    )
+    return stack.enter_context(closing(env))
 
 
 @contextmanager
-def start(settings: Settings, out: Path | None) -> Iterator[Run]:
-    """A new run, in `out` or in a new folder of ./runs. One that is refused leaves nothing on the disk."""
+def start(settings: Settings, given: dict[str, Any], out: Path | None) -> Iterator[Run]:
+    """A new run, in `out` or in a new folder of ./runs. One that is refused leaves nothing on the disk.
+
+    `given` are the arguments of the algorithm that replace the preset's.
+    """
     if out is not None:
         RunFolder(out).check_unused()
-    settings = building.complete(settings)
-    assert settings.device and settings.n_envs
-    building.check_device(settings.device)
+    building.check_device(settings.device or "auto")
+    settings, given = building.complete_request(settings, given)
     with ExitStack() as stack:
-        env = stack.enter_context(closing(building.build_env(settings, settings.n_envs, settings.seed)))
-        hyperparameters = recipes.hyperparameters(settings, env.observation_space)
+        env = _training_env(stack, settings, given)
+        hyperparameters = recipes.hyperparameters(settings, env.observation_space, given)
         model = building.build_model(settings, hyperparameters, env)
+        if given.get("learning_starts", 0) >= (settings.steps or 0):
+            warnings.warn("learning_starts is not below --steps, so nothing will be learned.", stacklevel=1)
         folder = RunFolder.numbered(Path("runs"), settings) if out is None else RunFolder(out)
         stack.enter_context(files.FolderLock(folder.path))
         folder.check_unused()  # Another process may have come first.
         folder.write_record(settings, hyperparameters)
-        yield _open(stack, settings, folder, model)
+        yield _open(stack, settings, hyperparameters["policy"], folder, model)
+
+
+def _recorded(folder: RunFolder) -> tuple[Settings, dict[str, Any]]:
+    """The run's record, checked again because it may have been edited."""
+    settings, hyperparameters = folder.read_record()
+    try:
+        environments.check_names(settings)
+        return settings, arguments.checked(settings, hyperparameters)
+    except ValueError as error:
+        raise ValueError(f"In {folder.path / RECORD}: {error}") from error
 
 
 @contextmanager
-def resume(path: Path, changes: Settings) -> Iterator[Run]:
+def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run]:
     """The run in `path`, at its newest checkpoint, or at its beginning if it has none."""
     folder = RunFolder(path)
     folder.read_record()  # before a lock file is put in a folder that may not be ours
     with ExitStack() as stack:
         stack.enter_context(files.FolderLock(path))
-        stored, hyperparameters = folder.read_record()
-        settings = stored.resumed_with(changes)
-        assert stored.steps and settings.steps and settings.device and settings.n_envs
+        stored, hyperparameters = _recorded(folder)
+        changes, given = config.settle_n_steps(changes, str(stored.algo), given)
+        settings, recorded = stored.resumed_with(changes), values.flattened(hyperparameters)
+        asked = arguments.checked(settings, values.merged(hyperparameters, given))
+        for name, value in values.flattened(asked).items():
+            if value != {} and (name not in recorded or value != recorded[name]):
+                raise unchangeable(name, recorded.get(name))
+        assert stored.steps and settings.steps
         if settings.steps < min(stored.steps, done := folder.saved_steps()):
             raise ValueError(f"--steps counts the whole run, which has already taken {done:,}. Ask for more.")
         hyperparameters = recipes.for_new_length(hyperparameters, stored.steps, settings.steps)
-        building.check_device(settings.device)
-        env = stack.enter_context(closing(building.build_env(settings, settings.n_envs, settings.seed)))
-        run = _open(stack, settings, folder, building.build_model(settings, hyperparameters, env))
+        building.check_device(str(settings.device))
+        env = _training_env(stack, settings, hyperparameters)
+        run = _open(
+            stack,
+            settings,
+            hyperparameters["policy"],
+            folder,
+            building.build_model(settings, hyperparameters, env),
+        )
         if settings != stored:
             folder.write_record(settings, hyperparameters)
         yield run

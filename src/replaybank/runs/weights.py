@@ -48,7 +48,7 @@ def _expect_shapes(folder: Path, saved: dict[str, Any], built: dict[str, Any]) -
 
 def _read_torch(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
     damaged = ValueError(f"{folder / sets.MODEL} is damaged or cut off.")
-    saved: dict[str, Any]
+    saved: Any
     try:
         with (folder / sets.MODEL).open("rb") as file:  # Without its data, no code in the file is run.
             _, saved, variables = load_from_zip_file(file, load_data=False, device=model.device)

@@ -22,8 +22,8 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 
 from replaybank import load
 from replaybank.adapters.ray.connection import LOCAL_OPTIONS, loopback_settings
-from replaybank.adapters.ray.saved_policy import SavedPolicy
 from replaybank.cli import main
+from replaybank.runs.saved_policy import SavedPolicy
 
 ROOT = Path(__file__).parents[3]
 PATIENCE = 240  # seconds, for a loaded machine

@@ -1,0 +1,61 @@
+"""`replaybank eval`."""
+
+import argparse
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from replaybank.cli import display, options
+from replaybank.cli.display import number, user_errors
+from replaybank.runs.folder import RunFolder
+from replaybank.runs.settings import Settings
+
+if TYPE_CHECKING:
+    from replaybank.runs.saved_policy import SavedPolicy
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "eval",
+        help="score a run's agent",
+        description="Play whole episodes, and show their mean score with a 95% confidence interval.",
+        epilog="Example: replaybank eval runs/CartPole-v1-dqn-1 --episodes 50",
+    )
+    parser.set_defaults(run=run, imports_user_code=True)
+    options.add_agent(parser, episodes=10)
+
+
+def open_agent(arguments: argparse.Namespace) -> tuple[Settings, "SavedPolicy", int]:
+    """The run's settings, its agent and the seed, from the options of `options.add_agent`."""
+    options.check_agent(arguments)
+    folder = RunFolder(arguments.folder)
+    settings, _ = folder.read_record()
+
+    from replaybank.runs.saved_policy import SavedPolicy
+    from replaybank.runs.scoring import evaluation_seed
+
+    seed = evaluation_seed(settings, fresh=True) if arguments.seed is None else arguments.seed
+    return settings, SavedPolicy.of_run(folder, best=arguments.best), seed
+
+
+def model_row(agent: "SavedPolicy") -> tuple[str, str]:
+    return "Model", f"{agent.name}, at step {agent.steps:,}"
+
+
+def figures(agent: "SavedPolicy", seed: int, scores: list[float]) -> dict[str, Any]:
+    return {"model": agent.name, "steps": agent.steps, "seed": seed, "scores": scores, "mean": fmean(scores)}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with display.stdout_kept_for_json(arguments.json), user_errors(ValueError):
+        settings, agent, seed = open_agent(arguments)
+
+        from replaybank.runs import scoring
+
+        scores = scoring.score(settings, agent, arguments.episodes, seed)
+    interval = scoring.confidence_interval(scores)
+    if arguments.json:
+        display.say_json(figures(agent, seed, scores) | {"confidence_interval": interval})
+        return
+    bounds = "needs two episodes or more" if interval is None else " to ".join(map(number, interval))
+    rows = [("Score", display.scores(scores)), ("95% interval", bounds), ("Seed", str(seed))]
+    display.table([model_row(agent), *rows])

@@ -1,0 +1,228 @@
+"""`--set`, `--config` and an edited run.json."""
+
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch as th
+import yaml
+from stable_baselines3 import DQN, PPO, TD3
+
+import replaybank
+from replaybank.runs import arguments, config
+from replaybank.runs.settings import ALGORITHMS, Settings
+from tests.cli.commands import COUNTER, GOALS, NEVER, command, figures, record, refusal, saved_buffer
+
+SHORT = "--steps", 16, "--eval-episodes", 0, "--out", "run"
+ZOO = Path(find_spec("rl_zoo3").origin).parent / "hyperparams"
+
+
+def sets(*assignments):
+    return [word for each in assignments for word in ("--set", each)]
+
+
+def test_set_reaches_the_algorithm_its_policy_and_its_buffer():
+    words = sets(
+        "learning_rate=lin_1e-3",
+        "gamma=9e-1",
+        "buffer_size=1e2",
+        "n_steps=2",
+        "train_freq=[1, episode]",
+        "policy_kwargs.net_arch=[5,6]",
+        "policy_kwargs.activation_fn=Tanh",
+        "policy_kwargs.optimizer_class=torch.optim:RMSprop",
+        "policy_kwargs.optimizer_kwargs.eps=0.25",
+        "replay_buffer_kwargs.alpha=0.3",
+    )
+    assert command("train", COUNTER, "--prioritized", *words, *SHORT) == 0
+    assert command("train", "--resume", "run", *words, "--steps", 30) == 0
+    model, buffer = DQN.load("run/model.zip"), saved_buffer("run")
+    assert (model.gamma, model.lr_schedule(0.5), model.train_freq.unit.value) == (0.9, 5e-4, "episode")
+    assert [layer.out_features for layer in model.q_net.q_net[::2]] == [5, 6, 3]
+    assert isinstance(model.q_net.q_net[1], th.nn.Tanh) and type(model.policy.optimizer) is th.optim.RMSprop
+    assert model.policy.optimizer.param_groups[0]["eps"] == 0.25
+    assert (buffer.alpha, buffer.n_steps, buffer.gamma, buffer.buffer_size) == (0.3, 2, 0.9, 100)
+
+
+def test_td3_explores_with_noise():
+    assert (
+        command("train", "Pendulum-v1", "--algo", "td3", *sets("noise_std=0.3", "batch_size=4"), *SHORT) == 0
+    )
+    model = TD3.load("run/model.zip")
+    assert model._n_updates == 15 and "sigma=[0.3]" in repr(model.action_noise)
+
+
+def test_n_steps_is_ppos_rollout():
+    assert command("train", COUNTER, "--algo", "ppo", *sets("n_steps=3", "n_envs=2"), *SHORT) == 0
+    assert PPO.load("run/model.zip").n_steps == 3 and "n_steps" not in record("run")["settings"]
+
+
+def test_her():
+    words = sets("replay_buffer_class=HerReplayBuffer", "replay_buffer_kwargs.n_sampled_goal=2")
+    assert command("train", GOALS, *words, *sets("learning_starts=6", "train_freq=4"), *SHORT) == 0
+    assert (type(saved_buffer("run")), saved_buffer("run").n_sampled_goal) == (
+        replaybank.CompressedHerReplayBuffer,
+        2,
+    )
+
+
+def test_a_flag_beats_the_file_which_beats_the_preset():
+    text = (
+        f"env_id: {COUNTER}\nsteps: 1e3\nseed: 7\ngamma: 0.5\ntau: 0.5\npolicy_kwargs: {{activation_fn: ELU}}"
+    )
+    Path("file.yaml").write_text(text)
+    assert command("train", "--config", "file.yaml", *sets("tau=0.25"), *SHORT) == 0
+    settings, chosen = record("run")["settings"], record("run")["hyperparameters"]
+    assert (settings["steps"], settings["seed"]) == (16, 7)
+    assert (chosen["gamma"], chosen["tau"], chosen["batch_size"]) == (0.5, 0.25, 64)
+    assert chosen["policy_kwargs"] == {"net_arch": [256, 256], "activation_fn": "ELU"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it(encoding):
+    text = (
+        "# für später\r\n---\r\nlearning_rate: 1e-4  # low\r\n\r\nbuffer-size: 1_000\r\ntarget_kl: None\r\n"
+    )
+    Path("file.yaml").write_bytes(text.encode(encoding))
+    assert config.combine({}, (), Path("file.yaml")) == (
+        Settings(buffer_size=1000),
+        {"learning_rate": 1e-4, "target_kl": None},
+    )
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_zoo_entry_is_taken_or_refused_for_its_python(algo):
+    taken = 0
+    for name, entry in yaml.safe_load((ZOO / f"{algo}.yml").read_text()).items():
+        Path("zoo.yml").write_text(yaml.safe_dump({name: entry}))
+        env_id = {"atari": "PongNoFrameskip-v4", "default": "CartPole-v1"}.get(name, name)
+        try:
+            settings, given = config.combine({"env_id": env_id, "algo": algo}, (), Path("zoo.yml"))
+            given = arguments.checked(*config.settle_n_steps(settings, algo, given))
+        except ValueError as error:
+            assert "needs Python" in str(error) and any(key in str(error) for key in entry), name
+        else:
+            assert (settings.steps, given["policy"]) == (entry["n_timesteps"], entry["policy"])
+            taken += 1
+    assert taken >= 4
+
+
+def test_the_zoos_own_files_train():
+    assert command("train", "CartPole-v1", "--algo", "qrdqn", "--config", ZOO / "qrdqn.yml", *SHORT) == 0
+    assert record("run")["hyperparameters"]["policy_kwargs"] == {"net_arch": [256, 256], "n_quantiles": 10}
+    assert command("train", "PongNoFrameskip-v4", "--config", ZOO / "dqn.yml", *SHORT[:-1], "pong") == 0
+    assert (record("pong")["settings"]["backend"], saved_buffer("pong").buffer_size) == ("ale", 100_000)
+
+
+def test_a_normalized_agent_is_given_normalized_observations_afterwards(capsys):
+    words = *sets("normalize=true", "batch_size=4", "policy_kwargs.net_arch=[8]"), "--algo", "td3"
+    assert command("train", "Pendulum-v1", *words, *SHORT) == 0
+    figures(capsys, "collect", "--model", "run", "--deterministic", "--steps", 5, "--out", "play")
+    model, played = TD3.load("run/model.zip"), replaybank.load("play")
+    raw = np.array(played.observations[:, 0])
+    wanted, unnormalized = (
+        model.predict(each, True)[0] / 2 for each in (model.vec_normalize.normalize_obs(raw), raw)
+    )
+    assert np.allclose(played.actions[:, 0], wanted, atol=1e-5) and not np.allclose(
+        wanted, unnormalized, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--set learning_rat=1e-4", "Did you mean learning_rate?"),
+        ("--set n_epoch=2", "Did you mean n_epochs?"),
+        ("--set bufer_size=9", "Did you mean buffer_size?"),
+        ("--set policy_kwargs.net_ach=[8]", "Did you mean net_arch?"),
+        ("--set net_arch=[8]", "Write policy_kwargs.net_arch"),
+        ("--set policy_kwargs.net_arch=[8,0]", "policy_kwargs.net_arch must be from 1"),
+        ("--set policy_kwargs.net_arch=8", "policy_kwargs.net_arch must be a list"),
+        ("--set policy_kwargs.activation_fn=Relu", "Did you mean ReLU?"),
+        ("--set policy_kwargs.activation_fn=os:getcwd", "must be a subclass of Module"),
+        ("--set policy_kwargs.optimizer_kwargs.ep=1", "Did you mean eps?"),
+        ("--set replay_buffer_kwargs.alpha=0.5", "no effect without --prioritized"),
+        ("--prioritized --set replay_buffer_kwargs.alpha=2", "alpha must be from 0 to 1"),
+        ("--set replay_buffer_kwargs.gamma=0.5", "Set gamma itself"),
+        ("--set batch_size=0", "batch_size must be from 1"),
+        ("--set batch_size=1e12", "batch_size must be from 1"),
+        ("--set batch_size=2.5", "batch_size must be a whole number"),
+        ("--set batch_size=true", "batch_size must be a whole number"),
+        ("--set learning_rate=fast", "learning_rate must be a number or a schedule"),
+        ("--set learning_rate=.nan", "learning_rate must be a number"),
+        ("--set gamma=1.5", "gamma must be from 0 to 1"),
+        ("--set train_freq=[1,hour]", "step or episode"),
+        ("--algo sac --set ent_coef=some", "a number or auto"),
+        ("--set tensorboard_log=x", "cannot be set"),
+        ("--set gamma", "needs NAME=VALUE"),
+        ("--set gamma=[1", "not plain YAML"),
+        ("--seed 1 --set seed=2", "disagree"),
+        ("--policy CNNPolicy", "Did you mean CnnPolicy?"),
+        ("--algo td3 --prioritized", "not td3"),
+        ("--wrapper nowhere:Wrapper", "cannot be imported"),
+        ("--wrapper gymnasium.wrappers:ClipRewards", "Did you mean ClipReward?"),
+        ("--wrapper ClipReward", "MODULE:NAME"),
+        ("--frame-stack 0", "--frame-stack must be from 1"),
+        ("--eval-every 5 --eval-episodes 0", "nothing to score"),
+        ("--config absent.yaml", "No such file"),
+    ],
+)
+def test_a_bad_value_is_refused_before_any_environment_or_folder(capsys, words, message):
+    assert message in refusal(capsys, "train", NEVER, *words.split())
+    assert os.listdir() == []
+
+
+LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gamma: 0.5\ngamma: 0.6", "line 2, is not plain YAML: gamma is given twice"),
+        ("policy_kwargs:\n\tnet_arch: [8]", "line 2"),
+        ("gamma=0.5", "with a space after the colon"),
+        ("gamma: 0.5 # für", "Save it as UTF-8"),
+        ("gamma: !!python/object/apply:os.mkdir [made]", "not plain YAML"),
+        ("policy_kwargs: dict(net_arch=__import__('os').mkdir('made'))", "policy_kwargs needs Python"),
+        ("replay_buffer_class: __import__('os').mkdir('made')", "replay_buffer_class needs Python"),
+        ("Other-v0: {gamma: 0.5}", "has no entry for"),
+        ("gamma: &self [*self]", "contains itself"),
+        pytest.param(LAUGHS, "too large", id="laughs"),
+    ],
+)
+def test_a_bad_config_file(capsys, text, message):
+    Path("file.yaml").write_bytes(text.encode("latin-1"))
+    assert message in refusal(capsys, "train", NEVER, "--config", "file.yaml")
+    assert os.listdir() == ["file.yaml"]
+
+
+def test_resume_refuses_a_changed_or_edited_value_by_name(capsys):
+    assert command("train", COUNTER, "--prioritized", *SHORT) == 0
+    for words, message in [
+        ("--set gamma=0.5", "began with gamma 0.99"),
+        ("--set replay_buffer_kwargs.alpha=0.3", "began without replay_buffer_kwargs.alpha"),
+        ("--set n_steps=3", "began with --n-steps 1"),
+        ("--policy CnnPolicy", "began with policy MlpPolicy"),
+        ("--frame-stack 2", "began without --frame-stack"),
+    ]:
+        assert message in refusal(capsys, "train", "--resume", "run", *words.split())
+    good = record("run")
+    for part, edit, message in [
+        ("hyperparameters", {"batch_size": 0}, "batch_size must be from 1"),
+        ("hyperparameters", {"train_freq": 0}, "train_freq must be from 1"),
+        ("hyperparameters", {"batchsize": 8}, "Did you mean batch_size?"),
+        ("hyperparameters", {"buffer_size": 8}, "buffer_size belongs among the settings"),
+        ("hyperparameters", {"replay_buffer_kwargs": {"alpha": 0.3}}, "alpha was 0.6, and is now 0.3"),
+        ("settings", {"step": 8}, "Did you mean steps?"),
+        ("settings", {"steps": True}, "--steps must be a whole number"),
+    ]:
+        Path("run/run.json").write_text(json.dumps(good | {part: good[part] | edit}))
+        assert message in refusal(capsys, "train", "--resume", "run", "--steps", 30)
+
+
+def test_a_run_that_diverges_fails(capsys):
+    assert command("train", COUNTER, "--env-arg", "reward=.nan", *SHORT) == 1
+    assert "diverged" in capsys.readouterr().err and not Path("run/model.zip").exists()
