@@ -51,6 +51,25 @@ def dummy():
     return buffer
 
 
+def with_resets(play, **options):
+    """The environments are reset with no `done` before rows 9 and 14, of 17."""
+    buffer, play.end = play.build(replaybank.CompressedReplayBuffer, 12 * play.n_envs, **options), 0
+    for steps in (9, 5, 3):
+        play.reset()
+        play.fill(steps, buffer)
+    return buffer
+
+
+def cleared():
+    play = Play(n_envs=2)
+    buffer = replay(play, prioritized=True)
+    buffer.reset()
+    play.fill(5, buffer)
+    buffer.update_priorities(np.arange(48, 58), np.arange(10))
+    return buffer
+
+
+LEAN = {"optimize_memory_usage": True, "handle_timeout_termination": False}
 VERSION_1 = {
     "tiles": lambda: replay(Play(n_envs=2)),
     "wide": lambda: replay(Play((1, 9, 300), np.float32, depth=2)),
@@ -67,6 +86,16 @@ VERSION_1 = {
 VERSION_2 = {
     "rice": lambda: replay(Play(n_envs=2, depth=2, kind="shaded"), rows=40),
     "palette": lambda: replay(Play((3, 20, 28), depth=2, kind="palette"), rows=4, compression_method="zstd"),
+}
+# Every kind again as the last release of version 2 wrote it, and the cases that version 3 stores differently.
+VERSION_2 |= {name: VERSION_1[name] for name in ("prioritized", "her", "record", "frameless", "dummy", "lean")}
+VERSION_2 |= {
+    "resets": lambda: with_resets(Play(n_envs=2), n_steps=1),
+    "resets-plain": lambda: with_resets(Play((3,), np.float32, depth=1, kind="noise", n_envs=2), n_steps=3),
+    "lean-plain": lambda: replay(Play((3,), np.float32, depth=1, kind="noise", n_envs=2), **LEAN),
+    "lean-stacks": lambda: replay(Play(n_envs=2), **LEAN),
+    "small": lambda: replay(Play((10, 10, 4), bool, depth=1), rows=12),
+    "cleared": cleared,
 }
 BUILDERS = VERSION_1 | VERSION_2
 
