@@ -20,6 +20,7 @@ LAYERS = [
     "evaluation warmup agent algorithms",
     "collection",
     "buffers envs",
+    "bank",
     "storage sampling",
     "codec",
     "_arguments _extras _files _saved",

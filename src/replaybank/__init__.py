@@ -1,4 +1,4 @@
-"""Exact, compressed replay and rollout buffers for Stable-Baselines3, and the tools that fill them."""
+"""Exact, compressed replay and rollout buffers for reinforcement learning from pixels."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from replaybank.algorithms.dqn import PrioritizedDQN as PrioritizedDQN
     from replaybank.algorithms.qrdqn import PrioritizedQRDQN as PrioritizedQRDQN
     from replaybank.algorithms.sac import PrioritizedSAC as PrioritizedSAC
+    from replaybank.bank.bank import Bank as Bank
+    from replaybank.bank.episode import Episode as Episode
+    from replaybank.bank.reading import Batch as Batch
+    from replaybank.bank.reading import Sequences as Sequences
     from replaybank.buffers.compat import find_buffer_dtypes as find_buffer_dtypes
     from replaybank.buffers.contrib import (
         CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer,
@@ -44,6 +48,9 @@ _MODULES = {
     "agent": ["StepAgent"],
     "algorithms.dqn": ["PrioritizedDQN"],
     "algorithms.sac": ["PrioritizedSAC"],
+    "bank.bank": ["Bank"],
+    "bank.episode": ["Episode"],
+    "bank.reading": ["Batch", "Sequences"],
     "buffers.compat": ["find_buffer_dtypes"],
     "buffers.convert": ["from_sb3"],
     "buffers.gpu": ["GpuReplayBuffer", "GpuRolloutBuffer"],

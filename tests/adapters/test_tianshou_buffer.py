@@ -22,8 +22,10 @@ from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
 
 from replaybank.adapters.tianshou import CompressedCollectorFactory, CompressedVectorReplayBuffer
+from replaybank.adapters.tianshou.lanes import Lanes
 from replaybank.storage.frames import FrameStore
 from tests.algorithms.pixels import Chase
+from tests.buffers import saved_others
 
 FRUGAL = {"stack_num": 4, "ignore_obs_next": True, "save_only_last_obs": True}
 OPTIONS = [
@@ -119,10 +121,11 @@ def test_environments_that_do_not_keep_in_step(moves, options, rows):
 
 def test_a_batch_takes_one_read_again_a_lap_after_environments_fell_out_of_step(monkeypatch):
     feed = Feed().add([0, 1, 2], 6).add([1], 4).add([0, 1, 2], 6)
-    reads, read = [], FrameStore.read_pair
-    monkeypatch.setattr(FrameStore, "read_pair", lambda *args: reads.append(args) or read(*args))
-    feed.check()
+    reads, read = [], FrameStore.fetch
+    monkeypatch.setattr(FrameStore, "fetch", lambda *args: reads.append(args) or read(*args))
+    feed.ours.sample(0)
     assert len(reads) == 1
+    feed.check()
 
 
 def test_the_observation_attributes_index_like_arrays():
@@ -151,8 +154,7 @@ def test_memory_is_small_counted_and_pickled_small(tmp_path):
 @pytest.mark.parametrize("key", ["obs", "obs_next", "rew"])
 def test_hasnull_sees_a_nan_until_it_is_overwritten_without_decoding(key, monkeypatch):
     feed = Feed(dtype=np.float32).add([0, 1, 2])
-    for method in ("read", "read_pair"):
-        monkeypatch.setattr(FrameStore, method, lambda *_: pytest.fail("decoded"))
+    monkeypatch.setattr(Lanes, "read", lambda *_: pytest.fail("decoded"))
     assert not feed.ours.hasnull()
     batch = feed.batch([0, 1, 2])
     batch[key].flat[-1] = np.nan
@@ -259,3 +261,10 @@ def test_the_examples_run(name, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / f"examples/{name}.py"))["main"](["--steps", "20"])
     assert "; 20 transitions in" in capsys.readouterr().out
+
+
+def test_a_pickle_of_version_2_opens_whole():
+    ours = pickle.loads((Path(__file__).parents[1] / "data" / "version2" / "tianshou.pkl").read_bytes())
+    theirs, everything = saved_others.tianshou(VectorReplayBuffer), np.arange(18)
+    for key in ("obs", "obs_next", "act", "rew"):
+        np.testing.assert_array_equal(ours[everything][key], theirs[everything][key])

@@ -88,7 +88,9 @@ VERSION_2 = {
     "palette": lambda: replay(Play((3, 20, 28), depth=2, kind="palette"), rows=4, compression_method="zstd"),
 }
 # Every kind again as the last release of version 2 wrote it, and the cases that version 3 stores differently.
-VERSION_2 |= {name: VERSION_1[name] for name in ("prioritized", "her", "record", "frameless", "dummy", "lean")}
+VERSION_2 |= {
+    name: VERSION_1[name] for name in ("prioritized", "her", "record", "frameless", "dummy", "lean")
+}
 VERSION_2 |= {
     "resets": lambda: with_resets(Play(n_envs=2), n_steps=1),
     "resets-plain": lambda: with_resets(Play((3,), np.float32, depth=1, kind="noise", n_envs=2), n_steps=3),
@@ -97,7 +99,11 @@ VERSION_2 |= {
     "small": lambda: replay(Play((10, 10, 4), bool, depth=1), rows=12),
     "cleared": cleared,
 }
-BUILDERS = VERSION_1 | VERSION_2
+VERSION_3 = {
+    name: (VERSION_1 | VERSION_2)[name] for name in ("tiles", "prioritized", "her", "record", "lean-plain")
+}
+VERSIONS = {1: VERSION_1, 2: VERSION_2, 3: VERSION_3}
+BUILDERS = {name: build for version in VERSIONS.values() for name, build in version.items()}
 
 
 def contents(buffer):

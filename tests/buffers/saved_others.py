@@ -1,6 +1,7 @@
 """The pickles in tests/data that have no snapshot: rollout buffers and Tianshou's buffer.
 
-`python -m tests.buffers.saved_others FOLDER NAME...` writes them. Those of a released version are never rewritten.
+`python -m tests.buffers.saved_others FOLDER NAME...` writes them. Those of a released version are never
+rewritten.
 """
 
 import pickle

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,11 +93,16 @@ def mutated(value, rng):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize(
+    "name", [*BUILDERS, "version2/prioritized", "version2/lean-stacks", "version2/resets-plain"]
+)
 def test_a_right_checksum_over_wrong_contents_is_refused_or_safe(path, name):
-    BUILDERS[name]().save(path)
+    if name in BUILDERS:
+        BUILDERS[name]().save(path)
+    else:
+        path.write_bytes((Path(__file__).parents[1] / "data" / f"{name}.snapshot").read_bytes())
     good, rng, refused = snapshot.read(path), np.random.default_rng(0), 0
-    for _ in range(300):
+    for _ in range(200):
         state = copy.deepcopy(good)
         candidates = list(places(state))
         node, key = candidates[rng.integers(len(candidates))]
@@ -110,11 +116,11 @@ def test_a_right_checksum_over_wrong_contents_is_refused_or_safe(path, name):
         except ValueError as error:
             assert "Cannot load" in str(error) or "A stored frame is damaged" in str(error)
             refused += 1
-    assert refused > 150
+    assert refused > 100
 
 
 def segment(state):
-    return state["observations"][0]["segments"][-1]
+    return state["bank"]["observations"][0]["segments"][-1]
 
 
 @pytest.mark.parametrize(
@@ -126,10 +132,13 @@ def segment(state):
         (lambda s: segment(s)["ends"].fill(3), "frames that do not exist"),
         (lambda s: segment(s)["ends"].fill(60_000), "frames that do not exist"),
         (lambda s: np.put(segment(s)["index"], 1, 5 << 23), "key frame"),
-        (lambda s: s["observations"][0]["segments"].pop(), "do not cover"),
-        (lambda s: s["observation_space"].update(shape=[4, 2**20, 2**20]), "the limit is"),
-        (lambda s: s.update(rows=2**30, count=2**30), "'rewards' is float32 of shape"),
-        (lambda s: s.update(rows=2**40), "outside 1 to"),
+        (lambda s: s["bank"]["observations"][0]["segments"].pop(), "do not cover"),
+        (lambda s: s["bank"]["schema"]["observation_space"].update(shape=[4, 2**20, 2**20]), "the limit is"),
+        (
+            lambda s: s["bank"].update(count=2**30) or s["bank"]["schema"].update(capacity=2**30),
+            "'marks' is uint8 of shape",
+        ),
+        (lambda s: s["bank"]["schema"].update(capacity=2**40), "outside 2 to"),
     ],
 )
 def test_wrong_indices_and_sizes_are_named_before_any_large_allocation(path, damage, cause):

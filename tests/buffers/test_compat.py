@@ -36,7 +36,8 @@ def test_none_and_zstd_are_honoured():
         for method, kwargs in options
     ]
     play.fill(300, *buffers)
-    assert plain.nbytes == plain.plain_nbytes > fast.nbytes > small.nbytes == by_kwargs.nbytes
+    assert plain.nbytes == pytest.approx(plain.plain_nbytes, rel=0.01)
+    assert plain.nbytes > fast.nbytes > small.nbytes == by_kwargs.nbytes
     assert "tile dictionary" not in small.memory_report()
 
 

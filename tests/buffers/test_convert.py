@@ -40,6 +40,9 @@ def test_a_copy_samples_and_goes_on_filling_as_its_source(cls, options, steps, n
     if options.get("copy_info_dict"):
         np.testing.assert_equal(ours.infos.tolist(), source.infos.tolist())
 
+    if source.optimize_memory_usage:  # as `learn` does; SB3's would pair observations across the reset
+        source.dones[source.pos - 1] = ours.dones[ours.pos - 1] = True
+        before = contents(source)
     play(env, 9, ours, seed=1)
     assert contents(source) == before
     if cls is NStepReplayBuffer:  # SB3's would sum rewards across the reset

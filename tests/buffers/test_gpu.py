@@ -190,7 +190,7 @@ def test_a_pickle_opens_where_its_device_is_absent(cls):
     play = Play()
     buffer = play.build(cls, 10)
     play.fill(15, buffer) if cls is GpuReplayBuffer else roll_out(play, buffer)
-    buffer._mirrors.device, mirrors = th.device(ABSENT), buffer._mirrors
+    buffer._stored.mirrors.device, mirrors = th.device(ABSENT), buffer._stored.mirrors
     data = pickle.dumps(buffer)
     mirrors.device = th.device("cpu")
     with pytest.warns(UserWarning, match=f"kept on {ABSENT}"):
@@ -231,7 +231,7 @@ def test_what_cannot_be_combined_is_refused_with_the_reason(tmp_path):
     with pytest.raises(ValueError, match="only one"):
         play.build(GpuReplayBuffer, 10, buffer_device="cpu", storage_device="cpu")
     replaybank.DummyRecordBuffer().save(tmp_path / "record")
-    with pytest.raises(ValueError, match="draws no batches"):
+    with pytest.raises(ValueError, match="gives no tensors"):
         replaybank.load(tmp_path / "record", storage_device="cpu")
 
 

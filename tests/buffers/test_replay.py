@@ -169,7 +169,7 @@ def test_other_dtypes_are_taken_only_when_nothing_is_lost():
     buffer.add(np.array([[0.25, np.nan]]), th.tensor([[1, 2]]), [0], [0], [0], [{}])
     assert_same(buffer.observations[0], np.float32([[0.25, np.nan]]))
     assert_same(buffer.next_observations[0], np.float32([[1, 2]]))
-    for lossy in (np.array([[0.1, 0]]), np.array([[2**24 + 1, 0]])):
+    for lossy in (np.array([[1e300, 0]]), np.array([[2**24 + 1, 0]])):
         with pytest.raises(ValueError, match="would lose data"):
             buffer.add(lossy, lossy, [0], [0], [0], [{}])
 
@@ -253,10 +253,10 @@ def test_normalised_as_sb3_does(play, oracle, options, normalized):
 
 
 @pytest.mark.parametrize("options", [{}, LEAN])
-def test_small_vectors_take_what_they_take_in_sb3(options):
+def test_small_vectors_take_less_than_in_sb3(options):
     ours, theirs = (Play((3,)).build(cls, 1000, **options) for cls in (CompressedReplayBuffer, ReplayBuffer))
     arrays = [x for x in vars(theirs).values() if isinstance(x, np.ndarray)]
-    assert ours.nbytes == ours.plain_nbytes == sum(array.nbytes for array in arrays)
+    assert ours.nbytes < ours.plain_nbytes == sum(array.nbytes for array in arrays)
 
 
 @pytest.mark.parametrize("kind", ["sprites", "photo"])

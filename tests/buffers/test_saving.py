@@ -12,22 +12,34 @@ import numpy as np
 import pytest
 import torch as th
 from safetensors import safe_open
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictRolloutBuffer, ReplayBuffer
 
 import replaybank
 from replaybank.storage import snapshot
-from tests.buffers.saved import BUILDERS, VERSION_1, contents
+from tests.buffers import saved_others
+from tests.buffers.saved import BUILDERS, VERSIONS, contents
 from tests.play import Play, assert_same, assert_same_samples
 
 DATA = Path(__file__).parents[1] / "data"
 
 
-@pytest.mark.parametrize("name", BUILDERS)
-def test_files_of_every_version_open_whole(name):
-    folder = DATA / ("version1" if name in VERSION_1 else "version2")
+@pytest.mark.parametrize(("version", "name"), [(v, name) for v in VERSIONS for name in VERSIONS[v]])
+def test_files_of_every_version_open_whole(version, name):
+    folder = DATA / f"version{version}"
     expected = dict(np.load(folder / f"{name}.npz"))
+    if "timeouts" in expected:
+        expected["timeouts"] += np.float32(0)  # versions 1 and 2 marked a gap with -0.0
+    if (version, name) == (2, "resets"):  # version 2 noticed them only with n_steps above 1
+        expected["gaps"][[8, 13 % 12]] = True
     assert_same(contents(replaybank.load(folder / f"{name}.snapshot", "cpu")), expected)
     assert_same(contents(pickle.loads((folder / f"{name}.pkl").read_bytes())), expected)
+
+
+def test_a_rollout_pickle_of_version_2_opens_whole():
+    ours = pickle.loads((DATA / "version2" / "rollout.pkl").read_bytes())
+    theirs = saved_others.rollout(DictRolloutBuffer)
+    for name in ("observations", "actions", "rewards"):
+        assert_same(getattr(ours, name), getattr(theirs, name))
 
 
 def test_the_files_of_version_2_hold_what_it_added():
@@ -43,7 +55,7 @@ def test_a_loaded_buffer_of_version_1_goes_on_in_the_new_codec():
     theirs = play.build(ReplayBuffer, 24)
     theirs.pos = ours.pos
     play.fill(300, ours, theirs)
-    assert "rice" in {segment.log.NAME for segment in ours._stored.stores[0].segments}
+    assert "rice" in {segment.log.NAME for segment in ours._ring.stores.each[0].segments}
     assert_same_samples(ours, theirs)
 
 
@@ -59,11 +71,11 @@ def test_a_snapshot_is_a_safetensors_file_with_the_usual_permissions(tmp_path):
 
 def test_a_newer_version_says_so(tmp_path):
     buffer = BUILDERS["tiles"]()
-    snapshot.write(tmp_path / "newer", {"version": 3})
-    with pytest.raises(ValueError, match="version 3 by a newer replaybank"):
+    snapshot.write(tmp_path / "newer", {"version": 99})
+    with pytest.raises(ValueError, match="version 99 by a newer replaybank"):
         replaybank.load(tmp_path / "newer")
-    with pytest.raises(ValueError, match="version 3 by a newer replaybank"):
-        buffer.__setstate__(buffer.__getstate__() | {"version": 3})
+    with pytest.raises(ValueError, match="version 99 by a newer replaybank"):
+        buffer.__setstate__(buffer.__getstate__() | {"version": 99})
 
 
 @pytest.mark.skipif(th.cuda.is_available(), reason="needs a machine without a GPU")

@@ -38,18 +38,18 @@ def shares(buffer, count):
 def test_the_tree_agrees_with_a_cumulative_sum(capacity, filled, alpha, seed):
     count, rng = max(int(capacity * filled), 1), np.random.default_rng(seed)
     tree, priorities = Priorities(capacity, alpha), 10 ** rng.uniform(-3, 3, count)
-    tree.add(count)
-    tree.update(np.arange(count), priorities)
+    tree.add(0, count)
+    tree.update(np.arange(count), priorities, 0)
     mass = (priorities**alpha).astype(np.float32).astype(float)
     np.random.seed(seed)
     expected = np.searchsorted(
         np.cumsum(mass), (np.arange(64) + np.random.random(64)) / 64 * mass.sum(), "right"
     )
     np.random.seed(seed)
-    slots, _, serials, weights = tree.draw(64, 0.7)
-    assert slots.tolist() == serials.tolist() == expected.tolist()
+    numbers, weights = tree.draw(np.random.random(64), 0.7, count)
+    assert numbers.tolist() == expected.tolist()
     importance = (count * mass / mass.sum()) ** -0.7
-    np.testing.assert_allclose(weights[:, 0], importance[expected] / importance.max(), 1e-5)
+    np.testing.assert_allclose(weights, importance[expected] / importance.max(), 1e-5)
 
 
 def test_a_million_wild_updates_leave_no_drift():

@@ -25,14 +25,15 @@ def pair(play, size, **options):
 
 
 def segments(buffer):
-    return buffer._stored.stores[0].segments
+    return buffer._ring.stores.each[0].segments
 
 
 def assert_all_rows(ours, theirs):
     """Every slot, written or not."""
     slots, envs = np.divmod(np.arange(ours.buffer_size * ours.n_envs), ours.n_envs)
     expected = [th.from_numpy(side[slots, envs]) for side in (theirs.observations, theirs.next_observations)]
-    assert_same(tuple(ours._decode([slots, slots], envs)), tuple(expected))
+    places = np.hstack([ours._stored.parts[0].places(slots, envs, side) for side in (0, 1)])
+    assert_same(tuple(ours._stored.decode(places, ours.device)), tuple(expected))
 
 
 @pytest.fixture
@@ -126,7 +127,7 @@ def test_real_play_is_decoded_without_the_host(monkeypatch, sent):
             buffer.add(obs, next_obs, action, *rest)
         obs = next_obs.copy()
     env.close()
-    monkeypatch.setattr(Lookup, "read", lambda *_: pytest.fail("decoded on the host"))
+    monkeypatch.setattr(Lookup, "fetch", lambda *_: pytest.fail("decoded on the host"))
     assert_all_rows(ours, theirs)
     sent.clear()
     assert_same_samples(ours, theirs, 32)
@@ -197,12 +198,12 @@ def test_sampling_never_needs_a_value_from_the_device():
     play = DictPlay(frame=(1, 64, 64), n_envs=2)
     buffer = play.build(CompressedReplayBuffer, 1200, n_steps=3, prioritized=True)
     buffer.device = th.device("meta")
-    buffer._mirrors = Mirrors(buffer._stored.stores, buffer.device)
+    buffer._stored.mirrors = Mirrors(buffer._ring.stores.each, buffer.device)
     with Recorder() as recorder:
         for play.kind in ["sprites"] * 3 + ["photo"] * 5:
             play.fill(70, buffer)
             batch = buffer.sample(64)
-    assert {segment.log.NAME for segment in buffer._stored.stores[0].segments} == {"tiles", "zstd"}
+    assert {segment.log.NAME for segment in buffer._ring.stores.each[0].segments} == {"tiles", "zstd"}
     assert batch.observations["image"].is_meta and batch.observations["image"].shape == (64, 4, 64, 64)
     assert th.ops.aten.scatter_reduce_.two in recorder.operations
     waits = {th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}

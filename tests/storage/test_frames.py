@@ -1,29 +1,51 @@
 """What the store chooses, and what it gives back. The state machine checks that it is exact."""
 
-import threading
+import pickle
 
 import numpy as np
 import pytest
 
 from replaybank.storage import choice
-from replaybank.storage.base import NEXT, Ring
+from replaybank.storage.base import NOWHERE, Geometry
 from replaybank.storage.frames import FrameStore
 from tests.play import Play, assert_same, noise
 
 ATARI = (1, 84, 84)
 
 
+class CountedStore(FrameStore):
+    """A store that keeps its own position, as its owner otherwise does."""
+
+    def __init__(self, rows, n_envs, shape, dtype):
+        super().__init__(Geometry(rows * n_envs, n_envs, shape, np.dtype(dtype)))
+        self.count, self.newest = 0, np.full(n_envs, -1)
+
+    def add(self, *sides, envs=None):
+        envs = np.arange(self.geometry.n_envs) if envs is None else envs
+        follows = self.prepare(self.count, envs, sides, self.newest)
+        self.commit(self.count, sides)
+        self.newest[envs] = self.count + np.arange(len(envs))
+        self.count += len(envs)
+        return follows
+
+    def pairs(self, numbers):
+        return tuple(self.fetch(2 * np.asarray(numbers)[:, None] + [0, 1])(1))
+
+    @property
+    def nbytes(self):
+        return self.memory().total()
+
+
 def store_for(play, rows):
-    return FrameStore(Ring(rows, play.n_envs, play.space.shape, play.dtype))
+    return CountedStore(rows, play.n_envs, play.space.shape, play.dtype)
 
 
 def fill(store, play, steps):
-    added = [play.step()[:2] for _ in range(steps)]
+    added, n_envs = [play.step()[:2] for _ in range(steps)], play.n_envs
     for sides in added:
         store.add(*sides)
-    for back, sides in enumerate(reversed(added[-store.ring.rows :]), 1):
-        slots = np.full(play.n_envs, (store.count - back) % store.ring.rows)
-        assert_same(tuple(store.read_pair(slots, slots, np.arange(play.n_envs))), sides)
+    for back, sides in enumerate(reversed(added[-store.geometry.capacity // n_envs :]), 1):
+        assert_same(store.pairs(store.count - back * n_envs + np.arange(n_envs)), sides)
 
 
 @pytest.mark.parametrize(
@@ -81,10 +103,10 @@ def test_memory_levels_off(kind):
 
 @pytest.mark.parametrize(("rows", "n_envs"), [(150, 1), (60, 4), (600, 1)])
 def test_noise_costs_at_most_two_percent_more_than_plain_arrays(rows, n_envs):
-    rng, store = np.random.default_rng(0), FrameStore(Ring(rows, n_envs, (4, 84, 84), np.dtype(np.uint8)))
+    rng, store = np.random.default_rng(0), CountedStore(rows, n_envs, (4, 84, 84), np.uint8)
     for _ in range(3 * rows):
         store.add(*noise(rng, (2, n_envs, 4, 84, 84), np.uint8))
-        assert store.nbytes <= 1.02 * store.ring.plain_bytes
+        assert store.nbytes <= 1.02 * store.geometry.plain_bytes
 
 
 def test_a_row_with_more_tiles_than_a_dictionary():
@@ -99,32 +121,40 @@ def test_a_lane_with_more_frames_than_sixteen_bits():
     assert store.segments[0].log.counts[0] > 65_000
 
 
-def test_slots_never_written_hold_zeros_and_slots_outside_are_refused():
+def test_nowhere_reads_as_zeros_and_a_place_not_held_is_refused():
     play = Play()
-    store, env = store_for(play, 10), np.zeros(1, np.int64)
+    store = store_for(play, 10)
     fill(store, play, 3)
-    assert not store.read(np.array([7]), env, NEXT).any()
-    for slots, envs in [([10], [0]), ([-11], [0]), ([0], [1]), ([0], [-1]), ([0, 1], [0])]:
-        with pytest.raises(IndexError):
-            store.read(np.array(slots), np.array(envs))
+    assert not store.read(np.array([NOWHERE])).any()
+    with pytest.raises(IndexError):
+        store.read(np.array([6]))
 
 
-def test_one_thread_reads_while_another_overwrites():
-    store = FrameStore(Ring(20, 1, (64, 64), np.dtype(np.uint8)))
+@pytest.mark.parametrize("kind", ["sprites", "shaded", "photo", "noise"])
+def test_lanes_may_stay_empty_fall_behind_or_repeat_in_one_add(kind):
+    plays, rng = [Play(kind=kind, seed=seed, end=0.02) for seed in range(4)], np.random.default_rng(0)
+    store, added = CountedStore(100, 4, plays[0].space.shape, np.uint8), []
+    for step in range(400):
+        envs = rng.integers(1 if step < 20 or step > 300 else 3, size=rng.integers(1, 6))
+        sides = [np.concatenate(side) for side in zip(*[plays[env].step()[:2] for env in envs], strict=True)]
+        store.add(*sides, envs=envs)
+        added += zip(*sides, strict=True)
+        if step % 37 == 0:
+            oldest, saved = max(store.count - 400, 0), pickle.loads(pickle.dumps(store.state(store.count)))
+            loaded = CountedStore(100, 4, plays[0].space.shape, np.uint8)
+            loaded.restore(saved, oldest, store.count)
+            for each in (store, loaded):
+                expected = tuple(map(np.stack, zip(*added[oldest:], strict=True)))
+                assert_same(each.pairs(np.arange(oldest, store.count)), expected)
 
-    def write(steps):
-        for step in steps:
-            frame = np.full((1, 64, 64), step % 250, np.uint8)
-            store.add(frame, frame + 1)
 
-    write(range(20))
-    writer = threading.Thread(target=write, args=(range(20, 1500),))
-    writer.start()
-    while writer.is_alive():
-        obs, next_obs = store.read_pair(np.arange(20), np.arange(20), np.zeros(20, np.int64))
-        assert (obs == obs[:, :1, :1]).all()
-        assert (next_obs == obs + 1).all()
-    assert store.count == 1500
+def test_a_read_that_has_begun_outlasts_the_adds_that_push_its_frames_out():
+    play = Play()
+    store, first = store_for(play, 10), play.step()[:2]
+    store.add(*first)
+    pending = store.fetch(np.array([[0, 1]]))
+    fill(store, play, 300)
+    assert_same(tuple(pending(1)), first)
 
 
 @pytest.mark.parametrize("stretches", [1, 2])

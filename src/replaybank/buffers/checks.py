@@ -1,26 +1,10 @@
-"""Checking what callers pass, before anything is stored."""
+"""Checking what callers pass to the SB3 classes, which are as lenient with shapes as SB3's own."""
 
 from typing import Any
 
 import numpy as np
-import torch as th
 
-MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
-
-
-def numeric(name: str, value: Any) -> np.ndarray:
-    array = value.detach().cpu().numpy() if isinstance(value, th.Tensor) else np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
-    return array
-
-
-def _survives(array: np.ndarray, dtype: np.dtype) -> bool:
-    with np.errstate(all="ignore"):
-        cast = array.astype(dtype)
-        return np.array_equal(cast, array, equal_nan=True) and np.array_equal(
-            cast.astype(array.dtype), array, True
-        )
+from replaybank.bank.values import cast, numeric, survives
 
 
 def observation(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -41,14 +25,7 @@ def observation(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) 
             f"{name} has shape {array.shape}, but the buffer needs {shape}: n_envs, then the observation "
             "space's shape. Fix the space or reshape the observation."
         )
-    if array.dtype != dtype and (
-        (array.dtype.kind == "f" and dtype.kind != "f") or not _survives(array, dtype)
-    ):
-        raise ValueError(
-            f"{name} has dtype {array.dtype}, but the observation space is {dtype}; "
-            "storing it would lose data. Fix the space or cast the observation."
-        )
-    return array.astype(dtype, copy=False)
+    return cast(name, array, dtype, "the observation space", whole_floats=False)
 
 
 def column(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -61,9 +38,28 @@ def column(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np
                 "Pass one for each environment."
             )
         array = array.reshape(shape)
-    if dtype.kind != "f" and array.dtype != dtype and not _survives(array, dtype):
+    if dtype.kind != "f" and array.dtype != dtype and not survives(array, dtype):
         raise ValueError(
             f"{name} has {array.dtype} values that {dtype} cannot hold; storing it would lose data. "
             f"Fix the space or cast the {name}."
         )
-    return array
+    return array.astype(dtype, copy=False)
+
+
+def timeouts(infos: Any, n_envs: int) -> list[bool]:
+    """Whether each environment's episode was cut by a time limit."""
+    try:
+        found = [bool(info.get("TimeLimit.truncated")) for info in infos]
+    except (AttributeError, TypeError):
+        found = []
+    if len(found) != n_envs:
+        refuse_infos(infos, n_envs)
+    return found
+
+
+def refuse_infos(infos: Any, n_envs: int) -> None:
+    hint = " A single dict is what a Gymnasium vector gives: for its steps, use replaybank.Bank.for_env."
+    raise ValueError(
+        f"infos must be a list with one dict for each environment, and n_envs={n_envs}."
+        + hint * isinstance(infos, dict)
+    )

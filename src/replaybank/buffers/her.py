@@ -13,16 +13,17 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
 from replaybank import _saved
 from replaybank._arguments import whole_number
-from replaybank.buffers import compat, infos_state
+from replaybank.bank.interrupts import run_to_completion
+from replaybank.bank.ring import Ring
+from replaybank.buffers import attributes, checks, compat, infos_state
 from replaybank.buffers.replay import CompressedDictReplayBuffer
-from replaybank.buffers.saving import Saveable
-from replaybank.storage.plain import restore_rows
+from replaybank.storage import circular
 
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
 _MAX_INFOS = 1 << 24  # their slots, unlike the other arrays, take memory before they are written
 
 
-class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[misc, override]
+class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[override]
     """SB3's `HerReplayBuffer`, sample for sample. `options` are those of `CompressedReplayBuffer`.
 
     One that was loaded needs `set_env(env)` before it can sample; `load_replay_buffer` sees to that.
@@ -73,7 +74,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         self.n_sampled_goal = whole_number("n_sampled_goal", n_sampled_goal, 0, 1 << 31)
         self.her_ratio = 1 - (1.0 / (self.n_sampled_goal + 1))
         self._forget_episodes()
-        self._note_attributes(foreign)
+        attributes.note_own(self, foreign)
 
     def _forget_episodes(self) -> None:
         shape = self.buffer_size, self.n_envs
@@ -85,18 +86,49 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         self.infos = empty.copy() if self.copy_info_dict else empty
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
-        # SB3 updates its episode records before it stores the step, so check the step first.
-        done = self._checked(obs, next_obs, action, reward, done, infos)[4]
-        if self.copy_info_dict and len(infos) != self.n_envs:
-            raise ValueError(
-                f"infos must be a list with one dict for each environment, and n_envs={self.n_envs}."
+        """Store one step of every environment, whole or not at all."""
+        if self.copy_info_dict and (isinstance(infos, dict) or len(infos) != self.n_envs):
+            checks.refuse_infos(infos, self.n_envs)
+        ring = self._ring
+        with ring.lock:
+            step = self._checked(obs, next_obs, action, reward, done, infos)
+            count, pos = ring.count, self.pos
+            before = (
+                self.ep_start[pos] + self.ep_length[pos],
+                self.ep_length[pos] > 0,
+                self._current_ep_start.copy(),
             )
-        super().add(obs, next_obs, action, reward, done, infos)  # type: ignore[arg-type]
+            try:
+                ring.add(step)
+                self._record_episodes(pos, *before, step.columns[2], infos)
+            except BaseException:
+                if ring.count != count:
+                    run_to_completion(self._record_episodes, pos, *before, step.columns[2], infos)
+                raise
+
+    def _record_episodes(
+        self,
+        pos: int,
+        ends: np.ndarray,
+        replaced: np.ndarray,
+        starts: np.ndarray,
+        done: np.ndarray,
+        infos: Any,
+    ) -> None:
+        """Keep SB3's records of episodes for the step just stored in row `pos`. It is safe to repeat."""
+        for env in np.flatnonzero(replaced):  # an episode that loses a step can no longer be sampled
+            self.ep_length[np.arange(pos, ends[env]) % self.buffer_size, env] = 0
+        self.ep_start[pos] = self._current_ep_start[:] = starts
+        if self.copy_info_dict:
+            self.infos[pos] = infos
+        for env in np.flatnonzero(done):
+            self._compute_episode_length(int(env))
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # type: ignore[override]
         if self.env is None:
             raise ValueError("HER needs the environment to compute rewards. Call set_env(env) after loading.")
-        batch = super().sample(batch_size, env)
+        with self._ring.lock:
+            batch = super().sample(self._ring.batch_size(batch_size), env)
         if not (self.normalize_images or self.output_dtype == "float"):
             return batch
         return batch._replace(
@@ -123,32 +155,28 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
     def _written_infos(self) -> list[Any]:
         return self.infos[: self.size()].ravel().tolist() if self.copy_info_dict else []
 
-    def _state(self) -> _saved.State:
+    def _state(self, for_pickle: bool = False) -> _saved.State:
         her = {
             "n_sampled_goal": self.n_sampled_goal,
             "goal_selection_strategy": self.goal_selection_strategy.name.lower(),
             "copy_info_dict": self.copy_info_dict,
             "current_ep_start": self._current_ep_start,
-            "infos": self._written_infos(),
+            "infos": self._written_infos() if for_pickle else infos_state.encode(self._written_infos()),
         }
         return (
             super()._state() | her | {name: getattr(self, name)[: self.size()] for name in _EPISODE_COLUMNS}
         )
-
-    def _snapshot_state(self) -> _saved.State:
-        state = super()._snapshot_state()
-        return state | {"infos": infos_state.encode(state["infos"])}
 
     def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
         kinds = {"n_sampled_goal": int, "goal_selection_strategy": str, "copy_info_dict": bool}
         her = {name: _saved.field(state, name, kind) for name, kind in kinds.items()}
         CompressedHerReplayBuffer.__init__(self, env=None, **arguments, **her)
 
-    def _restore(self, state: _saved.State, device: th.device) -> None:
-        super()._restore(state, device)
+    def _restore(self, state: _saved.State, device: th.device, ring: Ring | None = None) -> None:
+        super()._restore(state, device, ring)
         size = self.size()
         for name in _EPISODE_COLUMNS:
-            setattr(self, name, restore_rows(state, name, getattr(self, name), size))
+            setattr(self, name, circular.restored(state, name, getattr(self, name), size))
         self._current_ep_start = _saved.array(state, "current_ep_start", np.int64, self.n_envs)
         for records in (self.ep_start[:size], self.ep_length[:size], self._current_ep_start):
             _saved.expect(((records >= 0) & (records <= size)).all(), "an episode lies outside the buffer")
@@ -165,5 +193,5 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
             _saved.expect(valid, "the info dicts do not match the transitions")
             self.infos.reshape(-1)[: len(infos)] = infos
 
-    __getstate__ = Saveable.__getstate__
-    __setstate__ = Saveable.__setstate__
+    __getstate__ = CompressedDictReplayBuffer.__getstate__
+    __setstate__ = CompressedDictReplayBuffer.__setstate__

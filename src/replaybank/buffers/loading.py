@@ -1,39 +1,34 @@
-"""Opening a snapshot."""
+"""Opening a snapshot of any kind. torch and SB3 are imported only for the kinds that need them."""
+
+from __future__ import annotations
 
 import os
-from typing import Any
-
-import torch as th
-from stable_baselines3.common.utils import get_device
+from typing import TYPE_CHECKING, Any
 
 from replaybank import _saved
-from replaybank.buffers.her import CompressedHerReplayBuffer
-from replaybank.buffers.placement import Placed
-from replaybank.buffers.record import DummyRecordBuffer, FramelessRecordBuffer, RecordBuffer
-from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-from replaybank.buffers.saving import Saveable, check_version
-from replaybank.storage import snapshot
-from replaybank.storage.device.transfer import find_device
+from replaybank.bank import files
+from replaybank.bank.bank import bank_over
 
-_CLASSES: list[type[Saveable]] = [
-    CompressedReplayBuffer,
-    CompressedDictReplayBuffer,
-    CompressedHerReplayBuffer,
-    RecordBuffer,
-    FramelessRecordBuffer,
-    DummyRecordBuffer,
-]
+if TYPE_CHECKING:
+    import torch as th
 
 
-def from_state(state: Any, device: th.device) -> Any:
-    check_version(state)
-    kind = _saved.field(state, "kind", str)
-    cls = next((cls for cls in _CLASSES if kind == cls.KIND), None)
-    if cls is None:
-        raise ValueError(f"The saved buffer is of an unknown kind, {kind!r}.")
-    buffer = cls.__new__(cls)
-    buffer._restore(state, device)
-    return buffer
+def _sb3_buffer(state: _saved.State, device: th.device | str) -> Any:
+    from stable_baselines3.common.utils import get_device
+
+    from replaybank.buffers import her, record, replay
+
+    for cls in (
+        replay.CompressedReplayBuffer,
+        replay.CompressedDictReplayBuffer,
+        her.CompressedHerReplayBuffer,
+    ):
+        if state["kind"] == cls.KIND:
+            return replay.restored(cls, state, get_device(device))
+    for other in record.RecordBuffer, record.FramelessRecordBuffer, record.DummyRecordBuffer:
+        if state["kind"] == other.KIND:
+            return record.restored(other, state)
+    raise ValueError(f"The saved buffer is of an unknown kind, {state['kind']!r}.")
 
 
 def load(
@@ -42,21 +37,26 @@ def load(
     *,
     storage_device: th.device | str | None = None,
 ) -> Any:
-    """Open a snapshot that a buffer's `save` wrote. No code in the file is run.
+    """Open a snapshot that `save` wrote. No code in the file is run.
 
-    :param device: where a replay buffer puts its samples
-    :param storage_device: where a replay buffer decodes them, wherever it did before it was saved
+    >>> buffer = load("pong.buffer", device="cpu")  # doctest: +SKIP
+
+    :param device: where an SB3 replay buffer puts its samples
+    :param storage_device: where it decodes them, wherever it did before it was saved
+    :returns: a `Bank` or a buffer, of the class that was saved
     :raises ValueError: if the file is empty, cut off, damaged, foreign or from a newer release
     """
-    device = get_device(device)
-    storage_device = None if storage_device is None else find_device(storage_device)
-    try:
-        buffer = from_state(snapshot.read(path), device)
-    except (ValueError, MemoryError) as error:
-        cause = error if isinstance(error, ValueError) else f"It needs more memory than there is ({error})."
-        raise ValueError(f"Cannot load {os.fspath(path)}. {cause}") from error
     if storage_device is not None:
-        if not isinstance(buffer, Placed):
-            raise ValueError(f"A {type(buffer).__name__} draws no batches, so it takes no storage_device.")
+        from replaybank.storage.device.transfer import find_device
+
+        storage_device = find_device(storage_device)
+    with files.loading(path):
+        state = files.read(path)
+        buffer = (
+            bank_over(files.own_ring(state)) if state["kind"] == files.KIND else _sb3_buffer(state, device)
+        )
+    if storage_device is not None:
+        if not hasattr(buffer, "storage_device"):
+            raise ValueError(f"A {type(buffer).__name__} gives no tensors, so it takes no storage_device.")
         buffer.storage_device = storage_device
     return buffer

@@ -1,99 +1,137 @@
-"""A buffer's observations: one store, or one for each key of a Dict."""
+"""A ring's observations as SB3 has them: an array or a dict of arrays, indexed by row and environment."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import reduce
-from math import prod
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import _saved
+from replaybank.bank.ring import Ring
 from replaybank.buffers import checks
-from replaybank.buffers.spaces import MAX_ELEMENTS
-from replaybank.storage.base import Ring, Store
-from replaybank.storage.factory import make_store
+from replaybank.buffers.frame_ring import FrameRing
+from replaybank.buffers.rows import numbers_at, shared_places
+from replaybank.buffers.view import ObservationView
+from replaybank.storage.base import NOWHERE
+from replaybank.storage.device.mirrors import Mirrors
+from replaybank.storage.device.transfer import find_device
+from replaybank.storage.plain import PlainStore
 
 _LEAVES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
-def _leaf_shape(space: spaces.Space) -> tuple[int, ...]:
-    if not isinstance(space, _LEAVES):
-        raise ValueError(
-            f"Cannot store observations of {space}. Use a Box, Discrete, MultiDiscrete or MultiBinary space, "
-            "or one Dict of them; gymnasium's FlattenObservation makes a Box of most others."
-        )
-    return space.shape or get_obs_shape(space)  # type: ignore[return-value]
+def refuse_other_spaces(space: spaces.Space) -> None:
+    for leaf in space.spaces.values() if isinstance(space, spaces.Dict) else [space]:
+        if not isinstance(leaf, _LEAVES):
+            raise ValueError(
+                f"Cannot store observations of {leaf}. Use a Box, Discrete, MultiDiscrete or MultiBinary "
+                f"space, "
+                "or one Dict of them; gymnasium's FlattenObservation makes a Box of most others."
+            )
+
+
+def leaves_observations(env: VecNormalize | None) -> bool:
+    """Whether `env` passes observations on as they are. If not, only NumPy's arithmetic gives SB3's bits."""
+    return env is None or (type(env) is VecNormalize and not env.norm_obs)
+
+
+class Part:
+    """One array of the observations. It is the source of an `ObservationView`."""
+
+    def __init__(self, ring: Ring | FrameRing, number: int) -> None:
+        leaf = ring.observation.leaves[number]
+        self._ring, self._number, self.label = ring, number, leaf.label
+        self.geometry = ring.stores.each[number].geometry
+        self.shape = (1,) if isinstance(leaf.space, spaces.Discrete) else leaf.shape
+
+    @property
+    def nbytes(self) -> int:
+        with self._ring.lock:
+            return self._ring.stores.each[self._number].memory().total()
+
+    def places(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
+        """A column of places. Hold the ring's lock until they have been fetched."""
+        ring, geometry = self._ring, self.geometry
+        numbers = numbers_at(rows, envs, geometry.n_envs, geometry.capacity, ring.count)
+        if isinstance(ring, Ring) and ring.schema.one_array:
+            return shared_places(ring, numbers)[:, side, None].copy()
+        return np.maximum(2 * numbers + side, NOWHERE)[:, None]
+
+    def read(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
+        with self._ring.lock:
+            pending = self._ring.stores.each[self._number].fetch(self.places(rows, envs, side))
+        return pending(self._ring.threads)[0]
+
+    def as_array(self, side: int, writable: bool) -> np.ndarray | ObservationView:
+        """One side as SB3's array: the array itself where there is one."""
+        store, geometry = self._ring.stores.each[self._number], self.geometry
+        if not (isinstance(store, PlainStore) and side < len(store.arrays)):
+            return ObservationView(self, side)
+        array = store.arrays[side].reshape(geometry.capacity // geometry.n_envs, geometry.n_envs, *self.shape)
+        return array if writable else np.broadcast_to(array, array.shape)
 
 
 class Observations:
-    """Takes and gives observations as SB3 has them: an array, or a dict of arrays."""
+    """Checks observations on their way in, arranges them on their way out, and owns any device copy."""
 
-    def __init__(
-        self, space: spaces.Space, rows: int, n_envs: int, sides: int, method: str, shared_next: bool = False
-    ) -> None:
-        self.keys = list(space.spaces) if isinstance(space, spaces.Dict) else None
-        leaves = list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]
-        rings = [Ring(rows, n_envs, _leaf_shape(leaf), np.dtype(leaf.dtype), sides) for leaf in leaves]
-        if not 0 < (elements := sum(prod(ring.shape) for ring in rings)) <= MAX_ELEMENTS:
-            raise ValueError(f"An observation must have 1 to {MAX_ELEMENTS:,} elements, not {elements:,}.")
-        level = int(method.removeprefix("zstd")) if method.startswith("zstd") else None
-        self.stores: list[Store] = [
-            make_store(ring, compress=method != "none", zstd_level=level, shared_next=shared_next)
-            for ring in rings
-        ]
-        self._formats = [((n_envs, *ring.shape), ring.dtype) for ring in rings]
+    def __init__(self, ring: Ring | FrameRing) -> None:
+        self._ring, self._tree = ring, ring.observation
+        self.parts = [Part(ring, number) for number in range(len(self._tree.leaves))]
+        self._formats = [((part.geometry.n_envs, *part.shape), part.geometry.dtype) for part in self.parts]
+        self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
+        self.mirrors: Mirrors | None = None
 
     def check(self, name: str, value: Any) -> list[np.ndarray]:
         """One checked array for each store."""
-        if self.keys is None:
-            return [checks.observation(name, value, *self._formats[0])]
-        if not isinstance(value, Mapping) or value.keys() != set(self.keys):
-            found = f"has the keys {list(value)}" if isinstance(value, Mapping) else "is not a dict"
-            raise ValueError(
-                f"{name} {found}, but the observation space has the keys {self.keys}. Fix one of them."
-            )
-        pairs = zip(self.keys, self._formats, strict=True)
-        return [checks.observation(f"{name}[{key!r}]", value[key], *form) for key, form in pairs]
+        if self._tree.is_flat:
+            arrays = [checks.observation(name, value, *self._formats[0])]
+        else:
+            given = zip(self.parts, self._tree.split(name, value), self._formats, strict=True)
+            arrays = [checks.observation(name + part.label, array, *form) for part, array, form in given]
+        for number in self._discrete:
+            arrays[number] = arrays[number][:, 0]
+        return arrays
 
-    def add(self, *sides: list[np.ndarray]) -> None:
-        for number, store in enumerate(self.stores):
-            store.add(*[side[number] for side in sides])
+    def arrange(self, batches: Sequence[Any]) -> Any:
+        """A batch from each store, as one batch of observations."""
+        if self._discrete:
+            batches = [batch[:, None] if n in self._discrete else batch for n, batch in enumerate(batches)]
+        return self._tree.join(batches)
 
-    def read_pair(self, slots: np.ndarray, next_slots: np.ndarray, envs: np.ndarray) -> list[Any]:
-        if self.keys is None:
-            return self.stores[0].read_pair(slots, next_slots, envs)
-        pairs = [store.read_pair(slots, next_slots, envs) for store in self.stores]
-        return [self.arrange(side) for side in zip(*pairs, strict=True)]
-
-    def each(self, function: Callable[[Store], Any]) -> Any:
-        """`function`'s result for each store, arranged like an observation."""
-        return self.arrange([function(store) for store in self.stores])
-
-    def arrange(self, values: Any) -> Any:
-        return values[0] if self.keys is None else dict(zip(self.keys, values, strict=True))
-
-    def follows(self) -> np.ndarray:
-        return reduce(np.logical_and, [store.follows() for store in self.stores])
-
-    def clear(self) -> None:
-        for store in self.stores:
-            store.clear()
-
-    def memory(self) -> Counter[str]:
-        return sum((store.memory() for store in self.stores), Counter())
+    def each(self, function: Callable[[Part], Any]) -> Any:
+        """`function`'s result for each part, arranged like an observation."""
+        return self._tree.join([function(part) for part in self.parts])
 
     @property
-    def plain_bytes(self) -> int:
-        return sum(store.ring.plain_bytes for store in self.stores)
+    def device(self) -> th.device | None:
+        return None if self.mirrors is None else self.mirrors.device
 
-    def state(self) -> list[_saved.State]:
-        return [store.state() for store in self.stores]
+    def place(self, device: th.device | str | None) -> None:
+        """Keep a copy on `device` from now on, or none."""
+        self.mirrors = None if device is None else Mirrors(self._ring.stores.each, find_device(device))
 
-    def restore(self, state: _saved.State, count: int) -> None:
-        saved = _saved.field(state, "observations", list)
-        _saved.expect(len(saved) == len(self.stores), "the observations do not match their space")
-        for store, each in zip(self.stores, saved, strict=True):
-            store.restore(each, count)
+    def place_again(self, device: str | None) -> None:
+        """After unpickling, perhaps on another machine."""
+        try:
+            self.place(device)
+        except ValueError:
+            message = f"The buffer was kept on {device}, which is absent here. It will sample on the host."
+            warnings.warn(message, stacklevel=2)
+
+    def clear(self) -> None:
+        with self._ring.lock:
+            self._ring.clear()
+            if self.mirrors is not None:
+                self.mirrors.clear()
+
+    def decode(self, places: np.ndarray, target: th.device) -> list[Any]:
+        """For each column of places, its observations as tensors on `target`. Hold the ring's lock."""
+        assert self.mirrors is not None
+        found = self.mirrors.read(places, self._ring.count, target)
+        return [self.arrange(side) for side in zip(*found, strict=True)]
+
+    def device_memory(self) -> dict[str, int]:
+        with self._ring.lock:
+            return {} if self.mirrors is None else {"device copy": self.mirrors.nbytes}

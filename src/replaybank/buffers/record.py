@@ -1,42 +1,80 @@
 """Record buffers, for looking at play afterwards."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike, DTypeLike
 
 from replaybank import _arguments, _saved
 from replaybank._arguments import whole_number
-from replaybank.buffers import checks
-from replaybank.buffers.accounting import Accounted
-from replaybank.buffers.observations import Observations
-from replaybank.buffers.saving import Saveable
-from replaybank.buffers.spaces import MAX_ELEMENTS
-from replaybank.storage.plain import restore_rows
-from replaybank.storage.view import ObservationView
+from replaybank.bank.interrupts import run_to_completion
+from replaybank.bank.schema import MAX_TRANSITIONS
+from replaybank.bank.tree import MAX_ELEMENTS
+from replaybank.bank.values import numeric
+from replaybank.bank.versions import VERSION, check_version
+from replaybank.buffers import attributes, checks
+from replaybank.buffers.frame_ring import FrameRing
+from replaybank.buffers.observations import Part
+from replaybank.buffers.view import ObservationView
+from replaybank.storage import circular, snapshot
 
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 
-class BaseRecordBuffer(Saveable, Accounted):
+class BaseRecordBuffer:
     """A record of single steps. Of the four arrays, those that a kind of record does not keep are None."""
 
+    KIND: ClassVar[str]
     keeps_frames: ClassVar[bool] = False
     frames: Any = None
     rewards: Any = None
     actions: Any = None
     features: Any = None
     _count = 0
-    _stored: Observations | None = None
+    _ring: FrameRing | None = None
 
     def add(self, frame: Any, reward: Any, action: Any, features: Any = None) -> None:
         raise NotImplementedError
 
     def __len__(self) -> int:
         return self._count
+
+    def memory_report(self) -> dict[str, int]:
+        """The bytes that the record holds, by part. The names of the parts are for people, and may change."""
+        return dict(self._ring.stores.memory() if self._ring else {}) | attributes.array_bytes(self)
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the record holds, spare room included."""
+        return sum(self.memory_report().values())
+
+    @property
+    def plain_nbytes(self) -> int:
+        """What a record of this size takes as plain arrays."""
+        return (self._ring.stores.plain_bytes if self._ring else 0) + sum(
+            attributes.array_bytes(self).values()
+        )
+
+    def _state(self) -> _saved.State:
+        return {"version": VERSION, "kind": self.KIND, "count": self._count}
+
+    def _restore(self, state: _saved.State) -> None:
+        self._count = _saved.integer(state, "count", 0, 1 << 60)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file."""
+        snapshot.write(path, self._state())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state() | {"attributes": attributes.foreign(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state)
+        self._restore(state)
+        vars(self).update(state["attributes"])
 
 
 class DummyRecordBuffer(BaseRecordBuffer):
@@ -47,12 +85,6 @@ class DummyRecordBuffer(BaseRecordBuffer):
 
     def add(self, *args: Any, **kwargs: Any) -> None:
         self._count += 1
-
-    def _state(self) -> _saved.State:
-        return {"count": self._count}
-
-    def _restore(self, state: _saved.State, device: th.device) -> None:
-        self._count = _saved.integer(state, "count", 0, 1 << 61)
 
 
 class FramelessRecordBuffer(BaseRecordBuffer):
@@ -68,7 +100,7 @@ class FramelessRecordBuffer(BaseRecordBuffer):
         dtypes: Sequence[DTypeLike] | None = None,
     ) -> None:
         foreign = set(vars(self))
-        self.max_size = size = _arguments.size("size", size, 1, checks.MAX_TRANSITIONS)
+        self.max_size = size = _arguments.size("size", size, 1, MAX_TRANSITIONS)
         self.ch_num = whole_number("ch_num", ch_num, 1, MAX_ELEMENTS)
         self.res = tuple(whole_number("each of res", length, 1, MAX_ELEMENTS) for length in res)
         if len(self.res) != 2 or self.ch_num * self.res[0] * self.res[1] > MAX_ELEMENTS:
@@ -84,17 +116,17 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             )
         _, reward, *features = self._dtypes
         self.rewards, self.actions = np.zeros(size, reward), np.zeros(size, np.uint8)
-        self.features = self._stored = None
+        self.features = self._ring = None
         if len(set(features)) == 1:
             self.features = np.zeros((size, len(features)), features[0])
         elif features:
             self.features = np.zeros(size, [(str(i), dtype) for i, dtype in enumerate(features)])
         if self.keeps_frames:
             space = spaces.Box(0, 1, (self.ch_num, *self.res), np.dtype(self._dtypes[0]).type)
-            self._stored = Observations(space, size, 1, 1, "auto")
-            self.frames = ObservationView(self._stored.stores[0], flat=True)
+            self._ring = FrameRing(space, size, 1)
+            self.frames = ObservationView(Part(self._ring, 0), flat=True)
         self._count = 0
-        self._note_attributes(foreign)
+        attributes.note_own(self, foreign)
 
     def __len__(self) -> int:
         return min(self._count, self.max_size)
@@ -128,7 +160,7 @@ class FramelessRecordBuffer(BaseRecordBuffer):
         return np.dtype(np.uint8) if small else action.dtype
 
     def add(self, frame: Any, reward: Any, action: ArrayLike, features: Sequence[Any] | None = None) -> None:
-        """Record one step. `frame` is height-width-channel. A step that is refused changes nothing."""
+        """Record one step. `frame` is height-width-channel. It is stored whole or not at all."""
         columns, features = self._feature_columns(), () if features is None else features
         if len(features) != len(columns):
             raise ValueError(
@@ -142,49 +174,57 @@ class FramelessRecordBuffer(BaseRecordBuffer):
         values = [
             (column, checks.column(name, value, (1,), column.dtype)[0]) for name, value, column in named
         ]
-        action = checks.numeric("action", action)
+        action = numeric("action", action)
         actions = self._actions_for(action)
-        if self._stored is not None:
-            frame, shape = checks.numeric("frame", frame), (*self.res, self.ch_num)
-            if frame.shape != shape:
-                raise ValueError(f"frame has shape {frame.shape}, but res and ch_num ask for {shape}.")
-            self._stored.add(self._stored.check("frame", frame.transpose(2, 0, 1)[None]))
-        self.actions = actions
-        for column, value in (*values, (actions, action)):
-            column[self.pos] = value
-        self._count += 1
+        count = self._count
+
+        def store_the_rest() -> None:
+            self.actions = actions
+            for column, value in (*values, (actions, action)):
+                column[count % self.max_size] = value
+            self._count = count + 1
+
+        if self._ring is None:
+            run_to_completion(store_the_rest)
+            return
+        frame, shape = numeric("frame", frame), (*self.res, self.ch_num)
+        if frame.shape != shape:
+            raise ValueError(f"frame has shape {frame.shape}, but res and ch_num ask for {shape}.")
+        planes = frame.transpose(2, 0, 1)[None]
+        planes = checks.observation("frame", planes, planes.shape, np.dtype(self._dtypes[0]))
+        self._ring.write(count, [planes], store_the_rest)
 
     def _state(self) -> _saved.State:
         count, (height, width) = self._count, self.res
-        return {
-            "count": count,
+        return super()._state() | {
             "size": self.max_size,
             "height": height,
             "width": width,
             "channels": self.ch_num,
             "dtypes": self._dtypes,
-            "observations": self._stored and self._stored.state(),
+            "observations": self._ring and self._ring.state(count),
             "rewards": self.rewards[:count],
             "actions": self.actions[:count],
             "features": {str(i): column[:count] for i, column in enumerate(self._feature_columns())},
         }
 
-    def _restore(self, state: _saved.State, device: th.device) -> None:
+    def _restore(self, state: _saved.State) -> None:
         size, height, width, channels = (
             _saved.field(state, n, int) for n in ("size", "height", "width", "channels")
         )
         dtypes = _saved.field(state, "dtypes", list)
         _saved.expect(all(type(name) is str and name in _DTYPES for name in dtypes), "a dtype is not valid")
         FramelessRecordBuffer.__init__(self, (height, width), channels, size, dtypes)
-        self._count = count = _saved.integer(state, "count", 0, 1 << 61)
-        if self._stored is not None:
-            self._stored.restore(state, count)
+        super()._restore(state)
+        count = self._count
+        if self._ring is not None:
+            self._ring.restore(state, count)
         actions = _saved.field(state, "actions", np.ndarray)
         _saved.expect(actions.dtype.name in _DTYPES, "the actions are not numbers")
-        self.actions = restore_rows(
+        self.actions = circular.restored(
             state, "actions", np.zeros((size, *actions.shape[1:]), actions.dtype), count
         )
-        self.rewards = restore_rows(state, "rewards", self.rewards, count)
+        self.rewards = circular.restored(state, "rewards", self.rewards, count)
         for i, column in enumerate(self._feature_columns()):
             column[: len(self)] = _saved.array(
                 _saved.field(state, "features", dict), str(i), column.dtype, len(self)
@@ -200,3 +240,10 @@ class RecordBuffer(FramelessRecordBuffer):
 
     KIND = "record"
     keeps_frames = True
+
+
+def restored(cls: type[BaseRecordBuffer], state: _saved.State) -> Any:
+    """The record of a snapshot's state."""
+    record = cls.__new__(cls)
+    record._restore(state)
+    return record

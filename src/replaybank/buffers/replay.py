@@ -1,59 +1,61 @@
-"""The replay buffers."""
+"""The replay buffers: SB3's classes, as shells over a bank."""
 
-from collections.abc import Mapping, Sequence
+import os
+import pickle
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, ReplayBuffer
-from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import _arguments
-from replaybank._arguments import fraction, whole_number
-from replaybank.buffers import checks, compat, tensors
-from replaybank.buffers.accounting import Accounted
+from replaybank import _arguments, _saved
+from replaybank.bank import versions
+from replaybank.bank.bank import Bank, bank_over
+from replaybank.bank.ring import Ring, Step
+from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
+from replaybank.buffers import attributes, checks, compat, options, samples, saving, tensors
 from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
-from replaybank.buffers.observations import Observations
-from replaybank.buffers.placement import Placed, leaves_observations
-from replaybank.buffers.replay_state import COLUMNS, ReplayState
-from replaybank.sampling import nstep, uniform
-from replaybank.sampling.priorities import Priorities
+from replaybank.buffers.arrays import Sb3Arrays
+from replaybank.buffers.observations import Observations, refuse_other_spaces
+from replaybank.buffers.rows import numbers_at
+from replaybank.buffers.samples import PrioritizedSamples
+from replaybank.storage import snapshot
 from replaybank.storage.base import NEXT, OBS
-from replaybank.storage.factory import as_array
 
-_MAX_STEPS = 1 << 16
-_FLOAT = np.dtype(np.float32)
-
-
-class PrioritizedSamples(NamedTuple):
-    """SB3's samples, with importance weights and the indices that `update_priorities` takes."""
-
-    observations: Any
-    actions: th.Tensor
-    next_observations: Any
-    dones: th.Tensor
-    rewards: th.Tensor
-    discounts: th.Tensor | None
-    weights: th.Tensor
-    indices: np.ndarray
+_READ_ONLY = (
+    "This bank belongs to an SB3 buffer. Add to the buffer, or make a bank of your own with bank.copy()."
+)
 
 
-class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
+def _sb3_array(name: str) -> Any:
+    return property(lambda self: self._arrays.get(name), lambda self, value: self._arrays.set(name, value))
+
+
+class CompressedReplayBuffer(ReplayBuffer):
     """SB3's `ReplayBuffer`, sample for sample, in a small fraction of the memory.
 
+    >>> from stable_baselines3 import DQN
+    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=CompressedReplayBuffer)
+
     The first arguments are SB3's. Those from `dtypes` to `output_dtype` are for programs written for
-    sb3-extra-buffers, and are explained in docs/migrating.md.
+    sb3-extra-buffers, and are explained in the migration guide.
 
     :param n_steps: sum this many rewards, discounted by `gamma`, before bootstrapping
     :param prioritized: draw in proportion to `priority ** alpha`, with importance weights of exponent `beta`
     :param storage_device: keep a copy of the observations on this torch device, and decode batches there
+    :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
+    :raises ValueError: if an argument is out of range, or two of them cannot be combined
     """
 
-    _stored: Observations
+    KIND: ClassVar[str] = "replay"
+    _WHY_HOST_ONLY: ClassVar[str | None] = None
+    actions, rewards, dones, timeouts = map(_sb3_array, ("actions", "rewards", "dones", "timeouts"))
 
     def __init__(
         self,
@@ -77,201 +79,292 @@ class CompressedReplayBuffer(ReplayState, Placed, Accounted, ReplayBuffer):
         alpha: float = 0.6,
         beta: float = 0.4,
         storage_device: th.device | str | None = None,
+        threads: int | None = None,
     ) -> None:
+        vars(self).pop("_bank", None)
         foreign = set(vars(self))
-        n_envs = whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
-        rows = max(_arguments.size("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS) // n_envs, 1)
+        n_envs = _arguments.whole_number("n_envs", n_envs, 1, MAX_ENVS)
+        rows = max(_arguments.size("buffer_size", buffer_size, 1, MAX_TRANSITIONS) // n_envs, 1)
         self.optimize_memory_usage = bool(optimize_memory_usage)
         self.handle_timeout_termination = bool(handle_timeout_termination)
         self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
-        self.compression_method = compat.parse_method(compression_method, compression_kwargs)
-        self.n_steps = whole_number("n_steps", n_steps, 1, _MAX_STEPS)
-        self.gamma, self.prioritized = fraction("gamma", gamma), bool(prioritized)
-        self.alpha, self.beta = fraction("alpha", alpha), fraction("beta", beta)
+        self.compression_method = method = compat.parse_method(compression_method, compression_kwargs)
+        self.n_steps, self.gamma = n_steps, gamma
+        self.prioritized, self.alpha, self.beta = bool(prioritized), alpha, beta
         self._initial_beta = self.beta
-        self._refuse_conflicts(observation_space)
+        options.refuse_conflicts(self, observation_space)
+        refuse_other_spaces(observation_space)
         warn_if_algorithm_differs(self.n_steps, self.gamma)
-
-        self._stored = Observations(
-            observation_space, rows, n_envs, 2, self.compression_method, self.optimize_memory_usage
-        )
-        self.storage_device = storage_device
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
-        action_dtype = self._maybe_cast_dtype(action_space.dtype)
-        self.actions = np.zeros((rows, n_envs, self.action_dim), action_dtype)
-        self.rewards, self.dones, self.timeouts = (np.zeros((rows, n_envs), np.float32) for _ in range(3))
-        self._priorities = Priorities(rows * n_envs, self.alpha) if prioritized else None
-        self._chained = False  # whether any observation has been the one that ended the step before
-        self._note_attributes(foreign)
 
-    def _refuse_conflicts(self, observation_space: spaces.Space) -> None:
-        if self.output_dtype not in ("raw", "float"):
-            raise ValueError(f'output_dtype must be "raw" or "float", not {self.output_dtype!r}.')
-        if isinstance(self, DictReplayBuffer) and not isinstance(observation_space, spaces.Dict):
-            raise ValueError(
-                f"{type(self).__name__} needs a Dict observation space. Use CompressedReplayBuffer."
-            )
-        conflicts = {
-            "handle_timeout_termination=True": self.handle_timeout_termination,
-            "n_steps above 1": self.n_steps > 1,
-            "prioritized=True": self.prioritized,
-            "Dict observations": isinstance(observation_space, spaces.Dict),
-        }
-        if self.optimize_memory_usage and (found := [name for name, holds in conflicts.items() if holds]):
-            raise ValueError(
-                f"optimize_memory_usage=True overwrites terminal observations, so it cannot be combined with "
-                f"{' or '.join(found)}. Leave it out: this buffer already stores each frame once."
-            )
+        schema = Schema(
+            rows * n_envs, observation_space, action_space, n_envs,
+            compression=method, one_array=self.optimize_memory_usage,
+        )  # fmt: skip
+        # The bank's generator follows from the model's seed, without drawing from NumPy's global one.
+        seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False), 4))
+        self._hold(Ring(schema, self.alpha if prioritized else None, seed))
+        self._ring.set_threads(threads)
+        self.storage_device = storage_device
+        attributes.note_own(self, foreign)
+
+    def _hold(self, ring: Ring) -> None:
+        self._ring, self._stored = ring, Observations(ring)
+        self._arrays = Sb3Arrays(
+            ring, self.action_dim, np.dtype(self._maybe_cast_dtype(self.action_space.dtype))
+        )
+        self._claimed: dict[str, Any] = {}  # a `pos` or `full` that was set from outside
+        self._drawn: tuple[np.ndarray, np.ndarray] | None = (
+            None  # by priority, for a subclass's `_get_samples`
+        )
+        self._bank = bank_over(ring, _READ_ONLY)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in options.CHECKS:
+            value = options.CHECKS[name](name, value)
+        if "_bank" in vars(self):
+            if name in options.FIXED and value != getattr(self, name):
+                raise ValueError(
+                    f"{name} cannot be changed once the buffer is built. "
+                    f"{type(self).__name__}.from_bank(buffer.bank, {name}=...) makes a buffer with another."
+                )
+            if name == "alpha" and self._ring.priorities is not None:
+                with self._ring.lock:
+                    self._ring.priorities.set_alpha(value)
+        super().__setattr__(name, value)
+
+    def _claim(self, name: str, value: Any) -> None:
+        if "_bank" in vars(self):
+            self._claimed.pop(name, None)
+            if value != getattr(self, name):
+                self._claimed[name] = value
+
+    @property
+    def pos(self) -> int:
+        return self._claimed.get("pos", self._ring.count // self.n_envs % self.buffer_size)
+
+    @pos.setter
+    def pos(self, pos: int) -> None:
+        self._claim("pos", pos)
+
+    @property
+    def full(self) -> bool:
+        return self._claimed.get("full", self._ring.count >= self._ring.schema.capacity)
+
+    @full.setter
+    def full(self, full: bool) -> None:
+        self._claim("full", full)
+
+    @property
+    def bank(self) -> Bank:
+        """The same transitions as a `Bank`, for reading. Its actions are as SB3 stored them."""
+        self._arrays.sync()
+        return self._bank
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
-        return self._stored.each(partial(as_array, side=OBS, writable=self._mirrors is None))
+        return self._stored.each(lambda part: part.as_array(OBS, self._stored.mirrors is None))
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
-        return self._stored.each(partial(as_array, side=NEXT, writable=self._mirrors is None))
+        return self._stored.each(lambda part: part.as_array(NEXT, self._stored.mirrors is None))
 
     @property
     def gaps(self) -> np.ndarray:
-        """Of shape `(rows, n_envs)`: where a transition is known to be followed by an unrelated one."""
-        return np.signbit(self.timeouts)
+        """Of shape `(rows, n_envs)`: where an episode was left with no `done`, as by a reset."""
+        return self._arrays.gaps
+
+    @property
+    def storage_device(self) -> th.device | None:
+        """Where batches are decoded; `None` is the host. It can be changed at any time."""
+        return self._stored.device
+
+    @storage_device.setter
+    def storage_device(self, device: th.device | str | None) -> None:
+        if device is not None:
+            options.refuse_storage_device(self, self._WHY_HOST_ONLY)
+        self._stored.place(device)
+
+    @property
+    def threads(self) -> int:
+        """The most threads that one batch may use. It can be set, and no result depends on it."""
+        return self._bank.threads
+
+    @threads.setter
+    def threads(self, threads: int | None) -> None:
+        self._bank.threads = threads
 
     def memory_report(self) -> dict[str, int]:
-        return super().memory_report() | ({"priorities": self._priorities.nbytes} if self._priorities else {})
+        """The bytes that the buffer holds, by part. The names of the parts are for people, and may change."""
+        return dict(self._ring.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
 
-    def _checked(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
-    ) -> tuple[Any, ...]:
-        stored, row = self._stored, (self.n_envs,)
-        checked = (
-            stored.check("obs", obs),
-            stored.check("next_obs", next_obs),
-            checks.column("action", action, (self.n_envs, self.action_dim), self.actions.dtype),
-            checks.column("reward", reward, row, _FLOAT),
-            checks.column("done", done, row, _FLOAT),
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the buffer holds, spare room included."""
+        return sum(self.memory_report().values())
+
+    @property
+    def plain_nbytes(self) -> int:
+        """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
+        observations = self._ring.stores.plain_bytes // (2 if self.optimize_memory_usage else 1)
+        return observations + self._arrays.plain_bytes + sum(attributes.array_bytes(self).values())
+
+    def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Step:
+        if self._claimed:
+            if self.pos or self.full or "pos" in self._claimed:
+                raise ValueError(
+                    "`pos` or `full` was changed from outside, but rows are added in order. Use reset()."
+                )
+            self.reset()
+        sides = list(
+            zip(self._stored.check("obs", obs), self._stored.check("next_obs", next_obs), strict=True)
         )
-        if self.pos != stored.stores[0].count % self.buffer_size:
-            raise ValueError(
-                "`pos` was changed from outside, but rows can only be added in order. Use reset()."
-            )
-        if not self.handle_timeout_termination:
-            return *checked, 0
-        try:
-            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
-        except (AttributeError, TypeError):
-            timeouts = []
-        if len(timeouts) != self.n_envs:
-            raise ValueError(
-                f"infos must be a list with one dict for each environment, and n_envs={self.n_envs}."
-            )
-        return *checked, timeouts
+        timeouts = (
+            checks.timeouts(infos, self.n_envs)
+            if self.handle_timeout_termination
+            else self._arrays.no_timeouts
+        )
+        return self._arrays.step(sides, action, reward, done, timeouts)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
-        """Store one step of every environment. A step that is refused changes nothing."""
-        obs, next_obs, action, reward, done, timeouts = self._checked(
-            obs, next_obs, action, reward, done, infos
-        )
-        pos = self.pos
-        self._stored.add(obs, next_obs)
-        if self.n_steps > 1 and (pos or self.full):
-            # Observations that never chain at all say nothing about where episodes break off.
-            follows = self._stored.follows()
-            self._chained = self._chained or bool(follows.any())
-            if self._chained and not follows.all():
-                self._mark_gaps(~follows)
-        self.actions[pos], self.rewards[pos], self.dones[pos], self.timeouts[pos] = (
-            action,
-            reward,
-            done,
-            timeouts,
-        )
-        if self._priorities:
-            self._priorities.add(self.n_envs)
-        self.pos = (pos + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
-
-    def _mark_gaps(self, envs: np.ndarray | bool) -> None:
-        newest = self.pos - 1
-        self.timeouts[newest, envs & (self.dones[newest] == 0) & (self.timeouts[newest] == 0)] = nstep.GAP
+        """Store one step of every environment, whole or not at all."""
+        self._ring.add(self._checked(obs, next_obs, action, reward, done, infos))
 
     def mark_gap(self) -> None:
         """Say that what is added next does not follow on from the newest row. n-step returns stop there."""
-        if self.size():
-            self._mark_gaps(True)
+        with self._ring.lock:
+            self._arrays.sync(newest_only=True)
+            self._ring.boundaries.cut(0)
 
     def reset(self) -> None:
-        super().reset()
-        self._clear_observations()
-        self._chained = False
-        for name in COLUMNS:
-            setattr(self, name, np.zeros(getattr(self, name).shape, getattr(self, name).dtype))
-        if self._priorities:
-            self._priorities.clear()
+        self._stored.clear()
+        self._claimed.clear()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        if not self.size():
-            raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
-        if self._priorities:
-            slots, envs, indices, weights = self._priorities.draw(batch_size, self.beta, self.n_envs)
-            batch = self._batch(slots, envs, env)
-            tensor = tensors.converter(self.device, self._mirrors is not None)
-            return PrioritizedSamples(*batch, tensor(weights), indices)  # type: ignore[call-arg]
-        slots = uniform.draw_slots(
-            batch_size, self.buffer_size, self.pos, self.full, self.optimize_memory_usage
-        )
-        if type(self)._get_samples is not CompressedReplayBuffer._get_samples:  # a subclass has its own
-            return self._get_samples(slots, env)
-        return self._batch(slots, uniform.below(self.n_envs, batch_size), env)
+        """Draw a batch from NumPy's global generator, as SB3 does.
+
+        :returns: SB3's samples; with `prioritized=True`, they also have `weights` and `indices`
+        :raises ValueError: if the buffer is empty
+        """
+        ring, n_envs = self._ring, self.n_envs
+        size = ring.batch_size(batch_size)
+        is_overridden = type(self)._get_samples is not CompressedReplayBuffer._get_samples
+        with ring.lock:
+            if not ring.count or (self._claimed and not self.size()):
+                raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
+            if ring.priorities is None:
+                rows = samples.draw_rows(self, size)
+                if is_overridden:
+                    return self._get_samples(rows, env)
+                finish = self._begin_rows(rows, samples.draw_envs(n_envs, size), env)
+            else:
+                ring.priorities.note_batch()
+                numbers, weights = ring.priorities.draw(np.random.random(size), self.beta, ring.count)
+                finish = self._through_subclass(numbers, env) if is_overridden else self._begin(numbers, env)
+                indices = numbers + ring.base
+        if ring.priorities is None:
+            return finish()
+        tensor = tensors.converter(self.device, self._stored.mirrors is not None)
+        return PrioritizedSamples(*finish(), tensor(weights.reshape(size, 1)), indices)  # type: ignore[call-arg]
+
+    def _through_subclass(self, numbers: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
+        rows, envs = np.divmod(numbers % self._ring.schema.capacity, self.n_envs)
+        self._drawn = rows.copy(), envs
+        try:
+            batch = self._get_samples(rows, env)
+        finally:
+            self._drawn = None
+        return lambda: batch
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        slots = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
-        return self._batch(slots, uniform.below(self.n_envs, len(slots)), env)
+        rows = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
+        with self._ring.lock:
+            if self._drawn is not None and np.array_equal(rows, self._drawn[0]):
+                finish = self._begin_rows(*self._drawn, env)
+            else:
+                finish = self._begin_rows(rows, samples.draw_envs(self.n_envs, len(rows)), env)
+        return finish()
 
-    def _batch(self, slots: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Any:
-        rewards, last_slots, dones, discounts = nstep.outcomes(
-            slots,
-            envs,
-            (self.pos - 1) % self.buffer_size,
-            (self.rewards, self.dones, self.timeouts),
-            self.n_steps,
-            self.gamma,
-            None if env is None else partial(self._normalize_reward, env=env),
+    def _begin_rows(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
+        return self._begin(
+            numbers_at(rows, envs, self.n_envs, self._ring.schema.capacity, self._ring.count), env
         )
-        tensor = tensors.converter(self.device, self._mirrors is not None)
-        if self._mirrors is not None and leaves_observations(env):
-            obs, next_obs = self._decode([slots, last_slots], envs)
-        else:
-            obs, next_obs = self._stored.read_pair(slots, last_slots, envs)
-            if env is not None:
-                obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-            obs, next_obs = tensors.inputs(obs, tensor), tensors.inputs(next_obs, tensor)
-        if self.normalize_images or self.output_dtype == "float":
-            obs, next_obs = (compat.as_floats(each, self.normalize_images) for each in (obs, next_obs))
-        samples = ReplayBufferSamples if self._stored.keys is None else DictReplayBufferSamples
-        actions, factors = tensor(self.actions[slots, envs]), tensor(discounts) if self.n_steps > 1 else None
-        return samples(obs, actions, next_obs, tensor(dones), tensor(rewards), factors)
+
+    def _begin(self, numbers: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
+        normalize = None if env is None else partial(self._normalize_reward, env=env)
+        found, actions = self._arrays.outcomes(numbers, self.n_steps, self.gamma, normalize)
+        return samples.begin(self, self._ring, self._stored, found, actions, env)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
         """Give new priorities, usually absolute TD errors, to the transitions of a batch's `indices`.
 
-        A transition that has been overwritten since it was sampled is passed over.
+        A transition that has been overwritten since it was sampled is skipped.
+
+        :raises ValueError: if the buffer has no priorities, or one is negative or NaN
         """
-        if not self._priorities:
-            raise ValueError("This buffer has no priorities. Build it with prioritized=True.")
-        self._priorities.update(checks.numeric("indices", indices), checks.numeric("priorities", priorities))
+        self._ring.update_priorities("indices", indices, priorities, lowest=0)
 
     def anneal_beta(self, progress: float) -> None:
-        """Move `beta` in a line from its first value, at `progress` 0, to 1 at `progress` 1."""
-        self.beta = self._initial_beta + (1 - self._initial_beta) * fraction("progress", progress)
+        """Increase `beta` linearly from its first value, at `progress` 0, to 1 at `progress` 1."""
+        self.beta = self._initial_beta + (1 - self._initial_beta) * _arguments.fraction("progress", progress)
 
     def reconstruct_obs(self, idx: int, env_idx: int) -> Any:
-        return self._stored.each(lambda store: np.array(as_array(store, OBS)[idx, env_idx]))
+        """A copy of `observations[idx, env_idx]`."""
+        return self._stored.each(lambda part: np.array(part.as_array(OBS, False)[idx, env_idx]))
 
     def reconstruct_nextobs(self, idx: int, env_idx: int) -> Any:
-        return self._stored.each(lambda store: np.array(as_array(store, NEXT)[idx, env_idx]))
+        """A copy of `next_observations[idx, env_idx]`."""
+        return self._stored.each(lambda part: np.array(part.as_array(NEXT, False)[idx, env_idx]))
+
+    def _state(self, for_pickle: bool = False) -> _saved.State:
+        with self._ring.lock:
+            own = {"options": saving.options(self), "initial_beta": self._initial_beta} | self._arrays.state()
+            return {"version": versions.VERSION, "kind": self.KIND, "bank": self._ring.state()} | own
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file."""
+        with self._ring.lock:
+            snapshot.write(path, self._state())
+
+    def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
+        """Run our own `__init__`: that of a user's subclass may take other arguments."""
+        CompressedReplayBuffer.__init__(self, **arguments)
+
+    def _restore(self, state: _saved.State, device: th.device, ring: Ring | None = None) -> None:
+        """Become the buffer that was saved, in place of `__init__`."""
+        ring = ring or versions.saved_ring(state)
+        self._rebuild(state, saving.arguments(state, ring) | {"device": device})
+        self._hold(ring)
+        self._arrays.restore(state)
+        self._initial_beta = _arguments.fraction("initial_beta", _saved.field(state, "initial_beta", float))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self._state(for_pickle=True) | {
+            "device": str(self.device),
+            "attributes": attributes.foreign(self),
+        }
+        return state | {"storage_device": self.storage_device and str(self.storage_device)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        versions.check_version(state)
+        self._restore(state, attributes.present_device(state["device"]))
+        vars(self).update(state["attributes"])
+        self._stored.place_again(state.get("storage_device"))
 
 
-class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[misc, override]
-    """SB3's `DictReplayBuffer`, with each key stored in the way that suits it."""
+class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[override]
+    """SB3's `DictReplayBuffer`, with each key stored in the way that suits it.
+
+    It takes the arguments of `CompressedReplayBuffer`, and a `Dict` observation space.
+    """
 
     KIND = "dict_replay"
+
+
+def restored(
+    cls: type[CompressedReplayBuffer], state: _saved.State, device: th.device, ring: Ring | None = None
+) -> Any:
+    """The buffer of a snapshot's state."""
+    buffer = cls.__new__(cls)
+    buffer._restore(state, device, ring)
+    return buffer

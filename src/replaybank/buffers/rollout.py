@@ -2,31 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.utils import get_device
 
 from replaybank import _arguments
 from replaybank._arguments import whole_number
-from replaybank.buffers import checks, compat
-from replaybank.buffers.accounting import Accounted
-from replaybank.buffers.observations import Observations
-from replaybank.buffers.placement import Placed
-from replaybank.buffers.saving import VERSION, check_version
+from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.bank.versions import VERSION, check_version
+from replaybank.buffers import attributes, checks, compat, options
+from replaybank.buffers.frame_ring import FrameRing
+from replaybank.buffers.observations import Observations, refuse_other_spaces
+from replaybank.buffers.view import ObservationView
+from replaybank.storage.base import OBS
 from replaybank.storage.device.transfer import upload
-from replaybank.storage.view import ObservationView
 
 _FLOAT = np.dtype(np.float32)
 
 
-class CompressedRollouts(Placed, Accounted, RolloutBuffer):
+class CompressedRollouts(RolloutBuffer):
     """Goes in front of any of SB3's or sb3-contrib's rollout buffers."""
 
-    _stored: Observations
+    _WHY_HOST_ONLY: ClassVar[str | None] = None
+    _threads: int | None = None
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class CompressedRollouts(Placed, Accounted, RolloutBuffer):
         decompression_kwargs: Mapping[str, Any] | None = None,
         *,
         storage_device: th.device | str | None = None,
+        threads: int | None = None,
         **parent_arguments: Any,
     ) -> None:
         if isinstance(self, DictRolloutBuffer) != isinstance(observation_space, spaces.Dict):
@@ -51,38 +53,66 @@ class CompressedRollouts(Placed, Accounted, RolloutBuffer):
                 f"{type(self).__name__} does not fit the observation space {observation_space}. "
                 "The classes with Dict in their names are for Dict spaces, and only for those."
             )
-        n_envs = whole_number("n_envs", n_envs, 1, checks.MAX_ENVS)
-        buffer_size = _arguments.size("buffer_size", buffer_size, 1, checks.MAX_TRANSITIONS // n_envs)
+        n_envs = whole_number("n_envs", n_envs, 1, MAX_ENVS)
+        buffer_size = _arguments.size("buffer_size", buffer_size, 1, MAX_TRANSITIONS // n_envs)
         self.normalize_images = normalize_images
         self.compression_method = compat.parse_method(compression_method, compression_kwargs)
-        self._stored = Observations(observation_space, buffer_size, n_envs, 1, self.compression_method)
+        refuse_other_spaces(observation_space)
+        self._threads = threads
+        self._ring = FrameRing(observation_space, buffer_size, n_envs, self.compression_method, threads)
+        self._stored = Observations(self._ring)
         self.storage_device = storage_device
         parent_arguments |= {"device": device, "gae_lambda": gae_lambda, "gamma": gamma, "n_envs": n_envs}
         super().__init__(buffer_size, observation_space, action_space, **parent_arguments)
 
+    @property
+    def storage_device(self) -> th.device | None:
+        """Where batches are decoded; `None` is the host. It can be changed at any time."""
+        return self._stored.device
+
+    @storage_device.setter
+    def storage_device(self, device: th.device | str | None) -> None:
+        if device is not None:
+            options.refuse_storage_device(self, self._WHY_HOST_ONLY)
+        self._stored.place(device)
+
+    def memory_report(self) -> dict[str, int]:
+        """The bytes that the buffer holds, by part. The names of the parts are for people, and may change."""
+        return dict(self._ring.stores.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the buffer holds, spare room included."""
+        return sum(self.memory_report().values())
+
+    @property
+    def plain_nbytes(self) -> int:
+        """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
+        return self._ring.stores.plain_bytes + sum(attributes.array_bytes(self).values())
+
     def _show_observations(self) -> None:
-        self.observations = self._stored.each(lambda store: ObservationView(store, flat=self.generator_ready))
+        self.obs_shape = self._stored.each(lambda part: part.shape)
+        self.observations = self._stored.each(lambda part: ObservationView(part, flat=self.generator_ready))
 
     @contextmanager
     def _without_observations(self) -> Iterator[Any]:
         """Let the parent work on observations of no elements, and give one such to add."""
-        shapes, self.obs_shape = self.obs_shape, self._stored.each(lambda _: (0,))
+        self.obs_shape = self._stored.each(lambda _: (0,))
         self.observations = self._stored.each(lambda _: np.empty((self.buffer_size, self.n_envs, 0)))
         try:
             yield self._stored.each(lambda _: np.empty((self.n_envs, 0)))
         finally:
-            self.obs_shape = shapes
             self._show_observations()
 
     def reset(self) -> None:
-        self._clear_observations()
+        self._stored.clear()
         with self._without_observations():
             super().reset()
 
     def add(
         self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any, **others: Any
     ) -> None:
-        """Store one step of every environment. A step that is refused changes nothing."""
+        """Store one step of every environment, whole or not at all."""
         if self.full:
             raise ValueError(f"The rollout already holds its {self.buffer_size} steps. Call reset() first.")
         obs, row = self._stored.check("obs", obs), (self.n_envs,)
@@ -91,24 +121,29 @@ class CompressedRollouts(Placed, Accounted, RolloutBuffer):
         episode_start = checks.column("episode_start", episode_start, row, _FLOAT)
         value = th.from_numpy(checks.column("value", value, row, _FLOAT))
         log_prob = th.from_numpy(checks.column("log_prob", log_prob, row, _FLOAT))
-        with self._without_observations() as nothing:
-            super().add(nothing, action, reward, episode_start, value, log_prob, **others)
-        self._stored.add(obs)
+        # The step counts once the parent has moved `pos` on. Until then, the next add replaces this row.
+        self._ring.write(self.pos, obs)
+        try:
+            with self._without_observations() as nothing:
+                super().add(nothing, action, reward, episode_start, value, log_prob, **others)
+        except BaseException:
+            self.full = self.pos == self.buffer_size
+            self._show_observations()
+            raise
         if self.full:
-            for store in self._stored.stores:
-                store.seal()
+            self._ring.stores.seal()
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
         return arr.flattened() if isinstance(arr, ObservationView) else BaseBuffer.swap_and_flatten(arr)
 
     def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        if self._mirrors is None:
+        if self._stored.mirrors is None:
             return super().to_torch(array, copy)
-        return upload(np.array(array, copy=copy or None), th.device(self.device))
+        return upload(np.array(array) if copy else np.asarray(array), th.device(self.device))
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
-        if self._mirrors is None:
+        if self._stored.mirrors is None:
             batch = super()._get_samples(batch_inds, *args, **kwargs)
         else:
             size = self.buffer_size * self.n_envs
@@ -116,34 +151,32 @@ class CompressedRollouts(Placed, Accounted, RolloutBuffer):
                 self.observations = self._stored.each(lambda _: np.empty((size, 0), np.uint8))
                 batch = super()._get_samples(batch_inds, *args, **kwargs)  # which also checks the indices
             envs, slots = np.divmod(np.asarray(batch_inds, np.int64) % size, self.buffer_size)
-            batch = batch._replace(observations=self._decode([slots], envs)[0])
+            with self._ring.lock:
+                places = self._stored.parts[0].places(slots, envs, OBS)
+                batch = batch._replace(observations=self._stored.decode(places, self.device)[0])
         if self.normalize_images:
             return batch._replace(observations=compat.as_floats(batch.observations, scale=True))
         return batch
 
     def reconstruct_obs(self, idx: int) -> Any:
         """The observation that a batch index of `get` stands for, as a tensor."""
-        return self._stored.each(lambda store: self.to_torch(ObservationView(store, flat=True)[idx]))
+        return self._stored.each(lambda part: self.to_torch(ObservationView(part, flat=True)[idx]))
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_stored", "_mirrors", "observations")
-        }
-        attributes["device"] = str(self.device)
-        state = {"version": VERSION, "attributes": attributes, "observations": self._stored.state()}
+        kept = {name: x for name, x in vars(self).items() if name not in ("_ring", "_stored", "observations")}
+        kept["device"] = str(self.device)
+        state = {"version": VERSION, "attributes": kept, "observations": self._ring.state(self.pos)}
         return state | {"storage_device": self.storage_device and str(self.storage_device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
         vars(self).update(state["attributes"])
-        self.device = get_device(self.device)
-        self._stored = Observations(
-            self.observation_space, self.buffer_size, self.n_envs, 1, self.compression_method
-        )
-        self._stored.restore(state, self.pos)
-        self._place_again(state.get("storage_device"))
+        self.device = attributes.present_device(str(self.device))
+        sizes = self.buffer_size, self.n_envs
+        self._ring = FrameRing(self.observation_space, *sizes, self.compression_method, self._threads)
+        self._ring.restore(state, self.pos)
+        self._stored = Observations(self._ring)
+        self._stored.place_again(state.get("storage_device"))
         self._show_observations()
 
 

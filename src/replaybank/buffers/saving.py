@@ -1,67 +1,42 @@
-"""One versioned state for each buffer, which both its snapshot and its pickle hold."""
+"""What a replay buffer saves besides its bank. Its snapshot and its pickle hold the same state."""
 
-import os
-from typing import Any, ClassVar
+from typing import Any
 
-import torch as th
-from stable_baselines3.common.utils import get_device
+from gymnasium import spaces
 
 from replaybank import _saved
-from replaybank.buffers.placement import Placed
-from replaybank.storage import snapshot
+from replaybank.bank.ring import Ring
 
-VERSION = 2
+# The options that the ring does not keep.
+_OPTIONS = {
+    "handle_timeout_termination": bool,
+    "normalize_images": bool,
+    "output_dtype": str,
+    "n_steps": int,
+    "gamma": float,
+    "alpha": float,
+    "beta": float,
+}
 
 
-def check_version(state: Any) -> None:
-    version = _saved.integer(state, "version", 1, 1 << 31)
-    if version > VERSION:
-        raise ValueError(
-            f"This buffer was saved in format version {version} by a newer replaybank, and this one "
-            f"reads up to version {VERSION}. Upgrade replaybank to open it."
-        )
+def options(buffer: Any) -> _saved.State:
+    return {name: kind(getattr(buffer, name)) for name, kind in _OPTIONS.items()}
 
 
-class Saveable:
-    """A buffer that can be saved. Subclasses give `_state`, and a `_restore` in place of `__init__`."""
-
-    KIND: ClassVar[str]
-    # Attributes that `_restore` builds, noted by `_note_attributes`. A pickle keeps all others as they are,
-    # so that what a user's subclass adds survives.
-    _own_attributes: frozenset[str]
-
-    def _state(self) -> _saved.State:
-        raise NotImplementedError
-
-    def _restore(self, state: _saved.State, device: th.device) -> None:
-        raise NotImplementedError
-
-    def _note_attributes(self, foreign: set[str]) -> None:
-        self._own_attributes = frozenset(vars(self).keys() - foreign | {"_own_attributes"})
-
-    def _versioned(self) -> _saved.State:
-        return {"version": VERSION, "kind": self.KIND} | self._state()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a snapshot, which `replaybank.load` opens. The write is atomic."""
-        snapshot.write(path, self._snapshot_state())
-
-    def _snapshot_state(self) -> _saved.State:
-        return self._versioned()
-
-    def __getstate__(self) -> dict[str, Any]:
-        others = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
-        state = self._versioned() | {"device": str(getattr(self, "device", "cpu")), "attributes": others}
-        if isinstance(self, Placed) and self.storage_device is not None:
-            state["storage_device"] = str(self.storage_device)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state)
-        device = get_device(state["device"])  # falls back to the CPU where there is no CUDA
-        self._restore(
-            state, th.device("cpu") if device.type == "mps" and not th.mps.is_available() else device
-        )
-        vars(self).update(state["attributes"])
-        if isinstance(self, Placed):
-            self._place_again(state.get("storage_device"))
+def arguments(state: _saved.State, ring: Ring) -> dict[str, Any]:
+    """What to build the buffer with that is to hold this saved ring."""
+    schema, saved, space = ring.schema, _saved.field(state, "options", dict), ring.schema.action_space
+    nested = isinstance(space, spaces.MultiBinary) and len(space.shape) != 1
+    flat = isinstance(space, spaces.Box | spaces.Discrete) or len(space.shape or ()) > 0
+    _saved.expect(flat and not nested, "its action space is not one that SB3 stores")
+    in_rows = schema.capacity % schema.n_envs == ring.count % schema.n_envs == len(ring.boundaries.links) == 0
+    _saved.expect(in_rows and not schema.fields, "its transitions are not in rows")
+    return {name: _saved.field(saved, name, kind) for name, kind in _OPTIONS.items()} | {
+        "buffer_size": schema.capacity,
+        "observation_space": schema.observation_space,
+        "action_space": space,
+        "n_envs": schema.n_envs,
+        "optimize_memory_usage": schema.one_array,
+        "compression_method": schema.compression,
+        "prioritized": ring.priorities is not None,
+    }

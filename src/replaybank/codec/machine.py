@@ -156,18 +156,6 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
-def call32(typing: Any, function: Any, argument: Any) -> Any:
-    """Call the C function `uint32_t (*)(void *)` at an address."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        prototype = ir.FunctionType(ir.IntType(32), [BYTE.as_pointer()])
-        target = builder.inttoptr(args[0], prototype.as_pointer())
-        return builder.zext(builder.call(target, [builder.inttoptr(args[1], BYTE.as_pointer())]), WORD)
-
-    return types.int64(types.int64, types.int64), emit
-
-
-@intrinsic
 def lowest_bit(typing: Any, word: Any) -> Any:
     """The position of the lowest bit that is set."""
 

@@ -65,7 +65,7 @@ class Timeline:
         lengths = np.diff(stops, prepend=0)
         returns = np.add.reduceat(self.rewards.T.ravel().astype(float), stops - lengths)
         starts, ended = ends + 1 - lengths, dones[ends, envs]
-        from_the_first_step = self.is_record or self._buffer._stored.stores[0].count == len(self)
+        from_the_first_step = self.is_record or not self._buffer.bank.ids[:1].any()
         whole = ended & ((starts > 0) | from_the_first_step)
         order = np.lexsort((envs, ends, ~ended))
         return Episodes(*(each[order] for each in (envs, starts, lengths, returns, ended, whole)))

@@ -12,7 +12,6 @@ _SUM, _LEAST = 0, 1
 # Priorities are held within these bounds, so that a zero can still be drawn and float32 holds every leaf.
 LOWEST, HIGHEST = 1e-12, 1e30
 _PATIENCE = 1000  # batches
-_NEVER_ISSUED, _NOT_A_PRIORITY = -1.0, -2.0
 
 
 @inline
@@ -42,33 +41,31 @@ def _update(
     leaves: np.ndarray,
     nodes: np.ndarray,
     levels: np.ndarray,
-    serials: np.ndarray,
+    highest: np.ndarray,
+    numbers: np.ndarray,
     priorities: np.ndarray,
-    window: tuple[int, int, int],
+    window: tuple[int, int],
     alpha: float,
-) -> float:
-    """Gives the highest leaf written, or, having changed nothing, a negative code."""
-    oldest, issued, capacity = window
-    for i in range(len(serials)):
-        if not 0 <= serials[i] < issued:
-            return _NEVER_ISSUED
+) -> bool:
+    """False, with nothing changed, if a priority is out of range."""
+    oldest, capacity = window
+    for i in range(len(numbers)):
         if not 0 <= priorities[i] <= HIGHEST:
-            return _NOT_A_PRIORITY
-    highest = 0.0
-    for i in range(len(serials)):
-        if serials[i] >= oldest:
-            leaf = serials[i] % capacity
+            return False
+    for i in range(len(numbers)):
+        if numbers[i] >= oldest:
+            leaf = numbers[i] % capacity
             leaves[leaf] = max(priorities[i], LOWEST) ** alpha
-            highest = max(highest, leaves[leaf])
+            highest[0] = max(highest[0], leaves[leaf])
     span = 1
     for level in range(len(levels)):
         span, done = span * _FAN, -1
-        for serial in serials:
-            node = serial % capacity // span
+        for number in numbers:
+            node = number % capacity // span
             if node != done:  # a batch is drawn in order, so near the root most of it shares a node
                 _refresh(leaves, nodes, levels, level, node)
                 done = node
-    return highest
+    return True
 
 
 @kernel
@@ -78,12 +75,12 @@ def _draw(
     levels: np.ndarray,
     left: np.ndarray,
     beta: float,
-    ring: tuple[int, int, int],
-    found: np.ndarray,
+    window: tuple[int, int],
+    at: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    """`left` comes in as uniform noise. `found` is filled with rows, environments and serials."""
-    total, least, at = nodes[levels[-1], _SUM], nodes[levels[-1], _LEAST], found[2]
+    """`left` comes in as uniform noise. `at` is filled with the numbers of the transitions drawn."""
+    total, least = nodes[levels[-1], _SUM], nodes[levels[-1], _LEAST]
     for i in range(len(left)):
         left[i], at[i] = (i + left[i]) / len(left) * total, 0
     for level in range(len(levels) - 1, -1, -1):  # level by level, so that the batch's cache misses overlap
@@ -99,23 +96,17 @@ def _draw(
             left[i] = rest
             if level == 1:
                 prefetch(leaves.ctypes.data + 4 * _FAN * at[i])
-    newest, capacity, n_envs = ring
+    newest, capacity = window
     for i in range(len(left)):
-        found[0, i], found[1, i] = divmod(at[i], n_envs)
-        weights[i, 0] = (least / leaves[at[i]]) ** beta
-        found[2, i] = newest - (newest - at[i]) % capacity
+        weights[i] = (least / leaves[at[i]]) ** beta
+        at[i] = newest - (newest - at[i]) % capacity
 
 
 class Priorities:
-    """A sum tree over a ring of transitions.
-
-    Callers name transitions by serial number, not by slot, so that an update which arrives after its
-    transition was overwritten is recognised. The transition with serial `s` lies in slot `s % capacity`.
-    """
+    """A sum tree over a ring, in which transition `n` has the leaf `n % capacity`."""
 
     def __init__(self, capacity: int, alpha: float) -> None:
         self.capacity, self.alpha = capacity, alpha
-        self._issued = 0
         self._patience = _PATIENCE
         self.clear()
 
@@ -126,63 +117,81 @@ class Priorities:
         offsets = np.cumsum([0] + [-(-size // _FAN) * _FAN for size in sizes])
         self._leaves = np.zeros(sizes[0] * _FAN, np.float32)  # priority ** alpha; 0 marks an empty slot
         self._tree = self._leaves, np.zeros((offsets[-1], 2)), offsets[:-1]
-        self._highest = 1.0
-        self._first = self._issued = -(-self._issued // self.capacity) * self.capacity
+        self._highest = np.ones(1)
 
-    def add(self, count: int) -> None:
-        """New transitions get the highest priority yet seen. They must not straddle the ring's end."""
-        slot = self._issued % self.capacity
-        self._leaves[slot : slot + count] = self._highest
-        _refresh_range(*self._tree, slot, slot + count - 1)
-        self._issued += count
+    def add(self, first: int, count: int, masses: np.ndarray | None = None) -> None:
+        """New transitions get the highest priority yet seen, unless they bring their own `masses`."""
+        if masses is not None:
+            self._highest[0] = max(self._highest[0], masses.max())
+        slot, done = first % self.capacity, 0
+        while done < count:
+            size = min(count - done, self.capacity - slot)
+            self._leaves[slot : slot + size] = (
+                self._highest[0] if masses is None else masses[done : done + size]
+            )
+            _refresh_range(*self._tree, slot, slot + size - 1)
+            slot, done = 0, done + size
 
-    def draw(self, batch_size: int, beta: float, n_envs: int = 1) -> tuple[np.ndarray, ...]:
-        """Rows, environments, serials and importance weights: one from each of `batch_size` equal strata."""
+    def masses(self, numbers: np.ndarray) -> np.ndarray:
+        """`priority ** alpha` of these transitions."""
+        return self._leaves[numbers % self.capacity]
+
+    def weights(self, numbers: np.ndarray, beta: float) -> np.ndarray:
+        _, nodes, levels = self._tree
+        return ((nodes[levels[-1], _LEAST] / self.masses(numbers).astype(np.float64)) ** beta).astype(
+            np.float32
+        )
+
+    def draw(self, noise: np.ndarray, beta: float, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Transitions and their importance weights: one from each of as many equal strata as `noise` has
+        values.
+
+        `noise` is uniform from 0 to 1, and is used up. `count` is the number of transitions ever added.
+        """
+        numbers, weights = np.empty(len(noise), np.int64), np.empty(len(noise), np.float32)
+        _draw(*self._tree, noise, float(beta), (count - 1, self.capacity), numbers, weights)
+        return numbers, weights
+
+    def note_batch(self) -> None:
+        """Warn once if many batches are drawn and no priority is ever updated."""
         self._patience -= 1
         if self._patience == 0:
             warnings.warn(
                 f"{_PATIENCE:,} batches have been drawn and no priority updated, so this replay is not "
-                "prioritized. Train with replaybank.PrioritizedDQN or its kin, or call update_priorities.",
+                "prioritized. Call update_priorities, or with SB3 train with replaybank.PrioritizedDQN.",
                 stacklevel=3,
             )
-        found, weights = np.empty((3, batch_size), np.int64), np.empty((batch_size, 1), np.float32)
-        ring = self._issued - 1, self.capacity, n_envs
-        _draw(*self._tree, np.random.random(batch_size), float(beta), ring, found, weights)
-        return found[0], found[1], found[2], weights
 
-    def update(self, serials: np.ndarray, priorities: np.ndarray) -> None:
-        serials, priorities = serials.ravel(), priorities.astype(np.float64, copy=False).ravel()
-        if len(serials) != len(priorities) or (len(serials) and serials.dtype.kind not in "iu"):
-            raise ValueError(
-                f"update_priorities needs one priority for each integer index, but got {len(serials)} "
-                f"indices of dtype {serials.dtype} and {len(priorities)} priorities."
-            )
-        window = max(self._issued - self.capacity, self._first), self._issued, self.capacity
-        highest = _update(*self._tree, serials.astype(np.int64, copy=False), priorities, window, self.alpha)
-        if highest == _NEVER_ISSUED:
-            raise ValueError(
-                "An index names no transition of this buffer. Pass the `indices` of a sampled batch."
-            )
-        if highest == _NOT_A_PRIORITY:
+    def update(self, numbers: np.ndarray, priorities: np.ndarray, oldest: int) -> None:
+        """Takes int64 and float64 vectors of one length. Numbers below `oldest` are skipped."""
+        if not _update(*self._tree, self._highest, numbers, priorities, (oldest, self.capacity), self.alpha):
             raise ValueError(
                 f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
             )
-        self._highest, self._patience = max(self._highest, highest), 0
+        self._patience = 0
+
+    def set_alpha(self, alpha: float) -> None:
+        """Raise the priorities that are held to another power. Under an alpha of 0 they were all 1."""
+        if self.alpha and alpha != self.alpha:
+            held, power = self._leaves > 0, alpha / self.alpha
+            bounds = LOWEST**alpha, HIGHEST**alpha
+            self._leaves[held] = np.clip(self._leaves[held].astype(np.float64) ** power, *bounds)
+            self._highest[0] = max(np.clip(self._highest[0] ** power, *bounds), self._leaves.max())
+            _refresh_range(*self._tree, 0, self.capacity - 1)
+        self.alpha = alpha
 
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._tree)
 
-    def state(self) -> _saved.State:
-        leaves = self._leaves[: min(self._issued - self._first, self.capacity)]
-        return {"laps_cleared": self._first // self.capacity, "highest": self._highest, "leaves": leaves}
+    def state(self, count: int) -> _saved.State:
+        leaves = self._leaves[: min(count, self.capacity)]
+        return {"alpha": self.alpha, "highest": float(self._highest[0]), "leaves": leaves}
 
     def restore(self, state: _saved.State, count: int) -> None:
         leaves = _saved.array(state, "leaves", np.float32, min(count, self.capacity))
-        self._highest = _saved.field(state, "highest", float)
-        valid = 1 <= self._highest <= 2 * HIGHEST and ((leaves > 0) & (leaves <= self._highest)).all()
+        self._highest[0] = highest = _saved.field(state, "highest", float)
+        valid = 1 <= highest <= 2 * HIGHEST and ((leaves > 0) & (leaves <= highest)).all()
         _saved.expect(valid, "a priority is out of range")
-        self._first = _saved.integer(state, "laps_cleared", 0, 1 << 30) * self.capacity
-        self._issued = self._first + count
         self._leaves[: len(leaves)] = leaves
         _refresh_range(*self._tree, 0, max(len(leaves) - 1, 0))

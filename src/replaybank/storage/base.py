@@ -1,80 +1,104 @@
-"""What a buffer sees of a store."""
+"""The interface of a store, which keeps observations of one shape and dtype.
+
+Transitions are numbered from 0 in the order that they are added. A store does not count them: its owner says
+which number comes next. An observation is named by its *place*, which is `2 * number + side`.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
 
 from replaybank._saved import State
 
-OBS, NEXT = 0, 1  # the two sides of a row
+OBS, NEXT = 0, 1  # the two sides of a transition
+NOWHERE = -1  # a place that reads as zeros
+
+# Finishes a read, with at most the given number of threads, and gives an array for each column of places.
+Pending = Callable[[int], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Ring:
-    """A ring of rows. A row holds, for each environment, an observation and (with two sides) the next."""
+class Geometry:
+    """The newest `capacity` transitions, each with an observation and, given two sides, the next one."""
 
-    rows: int
+    capacity: int
     n_envs: int
     shape: tuple[int, ...]
     dtype: np.dtype
     sides: int = 2
 
-    @property
+    @cached_property
     def obs_bytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    @property
+    @cached_property
     def plain_bytes(self) -> int:
         """What it takes as plain arrays, which is how SB3 keeps it."""
-        return self.rows * self.n_envs * self.sides * self.obs_bytes
+        return self.capacity * self.sides * self.obs_bytes
 
 
 class Store(ABC):
-    """A ring of observations of one shape and dtype. Row number `n` lies in slot `n % ring.rows`."""
+    """Adding has two stages. `prepare` may fail or be interrupted, and changes nothing that can be read.
+    `commit` is short, and may be repeated if it was interrupted.
 
-    def __init__(self, ring: Ring) -> None:
-        self.ring = ring
-        self.count = 0  # rows added since it was last empty
+    A store has no lock. Its owner holds one around every call, but need not while it runs a `Pending`.
+    """
 
-    @abstractmethod
-    def add(self, *sides: np.ndarray) -> None:
-        """Add a row. The caller has checked each side's dtype, and that its shape is `(n_envs, *shape)`."""
-
-    @abstractmethod
-    def read(self, slots: np.ndarray, envs: np.ndarray, side: int = OBS) -> np.ndarray:
-        """The observations at these int64 indices, in new memory. A slot never written holds zeros."""
-
-    def read_pair(self, slots: np.ndarray, next_slots: np.ndarray, envs: np.ndarray) -> list[np.ndarray]:
-        """The observations in `slots`, and the next observations in `next_slots`."""
-        return [self.read(slots, envs, OBS), self.read(next_slots, envs, NEXT)]
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
 
     @abstractmethod
-    def follows(self) -> np.ndarray:
-        """For each environment, whether the newest row began with the observation that ended the last."""
+    def prepare(
+        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
+    ) -> np.ndarray:
+        """Get ready to add a transition for each of `envs`, numbered from `first`.
+
+        The caller has checked each side's shape and dtype. `newest` is the number of each environment's last
+        transition, or -1. The result says, for each transition, whether its observation equals the one that
+        ended that environment's transition before. It means nothing in a store with one side.
+        """
+
+    @abstractmethod
+    def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
+        """Add what was prepared, and let go of the transitions that it pushes out."""
+
+    @abstractmethod
+    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
+        """Begin to read int64 `places` of shape `(items, 1 or 2)`. An item's places share an environment.
+
+        The places must be held or `NOWHERE`. `in_order` says that items are runs of consecutive steps.
+        """
 
     @abstractmethod
     def clear(self) -> None:
-        """Forget every row."""
+        """Forget every transition."""
 
     @abstractmethod
     def seal(self) -> None:
-        """No row will follow for a while: give back the memory that only adding needs."""
+        """Nothing will be added for a while: give back the memory that only adding needs."""
 
     @abstractmethod
     def memory(self) -> Counter[str]:
         """The bytes held, by part."""
 
-    @property
-    def nbytes(self) -> int:
-        return self.memory().total()
+    @abstractmethod
+    def state(self, count: int) -> State:
+        """The store after `count` transitions. The arrays may be its own: use them before the next add."""
 
     @abstractmethod
-    def state(self) -> State:
-        """The rows, still compressed. The arrays may be the store's own: use them before the next `add`."""
+    def restore(self, state: State, oldest: int, count: int) -> None:
+        """Fill an empty store from a `state`, which must hold the transitions from `oldest` to `count`."""
 
-    @abstractmethod
-    def restore(self, state: State, count: int) -> None:
-        """Fill an empty store from the `state()` of one that had been given `count` rows."""
+    def read(self, places: np.ndarray) -> np.ndarray:
+        """The observations at a vector of places."""
+        return self.fetch(places[:, None])(1)[0]
+
+    def last_observations(self, first: int, newest: np.ndarray) -> np.ndarray:
+        """For each environment, the observation that ended its last transition, or zeros if that is gone."""
+        held = newest >= max(first - self.geometry.capacity, 0)
+        return self.read(np.where(held, 2 * newest + self.geometry.sides - 1, NOWHERE))

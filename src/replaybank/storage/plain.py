@@ -1,65 +1,153 @@
 """Observations too small to gain from compression, in plain arrays."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from replaybank import _saved
-from replaybank.storage.base import NEXT, OBS, Ring, Store
+from replaybank.codec.machine import clear, copy, equal, kernel
+from replaybank.storage import circular
+from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Pending, Store
+from replaybank.storage.layout import as_bytes
+
+NAMES = ("observations", "next_observations")
 
 
-def restore_rows(state: _saved.State, name: str, ring_array: np.ndarray, count: int) -> np.ndarray:
-    """The ring array whose written rows were saved. `ring_array` is still all zeros."""
-    rows = min(count, len(ring_array))
-    saved = _saved.array(state, name, ring_array.dtype, rows, *ring_array.shape[1:])
-    if rows == len(ring_array):
-        return saved
-    ring_array[:rows] = saved
-    return ring_array
+@kernel
+def _gather(obs: np.ndarray, next_obs: np.ndarray, places: np.ndarray, column: int, out: np.ndarray) -> None:
+    size = out.shape[1]
+    for item in range(len(places)):
+        place = places[item, column]
+        if place < 0:
+            clear(out, item * size, size)
+        else:
+            copy(out, item * size, next_obs if place & 1 else obs, (place >> 1) % len(obs) * size, size)
+
+
+@kernel
+def _compare(
+    obs: np.ndarray, next_obs: np.ndarray, envs: np.ndarray, latest: np.ndarray, follows: np.ndarray
+) -> None:
+    size = obs.shape[1]
+    for i in range(len(envs)):
+        follows[i] = equal(latest, envs[i] * size, obs, i * size, size)
+        copy(latest, envs[i] * size, next_obs, i * size, size)
 
 
 class PlainStore(Store):
-    """With `shared_next`, a next observation goes in the following slot, as in `optimize_memory_usage`."""
+    """One array for each side, indexed by a transition's number modulo the capacity."""
 
-    _NAMES = ("observations", "next_observations")
-
-    def __init__(self, ring: Ring, shared_next: bool = False) -> None:
-        super().__init__(ring)
-        self._ahead = int(shared_next)
+    def __init__(self, geometry: Geometry) -> None:
+        super().__init__(geometry)
         self.clear()
 
-    def add(self, *sides: np.ndarray) -> None:
-        self.arrays[OBS][self.count % self.ring.rows] = sides[OBS]
-        if len(sides) > NEXT:
-            self.arrays[-1][(self.count + self._ahead) % self.ring.rows] = sides[NEXT]
-        self.count += 1
+    def _zeros(self) -> np.ndarray:
+        return np.zeros((self.geometry.capacity, *self.geometry.shape), self.geometry.dtype)
 
-    def read(self, slots: np.ndarray, envs: np.ndarray, side: int = OBS) -> np.ndarray:
-        if side == NEXT and self._ahead:
-            return self.arrays[OBS][(slots + 1) % self.ring.rows, envs]
-        return self.arrays[side][slots, envs]
-
-    def follows(self) -> np.ndarray:
-        ended = self.arrays[-1][(self.count - 2 + self._ahead) % self.ring.rows]
-        began = self.arrays[OBS][(self.count - 1) % self.ring.rows]
-        return np.array([a.tobytes() == b.tobytes() for a, b in zip(ended, began, strict=True)])
+    def _hold(self, arrays: list[np.ndarray]) -> None:
+        self.arrays, self._bytes = arrays, [as_bytes(array) for array in arrays]
+        self.seal()
 
     def clear(self) -> None:
-        ring, self.count = self.ring, 0
-        shape = (ring.rows, ring.n_envs, *ring.shape)
-        self.arrays = [np.zeros(shape, ring.dtype) for _ in range(ring.sides - self._ahead)]
+        self._hold([self._zeros() for _ in range(self.geometry.sides)])
 
     def seal(self) -> None:
-        pass
+        self._end = -1  # the count for which `_latest` is right
+        self._latest = np.empty((0, 0), np.uint8)
+
+    def prepare(
+        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
+    ) -> np.ndarray:
+        follows = np.zeros(len(envs), bool)
+        if len(sides) > NEXT:
+            if self._end != first:
+                self._latest = as_bytes(self.last_observations(first, newest))
+            self._end = -1
+            _compare(as_bytes(sides[OBS]), as_bytes(sides[NEXT]), envs, self._latest, follows)
+            self._end = first + len(envs)
+        return follows
+
+    def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
+        for array, values in zip(self.arrays, sides, strict=True):
+            circular.write(array, first, values)
+
+    def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
+        geometry, found = self.geometry, []
+        for column in range(places.shape[1]):
+            out = np.empty((len(places), geometry.obs_bytes), np.uint8)
+            _gather(self._bytes[OBS], self._bytes[-1], places, column, out)
+            found.append(np.ndarray((len(places), *geometry.shape), geometry.dtype, out))
+        return found
+
+    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
+        found = self._copy_out(places)  # now, since the next add may overwrite them
+        return lambda threads: found
 
     def memory(self) -> Counter[str]:
-        return Counter({"plain observations": sum(array.nbytes for array in self.arrays)})
+        arrays = sum(array.nbytes for array in self.arrays)
+        return Counter({"plain observations": arrays, "working memory": self._latest.nbytes})
 
-    def state(self) -> _saved.State:
-        named = zip(self._NAMES, self.arrays, strict=False)
-        return {name: array[: self.count + self._ahead] for name, array in named}
+    def state(self, count: int) -> _saved.State:
+        return {name: array[:count] for name, array in zip(NAMES, self.arrays, strict=False)}
 
-    def restore(self, state: _saved.State, count: int) -> None:
-        named = zip(self._NAMES, self.arrays, strict=False)
-        self.arrays = [restore_rows(state, name, array, count + self._ahead) for name, array in named]
-        self.count = count
+    def restore(self, state: _saved.State, oldest: int, count: int) -> None:
+        named = zip(NAMES, self.arrays, strict=False)
+        self._hold([circular.restored(state, name, array, count) for name, array in named])
+
+
+class OneArrayStore(PlainStore):
+    """Half the memory, as with SB3's `optimize_memory_usage`: a next observation goes where that
+    environment's following observation will. If the two then differ, the next observation is kept aside.
+
+    Every add must be one step of all the environments, and the oldest step's observations are overwritten.
+    """
+
+    def clear(self) -> None:
+        self._hold([self._zeros()])
+        self._aside: dict[int, np.ndarray] = {}  # by transition, oldest first
+
+    def prepare(
+        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
+    ) -> np.ndarray:
+        start = first % self.geometry.capacity
+        follows = (self._bytes[OBS][start : start + len(envs)] == as_bytes(sides[OBS])).all(axis=1)
+        if first:
+            for env in np.flatnonzero(~follows).tolist():
+                self._aside[first - len(envs) + env] = np.array(self.arrays[OBS][start + env])
+        return follows
+
+    def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
+        end = first + self.geometry.n_envs
+        circular.write(self.arrays[OBS], first, sides[OBS])
+        circular.write(self.arrays[OBS], end, sides[NEXT])
+        for number in range(first - self.geometry.capacity, end - self.geometry.capacity):
+            self._aside.pop(number, None)
+
+    def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
+        is_next = (places != NOWHERE) & (places & 1 == NEXT)
+        found = super()._copy_out(np.where(is_next, places - 1 + 2 * self.geometry.n_envs, places))
+        for (item, column), place in zip(
+            np.argwhere(is_next).tolist(), places[is_next].tolist(), strict=True
+        ):
+            if place >> 1 in self._aside:
+                found[column][item] = self._aside[place >> 1]
+        return found
+
+    def memory(self) -> Counter[str]:
+        return super().memory() + Counter(frames=len(self._aside) * self.geometry.obs_bytes)
+
+    def state(self, count: int) -> _saved.State:
+        geometry = self.geometry
+        aside = np.array(list(self._aside.values()), geometry.dtype).reshape(
+            len(self._aside), *geometry.shape
+        )
+        numbers = np.array(list(self._aside), np.int64)
+        return super().state(count + geometry.n_envs) | {"aside": aside, "aside_numbers": numbers}
+
+    def restore(self, state: _saved.State, oldest: int, count: int) -> None:
+        geometry = self.geometry
+        super().restore(state, oldest, count + geometry.n_envs)
+        numbers = _saved.array(state, "aside_numbers", np.int64, None)
+        aside = _saved.array(state, "aside", geometry.dtype, len(numbers), *geometry.shape)
+        self._aside = dict(zip(numbers.tolist(), aside, strict=True))

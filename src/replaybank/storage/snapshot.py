@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 from replaybank._files import replacing
 from replaybank._saved import State, expect
+from replaybank.storage.piece import Piece
 
 _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
 
@@ -28,7 +29,9 @@ def write(path: str | os.PathLike[str], state: State) -> None:
     """Write beside `path`, flush, then rename: a kill or a full disk leaves the file that was there."""
     arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(array: np.ndarray) -> dict[str, str]:
+    def set_aside(array: np.ndarray | Piece) -> State:
+        if isinstance(array, Piece):
+            return array.contents()
         name = str(len(arrays))
         arrays[name] = np.asarray(array, order="C")
         return {_ARRAY: name}

@@ -10,9 +10,10 @@ from tianshou.highlevel.params.collector import CollectorFactoryDefault
 
 from replaybank import _arguments
 from replaybank._arguments import whole_number
-from replaybank.adapters.tianshou.lanes import Lanes
+from replaybank.adapters.tianshou.lanes import Lanes, Ring
+from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.bank.values import numeric
 from replaybank.buffers import checks
-from replaybank.storage.base import Ring
 
 _SIDES = ("obs", "obs_next")
 Path = tuple[str, ...]  # the keys that lead to an array in a nested Batch
@@ -62,8 +63,8 @@ class CompressedVectorReplayBuffer(VectorReplayBuffer):
     """
 
     def __init__(self, total_size: int, buffer_num: int, **kwargs: Any) -> None:
-        total_size = _arguments.size("total_size", total_size, 1, checks.MAX_TRANSITIONS)
-        super().__init__(total_size, whole_number("buffer_num", buffer_num, 1, checks.MAX_ENVS), **kwargs)
+        total_size = _arguments.size("total_size", total_size, 1, MAX_TRANSITIONS)
+        super().__init__(total_size, whole_number("buffer_num", buffer_num, 1, MAX_ENVS), **kwargs)
         self._sides: list[str] = []  # these two are settled by the first `add`
         self._lanes = _Parts()
 
@@ -77,7 +78,7 @@ class CompressedVectorReplayBuffer(VectorReplayBuffer):
         parts = {}
         for path in paths:
             names = [".".join((side, *path)) for side in sides]
-            arrays = [checks.numeric(name, leaves[path]) for name, leaves in zip(names, given, strict=True)]
+            arrays = [numeric(name, leaves[path]) for name, leaves in zip(names, given, strict=True)]
             if self._save_only_last_obs:
                 arrays = [array[:, -1] for array in arrays]
             like = self._lanes[path].ring if self._lanes else arrays[0][0]

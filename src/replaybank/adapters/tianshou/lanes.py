@@ -1,15 +1,63 @@
 """One store for rings that need not advance together, as Tianshou's sub-buffers need not."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from replaybank.buffers.saving import VERSION, check_version
-from replaybank.storage.base import Ring, Store
-from replaybank.storage.factory import make_store
+from replaybank.bank.versions import FIRST_FLAT_VERSION, VERSION, check_version, flat_store
+from replaybank.buffers.rows import numbers_at
+from replaybank.storage.base import NOWHERE, Geometry
+from replaybank.storage.stores import Stores
 
 _NOWHERE = -1
+
+
+@dataclass(frozen=True)
+class Ring:
+    rows: int
+    n_envs: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    sides: int
+
+
+class _Rows:
+    """A store to which all lanes add together."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._geometry = Geometry(ring.rows * ring.n_envs, ring.n_envs, ring.shape, ring.dtype, ring.sides)
+        self._stores, self._lanes, self.count = Stores([self._geometry]), np.arange(ring.n_envs), 0
+
+    def clear(self) -> None:
+        self._stores.clear()
+        self.count = 0
+
+    def add(self, *sides: np.ndarray) -> None:
+        first = self.count * len(self._lanes)
+        self._stores.prepare(first, self._lanes, [sides], self._lanes + first - len(self._lanes))
+        self._stores.commit(first, [sides])
+        self.count += 1
+
+    def read(self, slots: np.ndarray, envs: np.ndarray, sides: list[int]) -> list[np.ndarray]:
+        n_envs = len(self._lanes)
+        numbers = numbers_at(slots, envs, n_envs, self._geometry.capacity, self.count * n_envs)
+        return self._stores.fetch(np.maximum(2 * numbers[:, None] + sides, NOWHERE))[0](1)
+
+    @property
+    def nbytes(self) -> int:
+        return self._stores.memory().total()
+
+    def state(self) -> Any:
+        return self._stores.state(self.count * len(self._lanes))[0]
+
+    def restore(self, version: int, state: Any, count: int) -> None:
+        state, total = (
+            flat_store(state, self._geometry) if version < FIRST_FLAT_VERSION else state,
+            count * len(self._lanes),
+        )
+        self._stores.restore([state], max(total - self._geometry.capacity, 0), total)
+        self.count = count
 
 
 class Lanes:
@@ -23,13 +71,13 @@ class Lanes:
 
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
-        self._shared = make_store(ring)
+        self._shared = _Rows(ring)
         self.clear()
 
     def clear(self) -> None:
         rows, lanes = self.ring.rows, self.ring.n_envs
         self._shared.clear()
-        self._own: dict[int, Store] = {}
+        self._own: dict[int, _Rows] = {}
         self._moved = np.zeros(lanes, np.int64)  # live transitions in each lane's own store
         dtype = np.min_scalar_type(-2 * rows * lanes)
         # By index: a slot of the shared store, or `rows` plus a slot of the lane's own.
@@ -44,7 +92,9 @@ class Lanes:
         for lane in np.flatnonzero(self._indices[slot] != _NOWHERE):
             self._move(slot, int(lane))
         if not np.array_equal(lanes, everyone := np.arange(ring.n_envs)):
-            newest = self._shared.read(np.full(ring.n_envs, (slot - 1) % ring.rows), everyone, ring.sides - 1)
+            newest = self._shared.read(
+                np.full(ring.n_envs, (slot - 1) % ring.rows), everyone, [ring.sides - 1]
+            )[0]
             given, sides = sides, [newest.copy() for _ in sides]
             for side, values in zip(sides, given, strict=True):
                 side[lanes] = values
@@ -60,8 +110,8 @@ class Lanes:
             if not self._moved[lane]:
                 del self._own[lane]
 
-    def _own_store(self) -> Store:
-        return make_store(replace(self.ring, n_envs=1))
+    def _own_store(self) -> _Rows:
+        return _Rows(replace(self.ring, n_envs=1))
 
     def _move(self, slot: int, lane: int) -> None:
         # Transitions move oldest first and a lane has at most `rows`, so its own ring overwrites none alive.
@@ -71,13 +121,13 @@ class Lanes:
         self._places[self._indices[slot, lane]] = rows + own.count % rows
         self._indices[slot, lane] = _NOWHERE
         self._moved[lane] += 1
-        own.add(*(self._shared.read(np.array([slot]), np.array([lane]), s) for s in range(self.ring.sides)))
+        own.add(*self._shared.read(np.array([slot]), np.array([lane]), list(range(self.ring.sides))))
 
     def read(self, indices: np.ndarray, side: int | None = None) -> list[np.ndarray]:
         """One side or both, in the shape of `indices`. An index never written gives zeros, as in Tianshou."""
 
-        def from_store(store: Store, slots: np.ndarray, envs: np.ndarray) -> list[np.ndarray]:
-            return store.read_pair(slots, slots, envs) if side is None else [store.read(slots, envs, side)]
+        def from_store(store: _Rows, slots: np.ndarray, envs: np.ndarray) -> list[np.ndarray]:
+            return store.read(slots, envs, [0, 1] if side is None else [side])
 
         rows, flat = self.ring.rows, indices.reshape(-1)
         places, lanes = self._places[flat].astype(np.int64), flat // rows
@@ -107,11 +157,11 @@ class Lanes:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_version(state)
+        version = check_version(state)
         self.ring = Ring(*state["ring"])
-        self._shared = make_store(self.ring)
-        self._shared.restore(*state["shared"])
+        self._shared = _Rows(self.ring)
+        self._shared.restore(version, *state["shared"])
         self._own = {lane: self._own_store() for lane in state["own"]}
         for lane, own in self._own.items():
-            own.restore(*state["own"][lane])
+            own.restore(version, *state["own"][lane])
         self._places, self._indices, self._moved = state["maps"]

@@ -7,7 +7,6 @@ import torch as th
 
 from replaybank.codec.tile_format import change_size
 from replaybank.codec.tiles import TileLog
-from replaybank.storage.base import OBS
 from replaybank.storage.device.decode import INDEX, INDEX_WIDTH, PARTS, STEP, Decoder
 from replaybank.storage.device.log_copy import LANES, LogCopy, part_sizes
 from replaybank.storage.device.pool import ROW, Pool, whole_rows
@@ -27,32 +26,29 @@ class FrameMirror:
 
     def __init__(self, store: FrameStore, device: th.device) -> None:
         self._store, self._device = store, device
-        self._pool = Pool(device, zeros=store.ring.obs_bytes // 16 + ROW)  # no frame has more places
+        self._pool = Pool(device, zeros=store.geometry.obs_bytes // 16 + ROW)  # no frame has more places
         self._copies: dict[weakref.ref[TileLog], LogCopy] = {}
         self._decoders: dict[tuple[Layout, int, int], Decoder] = {}
         self._lookup: weakref.ref[Lookup] | None = None
-        self._count = 0
+        self._rows = 0
 
     @property
     def nbytes(self) -> int:
         return self._pool.words.nbytes + sum(decoder.nbytes for decoder in self._decoders.values())
 
-    def _catch_up(self) -> None:
-        store, newest = self._store, self._store.segments[-1].log
-        if self._lookup is None or self._lookup() is not store.lookup:
-            self._copy_logs()
-            self._describe()
-        elif self._count != store.count and isinstance(newest, TileLog):
-            if self._copies[weakref.ref(newest)].catch_up(newest):
-                self._describe()
-            self._table[-1, INDEX], self._table[-1, INDEX_WIDTH] = (
-                newest.index.ctypes.data,
-                newest.index.shape[1],
-            )
-        self._lookup, self._count = weakref.ref(store.lookup), store.count
+    def _catch_up(self, lookup: Lookup) -> None:
+        newest = lookup.segments[-1]
+        if self._lookup is None or self._lookup() is not lookup:
+            self._copy_logs(lookup)
+            self._describe(lookup)
+        elif isinstance(log := newest.log, TileLog):
+            if self._rows != newest.rows and self._copies[weakref.ref(log)].catch_up(log):
+                self._describe(lookup)
+            self._table[-1, INDEX], self._table[-1, INDEX_WIDTH] = log.index.ctypes.data, log.index.shape[1]
+        self._lookup, self._rows = weakref.ref(lookup), newest.rows
 
-    def _copy_logs(self) -> None:
-        logs = {weakref.ref(s.log): s.log for s in self._store.segments if isinstance(s.log, TileLog)}
+    def _copy_logs(self, lookup: Lookup) -> None:
+        logs = {weakref.ref(s.log): s.log for s in lookup.segments if isinstance(s.log, TileLog)}
         for key in [key for key in self._copies if key not in logs]:
             self._pool.free(self._copies.pop(key).region)
         new = [log for key, log in logs.items() if key not in self._copies]
@@ -61,10 +57,10 @@ class FrameMirror:
             self._copies[newest].catch_up(logs[newest])
         self._copies.update({weakref.ref(log): LogCopy(self._pool, log) for log in new})
 
-    def _describe(self) -> None:
+    def _describe(self, lookup: Lookup) -> None:
         """Note where each segment's parts lie, and which decoder reads it."""
-        segments, known = self._store.segments, self._decoders
-        self._table = np.zeros((len(segments), PARTS + LANES + self._store.ring.n_envs), np.int64)
+        segments, known = lookup.segments, self._decoders
+        self._table = np.zeros((len(segments), PARTS + LANES + self._store.geometry.n_envs), np.int64)
         self._decoder_of = np.full(len(segments) + 1, _HOST)  # the last is for slots never written
         self._decoders = {}
         for number, segment in enumerate(segments):
@@ -76,31 +72,31 @@ class FrameMirror:
                     self._decoders[form] = known.get(form) or Decoder(*form, self._device)
                 self._decoder_of[number] = list(self._decoders).index(form)
 
-    def read(self, slots: list[np.ndarray], envs: np.ndarray) -> th.Tensor:
-        """The bytes of the observations in each array of slots: (sides, items, bytes)."""
-        with self._store.lock:
-            if not (self._store.segments and len(envs)):
-                return self._zeros(len(slots), len(envs))
-            self._catch_up()
-            runs, _ = self._store.lookup.locate(slots, envs, OBS)
-            readers = self._decoder_of[runs[:, :, 0]]
-            if (readers == readers[0, 0]).all():
-                return self._read_with(readers[0, 0], runs, slots, envs)
-            readers = np.where(readers[:, 0] == readers[:, -1], readers[:, 0], _HOST)
-            out = self._zeros(len(slots), len(envs))
-            for reader in np.unique(readers):
-                items = np.flatnonzero(readers == reader)
-                part = self._read_with(reader, runs[items], [side[items] for side in slots], envs[items])
-                out.index_copy_(1, upload(items, self._device), part)
-            return out
+    def read(self, places: np.ndarray, count: int) -> th.Tensor:
+        """The bytes of the observations at `places`, which are (items, sides), as (sides, items, bytes)."""
+        lookup = self._store.lookup(places)
+        if lookup is None or not len(places):
+            return self._zeros(places)
+        self._catch_up(lookup)
+        runs, _ = lookup.locate(places)
+        readers = self._decoder_of[runs[:, :, 0]]
+        if (readers == readers[0, 0]).all():
+            return self._read_with(readers[0, 0], runs, places)
+        readers = np.where(readers[:, 0] == readers[:, -1], readers[:, 0], _HOST)
+        out = self._zeros(places)
+        for reader in np.unique(readers):
+            items = np.flatnonzero(readers == reader)
+            out.index_copy_(
+                1, upload(items, self._device), self._read_with(reader, runs[items], places[items])
+            )
+        return out
 
-    def _zeros(self, sides: int, items: int) -> th.Tensor:
-        return th.zeros((sides, items, self._store.ring.obs_bytes), dtype=th.uint8, device=self._device)
+    def _zeros(self, places: np.ndarray) -> th.Tensor:
+        return th.zeros(
+            (*places.T.shape, self._store.geometry.obs_bytes), dtype=th.uint8, device=self._device
+        )
 
-    def _read_with(
-        self, reader: int, runs: np.ndarray, slots: list[np.ndarray], envs: np.ndarray
-    ) -> th.Tensor:
+    def _read_with(self, reader: int, runs: np.ndarray, places: np.ndarray) -> th.Tensor:
         if reader != _HOST:
             return list(self._decoders.values())[reader].draw(self._pool.words, self._table, runs)
-        sides = self._store.lookup.read(slots, envs, OBS)
-        return th.stack([upload(as_bytes(side), self._device) for side in sides])
+        return th.stack([upload(as_bytes(side), self._device) for side in self._store.fetch(places)(1)])

@@ -1,7 +1,6 @@
 """All of a buffer's stores on one device, and what happens when it runs out of memory."""
 
 import re
-import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,53 +31,46 @@ def _own_start(tensor: th.Tensor) -> th.Tensor:
 
 
 class Mirrors:
-    """Holds nothing on the device until the first read."""
+    """Holds nothing on the device until the first read. Use it under the lock of the stores' owner."""
 
     def __init__(self, stores: Sequence[Store], device: th.device) -> None:
         self._stores, self.device = stores, device
-        self._dtypes = [th.from_numpy(np.empty(0, store.ring.dtype)).dtype for store in stores]
-        self._lock = threading.RLock()
+        self._dtypes = [th.from_numpy(np.empty(0, store.geometry.dtype)).dtype for store in stores]
         self.clear()
 
     def clear(self) -> None:
         """Give the device's memory back. Call it whenever the stores are cleared."""
-        with self._lock:
-            self._mirrors: list[FrameMirror | PlainMirror] = []
+        self._mirrors: list[FrameMirror | PlainMirror] = []
 
     @property
     def nbytes(self) -> int:
-        with self._lock:
-            return sum(mirror.nbytes for mirror in self._mirrors)
+        return sum(mirror.nbytes for mirror in self._mirrors)
 
-    def read(
-        self, slots: list[np.ndarray], envs: np.ndarray, target: th.device | str
-    ) -> list[list[th.Tensor]]:
-        """For each store, its observations on `target`: a tensor for each array of slots."""
+    def read(self, places: np.ndarray, count: int, target: th.device | str) -> list[list[th.Tensor]]:
+        """For each store of `count` transitions, a tensor on `target` for each column of `places`."""
         # A pool made in inference mode could not be written outside it.
-        with self._lock, th.inference_mode(False):
+        with th.inference_mode(False):
             # A pool that grows needs its old and its new size at once. Built afresh, it may still fit.
             for _ in range(2):
                 try:
-                    return self._read(slots, envs, target)
+                    return self._read(places, count, target)
                 except BaseException as error:
                     self.clear()  # it may have stopped halfway through an update
                     if not (isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))):
                         raise
                     cause = str(error)  # the error itself would keep the tensors alive
         raise MemoryError(
-            f"{self.device} has too little memory for this buffer and a batch of {len(envs):,}. "
+            f"{self.device} has too little memory for this buffer and a batch of {len(places):,}. "
             "Nothing is lost: the host has every transition. Free some memory and sample again, or set "
             f"buffer.storage_device = None to sample on the host. torch said: {cause}"
         )
 
-    def _read(
-        self, slots: list[np.ndarray], envs: np.ndarray, target: th.device | str
-    ) -> list[list[th.Tensor]]:
+    def _read(self, places: np.ndarray, count: int, target: th.device | str) -> list[list[th.Tensor]]:
         self._mirrors = self._mirrors or [_mirror(store, self.device) for store in self._stores]
         results = []
         for store, mirror, dtype in zip(self._stores, self._mirrors, self._dtypes, strict=True):
             sides = (
-                mirror.read(slots, envs).to(target).view(dtype).view(len(slots), len(envs), *store.ring.shape)
+                mirror.read(places, count).to(target).view(dtype).view(*places.T.shape, *store.geometry.shape)
             )
             results.append([_own_start(side) for side in sides.unbind()])
         return results

@@ -14,29 +14,32 @@ class PlainMirror:
     """The same ring, as bytes. It must be replaced when the store is cleared."""
 
     def __init__(self, store: PlainStore, device: th.device) -> None:
-        ring = store.ring
+        geometry = store.geometry
         self._store, self._count = store, 0
-        shape = ring.sides, ring.rows, ring.n_envs * ring.obs_bytes
-        self._rows = th.zeros(shape, dtype=th.uint8, device=device)
-        self.nbytes = self._rows.nbytes
+        shape = geometry.capacity, geometry.sides, geometry.obs_bytes
+        self._slots = th.zeros(shape, dtype=th.uint8, device=device)
+        self.nbytes = self._slots.nbytes
 
-    def _catch_up(self) -> None:
-        (_, rows, row_bytes), count = self._rows.shape, self._store.count
-        row = max(self._count, count - rows)
-        while row < count:
-            slot = row % rows
-            end = min(slot + count - row, slot + max(_GROUP_BYTES // row_bytes, 1), rows)
-            group = np.stack([as_bytes(side[slot:end]) for side in self._store.arrays])
-            self._rows[:, slot:end] = upload(group, self._rows.device)
-            row += end - slot
+    def _catch_up(self, count: int) -> None:
+        capacity, _, size = self._slots.shape
+        number = max(self._count, count - capacity)
+        while number < count:
+            slot = number % capacity
+            end = min(slot + count - number, slot + max(_GROUP_BYTES // max(size, 1), 1), capacity)
+            group = np.stack([as_bytes(side[slot:end]) for side in self._store.arrays], axis=1)
+            self._slots[slot:end] = upload(group, self._slots.device)
+            number += end - slot
         self._count = count
 
-    def read(self, slots: list[np.ndarray], envs: np.ndarray) -> th.Tensor:
-        """The observations in each array of slots, which the caller has checked: (sides, items, bytes)."""
-        ring, sides = self._store.ring, len(slots)
-        self._catch_up()
-        numbers = (np.arange(sides)[:, None] * ring.rows + np.array(slots) % ring.rows) * ring.n_envs + envs
-        found = self._rows.view(-1, ring.obs_bytes).index_select(
-            0, upload(numbers.ravel(), self._rows.device)
+    def read(self, places: np.ndarray, count: int) -> th.Tensor:
+        """The bytes of the observations at `places`, which are (items, sides), as (sides, items, bytes)."""
+        capacity, sides, size = self._slots.shape
+        self._catch_up(count)
+        # A place is nowhere only while the ring has not filled, and until then its last slot holds zeros.
+        numbers = np.where(
+            places < 0, (capacity - 1) * sides, (places >> 1) % capacity * sides + (places & 1)
         )
-        return found.view(sides, len(envs), ring.obs_bytes)
+        found = self._slots.view(capacity * sides, size).index_select(
+            0, upload(numbers.T.ravel(), self._slots.device)
+        )
+        return found.view(*places.T.shape, size)

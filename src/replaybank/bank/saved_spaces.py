@@ -1,13 +1,13 @@
 """Gymnasium spaces as saved state, which does not depend on Gymnasium's own attributes."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from replaybank import _saved
-
-MAX_ELEMENTS = 1 << 25  # in a whole space
+from replaybank.bank.tree import MAX_ELEMENTS, MAX_NESTING
 
 
 def _squeezed(array: np.ndarray) -> np.ndarray:
@@ -23,6 +23,8 @@ def space_state(space: spaces.Space) -> _saved.State:
             "keys": list(space.spaces),
             "spaces": [*map(space_state, space.spaces.values())],
         }
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [*map(space_state, space.spaces)]}
     shape = {"shape": [int(length) for length in space.shape or ()]}
     if isinstance(space, spaces.Box):
         return {"type": "Box", "low": _squeezed(space.low), "high": _squeezed(space.high)} | shape
@@ -53,22 +55,40 @@ def _leaf(state: _saved.State) -> spaces.Space:
         if kind == "Box":
             return spaces.Box(a, b, shape, a.dtype.type)
         if kind == "Discrete":
-            return spaces.Discrete(a.item(), start=b.item(), dtype=a.dtype.type)
+            # Older releases of Gymnasium take no dtype here.
+            options: dict[str, Any] = {} if a.dtype == np.int64 else {"dtype": a.dtype.type}
+            return spaces.Discrete(a.item(), start=b.item(), **options)
         return spaces.MultiDiscrete(a, a.dtype.type, start=b)
     except (AssertionError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"The saved buffer is damaged: its {kind} space is not valid ({error}).") from error
 
 
+def _children(state: _saved.State) -> list[_saved.State] | None:
+    is_container = _saved.field(state, "type", str) in ("Dict", "Tuple")
+    return _saved.field(state, "spaces", list) if is_container else None
+
+
+def _elements(state: _saved.State, depth: int = 0) -> int:
+    _saved.expect(depth <= MAX_NESTING, "a space is nested too deeply")
+    children = _children(state)
+    return prod(_shape(state)) if children is None else sum(_elements(each, depth + 1) for each in children)
+
+
+def _built(state: _saved.State) -> spaces.Space:
+    children = _children(state)
+    if children is None:
+        return _leaf(state)
+    if state["type"] == "Tuple":
+        return spaces.Tuple([_built(child) for child in children])
+    keys = _saved.field(state, "keys", list)
+    valid = all(type(key) in (str, int) for key in keys) and len(set(keys)) == len(keys) == len(children)
+    _saved.expect(valid, "a Dict space's keys are not valid")
+    return spaces.Dict([(key, _built(child)) for key, child in zip(keys, children, strict=True)])
+
+
 def space_from_state(state: _saved.State) -> spaces.Space:
-    is_dict = _saved.field(state, "type", str) == "Dict"
-    leaves = _saved.field(state, "spaces", list) if is_dict else [state]
-    elements = sum(prod(_shape(leaf)) for leaf in leaves)
+    elements = _elements(state)
     _saved.expect(
         elements <= MAX_ELEMENTS, f"a space has {elements:,} elements; the limit is {MAX_ELEMENTS:,}"
     )
-    if not is_dict:
-        return _leaf(state)
-    keys = _saved.field(state, "keys", list)
-    valid = all(type(key) in (str, int) for key in keys) and 0 < len(set(keys)) == len(keys) == len(leaves)
-    _saved.expect(valid, "a Dict space's keys are not valid")
-    return spaces.Dict([(key, _leaf(leaf)) for key, leaf in zip(keys, leaves, strict=True)])
+    return _built(state)

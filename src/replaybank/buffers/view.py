@@ -3,13 +3,27 @@
 from collections.abc import Iterator
 from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from replaybank.storage.base import OBS, Store
+from replaybank.storage.base import OBS, Geometry
+
+_READ_ONLY = "Compressed observations cannot be changed in place. Add the transition anew instead."
+
+
+class Source(Protocol):
+    """One array of a buffer's observations."""
+
+    geometry: Geometry
+    shape: tuple[int, ...]  # of one observation, as SB3 has it
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def read(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray: ...
 
 
 def _as_index(index: Any) -> Any:
@@ -30,20 +44,20 @@ class ObservationView(NDArrayOperatorsMixin):
     When `flat`, the first two axes are one, environment after environment, as in a rollout being read.
     """
 
-    def __init__(self, store: Store, side: int = OBS, flat: bool = False) -> None:
-        ring = store.ring
-        self._store, self._side = store, side
-        self._leading = (ring.rows * ring.n_envs,) if flat else (ring.rows, ring.n_envs)
-        self.shape = (*self._leading, *ring.shape)
-        self.dtype, self.ndim, self.size = ring.dtype, len(self.shape), prod(self.shape)
+    def __init__(self, source: Source, side: int = OBS, flat: bool = False) -> None:
+        geometry = source.geometry
+        self._source, self._side, self._rows = source, side, geometry.capacity // geometry.n_envs
+        self._leading = (geometry.capacity,) if flat else (self._rows, geometry.n_envs)
+        self.shape = (*self._leading, *source.shape)
+        self.dtype, self.ndim, self.size = geometry.dtype, len(self.shape), prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         """The memory behind the view. The two sides of a replay buffer share theirs, and count half each."""
-        return self._store.nbytes // self._store.ring.sides
+        return self._source.nbytes // self._source.geometry.sides
 
     def flattened(self) -> "ObservationView":
-        return ObservationView(self._store, self._side, flat=True)
+        return ObservationView(self._source, self._side, flat=True)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -57,8 +71,8 @@ class ObservationView(NDArrayOperatorsMixin):
     def _read(self, *positions: np.ndarray) -> np.ndarray:
         """The observations at these positions in the leading axes, in their shape."""
         flat = [position.astype(np.int64).ravel() for position in positions]
-        slots, envs = flat if len(flat) == 2 else np.divmod(flat[0], self._store.ring.rows)[::-1]
-        return self._store.read(slots, envs, self._side).reshape(*positions[0].shape, *self._store.ring.shape)
+        slots, envs = flat if len(flat) == 2 else np.divmod(flat[0], self._rows)[::-1]
+        return self._source.read(slots, envs, self._side).reshape(*positions[0].shape, *self._source.shape)
 
     def _positions(self, key: tuple[Any, ...], trailing: tuple[int, ...] = ()) -> list[np.ndarray]:
         """For each leading axis, the position along it of everything that `key` selects."""
@@ -94,7 +108,7 @@ class ObservationView(NDArrayOperatorsMixin):
             positions = self._integer_positions(head) if integers else self._positions(head)
             return self._read(*positions)[(slice(None),) * positions[0].ndim + tail]
         # NumPy mixes an index into the observation with the leading ones, so find each element on its own.
-        obs_shape = self._store.ring.shape
+        obs_shape = self._source.shape
         numbers = np.ravel_multi_index(self._positions(key, obs_shape), self._leading)
         elements = np.broadcast_to(np.arange(prod(obs_shape)).reshape(obs_shape), self.shape)[key]
         needed, which = np.unique(numbers, return_inverse=True)
@@ -102,9 +116,7 @@ class ObservationView(NDArrayOperatorsMixin):
         return observations.reshape(len(needed), prod(obs_shape))[which.reshape(np.shape(numbers)), elements]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError(
-            "Compressed observations cannot be changed in place. Add the transition anew instead."
-        )
+        raise TypeError(_READ_ONLY)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -112,6 +124,12 @@ class ObservationView(NDArrayOperatorsMixin):
         return np.asarray(self[:], dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return getattr(ufunc, method)(
-            *(x[:] if isinstance(x, ObservationView) else x for x in inputs), **kwargs
-        )
+        written = inputs[:1] if method == "at" else kwargs.get("out", ())
+        if any(isinstance(x, ObservationView) for x in written):
+            raise TypeError(_READ_ONLY)
+        options = {name: _decoded(x) for name, x in kwargs.items()}
+        return getattr(ufunc, method)(*map(_decoded, inputs), **options)
+
+
+def _decoded(value: Any) -> Any:
+    return value[:] if isinstance(value, ObservationView) else value

@@ -1,0 +1,53 @@
+"""What is kept with each transition besides its observations: one array for each reward, action and field."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.storage import circular
+
+
+class Column:
+    """Values of `dtype`, in an `array` that may have a narrower one. Transition `n` is at `n % capacity`."""
+
+    def __init__(self, capacity: int, shape: tuple[int, ...], dtype: np.dtype, kept: np.dtype | None = None):
+        self.capacity, self.shape, self.dtype = capacity, shape, dtype
+        self.array = np.zeros((capacity, *shape), dtype if kept is None else kept)
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+    def write(self, first: int, values: np.ndarray) -> None:
+        circular.write(self.array, first, values)
+
+    def update(self, numbers: np.ndarray, values: np.ndarray) -> None:
+        self.array[numbers % self.capacity] = values
+
+    def take(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """The values of these transitions. `slots` is `numbers % capacity`."""
+        return self.array.take(slots, 0).astype(self.dtype, copy=False)
+
+    def keep_as(self, dtype: np.dtype, count: int) -> None:
+        """Change the dtype of `array`, of which `count` entries have been written."""
+        if self.array.dtype != dtype:
+            array = np.zeros(self.array.shape, dtype)  # so that unwritten slots still take no memory
+            array[:count] = self.array[:count]
+            self.array = array
+
+    def clear(self) -> None:
+        self.array = np.zeros(self.array.shape, self.array.dtype)
+
+    def state(self, count: int) -> _saved.State:
+        return {"values": self.array[:count]}
+
+    def restore(self, state: _saved.State, count: int) -> None:
+        saved = _saved.field(state, "values", np.ndarray)
+        _saved.expect(saved.dtype.kind in "biuf", "a column does not hold numbers")
+        if "slots" in state:  # saved from a file with more slots than the capacity
+            slots = _saved.integer(state, "slots", self.capacity, 1 << 32)
+            saved = _saved.array(state, "values", saved.dtype, min(count, slots), *self.shape)
+            numbers = np.arange(min(count, self.capacity))
+            state = {"values": saved[(count - 1 - (count - 1 - numbers) % self.capacity) % slots]}
+        self.array = circular.restored(state, "values", np.zeros(self.array.shape, saved.dtype), count)

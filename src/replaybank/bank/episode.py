@@ -1,0 +1,132 @@
+"""The whole episodes of a bank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+from gymnasium import spaces
+
+from replaybank.bank.reading import actions_and_fields
+from replaybank.bank.ring import Ring
+from replaybank.bank.tree import Tree
+from replaybank.sampling import episodes
+from replaybank.sampling.chain import TERMINATED
+
+
+def _refuse_gone(ring: Ring, first_id: int) -> None:
+    if first_id < ring.base + ring.oldest:
+        raise KeyError(
+            "Newer transitions have pushed this episode out of the bank. Read bank.episodes again."
+        )
+
+
+class Observations:
+    """An episode's observations, decoded when they are indexed by a step, a slice or a list of steps.
+
+    For a Dict space, a key gives that part alone, still not decoded.
+    """
+
+    def __init__(self, ring: Ring, ids: np.ndarray, space: spaces.Space, path: tuple[Any, ...] = ()) -> None:
+        self._ring, self._ids, self._space, self._path = ring, ids, space, path
+
+    def __len__(self) -> int:
+        return len(self._ids) + 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[step] for step in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} observations of {self._space}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        ring, depth = self._ring, len(self._path)
+        if isinstance(key, str):
+            if not isinstance(self._space, spaces.Dict):
+                raise KeyError(f"{key!r}: these observations are not a dict. Index them by step.")
+            return Observations(ring, self._ids, self._space[key], (*self._path, key))
+        steps, *rest = key if isinstance(key, tuple) else (key,)
+        if steps is Ellipsis and rest:
+            steps, rest = slice(None), [Ellipsis, *rest]
+        steps = np.arange(len(self))[steps]
+        with ring.lock:
+            _refuse_gone(ring, self._ids[0])
+            closing = steps == len(self._ids)
+            places = (2 * (self._ids[steps - closing] - ring.base) + closing).reshape(-1, 1)
+            parts = zip(ring.observation.leaves, ring.stores.each, strict=True)
+            pending = [store.fetch(places, True) for leaf, store in parts if leaf.path[:depth] == self._path]
+        arrays = [decode(ring.threads)[0] for decode in pending]
+        inside = (slice(None),) * steps.ndim + tuple(rest)
+        tree = Tree(self._space, "the observation space") if depth else ring.observation
+        return tree.join([array.reshape(steps.shape + array.shape[1:])[inside] for array in arrays])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if isinstance(self._space, spaces.Dict | spaces.Tuple):
+            raise TypeError(
+                "These observations are nested, so they are not one array. Use obs[:] for them all."
+            )
+        return np.asarray(self[:], dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One episode of T transitions, from its first step to its last. `len(episode)` is T."""
+
+    obs: Observations
+    """T + 1 observations, decoded when indexed: `obs[0]`, `obs[10:20]`, `obs[:]`."""
+    action: Any
+    reward: np.ndarray
+    id: np.ndarray
+    fields: dict[str, Any]
+    terminated: bool
+    """False if it was truncated."""
+
+    @property
+    def total_reward(self) -> float:
+        """The undiscounted sum of the rewards."""
+        return float(self.reward.sum(dtype=np.float64))
+
+    def __len__(self) -> int:
+        return len(self.id)
+
+
+class Episodes(Sequence[Episode]):
+    """The episodes that were whole when this was made, in the order that they began."""
+
+    def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
+        self._ring, self._first_ids, self._lengths = ring, first_ids, lengths
+
+    @classmethod
+    def of(cls, ring: Ring) -> Episodes:
+        with ring.lock:
+            spans = episodes.spans(ring.chain)
+            whole = spans.began & spans.ended
+            return cls(ring, spans.firsts[whole] + ring.base, spans.lengths[whole])
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} episodes>"
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> Episodes: ...
+    def __getitem__(self, index: int | slice) -> Episode | Episodes:
+        ring = self._ring
+        if isinstance(index, slice):
+            return Episodes(ring, self._first_ids[index], self._lengths[index])
+        first_id, length = int(self._first_ids[index]), int(self._lengths[index])
+        with ring.lock:
+            _refuse_gone(ring, first_id)
+            numbers = episodes.transitions(ring.chain, first_id - ring.base, length)
+            slots, ids = numbers % ring.schema.capacity, numbers + ring.base
+            taken = [column.take(numbers, slots) for column in ring.columns]
+            terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)
+        action, fields = actions_and_fields(ring, taken)
+        return Episode(
+            Observations(ring, ids, ring.observation.space), action, taken[0], ids, fields, terminated
+        )

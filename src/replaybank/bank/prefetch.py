@@ -1,0 +1,78 @@
+"""Decoding batches in the background."""
+
+import inspect
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from replaybank._arguments import whole_number
+from replaybank.bank import reading
+
+T = TypeVar("T")
+_MAX_PREFETCH = 1024
+
+
+class Prefetcher(Iterator[T]):
+    """An endless iterator. `draw` chooses a batch on the caller's thread, and gives the function that decodes
+    it.
+
+    Nothing is drawn before the first `next`. The thread ends when the iterator is closed or dropped.
+    """
+
+    def __init__(self, draw: Callable[[], Callable[[], T]], prefetch: int) -> None:
+        self._draw, self._prefetch = draw, whole_number("prefetch", prefetch, 0, _MAX_PREFETCH)
+        self._queue: deque[tuple[Callable[[], T], Future[T]]] = deque()
+        self._pool: ThreadPoolExecutor | None = None
+        self._pid = os.getpid()
+        self._closed = False
+
+    def _submit(self, decode: Callable[[], T]) -> None:
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(1, "replaybank-batches")
+        self._queue.append((decode, self._pool.submit(decode)))
+
+    def __next__(self) -> T:
+        if self._closed:
+            raise StopIteration
+        if not self._prefetch:
+            return self._draw()()
+        if self._pid != os.getpid():  # the thread did not come through the fork
+            waiting, self._queue, self._pool, self._pid = self._queue, deque(), None, os.getpid()
+            for decode, _ in waiting:
+                self._submit(decode)
+        while len(self._queue) <= self._prefetch:
+            self._submit(self._draw())
+        return self._queue.popleft()[1].result()
+
+    def close(self) -> None:
+        """Drop the batches in waiting, and end the iterator."""
+        self._closed = True
+        self._queue.clear()
+        if self._pool is not None and self._pid == os.getpid():
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "An iterator of batches cannot be pickled. Pickle the bank, and call batches() again."
+        )
+
+
+def batches(
+    draw: Callable[..., Callable[[], Any]],
+    batch_size: int,
+    length: int | None,
+    prefetch: int,
+    options: Mapping[str, Any],
+) -> Prefetcher[Any]:
+    """`draw` takes one of the sampling functions of `reading`, and the sizes to call it with."""
+    function: Any = reading.sample if length is None else reading.sample_sequences
+    known = [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    if unknown := [name for name in options if name not in known]:
+        kind = "without" if length is None else "with"
+        raise TypeError(f"batches() {kind} a length takes the options {known}, not {unknown[0]!r}.")
+    sizes = [whole_number("batch_size", batch_size, 0)] + (
+        [] if length is None else [whole_number("length", length)]
+    )
+    return Prefetcher(lambda: draw(function, *sizes), prefetch)

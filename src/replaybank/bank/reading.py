@@ -1,0 +1,180 @@
+"""Batches of transitions and of sequences.
+
+Each is made in two stages. The first, under the ring's lock, chooses the transitions and copies everything
+but their compressed frames. It gives a function that decodes those with no lock, at any later time, on any
+thread.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank._arguments import fraction, whole_number
+from replaybank.bank import values
+from replaybank.bank.ring import Ring
+from replaybank.sampling import sequences, windows
+from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
+
+_ALL_MARKS = np.arange(256)
+_IS_TERMINATED, _IS_TRUNCATED = _ALL_MARKS & TERMINATED != 0, _ALL_MARKS & (TRUNCATED | CUT | BROKEN) != 0
+
+
+class Batch(NamedTuple):
+    """Transitions, as NumPy arrays whose first axis is the batch. Observations and actions keep their
+    nesting.
+
+    The TD target is always `reward + discount * value(next_obs)`.
+    """
+
+    obs: Any
+    action: Any
+    reward: np.ndarray
+    """The discounted sum over the window of `n_steps`."""
+    next_obs: Any
+    """The observation after the window's last step."""
+    terminated: np.ndarray
+    truncated: np.ndarray
+    discount: np.ndarray
+    """`gamma ** steps_taken`, or 0 if the episode terminated."""
+    id: np.ndarray
+    """Names each transition for `get`, `update` and `update_priorities`. No id is used twice."""
+    weight: np.ndarray
+    """The importance weight; 1 without priorities."""
+    fields: dict[str, Any]
+
+
+class Sequences(NamedTuple):
+    """Runs of consecutive steps, as NumPy arrays of shape `(batch_size, length, ...)`, in the layout of RLDS.
+
+    A step holds an observation, the action taken there and the reward that it earned. An episode ends with a
+    closing step, which holds its last observation, zeros for the action, reward and fields, and the id -1.
+    """
+
+    obs: Any
+    action: Any
+    reward: np.ndarray
+    is_first: np.ndarray
+    is_last: np.ndarray
+    """Set on closing steps."""
+    is_terminal: np.ndarray
+    """Set on the closing step of an episode that terminated."""
+    id: np.ndarray
+    weight: np.ndarray
+    """The importance weight of each sequence, of shape `(batch_size,)`; 1 without priorities."""
+    fields: dict[str, Any]
+
+
+def actions_and_fields(ring: Ring, arrays: list[np.ndarray]) -> tuple[Any, dict[str, Any]]:
+    """Put together an array for each of the ring's columns."""
+    fields = {name: tree.join(arrays[ring.field_columns[name]]) for name, tree in ring.fields.items()}
+    return ring.action.join(arrays[ring.action_columns]), fields
+
+
+def _refuse_empty(ring: Ring) -> None:
+    if ring.count == ring.oldest:
+        raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
+
+
+def _transitions(
+    ring: Ring, numbers: np.ndarray, weights: np.ndarray | None, n_steps: int, gamma: float
+) -> Callable[[], Batch]:
+    found = windows.follow(numbers, ring.chain, ENDS, ring.columns[0].array, n_steps, gamma)
+    pending = ring.stores.fetch(found.places)
+    taken = [column.take(numbers, found.slots) for column in ring.columns[1:]]
+    ids = numbers + ring.base if ring.base else numbers
+
+    def finish() -> Batch:
+        obs, next_obs = zip(*[decode(ring.threads) for decode in pending], strict=True)
+        action, fields = actions_and_fields(ring, [found.rewards, *taken])
+        terminated, discount = _IS_TERMINATED.take(found.endings), found.discounts[:, 0]
+        discount[terminated] = 0
+        return Batch(
+            ring.observation.join(obs),
+            action,
+            found.rewards[:, 0],
+            ring.observation.join(next_obs),
+            terminated,
+            _IS_TRUNCATED.take(found.endings),
+            discount,
+            ids,
+            np.ones(len(ids), np.float32) if weights is None else weights,
+            fields,
+        )
+
+    return finish
+
+
+def _window(n_steps: Any, gamma: Any) -> tuple[int, float]:
+    return whole_number("n_steps", n_steps, 1, windows.MAX_STEPS), fraction("gamma", gamma)
+
+
+def sample(
+    ring: Ring, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4
+) -> Callable[[], Batch]:
+    (n_steps, gamma), beta = _window(n_steps, gamma), fraction("beta", beta)
+    size = ring.batch_size(batch_size)
+    with ring.lock:
+        _refuse_empty(ring)
+        if ring.priorities is None:
+            return _transitions(ring, ring.rng.integers(ring.oldest, ring.count, size), None, n_steps, gamma)
+        ring.priorities.note_batch()
+        return _transitions(
+            ring, *ring.priorities.draw(ring.rng.random(size), beta, ring.count), n_steps, gamma
+        )
+
+
+def get(ring: Ring, ids: Any, n_steps: int, gamma: float) -> Callable[[], Batch]:
+    array = values.numeric("ids", ids)
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"ids must be a list of integers, not {array.dtype} of shape {array.shape}.")
+    ring.batch_size(array.size, "ids")
+    with ring.lock:
+        low, high = ring.base + ring.oldest, ring.base + ring.count
+        if array.size and not low <= array.min() <= array.max() < high:
+            absent = array.min() if array.min() < low else array.max()
+            held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
+            raise KeyError(f"The bank has no transition with the id {absent}. {held}.")
+        return _transitions(ring, array.astype(np.int64).ravel() - ring.base, None, *_window(n_steps, gamma))
+
+
+def sample_sequences(
+    ring: Ring, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
+) -> Callable[[], Sequences]:
+    length, beta = whole_number("length", length), fraction("beta", beta)
+    shape = ring.batch_size(batch_size, steps=min(length, 2 * ring.schema.capacity)), length
+    with ring.lock:
+        _refuse_empty(ring)
+        priorities = ring.priorities
+        by_priority: list[Any] = []
+        if priorities is not None:
+            priorities.note_batch()
+            by_priority = [lambda n: priorities.draw(ring.rng.random(n), 0, ring.count)[0], priorities.masses]
+        places = sequences.draw(ring.chain, *shape, bool(cross_episodes), ring.rng, *by_priority)
+        numbers, closing = places >> 1, places & 1 != 0
+        slots = numbers % ring.schema.capacity
+        pending = ring.stores.fetch(places.reshape(-1, 1), in_order=True)
+        taken = [column.take(numbers, slots) for column in ring.columns]
+        marks, ids = ring.boundaries.marks[slots], np.where(closing, NONE, numbers + ring.base)
+        weights = (
+            np.ones(shape[0], np.float32) if priorities is None else priorities.weights(numbers[:, 0], beta)
+        )
+
+    def finish() -> Sequences:
+        obs = [decode(ring.threads)[0] for decode in pending]
+        for array in taken:
+            array[closing] = 0
+        action, fields = actions_and_fields(ring, taken)
+        return Sequences(
+            ring.observation.join([array.reshape(shape + array.shape[1:]) for array in obs]),
+            action,
+            taken[0],
+            (marks & FIRST != 0) & ~closing,
+            closing,
+            (marks & TERMINATED != 0) & closing,
+            ids,
+            weights,
+            fields,
+        )
+
+    return finish

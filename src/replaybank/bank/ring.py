@@ -1,0 +1,242 @@
+"""The ring of transitions behind a `Bank` and behind our SB3 replay buffers."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank._arguments import fraction, whole_number
+from replaybank.bank import values
+from replaybank.bank.arguments import thread_count
+from replaybank.bank.boundaries import NOBODY, Boundaries
+from replaybank.bank.columns import Column
+from replaybank.bank.interrupts import run_to_completion
+from replaybank.bank.locks import new_lock
+from replaybank.bank.schema import Schema
+from replaybank.bank.tree import MAX_ELEMENTS, Tree
+from replaybank.sampling.chain import NONE, Chain
+from replaybank.sampling.priorities import Priorities
+from replaybank.storage.base import Geometry
+from replaybank.storage.stores import Stores
+
+_MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
+_REWARD = np.dtype(np.float32)
+
+
+class Step(NamedTuple):
+    """Transitions, already checked. Every array has an entry for each of `envs`."""
+
+    envs: np.ndarray
+    sides: Sequence[Sequence[np.ndarray]]  # for each array of the observation: `obs` and `next_obs`
+    columns: Sequence[Any]  # in the order of `Ring.columns`
+    flags: np.ndarray  # TERMINATED and TRUNCATED
+    resetting: np.ndarray = NOBODY  # the environments whose next step will be only a reset
+    copied: bool = False  # from another ring: `flags` are then complete marks
+    masses: np.ndarray | None = None  # `priority ** alpha`
+
+
+class Keeper(Protocol):
+    """Keeps a ring on disk."""
+
+    def before_add(self, ring: Ring, step: Step) -> None: ...
+
+
+def observation_tree(space: Any) -> Tree:
+    tree = Tree(space, "the observation space")
+    if not tree.elements:
+        raise ValueError(f"An observation must have 1 to {MAX_ELEMENTS:,} elements, but {space} has none.")
+    return tree
+
+
+class Ring:
+    """Owns the position, the episode boundaries and the lock. Hold `lock` to read any of its parts.
+
+    Transitions are numbered from 0, and those from `oldest` to `count` are held. Callers see the id
+    `base + number`; `clear` moves `base` on, so that no id is used twice.
+
+    :param alpha: the exponent of the priorities, or None for no priorities
+    """
+
+    def __init__(self, schema: Schema, alpha: float | None, seed: int | None, on_disk: bool = False) -> None:
+        capacity = schema.capacity
+        self.schema, self.lock = schema, new_lock()
+        self.base = self.count = 0
+        self.rng = np.random.Generator(np.random.PCG64(seed))
+        self.keeper: Keeper | None = None
+        self.set_threads(None)
+
+        self.observation = observation_tree(schema.observation_space)
+        self.action = Tree(schema.action_space, "the action space")
+        self.fields = {name: Tree(space, f"the space of {name}") for name, space in schema.fields.items()}
+        geometries = [Geometry(capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
+        self.stores = Stores(geometries, schema.compression, schema.one_array, on_disk)
+        self.boundaries = Boundaries(capacity, schema.n_envs)
+        self.priorities = None if alpha is None else Priorities(capacity, alpha)
+
+        # The reward, then each array of the action, then each array of each field.
+        self.columns = [Column(capacity, (), _REWARD)]
+        self.action_columns = self._add_columns(self.action)
+        self.field_columns = {name: self._add_columns(tree) for name, tree in self.fields.items()}
+        self._saved_columns = len(self.columns)
+        item_bytes = 2 * self.observation.nbytes + sum(t.nbytes for t in (self.action, *self.fields.values()))
+        self._max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
+
+    def _add_columns(self, tree: Tree) -> slice:
+        start = len(self.columns)
+        self.columns += [Column(self.schema.capacity, x.shape, x.dtype, x.narrowest) for x in tree.leaves]
+        return slice(start, len(self.columns))
+
+    def set_threads(self, threads: int | None) -> None:
+        self.threads = thread_count(threads)
+        self.asked_threads = None if threads is None else self.threads
+
+    @property
+    def oldest(self) -> int:
+        return max(self.count - self.schema.held, 0)
+
+    @property
+    def chain(self) -> Chain:
+        return Chain(
+            self.boundaries.marks, self.boundaries.links, self.schema.n_envs, self.oldest, self.count
+        )
+
+    def add(self, step: Step) -> None:
+        """Store all of the step or none of it, even if an exception such as KeyboardInterrupt arrives."""
+        with self.lock:
+            first = self.count
+            if self.keeper is not None:
+                self.keeper.before_add(self, step)
+            self.boundaries.prepare(first, step.envs)
+            follows = self.stores.prepare(first, step.envs, step.sides, self.boundaries.newest)
+            run_to_completion(self._commit, first, step, follows)
+
+    def _commit(self, first: int, step: Step, follows: np.ndarray) -> None:
+        self.stores.commit(first, step.sides)
+        for column, array in zip(self.columns, step.columns, strict=False):
+            column.write(first, array)
+        if self.priorities is not None:
+            self.priorities.add(first, len(follows), step.masses)
+        self.boundaries.append(first, step.envs, step.flags, follows, not step.copied)
+        self.boundaries.resetting = step.resetting
+        self.count = first + len(follows)
+
+    def update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
+        """Write new values for these transitions, in all the columns given or in none. Hold the lock."""
+
+        def write() -> None:
+            for column, array in changes:
+                column.update(numbers, array)
+
+        run_to_completion(write)
+
+    def clear(self) -> None:
+        with self.lock:
+            capacity = self.schema.capacity
+            self.base, self.count = self.base + -(-self.count // capacity) * capacity, 0
+            self.boundaries = Boundaries(capacity, self.schema.n_envs)
+            for part in (self.stores, *self.columns, *[self.priorities] * (self.priorities is not None)):
+                part.clear()  # type: ignore[union-attr]
+
+    def batch_size(self, size: Any, name: str = "batch_size", steps: int = 1) -> int:
+        """A checked number of items, each of so many steps."""
+        if type(size) is not int or size < 0:
+            size = whole_number(name, size, 0)
+        if size * steps > self._max_batch:
+            raise ValueError(
+                f"{name} asks for {size * steps:,} steps, but a batch holds at most {self._max_batch:,} of "
+                f"this "
+                "size. Draw several smaller batches."
+            )
+        return size
+
+    def numbers(self, name: str, ids: Any, lowest: int = NONE) -> np.ndarray:
+        """The numbers of ids from `lowest` to the newest. Those below `oldest` are gone."""
+        array = values.numeric(name, ids)
+        if array.size and array.dtype.kind not in "iu":
+            raise ValueError(
+                f"{name} is {array.dtype}, but an index is an integer. Pass those of a sampled batch."
+            )
+        if array.size and not lowest <= array.min() <= array.max() < self.base + self.count:
+            raise ValueError(
+                f"{name} holds an index that names no transition. Pass those of a sampled batch."
+            )
+        return array.astype(np.int64) - self.base
+
+    def update_priorities(self, name: str, ids: Any, priorities: Any, lowest: int = NONE) -> None:
+        if self.priorities is None:
+            raise ValueError("There are no priorities to update. Build this with prioritized=True.")
+        new = values.numeric("priorities", priorities).astype(np.float64, copy=False).ravel()
+        with self.lock:
+            numbers = self.numbers(name, ids, lowest).ravel()
+            if len(numbers) != len(new):
+                raise ValueError(
+                    f"update_priorities needs one priority for each of the {name}, but got {len(numbers)} "
+                    f"{name} and {len(new)} priorities."
+                )
+            self.priorities.update(numbers, new, self.oldest)
+
+    def memory(self) -> Counter[str]:
+        """The bytes held, by part."""
+        with self.lock:
+            sizes = [column.nbytes for column in self.columns]
+            parts = Counter(rewards=sizes[0], actions=sum(sizes[self.action_columns]))
+            parts["fields"] = sum(sizes[self.action_columns.stop : self._saved_columns])
+            parts["episodes"] = self.boundaries.nbytes + sum(sizes[self._saved_columns :])
+            parts["priorities"] = self.priorities.nbytes if self.priorities else 0
+            return self.stores.memory() + parts
+
+    def state(self) -> _saved.State:
+        """Its arrays are the ring's own, so hold the lock until they have been written."""
+        count = self.count
+        return {
+            "schema": self.schema.state(),
+            "base": self.base,
+            "count": count,
+            "generator": self.rng.bit_generator.state,
+            "threads": self.asked_threads,
+            "observations": self.stores.state(count),
+            "columns": [column.state(count) for column in self.columns[: self._saved_columns]],
+            "episodes": self.boundaries.state(count),
+            "priorities": self.priorities and self.priorities.state(count),
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ring.from_state, (self.state(),)
+
+    @classmethod
+    def from_state(cls, state: _saved.State, columns: dict[int, Column] | None = None) -> Ring:
+        """`columns` are those, by position, that are kept elsewhere and need no restoring."""
+        schema, count = (
+            Schema.from_state(_saved.field(state, "schema", dict)),
+            _saved.integer(state, "count", 0, 1 << 60),
+        )
+        episodes, priorities = _saved.field(state, "episodes", dict), state.get("priorities")
+        _saved.array(
+            episodes, "marks", np.uint8, min(count, schema.capacity)
+        )  # before anything is built to size
+        _saved.expect(count % schema.n_envs == 0 or not schema.one_array, "it ends in the middle of a step")
+        alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
+        ring = cls(schema, alpha, 0)
+        ring.base, ring.count = _saved.integer(state, "base", 0, 1 << 61), count
+        ring.set_threads(state.get("threads"))
+        try:
+            ring.rng.bit_generator.state = _saved.field(state, "generator", dict)
+        except (TypeError, KeyError, OverflowError, IndexError) as error:
+            raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
+        ring.stores.restore(_saved.field(state, "observations", list), ring.oldest, count)
+        ring.boundaries.restore(episodes, count)
+        saved = _saved.field(state, "columns", list)
+        _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")
+        for position, each in enumerate(saved):
+            if columns and position in columns:
+                ring.columns[position] = columns[position]
+            else:
+                ring.columns[position].restore(each, count)
+        _saved.expect(ring.columns[0].array.dtype == _REWARD, "its rewards are not float32")
+        if ring.priorities is not None:
+            ring.priorities.restore(_saved.field(state, "priorities", dict), count)
+        return ring

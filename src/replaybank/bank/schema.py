@@ -1,0 +1,66 @@
+"""What a ring holds. It is fixed when the ring is made."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gymnasium import spaces
+
+from replaybank import _saved
+from replaybank.bank.saved_spaces import space_from_state, space_state
+
+MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
+NEXT_STEP, SAME_STEP, DISABLED = AUTORESETS = "next_step", "same_step", "disabled"
+_COMPRESSIONS = re.compile(r"auto|none|zstd(-[0-9]{1,6}|1?[0-9]|2[0-2])")
+
+
+@dataclass(frozen=True)
+class Schema:
+    capacity: int
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    n_envs: int = 1
+    is_vector: bool = True  # whether `add` takes a leading axis of environments
+    autoreset: str = DISABLED
+    fields: Mapping[str, spaces.Space] = field(default_factory=dict)
+    compression: str = "auto"  # or "none", or "zstd" followed by a level
+    one_array: bool = False  # SB3's `optimize_memory_usage`, which costs the oldest step its observations
+
+    @property
+    def held(self) -> int:
+        """The most transitions that can be read."""
+        return self.capacity - self.n_envs * self.one_array
+
+    def state(self) -> _saved.State:
+        return vars(self) | {
+            "observation_space": space_state(self.observation_space),
+            "action_space": space_state(self.action_space),
+            "fields": [{"name": name, "space": space_state(space)} for name, space in self.fields.items()],
+        }
+
+    @classmethod
+    def from_state(cls, state: _saved.State) -> Schema:
+        n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
+        fields = _saved.field(state, "fields", list)
+        schema = cls(
+            _saved.integer(state, "capacity", n_envs, MAX_TRANSITIONS),
+            space_from_state(_saved.field(state, "observation_space", dict)),
+            space_from_state(_saved.field(state, "action_space", dict)),
+            n_envs,
+            _saved.field(state, "is_vector", bool),
+            _saved.field(state, "autoreset", str),
+            {_saved.field(f, "name", str): space_from_state(_saved.field(f, "space", dict)) for f in fields},
+            _saved.field(state, "compression", str),
+            _saved.field(state, "one_array", bool),
+        )
+        in_step = schema.autoreset == DISABLED and schema.capacity % n_envs == 0
+        _saved.expect(
+            schema.autoreset in AUTORESETS
+            and _COMPRESSIONS.fullmatch(schema.compression)
+            and (schema.is_vector or n_envs == 1)
+            and (in_step or not schema.one_array),
+            "its options are not valid",
+        )
+        return schema

@@ -1,0 +1,165 @@
+"""Checking and storing the arguments of `Bank.add`, in each autoreset mode, and of `Bank.update`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank.bank import values
+from replaybank.bank.boundaries import NOBODY
+from replaybank.bank.ring import Ring, Step
+from replaybank.bank.schema import NEXT_STEP, SAME_STEP
+from replaybank.sampling.chain import TERMINATED, TRUNCATED
+from replaybank.storage.layout import as_bytes
+
+_FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_SINGLE_FLAGS = {
+    (a, b): np.array([a * TERMINATED | b * TRUNCATED], np.uint8) for a in (False, True) for b in (False, True)
+}
+_FLAG_TYPES = bool, np.bool_
+
+
+def _per_env(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else values.numeric(name, value)
+    if array.shape != lead:
+        wanted = f"one value for each of the {lead[0]} environments" if lead else "a single value"
+        raise ValueError(f"{name} has shape {array.shape}, but needs {lead}: {wanted}.")
+    return array if lead else array[None]
+
+
+def _rewards(reward: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = _per_env("reward", reward, lead)
+    return values.cast(
+        "reward", array if array.dtype.kind == "f" else array.astype(float), _FLOAT, "a reward"
+    )
+
+
+def _flag(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = _per_env(name, value, lead)
+    if array.dtype != _BOOL and not values.survives(array, _BOOL):
+        raise ValueError(
+            f"{name} must be true or false, or 1 or 0, not {np.array2string(array, threshold=16)}."
+        )
+    return array.astype(_BOOL, copy=False).view(np.uint8)
+
+
+def _flags(terminated: Any, truncated: Any, lead: tuple[int, ...]) -> np.ndarray:
+    if not lead and type(terminated) in _FLAG_TYPES and type(truncated) in _FLAG_TYPES:
+        return _SINGLE_FLAGS[terminated, truncated]
+    ends, cuts = _flag("terminated", terminated, lead), _flag("truncated", truncated, lead)
+    if ends.tobytes() == cuts.tobytes() == bytes(len(ends)):
+        return np.zeros(len(ends), np.uint8)
+    return ends * np.uint8(TERMINATED) | cuts * np.uint8(TRUNCATED)
+
+
+def _refuse_unknown_fields(ring: Ring, given: Mapping[str, Any]) -> None:
+    if unknown := [name for name in given if name not in ring.fields]:
+        raise ValueError(
+            f"The bank has no field {unknown[0]!r}; its fields are {list(ring.fields)}. "
+            f"Declare it when you build the bank: fields={{{unknown[0]!r}: space}}."
+        )
+
+
+def _fields(ring: Ring, given: Mapping[str, Any], lead: tuple[int, ...]) -> list[np.ndarray]:
+    _refuse_unknown_fields(ring, given)
+    if missing := [name for name in ring.fields if name not in given]:
+        raise ValueError(f"The field {missing[0]!r} is missing. Pass {missing[0]}=... to every add.")
+    return [array for name, tree in ring.fields.items() for array in tree.check(name, given[name], lead)]
+
+
+def _with_final_obs(ring: Ring, next_obs: list[np.ndarray], ended: np.ndarray, info: Any) -> list[np.ndarray]:
+    final = info.get("final_obs") if isinstance(info, Mapping) else None
+    name, n_envs = 'info["final_obs"]', ring.schema.n_envs
+    # Gymnasium gives an array of objects, one for each environment. ale-py gives a whole batch.
+    one_each = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+    if final is None or (one_each and (len(final) != n_envs or any(final[env] is None for env in ended))):
+        raise ValueError(
+            f'An episode ended, and with autoreset="same_step" its last observation must be in {name}. '
+            'Pass the step\'s info to add. If next_obs already holds it, use autoreset="disabled".'
+        )
+    patched = [array.copy() for array in next_obs]
+    if one_each:
+        for env in ended.tolist():
+            for array, last in zip(
+                patched, ring.observation.check(f"{name}[{env}]", final[env], ()), strict=True
+            ):
+                array[env] = last[0]
+    else:  # the other environments' entries may be anything
+        parts = zip(patched, ring.observation.leaves, ring.observation.split(name, final), strict=True)
+        for array, leaf, batch in parts:
+            batch = values.numeric(name, batch)
+            if batch.shape[:1] != (n_envs,):
+                raise ValueError(f"{name} has shape {batch.shape}, but needs an entry for each environment.")
+            array[ended] = leaf.check(name, batch[ended], (len(ended),))
+    return patched
+
+
+def _real_steps(ring: Ring, obs: Sequence[np.ndarray]) -> np.ndarray:
+    """The environments for which this step is a transition, and not the reset after an episode."""
+    resetting = ring.boundaries.resetting
+    unchanged = np.ones(len(resetting), bool)
+    for array, last in zip(obs, ring.stores.read(2 * ring.boundaries.newest[resetting] + 1), strict=True):
+        unchanged &= (as_bytes(array[resetting]) == as_bytes(last)).all(axis=1)
+    return np.delete(ring.boundaries.everyone, resetting[unchanged])
+
+
+def add(
+    ring: Ring,
+    obs: Any,
+    action: Any,
+    reward: Any,
+    next_obs: Any,
+    terminated: Any,
+    truncated: Any,
+    info: Any,
+    fields: Mapping[str, Any],
+) -> None:
+    schema = ring.schema
+    lead = (schema.n_envs,) if schema.is_vector else ()
+    before, after = (
+        ring.observation.check("obs", obs, lead),
+        ring.observation.check("next_obs", next_obs, lead),
+    )
+    columns = [_rewards(reward, lead), *ring.action.check("action", action, lead)]
+    if fields or ring.fields:
+        columns += _fields(ring, fields, lead)
+    flags = _flags(terminated, truncated, lead)
+    has_ends = flags.tobytes() != bytes(len(flags))
+    if has_ends and schema.autoreset == SAME_STEP:
+        after = _with_final_obs(ring, after, np.flatnonzero(flags), info)
+    with ring.lock:
+        envs = ring.boundaries.everyone
+        if len(ring.boundaries.resetting):
+            envs = _real_steps(ring, before)
+            if not len(envs):
+                ring.boundaries.resetting = NOBODY
+                return
+            before, after, columns = (
+                [array[envs] for array in arrays] for arrays in (before, after, columns)
+            )
+            flags = flags[envs]
+        resetting = envs[flags != 0] if has_ends and schema.autoreset == NEXT_STEP else NOBODY
+        ring.add(Step(envs, list(zip(before, after, strict=True)), columns, flags, resetting))
+
+
+def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
+    if fixed := [
+        name for name in fields if name in ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+    ]:
+        raise ValueError(
+            f"{fixed[0]} cannot be changed once it is stored. Only the fields can: {list(ring.fields)}."
+        )
+    _refuse_unknown_fields(ring, fields)
+    with ring.lock:
+        numbers = ring.numbers("ids", ids)
+        held = (numbers >= ring.oldest).ravel()
+        changes = []
+        for name, value in fields.items():
+            tree = ring.fields[name]
+            parts = zip(
+                tree.leaves, tree.split(name, value), ring.columns[ring.field_columns[name]], strict=True
+            )
+            for leaf, part, column in parts:
+                array = leaf.check(name, part, numbers.shape, only=held)
+                changes.append((column, array))
+        ring.update(numbers.ravel()[held], changes)

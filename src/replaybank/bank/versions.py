@@ -1,0 +1,165 @@
+"""The version of the saved formats, and reading the older ones. docs/snapshots.md specifies them all.
+
+Versions 1 and 2 hold rows, each with one transition of every environment. Version 3 holds transitions.
+"""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from replaybank import _saved
+from replaybank.bank.ring import Ring, observation_tree
+from replaybank.bank.saved_spaces import space_from_state
+from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
+from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
+from replaybank.storage.base import NEXT, Geometry
+from replaybank.storage.frames import FrameStore
+from replaybank.storage.layout import as_bytes
+from replaybank.storage.plain import NAMES
+from replaybank.storage.segment import Segment
+from replaybank.storage.stores import MAX_BYTES
+
+VERSION = 3
+FIRST_FLAT_VERSION = 3
+_DECODED_BYTES = 8 << 20
+
+
+def check_version(state: Any) -> int:
+    version = _saved.integer(state, "version", 1, 1 << 31)
+    if version > VERSION:
+        raise ValueError(
+            f"This buffer was saved in format version {version} by a newer replaybank, and this one "
+            f"reads up to version {VERSION}. Upgrade replaybank to open it."
+        )
+    return version
+
+
+def _flat(state: _saved.State, name: str, n_envs: int, shape: tuple[int, ...]) -> np.ndarray:
+    array = _saved.field(state, name, np.ndarray)
+    fits = array.ndim > 1 and array.shape[1] == n_envs and np.prod(array.shape[2:]) == np.prod(shape)
+    _saved.expect(fits, f"{name!r} is {array.dtype} of shape {array.shape}")
+    return array.reshape(len(array) * n_envs, *shape)
+
+
+def flat_store(state: _saved.State, geometry: Geometry) -> _saved.State:
+    """A store of version 1 or 2 as version 3 has it."""
+    n_envs = geometry.n_envs
+    _saved.expect(isinstance(state, dict), "a store is not valid")
+    if "segments" not in state:
+        return {name: _flat(state, name, n_envs, geometry.shape) for name in NAMES if name in state}
+    segments = []
+    for old in _saved.field(state, "segments", list):
+        first = _saved.integer(old, "first", 0, 1 << 44) * n_envs
+        segments.append(old | {"first": first, "ends": _flat(old, "ends", n_envs, (geometry.sides,))})
+    return {"segments": segments}
+
+
+def _two_sided(state: _saved.State, geometry: Geometry, count: int) -> _saved.State:
+    """A store of `optimize_memory_usage`, in which each next observation was the following row's."""
+    n_envs = geometry.n_envs
+    if not (isinstance(state, dict) and "segments" in state):
+        nothing = np.zeros((0, *geometry.shape), geometry.dtype)
+        return flat_store(state, geometry) | {"aside": nothing, "aside_numbers": np.zeros(0, np.int64)}
+    _saved.expect(geometry.shape and 0 < geometry.obs_bytes <= MAX_BYTES, "its observations cannot be frames")
+    old = FrameStore(Geometry(geometry.capacity, n_envs, geometry.shape, geometry.dtype, 1))
+    oldest = max(count - geometry.capacity + n_envs, 0)
+    old.restore(flat_store(state, old.geometry), oldest, count)
+    last = _saved.array(state, "newest", geometry.dtype, n_envs, *geometry.shape)
+    new, envs = FrameStore(geometry), np.arange(n_envs)
+    for first in range(oldest, count, n_envs):
+        obs = old.read(2 * (first + envs))
+        next_obs = old.read(2 * (first + n_envs + envs)) if first + n_envs < count else last
+        new.prepare(
+            first, envs, (obs, next_obs), envs + first - n_envs if first > oldest else envs * 0 + NONE
+        )
+    return new.state(count)
+
+
+def _find_resets(ring: Ring) -> None:
+    """Mark the episodes that were left with no flag, which old versions noted only for n-step returns."""
+    n_envs, capacity, marks = ring.schema.n_envs, ring.schema.capacity, ring.boundaries.marks
+    numbers = np.arange(ring.oldest, max(ring.count - n_envs, ring.oldest))
+    running = marks[numbers % capacity] & ENDS == 0
+    broken = np.zeros(len(numbers), bool)
+    for store in ring.stores.each:
+        doubtful = running & ~broken
+        for segment in store.segments if isinstance(store, FrameStore) else ():
+            if isinstance(segment, Segment):  # two observations that end at the same frame are equal
+                rows = np.flatnonzero(segment.ends[:-n_envs, NEXT] == segment.ends[n_envs:, 0])
+                rows += segment.first - ring.oldest
+                doubtful[rows[rows >= 0]] = False
+        at, stride = np.flatnonzero(doubtful), max(_DECODED_BYTES // max(store.geometry.obs_bytes, 1), 1)
+        for start in range(0, len(at), stride):
+            part = at[start : start + stride]
+            ended, began = store.read(2 * numbers[part] + 1), store.read(2 * (numbers[part] + n_envs))
+            broken[part] = (as_bytes(ended) != as_bytes(began)).any(axis=1)
+    marks[numbers[broken] % capacity] |= BROKEN
+    marks[(numbers + n_envs) % capacity] |= (marks[numbers % capacity] & ENDS != 0).astype(np.uint8) * FIRST
+    if ring.count and ring.oldest == 0:
+        marks[:n_envs] |= FIRST
+    ring.boundaries.chained |= bool((running & ~broken).any())
+
+
+def sb3_marks(dones: np.ndarray, timeouts: np.ndarray) -> np.ndarray:
+    """The marks that SB3's `dones` and `timeouts` stand for."""
+    return np.where(timeouts != 0, TRUNCATED, np.where(dones != 0, TERMINATED, 0)).astype(np.uint8)
+
+
+def ring_from_rows(state: _saved.State) -> Ring:
+    """The ring of a replay buffer that was saved in version 1 or 2."""
+    n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
+    capacity = _saved.integer(state, "rows", 1, MAX_TRANSITIONS // n_envs) * n_envs
+    count = _saved.integer(state, "count", 0, (1 << 60) // n_envs) * n_envs
+    rows, options = min(count, capacity) // n_envs, _saved.field(state, "options", dict)
+    rewards, dones, timeouts = (
+        _saved.array(state, name, np.float32, rows, n_envs).ravel()
+        for name in ("rewards", "dones", "timeouts")
+    )
+    schema = Schema(
+        capacity,
+        space_from_state(_saved.field(state, "observation_space", dict)),
+        space_from_state(_saved.field(state, "action_space", dict)),
+        n_envs,
+        compression=_saved.field(options, "compression_method", str),
+        one_array=_saved.field(options, "optimize_memory_usage", bool),
+    )
+    _saved.expect(not isinstance(schema.action_space, spaces.Dict | spaces.Tuple), "its actions are nested")
+    leaves, saved = (
+        observation_tree(schema.observation_space).leaves,
+        _saved.field(state, "observations", list),
+    )
+    _saved.expect(len(saved) == len(leaves), "the observations do not match their space")
+    stores = []
+    for leaf, each in zip(leaves, saved, strict=True):
+        geometry = Geometry(capacity, n_envs, leaf.shape, leaf.dtype)
+        stores.append(_two_sided(each, geometry, count) if schema.one_array else flat_store(each, geometry))
+
+    priorities, base = None, 0
+    if _saved.field(options, "prioritized", bool):
+        priorities = _saved.field(state, "priorities", dict) | {
+            "alpha": _saved.field(options, "alpha", float)
+        }
+        base = _saved.integer(priorities, "laps_cleared", 0, 1 << 30) * capacity
+    gaps = np.signbit(timeouts) & (timeouts == 0) & (dones == 0)  # a gap was a timeout of -0.0
+    episodes = {
+        "marks": sb3_marks(dones, timeouts) | gaps.astype(np.uint8) * CUT,
+        "newest": np.maximum(np.arange(count - n_envs, count), NONE),
+        "resetting": np.zeros(0, np.int64),
+        "chained": _saved.field(state, "chained", bool),
+    }
+    actions = _flat(state, "actions", n_envs, schema.action_space.shape or ())
+    ring = Ring.from_state(
+        {"schema": schema.state(), "base": base, "count": count, "generator": np.random.PCG64(0).state}
+        | {"observations": stores, "columns": [{"values": rewards}, {"values": actions}]}
+        | {"episodes": episodes, "priorities": priorities}
+    )
+    _find_resets(ring)
+    return ring
+
+
+def saved_ring(state: _saved.State) -> Ring:
+    """The ring of a saved bank or replay buffer, of any version."""
+    if check_version(state) < FIRST_FLAT_VERSION:
+        return ring_from_rows(state)
+    return Ring.from_state(_saved.field(state, "bank", dict))

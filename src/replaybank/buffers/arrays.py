@@ -1,0 +1,179 @@
+"""SB3's `actions`, `rewards`, `dones` and `timeouts`, over a ring.
+
+SB3's types take 20 bytes a transition where the ring takes 6, so each wide array is made only when a program
+first asks for it. From then on it is the real thing: it can be written to, and samples are read from it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.bank import values, versions
+from replaybank.bank.columns import Column
+from replaybank.bank.ring import Ring, Step
+from replaybank.buffers import checks
+from replaybank.buffers.rows import gap_marks, shared_places
+from replaybank.codec.machine import kernel
+from replaybank.sampling import windows
+from replaybank.sampling.chain import ENDS, FIRST, TERMINATED, TRUNCATED
+
+_FLOAT = np.dtype(np.float32)
+_DONE = TERMINATED | TRUNCATED
+FLAGS = "dones", "timeouts"
+
+
+@kernel
+def _copy_flags(
+    dones: np.ndarray, timeouts: np.ndarray, marks: np.ndarray, n_envs: int, start: int, count: int
+) -> bool:
+    """Make the marks of the transitions from `start` on agree with SB3's flags. True if any changed."""
+    slot, changed = start % len(marks), False
+    for number in range(start, count):
+        flag = TRUNCATED if timeouts[slot] else TERMINATED if dones[slot] else 0
+        if flag != marks[slot] & _DONE:
+            marks[slot], changed = marks[slot] & ~_DONE | flag, True
+            if number + n_envs < count:
+                after = (slot + n_envs) % len(marks)
+                marks[after] = marks[after] & ~FIRST | (FIRST if marks[slot] & ENDS else 0)
+        slot = slot + 1 if slot + 1 < len(marks) else 0
+    return changed
+
+
+def _marks_suffice(dones: np.ndarray, timeouts: np.ndarray) -> bool:
+    return bool((((dones == 1) & (timeouts == 1)) | (((dones == 0) | (dones == 1)) & (timeouts == 0))).all())
+
+
+class Sb3Arrays:
+    def __init__(self, ring: Ring, action_dim: int, action_dtype: np.dtype) -> None:
+        self._ring, self._n_envs = ring, ring.schema.n_envs
+        self._rewards, self._actions = ring.columns
+        self._flags: list[Column] = []  # `dones` and `timeouts`, once they exist
+        self._shape = ring.schema.capacity // self._n_envs, self._n_envs
+        self._action_shape, self._action_dtype = (self._n_envs, action_dim), action_dtype
+        kept = self._actions.array.dtype
+        if not ring.count and kept.itemsize > action_dtype.itemsize:  # SB3 rounds float64 actions to float32
+            self._actions.keep_as(action_dtype, 0)
+        elif not np.can_cast(kept, action_dtype):
+            self._action_dtype = kept
+        self._room = np.iinfo(kept) if kept.kind in "iu" and kept != action_dtype else None
+        self._no_flags, self.no_timeouts = np.zeros(self._n_envs, np.uint8), [False] * self._n_envs
+
+    def _widen_actions(self) -> None:
+        with self._ring.lock:
+            self._actions.keep_as(self._action_dtype, self._ring.count)
+            self._room = None
+
+    def _make_flags(self) -> list[Column]:
+        ring = self._ring
+        with ring.lock:
+            if not self._flags:
+                flags = [Column(ring.schema.capacity, (), _FLOAT) for _ in FLAGS]
+                for column, bits in zip(flags, (_DONE, TRUNCATED), strict=True):
+                    column.array[: ring.count] = ring.boundaries.marks[: ring.count] & bits != 0
+                ring.columns[2:] = flags
+                self._flags = flags
+            return self._flags
+
+    def _column(self, name: str) -> Column:
+        if name == "actions":
+            self._widen_actions()
+            return self._actions
+        return self._rewards if name == "rewards" else self._make_flags()[FLAGS.index(name)]
+
+    def get(self, name: str) -> np.ndarray:
+        return self._column(name).array.reshape(self._shape + self._action_shape[1:] * (name == "actions"))
+
+    def set(self, name: str, value: Any) -> None:
+        """Take over another array of the same shape."""
+        array, column, shape = values.numeric(name, value), self._column(name), self.get(name).shape
+        if array.shape != shape:
+            raise ValueError(f"{name} must keep the shape {shape}, and cannot take one of {array.shape}.")
+        array = np.require(array, None if name == "actions" else _FLOAT, ["C", "A", "W"])
+        column.array = array.reshape(column.array.shape)
+        if name == "actions":
+            self._action_dtype = array.dtype
+
+    @property
+    def gaps(self) -> np.ndarray:
+        self.sync()
+        marks = self._ring.boundaries.marks
+        return ((marks & gap_marks(self._ring) != 0) & (marks & _DONE == 0)).reshape(self._shape)
+
+    @property
+    def plain_bytes(self) -> int:
+        row = self._action_shape[1] * self._action_dtype.itemsize + 3 * _FLOAT.itemsize
+        return self._ring.schema.capacity * row
+
+    def sync(self, newest_only: bool = False) -> None:
+        """Tell the ring of whatever a program has written to `dones` and `timeouts`."""
+        if self._flags:
+            ring, (dones, timeouts) = self._ring, self._flags
+            with ring.lock:
+                start = max(ring.count - (self._n_envs if newest_only else ring.schema.capacity), 0)
+                marks = ring.boundaries.marks
+                ring.boundaries.edits += _copy_flags(
+                    dones.array, timeouts.array, marks, self._n_envs, start, ring.count
+                )
+
+    def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Step:
+        """Check the rest of a step, and make room for its values. What is stored stays as it is."""
+        row = (self._n_envs,)
+        action = checks.column("action", action, self._action_shape, self._action_dtype)
+        reward, done = checks.column("reward", reward, row, _FLOAT), checks.column("done", done, row, _FLOAT)
+        if self._room is not None:
+            least, greatest = values.extremes(action)
+            if least < self._room.min or greatest > self._room.max:
+                self._widen_actions()
+        flags = self._no_flags
+        if any(done.tolist()) or any(timeouts):
+            flags = versions.sb3_marks(done, np.array(timeouts))
+            if not _marks_suffice(done, np.array(timeouts)):
+                self._make_flags()
+        if self._flags:
+            self.sync(newest_only=True)
+        columns = reward, action.reshape(row + self._actions.shape), done, timeouts
+        return Step(self._ring.boundaries.everyone, sides, columns, flags)
+
+    def outcomes(
+        self, numbers: np.ndarray, n_steps: int, gamma: float, normalize: Callable[..., np.ndarray] | None
+    ) -> tuple[windows.Windows, np.ndarray]:
+        """The windows that begin at these transitions, and their actions. Hold the ring's lock."""
+        ring, rewards, gaps = self._ring, self._rewards.array, gap_marks(self._ring)
+        if not self._flags:
+            found = windows.follow(
+                numbers, ring.chain, _DONE | gaps, rewards, n_steps, gamma, normalize=normalize
+            )
+        else:
+            (dones, timeouts), capacity = (column.array for column in self._flags), ring.schema.capacity
+            slots = (numbers[:, None] + self._n_envs * np.arange(n_steps)) % capacity
+            stops = (dones[slots] != 0) | (timeouts[slots] != 0)
+            stops[:, -1] = True
+            found = windows.follow(
+                numbers, ring.chain, gaps, rewards, n_steps, gamma, stops.argmax(1) + 1, normalize
+            )
+            last = np.where(numbers < 0, numbers, found.places[:, 1] >> 1) % capacity
+            found.terminal[:, 0] = dones[last] * (1 - timeouts[last])
+        if ring.schema.one_array:
+            found.places[...] = shared_places(ring, numbers)
+        actions = self._actions.array.take(found.slots, 0).astype(self._action_dtype, copy=False)
+        return found, actions.reshape(len(numbers), self._action_shape[1])
+
+    def state(self) -> _saved.State:
+        self.sync()
+        return {
+            name: column.array[: self._ring.count] for name, column in zip(FLAGS, self._flags, strict=False)
+        }
+
+    def restore(self, state: _saved.State) -> None:
+        """Take the saved `dones` and `timeouts`, if they say more than the ring's marks."""
+        if FLAGS[0] in state:
+            written = min(self._ring.count, self._ring.schema.capacity)
+            saved = [_saved.field(state, name, np.ndarray).ravel() for name in FLAGS]
+            _saved.expect(
+                all(x.dtype == _FLOAT and len(x) == written for x in saved), "its flags are not valid"
+            )
+            if not _marks_suffice(*saved):
+                for column, array in zip(self._make_flags(), saved, strict=True):
+                    column.array[:written] = array + np.float32(0)  # version 2 marked a gap with -0.0

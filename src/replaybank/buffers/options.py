@@ -1,0 +1,57 @@
+"""Checking the options of a replay buffer, when it is built and when one is set later."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer
+
+from replaybank._arguments import fraction, whole_number
+from replaybank.sampling.windows import MAX_STEPS
+
+# These shape what is stored, so they cannot be changed afterwards.
+FIXED = frozenset({"buffer_size", "n_envs", "optimize_memory_usage", "compression_method", "prioritized"})
+
+
+def _output_dtype(name: str, value: Any) -> str:
+    if value not in ("raw", "float"):
+        raise ValueError(f'{name} must be "raw" or "float", not {value!r}.')
+    return value
+
+
+CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "n_steps": partial(whole_number, high=MAX_STEPS),
+    "gamma": fraction,
+    "alpha": fraction,
+    "beta": fraction,
+    "output_dtype": _output_dtype,
+}
+
+
+def refuse_conflicts(buffer: Any, observation_space: spaces.Space) -> None:
+    if isinstance(buffer, DictReplayBuffer) and not isinstance(observation_space, spaces.Dict):
+        raise ValueError(
+            f"{type(buffer).__name__} needs a Dict observation space. Use CompressedReplayBuffer."
+        )
+    conflicts = {
+        "handle_timeout_termination=True": buffer.handle_timeout_termination,
+        "n_steps above 1": buffer.n_steps > 1,
+        "prioritized=True": buffer.prioritized,
+        "Dict observations": isinstance(observation_space, spaces.Dict),
+    }
+    if buffer.optimize_memory_usage and (found := [name for name, holds in conflicts.items() if holds]):
+        raise ValueError(
+            f"optimize_memory_usage=True overwrites terminal observations, so it cannot be combined with "
+            f"{' or '.join(found)}. Leave it out: this buffer already stores each frame once."
+        )
+
+
+def refuse_storage_device(buffer: Any, why_host_only: str | None) -> None:
+    if why_host_only:
+        raise ValueError(f"{type(buffer).__name__} takes no storage_device: {why_host_only}. Leave it out.")
+    if getattr(buffer, "optimize_memory_usage", False):
+        raise ValueError(
+            "optimize_memory_usage=True patches each batch on the host, so it cannot be combined with "
+            "storage_device. Leave it out: this buffer already stores each frame once."
+        )

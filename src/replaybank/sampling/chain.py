@@ -1,0 +1,36 @@
+"""How transitions join into episodes, in the form that the samplers read.
+
+Transition `n` has the byte `marks[n % len(marks)]`. While the environments have all stepped together, `links`
+is empty and the same environment's next transition is `n + n_envs`. Otherwise it is `n + links[n %
+len(marks)]`, where 0 means that there is none yet.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank.codec.machine import inline
+
+FIRST = 1  # the first transition of its episode
+TERMINATED, TRUNCATED = 2, 4  # as the environment said
+CUT = 8  # the caller said that what follows is unrelated
+BROKEN = 16  # the environment's next observation was not this transition's `next_obs`
+ENDS = TERMINATED | TRUNCATED | CUT | BROKEN
+NONE = -1
+
+
+class Chain(NamedTuple):
+    """The transitions from `oldest` to `count`. Kernels take its members as separate arguments."""
+
+    marks: np.ndarray
+    links: np.ndarray
+    n_envs: int
+    oldest: int
+    count: int  # type: ignore[assignment]
+
+
+@inline
+def successor(number: int, slot: int, links: np.ndarray, n_envs: int, count: int) -> int:
+    """The same environment's next transition, or NONE."""
+    step = int(links[slot]) if len(links) else n_envs
+    return number + step if 0 < step < count - number else NONE

@@ -1,0 +1,75 @@
+"""When a compressed store checks its layout and codec against its data, and what it decides."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from replaybank.codec.log import FrameLog
+from replaybank.codec.packed import PackedLog
+from replaybank.storage import choice
+from replaybank.storage.base import Geometry, Store
+from replaybank.storage.choice import Plan
+from replaybank.storage.layout import Layout, as_bytes
+from replaybank.storage.segment import Segment
+
+_PERIOD = 256  # transitions between reviews
+_LOOK_BACK = 4  # steps of one environment
+
+
+class Review:
+    """Owns the plan: the layout and codec of the next segment. `zstd_level` forces zstd."""
+
+    def __init__(self, geometry: Geometry, zstd_level: int | None) -> None:
+        self._geometry, self._zstd_level = geometry, zstd_level
+        self._period = max(_PERIOD, 8 * geometry.n_envs)
+        self._turn = 0
+        self._seen = (-1, 0, 0)  # a segment's `first`, and its payload and frames when it was last reviewed
+        self.plan = self._first_plan(Layout(geometry.shape, geometry.dtype.itemsize))
+        self.restart(0)
+
+    def _first_plan(self, layout: Layout) -> Plan:
+        return choice.first_plan(layout) if self._zstd_level is None else Plan(layout, PackedLog)
+
+    def restart(self, count: int) -> None:
+        """A new plan is reviewed after 1, 2, 4, ... steps, and then once a period."""
+        self._since, self.due = count, count + self._geometry.n_envs
+
+    def new_log(self) -> FrameLog:
+        size = self._geometry.n_envs, *self.plan.layout.matrix
+        return self.plan.codec(*size) if self._zstd_level is None else PackedLog(*size, self._zstd_level)
+
+    def fall_back(self) -> None:
+        """Go over to the codec that holds anything."""
+        self.plan = replace(self.plan, codec=PackedLog)
+
+    def resume(self, segment: Segment) -> None:
+        """Go on as this saved segment did."""
+        layout, codec = segment.layout, type(segment.log)
+        usable = self._zstd_level is None and codec.suits(*layout.matrix)
+        self.plan = Plan(layout, codec if usable else PackedLog)
+
+    def changes_plan(self, store: Store, segment: Segment) -> bool:
+        """Check the plan against the newest steps of one environment in the store's open segment."""
+        geometry, count = self._geometry, segment.first + segment.rows
+        self.due, self._turn = count + min(count - self._since, self._period), self._turn + 1
+        lanes = segment.lanes(max(segment.rows - _LOOK_BACK * geometry.n_envs, 0), segment.rows)
+        lane = int(lanes[self._turn % len(lanes)])
+        numbers = (count - len(lanes) + np.flatnonzero(lanes == lane))[-_LOOK_BACK:]
+        found = store.fetch(2 * numbers[:, None] + np.arange(geometry.sides))(1)
+        sides = [as_bytes(side) for side in found]
+        pairs = zip(*sides, strict=True) if geometry.sides == 2 else pairwise(sides[0])
+        layout = choice.better_layout(self.plan, list(pairs))
+
+        before = self._seen if self._seen[0] == segment.first else (0, 0, 0)
+        self._seen = segment.first, segment.log.payload, int(segment.log.counts.sum())
+        new_bytes, new_frames = self._seen[1] - before[1], self._seen[2] - before[2]
+        old = self.plan
+        if layout != old.layout:
+            self.plan = self._first_plan(layout)
+        elif self._zstd_level is None and new_frames > 0:
+            self.plan = choice.better_codec(old, segment.log, lane, new_bytes / new_frames)
+        if self.plan != old:
+            self._seen = -1, 0, 0
+            self.restart(count)
+        return self.plan != old

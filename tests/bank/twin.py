@@ -1,0 +1,250 @@
+"""A `Bank` written with plain lists, and scripted environments whose frames say where they come from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from replaybank import Bank
+
+
+def stack(space, values):
+    return concatenate(space, values, create_empty_array(space, len(values)))
+
+
+def leaves(value):
+    if isinstance(value, dict | tuple):
+        return [
+            leaf for inner in (value.values() if isinstance(value, dict) else value) for leaf in leaves(inner)
+        ]
+    return [np.asarray(value)]
+
+
+def same(a, b):
+    return all(np.array_equal(x, y) for x, y in zip(leaves(a), leaves(b), strict=True))
+
+
+@dataclass
+class Transition:
+    id: int
+    env: int
+    obs: object
+    action: object
+    reward: float
+    next_obs: object
+    terminated: bool
+    truncated: bool
+    fields: dict
+    is_first: bool
+    following: "Transition | None" = None
+
+    @property
+    def is_last(self):
+        return self.terminated or self.truncated
+
+
+class Twin:
+    """It is given the true transitions one at a time, so it knows nothing of autoreset modes."""
+
+    def __init__(self, capacity):
+        self.capacity, self.all, self.newest = capacity, [], {}
+
+    def add(self, env, obs, action, reward, next_obs, terminated, truncated, **fields):
+        before = self.newest.get(env)
+        if before and not before.is_last and not same(before.next_obs, obs):
+            before.truncated = True
+        is_first = before is None or before.is_last
+        new = Transition(
+            len(self.all), env, obs, action, reward, next_obs, terminated, truncated, fields, is_first
+        )
+        if before:
+            before.following = new
+        self.newest[env] = new
+        self.all.append(new)
+
+    @property
+    def held(self):
+        return self.all[-self.capacity :]
+
+    def window(self, id, n_steps):
+        steps = [self.all[id]]
+        while len(steps) < n_steps and not steps[-1].is_last and steps[-1].following:
+            steps.append(steps[-1].following)
+        return steps
+
+    def episodes(self):
+        windows = [self.window(first.id, np.inf) for first in self.held if first.is_first]
+        return [steps for steps in windows if steps[-1].is_last]
+
+    def sequences(self, length, cross_episodes):
+        """Every possible sequence, as a tuple of (id, is_closing)."""
+        found = []
+        for env in self.newest:
+            steps = []
+            for each in self.held:
+                if each.env == env:
+                    steps += [(each.id, False)] + [(each.id, True)] * each.is_last
+            runs = [tuple(steps[at : at + length]) for at in range(len(steps) - length + 1)]
+            found += [run for run in runs if cross_episodes or not any(closing for _, closing in run[:-1])]
+        return found
+
+
+def assert_tree(found, space, expected):
+    for a, b in zip(leaves(found), leaves(stack(space, expected)), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        np.testing.assert_array_equal(a, b)
+    assert type(found) is type(stack(space, expected))
+
+
+def assert_batch(bank, batch, twin, n_steps=1, gamma=0.99):
+    windows = [twin.window(id, n_steps) for id in batch.id]
+    assert set(batch.id) <= {each.id for each in twin.held}
+    assert_tree(batch.obs, bank.observation_space, [w[0].obs for w in windows])
+    assert_tree(batch.next_obs, bank.observation_space, [w[-1].next_obs for w in windows])
+    assert_tree(batch.action, bank.action_space, [w[0].action for w in windows])
+    assert list(batch.fields) == list(bank.fields)
+    for name, space in bank.fields.items():
+        assert_tree(batch.fields[name], space, [w[0].fields[name] for w in windows])
+    assert batch.terminated.tolist() == [w[-1].terminated for w in windows]
+    assert batch.truncated.tolist() == [w[-1].truncated for w in windows]
+    sums = [sum(each.reward * gamma**k for k, each in enumerate(w)) for w in windows]
+    np.testing.assert_allclose(batch.reward, sums, 1e-5)
+    np.testing.assert_allclose(
+        batch.discount, [gamma ** len(w) * (not w[-1].terminated) for w in windows], 1e-5
+    )
+    kinds = [
+        (x.dtype.name, x.shape)
+        for x in (batch.reward, batch.discount, batch.weight, batch.terminated, batch.id)
+    ]
+    assert kinds == [(name, (len(windows),)) for name in ("float32", "float32", "float32", "bool", "int64")]
+
+
+def assert_episodes(bank, expected, ids=True):
+    assert len(bank.episodes) == len(expected)
+    for episode, steps in zip(bank.episodes, expected, strict=True):
+        assert not ids or episode.id.tolist() == [each.id for each in steps]
+        assert (len(episode), episode.terminated) == (len(steps), steps[-1].terminated)
+        assert episode.reward.tolist() == [each.reward for each in steps]
+        assert episode.total_reward == sum(each.reward for each in steps)
+        assert_tree(
+            episode.obs[:], bank.observation_space, [each.obs for each in steps] + [steps[-1].next_obs]
+        )
+        assert_tree(episode.action, bank.action_space, [each.action for each in steps])
+        for name, space in bank.fields.items():
+            assert_tree(episode.fields[name], space, [each.fields[name] for each in steps])
+
+
+def assert_holds(bank, twin):
+    assert bank.ids.tolist() == [each.id for each in twin.held]
+    assert len(bank) == len(twin.held)
+    if len(bank):
+        assert_batch(bank, bank.get(bank.ids, n_steps=3, gamma=0.9), twin, 3, 0.9)
+
+
+def frame(env, step):
+    """A picture whose first row spells out its environment and its step."""
+    pixels = np.full((24, 24), step % 5, np.uint8)
+    pixels[0, :3] = env, step // 256, step % 256
+    return pixels
+
+
+def frames(env, step, start):
+    return np.stack([frame(env, max(step - back, start)) for back in (2, 1, 0)])
+
+
+IMAGE = spaces.Box(0, 255, (3, 24, 24), np.uint8)
+OBSERVATIONS = {
+    "stack": (IMAGE, frames),
+    "vector": (
+        spaces.Box(0, np.inf, (2,), np.float64),
+        lambda env, step, start: np.array([env, step], float),
+    ),
+    "nested": (
+        spaces.Dict(a=spaces.Tuple([IMAGE, spaces.Discrete(3, start=-1)]), b=spaces.MultiBinary(2)),
+        lambda env, step, start: {"a": (frames(env, step, start), step % 3 - 1), "b": np.int8([step % 2, 1])},
+    ),
+}
+ACTIONS = {
+    "discrete": spaces.Discrete(300, start=-5),
+    "nested": spaces.Tuple(
+        [spaces.Box(-1, 1, (2,), np.float64), spaces.Dict(keys=spaces.MultiDiscrete([2, 7]))]
+    ),
+}
+FIELDS = {"latent": spaces.Box(-1, 1, (80,)), "mode": spaces.Discrete(4, start=1)}
+
+
+class World:
+    """Environments that play at random into a bank, as a vector in the given mode would, and into its twin."""
+
+    def __init__(
+        self,
+        capacity,
+        n_envs=None,
+        autoreset=None,
+        obs="stack",
+        action="discrete",
+        fields=(),
+        end=0.15,
+        **options,
+    ):
+        (self.space, self.observe), self.action_space = OBSERVATIONS[obs], ACTIONS[action]
+        self.fields, self.end = {name: FIELDS[name] for name in fields}, end
+        self.n_envs, self.autoreset, self.rng = n_envs, autoreset, np.random.default_rng(0)
+        for space in (self.action_space, *self.fields.values()):
+            space.seed(0)
+        self.clock, self.start, self.ended = ([0] * (n_envs or 1) for _ in range(3))
+        options = {"n_envs": n_envs, "autoreset": autoreset, "fields": self.fields, "seed": 0} | options
+        self.bank, self.twin = Bank(capacity, self.space, self.action_space, **options), Twin(capacity)
+
+    def reset(self, env):
+        """As a caller may do at any time, with no flag."""
+        self.start[env] = self.clock[env] = self.clock[env] + 1
+        self.ended[env] = False
+
+    def look(self, env):
+        return self.observe(env, self.clock[env], self.start[env])
+
+    def step(self):
+        """The arguments of one `add`, and the true transitions in them."""
+        rows, real, final = [], [], np.full(len(self.clock), None, object)
+        for env in range(len(self.clock)):
+            obs, action = self.look(env), self.action_space.sample()
+            fields = {name: space.sample() for name, space in self.fields.items()}
+            if self.ended[env]:
+                self.reset(env)
+                rows.append((obs, action, 0.0, self.look(env), False, False, fields))
+                continue
+            self.clock[env] += 1
+            flags = [bool(x) for x in self.rng.random(2) < self.end / 2]
+            row = [obs, action, float(self.rng.integers(1, 9)), self.look(env), *flags]
+            real.append(((env, *row), fields))
+            if any(flags) and self.autoreset == "next_step":
+                self.ended[env] = True
+            elif any(flags):
+                self.reset(env)
+                if self.autoreset == "same_step":
+                    final[env], row[3] = row[3], self.look(env)
+            rows.append((*row, fields))
+        if self.n_envs is None:
+            return rows[0][:6], rows[0][6], real
+        obs, action, reward, next_obs, terminated, truncated, fields = zip(*rows, strict=True)
+        arguments = stack(self.space, obs), stack(self.action_space, action), np.array(reward)
+        arguments += (
+            stack(self.space, next_obs),
+            np.array(terminated),
+            np.array(truncated),
+            {"final_obs": final},
+        )
+        return arguments, {name: stack(s, [f[name] for f in fields]) for name, s in self.fields.items()}, real
+
+    def record(self, real):
+        for arguments, fields in real:
+            self.twin.add(*arguments, **fields)
+
+    def play(self, steps):
+        for _ in range(steps):
+            arguments, fields, real = self.step()
+            self.bank.add(*arguments, **fields)
+            self.record(real)
+        return self
