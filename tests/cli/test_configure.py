@@ -136,6 +136,9 @@ def test_a_normalized_agent_is_given_normalized_observations_afterwards(capsys):
     [
         ("--set learning_rat=1e-4", "Did you mean learning_rate?"),
         ("--set n_epoch=2", "Did you mean n_epochs?"),
+        ("--buffer-size 9 --set qqq=2", "no argument qqq. The names are"),
+        ("--set n_epochs=0", "n_epochs must be from 1"),
+        ("--algo dqn --policy stable_baselines3.sac:MlpPolicy", "must be a subclass of DQNPolicy"),
         ("--set bufer_size=9", "Did you mean buffer_size?"),
         ("--set policy_kwargs.net_ach=[8]", "Did you mean net_arch?"),
         ("--set net_arch=[8]", "Write policy_kwargs.net_arch"),
@@ -223,6 +226,9 @@ def test_resume_refuses_a_changed_or_edited_value_by_name(capsys):
         assert message in refusal(capsys, "train", "--resume", "run", "--steps", 30)
 
 
-def test_a_run_that_diverges_fails(capsys):
-    assert command("train", COUNTER, "--env-arg", "reward=.nan", *SHORT) == 1
+@pytest.mark.parametrize(
+    "words", [f"{COUNTER} --env-arg reward=.nan", "Pendulum-v1 --set learning_rate=1e30"]
+)
+def test_a_run_that_diverges_fails(capsys, words):
+    assert command("train", *words.split(), *SHORT) == 1
     assert "diverged" in capsys.readouterr().err and not Path("run/model.zip").exists()

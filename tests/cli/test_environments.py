@@ -135,6 +135,7 @@ def test_the_flags_apply_to_atari_games():
         ("CartPole-v1 --wrapper builtins:str", "must return a Gymnasium environment"),
         ("CartPole-v1 --policy CnnPolicy", "Use --pixels"),
         (f"{DOT} --pixels --set normalize=true", "normalize.norm_obs=false"),
+        ("ALE/Pong-v5 --env-arg mode=1", "--backend sb3 takes"),
         ("ALE/Pong-v5 --backend ale --wrapper gymnasium:Wrapper", "Use --backend sb3"),
     ],
 )

@@ -82,7 +82,7 @@ def printable(text: object) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+    return f"{value:.2g}" if 0 < abs(value) < 1 else f"{value:,.1f}"
 
 
 def size(nbytes: float) -> str:

@@ -136,8 +136,8 @@ def _announce(run: "Run") -> None:
     display.say(
         display.printable(
             f"{f'Resuming from step {done:,}:' if done else 'Training'} {type(model).__name__} on "
-            f"{settings.env_id} for {settings.steps:,} steps ({run.policy}{observed}, seed {settings.seed}, "
-            f"{model.device}) in {run.folder.path}"
+            f"{settings.env_id} for {settings.steps:,} steps (seed {settings.seed}, {model.device}, "
+            f"{run.policy}{observed}) in {run.folder.path}"
         )
     )
 

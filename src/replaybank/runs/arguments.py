@@ -1,6 +1,7 @@
 """An algorithm's arguments: checked as plain data, as `run.json` holds them, and made into SB3's objects."""
 
 import re
+from collections.abc import Collection
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
@@ -63,7 +64,7 @@ def _policy_class(settings: Settings, text: str) -> type:
         return aliases[text]
     if text.isidentifier():
         raise ValueError(f"There is no policy {text}. {suggestion(text, aliases)}")
-    return _subclass("policy", text, "", BasePolicy)
+    return _subclass("policy", text, "", aliases["MlpPolicy"])
 
 
 def _policy_class_argument(name: str, text: str) -> type:
@@ -120,20 +121,32 @@ def _check_text(given: dict[str, Any]) -> None:
         raise ValueError(f"The unit of train_freq must be step or episode, not {frequency[1]!r}.")
 
 
+def annotations(settings: Settings) -> dict[str, Any]:
+    """The type of each argument that `settings.algo` can be given."""
+    known = parameters(algorithm(settings))
+    if "action_noise" in known:
+        known |= {"noise_type": Literal["normal", "ornstein-uhlenbeck", None], "noise_std": float}
+    return {name: annotation for name, annotation in known.items() if name not in _SET_BY_THE_RUN}
+
+
+def check_names(given: dict[str, Any], known: Collection[str], owner: str) -> None:
+    for name in given:
+        if name in _SET_BY_THE_RUN:
+            raise ValueError(f"{name} cannot be set. {_SET_BY_THE_RUN[name]}")
+        if name not in known:
+            advice = suggestion(name, {*known, *SETTING_NAMES})
+            if name in parameters(ActorCriticPolicy):
+                advice = f"Write policy_kwargs.{name}."
+            raise ValueError(f"{owner} has no argument {name}. {advice}")
+
+
 def checked(settings: Settings, given: dict[str, Any]) -> dict[str, Any]:
     """`given` in its recorded form, if `settings.algo` takes it all. No environment is needed."""
-    for name in given.keys() & _SET_BY_THE_RUN:
-        raise ValueError(f"{name} cannot be set. {_SET_BY_THE_RUN[name]}")
-    cls = algorithm(settings)
-    for name in given.keys() & (SETTING_NAMES | ({"n_steps"} if settings.algo != "ppo" else set())):
-        raise ValueError(f"{name} belongs among the settings, not the hyperparameters.")
-    known = parameters(cls, list(_SET_BY_THE_RUN))
-    if "action_noise" in parameters(cls):
-        known |= {"noise_type": Literal["normal", "ornstein-uhlenbeck", None], "noise_std": float}
-    inner = parameters(cls.policy_aliases["CnnPolicy"]).keys() & given.keys() - known.keys()
-    for name in sorted(inner):
-        raise ValueError(f"{name} is an argument of the policy. Write policy_kwargs.{name}.")
-    given = check(given, known, str(settings.algo).upper(), nearby=sorted(SETTING_NAMES))
+    if misplaced := given.keys() & (SETTING_NAMES | ({"n_steps"} if settings.algo != "ppo" else set())):
+        raise ValueError(f"{min(misplaced)} belongs among the settings, not the hyperparameters.")
+    known, owner = annotations(settings), str(settings.algo).upper()
+    check_names(given, known, owner)
+    given = check(given, known, owner)
     _check_text(given)
     policy = _check_policy(settings, given.get("policy", "CnnPolicy"), given.get("policy_kwargs") or {})
     parts = {"policy_kwargs": policy, f"{_buffer_prefix(settings)}_kwargs": _check_buffer(settings, given)}

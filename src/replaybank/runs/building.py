@@ -60,18 +60,26 @@ def _checked_for(algo: str, settings: Settings, given: dict[str, Any]) -> tuple[
     return settings, arguments.checked(settings, given)
 
 
-def complete_request(settings: Settings, given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """`complete` settings and checked arguments. What no algorithm takes is refused with no environment."""
-    errors, candidates = [], [settings.algo] if settings.algo else ["dqn", "sac", "ppo"]
-    for algo in candidates:  # The default depends on the environment's actions.
+def _check_for_any_default(settings: Settings, given: dict[str, Any]) -> None:
+    """The default algorithm depends on the environment's actions, so any of these may be the one."""
+    known = {algo: arguments.annotations(Settings(algo=algo)) for algo in ("dqn", "sac", "ppo")}
+    arguments.check_names(given, [name for names in known.values() for name in names], "The algorithm")
+    errors = []
+    for algo in sorted(known, key=lambda algo: len(given.keys() - known[algo].keys())):
         try:
             _checked_for(algo, settings, given)
-            break
+            return
         except ValueError as error:
             errors.append(error)
+    raise errors[0]
+
+
+def complete_request(settings: Settings, given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """`complete` settings and checked arguments. What no algorithm takes is refused with no environment."""
+    if settings.algo:
+        _checked_for(settings.algo, settings, given)
     else:
-        # The most telling error is about a value, or failing that, about a name that is nearly right.
-        raise min(errors, key=lambda e: ("has no" in str(e)) + ("The names are" in str(e)))
+        _check_for_any_default(settings, given)
     completed = complete(settings)
     asked, given = _checked_for(str(completed.algo), settings, given)
     return asked.with_defaults(**completed.given()), given

@@ -47,6 +47,7 @@ def draw(title: str, groups: list[tuple[str, list[RunSummary]]]) -> Any:
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
+    lines = dict(sorted(lines.items()))
     legend = figure.legend(lines.values(), ["label"] * len(lines), loc="outside lower center", frameon=False)
     for text, index in zip(legend.get_texts(), lines, strict=True):
         # Set afterwards, because a legend hides a label that starts with an underscore.

@@ -158,10 +158,11 @@ def _build_atari(settings: Settings, n_envs: int, seed: int | None, backend: str
             env_kwargs=arguments,
             wrapper_kwargs=options,
         )
-    except (TypeError, RuntimeError, AssertionError) as error:
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         if not settings.env_args:
             raise
-        raise ValueError(f"{settings.env_id} does not take --env-arg {settings.env_args}: {error}") from error
+        advice = "" if backend == "sb3" else " --backend sb3 takes all of the game's arguments."
+        raise ValueError(f"{settings.env_id} does not take this --env-arg: {error}{advice}") from error
 
 
 def complete(settings: Settings) -> tuple[Settings, spaces.Space]:

@@ -53,14 +53,21 @@ class Run:
                 if learn is None and self.settings.algo != "ppo":
                     callbacks.insert(0, ExactSteps())
                 learn = learn or self.model.learn
-                learn(total - done, callbacks, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
+                try:
+                    learn(total - done, callbacks, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
+                except ValueError:  # which is how PyTorch's distributions report NaN
+                    self._refuse_diverged()
+                    raise
+        self._refuse_diverged()
+        with replacing(self.folder.model) as partial, partial.open("wb") as file:
+            self.model.save(file)
+
+    def _refuse_diverged(self) -> None:
         if not all(weights.isfinite().all() for weights in self.model.policy.parameters()):
             raise FloatingPointError(
                 "Training diverged: the weights are no longer finite. Try a lower learning_rate, "
                 "and check the environment for NaN."
             )
-        with replacing(self.folder.model) as partial, partial.open("wb") as file:
-            self.model.save(file)
 
     def evaluate(self) -> list[float]:
         """Score whole episodes in environments of their own, and record the result."""

@@ -1,7 +1,7 @@
 """Checks a mapping of plain values against the names and type annotations of a constructor."""
 
 import inspect
-import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import NoneType, UnionType
@@ -54,7 +54,7 @@ def _options(annotation: Any) -> tuple[Any, ...]:
 
 
 def _number(name: str, value: Any, kind: type) -> Any:
-    if type(value) not in (int, float) or not abs(value) < math.inf or (kind is int and value % 1):
+    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max or (kind is int and value % 1):
         raise _WrongTypeError
     holds, words = _LIMITS.get(name.rpartition(".")[2], (None, ""))
     if holds and not holds(value):
@@ -110,15 +110,9 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
     raise ValueError(f"{name} must be {' or '.join(dict.fromkeys(words))}, not {value!r}.")
 
 
-def check(
-    given: Mapping[str, Any], known: dict[str, Any], owner: str, prefix: str = "", nearby: Sequence[str] = ()
-) -> dict[str, Any]:
-    """`given`, with `1e5` made whole and `lin_x` made `{"linear": x}` where the annotations ask for that.
-
-    `nearby` are more names to suggest for one that is unknown.
-    """
+def check(given: Mapping[str, Any], known: dict[str, Any], owner: str, prefix: str = "") -> dict[str, Any]:
+    """`given`, with `1e5` made whole and `lin_x` made `{"linear": x}` where the annotations ask for that."""
     for name in given:
         if name not in known and "**" not in known:
-            advice = suggestion(name, [*known, *nearby])
-            raise ValueError(f"{owner} has no argument {prefix}{name}. {advice}")
+            raise ValueError(f"{owner} has no argument {prefix}{name}. {suggestion(name, known)}")
     return {name: _checked(prefix + name, value, known.get(name, Any)) for name, value in given.items()}
