@@ -50,9 +50,10 @@ def played_and_sent(env, steps):
         (lambda: vector(Goals(4, action_space=PRECISE)), 20),
         (lambda: vector(Picture(6), Picture(9)), 20),
         (lambda: vector(gym.make("FrozenLake-v1")), 40),
+        (lambda: vector(gym.make("Blackjack-v1"), gym.make("Blackjack-v1")), 10),
         (lambda: make_env("BreakoutNoFrameskip-v4", 1), 100),
     ],
-    ids=["in two parts", "dict", "channel-last", "discrete", "atari"],
+    ids=["in two parts", "dict", "channel-last", "discrete", "tuple", "atari"],
 )
 def test_steps_arrive_as_they_were_played(build, steps):
     played, run = played_and_sent(build(), steps)

@@ -10,11 +10,12 @@ import numpy as np
 import zstandard
 from gymnasium import spaces
 
-from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+from replaybank.bank.bank import Bank, ring_of
 from replaybank.collection.sink import Sink
-from replaybank.collection.step import Observations, Source, Step, map_arrays
+from replaybank.collection.step import Source, Step
+from replaybank.envs.batches import copy_row, map_arrays
 
-# A run is a list of parts, since nobody knows beforehand how long a game will be.
+# A run is a list of parts, since an episode's length is not known in advance.
 _PART_STEPS = 1024
 # Decoded observations stay in the cache until the receiver has stored them.
 _DECODED_BYTES = 1 << 20
@@ -37,24 +38,22 @@ class Run:
 class RunWriter(Sink):
     """Compresses steps into `parts` as they are played.
 
-    A replay buffer holds the observations. The other columns go beside it, because it would round them.
+    A bank holds the observations. The other columns travel beside it in the dtypes that they came in, which
+    need not be those of any space.
     """
 
     def __init__(self, source: Source) -> None:
         super().__init__(None, None)
         self.parts: list[bytes] = []
         self._n_envs, self._space = source.num_envs, source.observation_space
-        self._blank = np.zeros(source.num_envs, np.float32)
+        self._no_rewards, self._no_flags = np.zeros(self._n_envs, np.float32), np.zeros(self._n_envs, bool)
         self._rows: list[tuple[Any, ...]] = []
 
     def write(self, step: Step) -> None:
         if not self._rows:
-            cls = (
-                CompressedDictReplayBuffer if isinstance(self._space, spaces.Dict) else CompressedReplayBuffer
-            )
-            size, no_action = _PART_STEPS * self._n_envs, spaces.Box(0, 1, (1,))
-            self.buffer = cls(size, self._space, no_action, "cpu", self._n_envs, False, False)
-        self.buffer.add(step.obs, step.next_obs, self._blank, self._blank, self._blank, step.infos)
+            size, no_action = _PART_STEPS * self._n_envs, spaces.Tuple(())
+            self._bank = Bank(size, self._space, no_action, n_envs=self._n_envs, autoreset="disabled", seed=0)
+        self._bank.add(step.obs, (), self._no_rewards, step.next_obs, self._no_flags, self._no_flags)
         # The terminal observation is in `next_obs` already, compressed.
         infos = [info | {_TERMINAL: None} if _TERMINAL in info else info for info in step.infos]
         self._rows.append((*(getattr(step, name) for name in _COLUMNS), infos))
@@ -64,31 +63,22 @@ class RunWriter(Sink):
     def end_run(self) -> None:
         if self._rows:
             *columns, infos = zip(*self._rows, strict=True)
-            part = self.buffer, [np.stack(column) for column in columns], infos
+            part = self._bank, [np.stack(column) for column in columns], infos
             self.parts.append(zstandard.compress(pickle.dumps(part, pickle.HIGHEST_PROTOCOL)))
             self._rows = []
 
 
 def _decode(part: bytes) -> Iterator[Step]:
-    buffer, columns, all_infos = pickle.loads(zstandard.decompress(part))
-    space, views = buffer.observation_space, (buffer.observations, buffer.next_observations)
-    arrays = views[0].values() if isinstance(space, spaces.Dict) else [views[0]]
-    step_bytes = 2 * sum(view.size // len(view) * view.dtype.itemsize for view in arrays)
-    stride = max(_DECODED_BYTES // step_bytes, 1)
-    for first in range(0, len(all_infos), stride):
-        rows = slice(first, min(first + stride, len(all_infos)))
-        sides = [_read(view, rows, space) for view in views]
-        for row in range(rows.start, rows.stop):
-            obs, next_obs = (map_arrays(itemgetter(row - first), side) for side in sides)
-            for env, info in enumerate(all_infos[row]):
+    bank, columns, all_infos = pickle.loads(zstandard.decompress(part))
+    n_envs, ids = bank.n_envs, bank.ids.reshape(len(all_infos), -1)
+    stride = max(_DECODED_BYTES // (2 * n_envs * ring_of(bank).observation.nbytes), 1)
+    for first in range(0, len(ids), stride):
+        batch = bank.get(ids[first : first + stride].ravel())
+        for offset, infos in enumerate(all_infos[first : first + stride]):
+            of_step = itemgetter(slice(offset * n_envs, (offset + 1) * n_envs))
+            obs, next_obs = map_arrays(of_step, batch.obs), map_arrays(of_step, batch.next_obs)
+            for env, info in enumerate(infos):
                 if _TERMINAL in info:
-                    info[_TERMINAL] = map_arrays(lambda array, env=env: array[env].copy(), next_obs)  # type: ignore[misc]
-            others = {name: column[row] for name, column in zip(_COLUMNS, columns, strict=True)}
-            yield Step(obs, next_obs, infos=all_infos[row], **others)
-
-
-def _read(view: Any, rows: slice, space: spaces.Space) -> Observations:
-    if isinstance(space, spaces.Dict):
-        return {key: _read(view[key], rows, part) for key, part in space.items()}
-    # A buffer gives a Discrete observation one more axis than its environment does.
-    return view[rows].reshape(-1, view.shape[1], *space.shape or ())
+                    info[_TERMINAL] = copy_row(next_obs, env)
+            others = {name: column[first + offset] for name, column in zip(_COLUMNS, columns, strict=True)}
+            yield Step(obs, next_obs, infos=infos, **others)
