@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -10,7 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import replaybank
 from replaybank.inspection.frames import as_bytes, newest_frames
-from replaybank.inspection.timeline import Timeline
+from replaybank.inspection.timeline import timeline_of
 from tests.cli.commands import COUNTER, command
 from tests.scripted import Counter, Goals, Picture, vector
 
@@ -45,10 +46,11 @@ def inspect(tmp_path, monkeypatch, capsys):
 def test_episodes_of_a_wrapped_ring_with_two_environments(inspect):
     # Steps 13 to 22 of each are left. Episodes end at 14, 19 and at 14, 17, 20.
     buffer = filled(Counter(5), Counter(3, reward=2.0), steps=46, size=20)
-    episodes = Timeline(buffer).episodes
-    assert episodes.envs.tolist() == [0, 1, 1, 0, 1, 0, 1]
+    timeline = timeline_of(buffer)
+    episodes = timeline.episodes
+    assert (episodes.starts % 2).tolist() == [0, 1, 1, 0, 1, 0, 1]
     assert episodes.lengths.tolist() == [2, 2, 3, 5, 3, 3, 2]
-    assert episodes.returns.tolist() == [2, 4, 6, 5, 6, 3, 4]
+    assert timeline.returns.tolist() == [2, 4, 6, 5, 6, 3, 4]
     summary = inspect(buffer, "--json")
     assert (summary["transitions"], summary["episodes"], summary["unfinished_episodes"]) == (20, 5, 2)
     assert summary["returns"] == {"mean": pytest.approx(17 / 3), "min": 5, "max": 6}  # not the first two
@@ -58,13 +60,13 @@ def test_episodes_of_a_wrapped_ring_with_two_environments(inspect):
 def test_a_gap_cuts_an_episode_and_an_exactly_full_ring_has_lost_nothing():
     buffer = filled(Counter(5), steps=7, size=12)
     replaybank.warm_up(buffer, 1, vector(Counter(5)), None, warmup_steps=5)
-    episodes = Timeline(buffer).episodes
+    episodes = timeline_of(buffer).episodes
     assert (episodes.starts.tolist(), episodes.whole.tolist()) == ([0, 7, 5], [True, True, False])
 
 
 def test_a_partly_full_buffer_is_compared_transition_for_transition(inspect):
     vectors = inspect(filled(Counter(), steps=10), "--json")
-    assert vectors["nbytes_in_use"] == pytest.approx(vectors["sb3_nbytes_in_use"], rel=0.05)
+    assert vectors["nbytes_in_use"] == 10 * (2 * 12 + 6)  # one byte for an action, and one for the flags
     assert vectors["sb3_nbytes_in_use"] == 10 * (2 * 12 + 8 + 12)
 
     buffer = filled(Picture(shape=(84, 84, 1)), steps=100, size=10_000)
@@ -75,7 +77,7 @@ def test_a_partly_full_buffer_is_compared_transition_for_transition(inspect):
     assert images["sb3_nbytes_in_use"] == sum(
         x.nbytes for x in vars(plain).values() if isinstance(x, np.ndarray)
     )
-    assert images["nbytes"] - images["nbytes_in_use"] == 9900 * (8 + 12)
+    assert images["nbytes"] - images["nbytes_in_use"] == pytest.approx(9900 * 6, abs=8)
     assert sum(images["memory"].values()) == images["nbytes"]
 
 
@@ -114,6 +116,7 @@ def test_every_kind_is_described_and_drawn(inspect, kind):
     [
         (lambda: filled(Picture(), steps=0), 0),
         (replaybank.RecordBuffer, 0),
+        (lambda: replaybank.Bank.for_env(Picture(), 5), 0),
         (lambda: recorded(replaybank.DummyRecordBuffer), 7),
     ],
 )
@@ -123,9 +126,9 @@ def test_a_buffer_that_holds_nothing(inspect, build, transitions):
     assert "nothing to plot" in inspect(build(), "--plot", code=1)
 
 
-def gif_frames(path):
+def gif_frames(path, scale=32):
     with Image.open(path) as gif:
-        return [np.asarray(frame.convert("RGB"))[::32, ::32] for frame in ImageSequence.Iterator(gif)]
+        return [np.asarray(frame.convert("RGB"))[::scale, ::scale] for frame in ImageSequence.Iterator(gif)]
 
 
 def test_a_gif_is_the_episode_across_the_end_of_the_ring(inspect):
@@ -150,11 +153,77 @@ def test_a_record_plays_in_colour_from_its_oldest_step(inspect):
         ((9, 7, 4), np.s_[..., 3]),
         ((9, 7, 6), np.s_[..., 3:]),
         ((4, 9, 7, 3), np.s_[:, 3]),
+        ((10, 10, 10), np.s_[..., 9]),
+        ((8, 8, 16), np.s_[..., 15]),
+        ((16, 8, 8), np.s_[:, 15]),
     ],
 )
 def test_the_newest_frame_of_each_layout(shape, newest):
     observations = np.random.default_rng(0).random((2, *shape))
     assert np.array_equal(newest_frames(observations), observations[newest])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float32])
+@pytest.mark.parametrize(("channels", "first"), [(4, False), (6, False), (10, False), (7, True)])
+def test_masks_like_minatars_get_a_colour_for_each_channel(inspect, channels, first, dtype):
+    grids = np.zeros((2, 10, 10, channels), dtype)
+    for step, channel in np.ndindex(2, channels):
+        grids[step, 2 + step, channel, channel] = 1
+    grids = np.moveaxis(grids, 3, 1) if first else grids
+    bank = replaybank.Bank(5, spaces.Box(0, 1, grids.shape[1:], dtype), spaces.Discrete(2))
+    bank.add(grids[0], 0, 0.0, grids[1], True, False)
+    inspect(bank, "--episode", 0, "--gif", "a.gif")
+    frames = gif_frames("a.gif", scale=25)
+    assert len(frames) == 2
+    for step, frame in enumerate(frames):
+        assert np.argwhere(frame.any(2)).tolist() == [[2 + step, column] for column in range(channels)]
+        assert len(np.unique(frame[2 + step, :channels], axis=0)) == channels
+
+
+def nested_bank(images=True, **options):
+    """Two environments that reset one step late, so that their transitions do not alternate."""
+    picture = Picture().observation_space if images else spaces.Discrete(256)
+    space = spaces.Dict({"$a_$": spaces.Tuple([spaces.Discrete(99), spaces.Dict(camera=picture)])})
+
+    def nested(env):
+        def observe(obs):
+            return {"$a_$": (int(obs[0, 2, 0]), {"camera": obs if images else int(obs[0, 0, 0])})}
+
+        env = gym.wrappers.TransformObservation(env, observe, space)
+        env.action_space = spaces.Dict({"$b_$": BOX, "fire": spaces.Discrete(2)})
+        return env
+
+    envs = gym.vector.SyncVectorEnv([lambda: nested(Picture(7, name=8)), lambda: nested(Picture(2, name=9))])
+    bank = replaybank.Bank.for_env(envs, 30, fields={"value": spaces.Box(0, 1, ())}, **options)
+    obs, _ = envs.reset(seed=0)
+    for _ in range(26):
+        action = envs.action_space.sample()
+        next_obs, reward, terminated, truncated, _ = envs.step(action)
+        bank.add(obs, action, reward, next_obs, terminated, truncated, value=np.zeros(2))
+        obs = next_obs
+    return bank
+
+
+@pytest.mark.parametrize("images", [True, False])
+def test_a_bank_with_nested_spaces_and_fields(inspect, images):
+    bank = nested_bank(images, prioritized=True)
+    summary, returns = inspect(bank, "--json", "--plot"), [each.total_reward for each in bank.episodes]
+    assert summary.keys() == inspect(filled(Counter(), steps=1), "--json").keys()
+    assert [summary[key] for key in ("kind", "transitions", "capacity", "n_envs")] == ["bank", 30, 30, 2]
+    assert summary["returns"] == {"mean": pytest.approx(np.mean(returns)), "min": 2, "max": 7}
+    assert (summary["unfinished_episodes"], summary["action_counts"]) == (1, None)
+    assert summary["fields"] == {"value": "Box(0.0, 1.0, (), float32)"}
+    table = " ".join(inspect(bank).split())
+    assert all(row in table for row in ("Kind bank, prioritized", "Field value Box", "Plain arrays"))
+
+
+def test_a_banks_episodes_are_numbered_as_in_python(inspect):
+    bank = nested_bank()
+    for number, episode in enumerate(bank.episodes):
+        inspect(bank, "--episode", number, "--gif", "a.gif")
+        played = episode.obs[:]["$a_$"][1]["camera"]
+        np.testing.assert_array_equal(np.array(gif_frames("a.gif"))[..., :1], played)
+    assert number > 4
 
 
 def test_floats_are_stretched():

@@ -68,11 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
     from replaybank.inspection import gif, plot
     from replaybank.inspection.sources import open_source
     from replaybank.inspection.summary import summarize
-    from replaybank.inspection.timeline import Timeline
+    from replaybank.inspection.timeline import timeline_of
 
     with user_errors(ValueError):
         source = open_source(arguments.path)
-        timeline = None if source.buffer is None else Timeline(source.buffer)
+        timeline = None if source.buffer is None else timeline_of(source.buffer)
         summary = summarize(source, timeline)
         if arguments.plot or arguments.gif:
             if timeline is None:
@@ -116,7 +116,8 @@ def _run_rows(run: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _content_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, str]]:
     kept = summary["options"]
-    kind = [summary["kind"].replace("_", " ").replace("her", "HER") + " buffer"]
+    name = summary["kind"].replace("_", " ").replace("her", "HER")
+    kind = [name if name == "bank" else f"{name} buffer"]
     kind += [f"{kept['n_steps']}-step returns"] if kept.get("n_steps", 1) > 1 else []
     kind += ["prioritized"] if kept.get("prioritized") else []
     transitions = f"{summary['transitions']:,}"
@@ -133,6 +134,7 @@ def _content_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, s
             mean, low, high = ("not finite" if x is None else f"{x:,.6g}" for x in summary[key].values())
             rows.append((key.capitalize(), f"mean {mean}, from {low} to {high}"))
     spaces = {"Observations": summary["observation_space"], "Actions": summary["action_space"]}
+    spaces |= {f"Field {name}": space for name, space in summary["fields"].items()}
     return rows + [(label, space) for label, space in spaces.items() if space]
 
 
@@ -142,7 +144,7 @@ def _memory_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, st
         return [on_disk]
     nbytes = summary["nbytes"]
     ours, theirs = display.memory(MemoryUse(*(summary[field.name] for field in fields(MemoryUse))))
-    if is_record:  # SB3 has nothing of the kind.
+    if is_record or summary["kind"] == "bank":  # SB3 has nothing of the kind.
         theirs = ("Plain arrays", theirs[1])
     parts = sorted(summary["memory"].items(), key=lambda part: -part[1])
     shares = [(f"  {name}", f"{size(part):>9}  {part / nbytes:4.0%}") for name, part in parts if part]

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaybank._extras import require
 from replaybank._files import replacing
-from replaybank.inspection.frames import as_bytes, image_keys, read_frames
+from replaybank.inspection.frames import as_bytes, image_labels, read_frames
 from replaybank.inspection.timeline import Timeline
 
 _STEP_MS = 70  # the nearest that a GIF comes to Atari's 15 steps a second
@@ -16,7 +16,7 @@ _MOST_PIXELS = 1 << 28  # Pillow holds all the frames, so a long episode is enla
 
 
 def check_playable(timeline: Timeline, episode: int) -> None:
-    if not image_keys(timeline):
+    if not image_labels(timeline):
         raise ValueError("This buffer holds no images, so there is nothing to play. Try --plot.")
     if not 0 <= episode < len(timeline.episodes):
         held = f"holds episodes 0 to {len(timeline.episodes) - 1}" if len(timeline.episodes) else "is empty"
@@ -27,11 +27,10 @@ def write_gif(timeline: Timeline, episode: int, path: Path) -> None:
     """The newest frame of each observation, and then the frame that the episode ended on."""
     image = require("PIL.Image", "plot")
     check_playable(timeline, episode)
-    key, episodes = image_keys(timeline)[0], timeline.episodes
-    times, env = episodes.starts[episode] + np.arange(episodes.lengths[episode]), episodes.envs[episode]
-    frames = read_frames(timeline, key, times, env)
-    if timeline.keeps_last_observations:
-        frames = np.concatenate([frames, read_frames(timeline, key, times[-1:], env, following=True)])
+    label, positions = image_labels(timeline)[0], timeline.positions(episode)
+    frames = read_frames(timeline, label, positions)
+    if not timeline.is_record:
+        frames = np.concatenate([frames, read_frames(timeline, label, positions[-1:], following=True)])
     frames = as_bytes(frames)
     count, height, width = frames.shape[:3]
     scale = max(min(_WANTED_SIDE // max(height, width), isqrt(_MOST_PIXELS // (count * height * width))), 1)

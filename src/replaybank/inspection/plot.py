@@ -1,5 +1,6 @@
 """One picture of a buffer: returns, episode lengths and actions, above a sheet of its frames."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +8,13 @@ import numpy as np
 
 from replaybank._extras import require
 from replaybank._files import replacing
-from replaybank.inspection.frames import as_bytes, image_keys, read_frames
+from replaybank.inspection.frames import as_bytes, image_labels, read_frames, spaced
 from replaybank.inspection.summary import action_counts
 from replaybank.inspection.timeline import Timeline
 
 _SHEET_ROWS, _SHEET_COLUMNS = 2, 8
 _MOST_POINTS, _MOST_LINES, _MOST_BARS = 2000, 8, 64
 _BLUE, _ORANGE = "#3274b5", "#e1702a"
-
-
-def _spaced(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
 def _panel(figure: Any, place: Any, title: str, xlabel: str) -> Any:
@@ -34,16 +31,31 @@ def _say(axes: Any, text: str) -> None:
     axes.set(xticks=[], yticks=[], xlabel="")
 
 
+def _lines(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The first few elements of these arrays, each over all the steps, by name."""
+    elements = (
+        (f"{label}[{index}]", values.astype(float))
+        for label, array in arrays.items()
+        for index, values in enumerate(array.reshape(len(array), -1).T)
+    )
+    return dict(islice(elements, _MOST_LINES))
+
+
+def _legend(axes: Any, **options: Any) -> None:
+    for text in axes.legend(frameon=False, **options).get_texts():
+        text.set_parse_math(False)  # A key may hold dollar signs.
+
+
 def _draw_returns(axes: Any, timeline: Timeline) -> None:
     numbers = np.flatnonzero(timeline.episodes.whole)
     if not len(numbers):
         return _say(axes, "no whole episode")
-    returns, shown = timeline.episodes.returns[numbers], _spaced(len(numbers), _MOST_POINTS)
+    returns, shown = timeline.returns[numbers], spaced(len(numbers), _MOST_POINTS)
     axes.plot(numbers[shown], returns[shown], ".", color=_BLUE, alpha=0.4 if len(shown) > 50 else 1)
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     if (window := min(len(returns) // 10, 100)) > 1:
         means = np.convolve(returns, np.full(window, 1 / window), "valid")
-        shown = _spaced(len(means), _MOST_POINTS)
+        shown = spaced(len(means), _MOST_POINTS)
         axes.plot(numbers[window - 1 :][shown], means[shown], color=_ORANGE, label=f"mean of {window}")
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, frameon=False, fontsize=9)
 
@@ -60,8 +72,8 @@ def _draw_lengths(axes: Any, timeline: Timeline) -> None:
 
 
 def _draw_rewards(axes: Any, timeline: Timeline) -> None:
-    shown = _spaced(len(timeline), _MOST_POINTS)
-    axes.plot(shown, timeline.rewards[:, 0].cumsum(dtype=float)[shown], color=_BLUE)
+    shown = spaced(len(timeline), _MOST_POINTS)
+    axes.plot(shown, timeline.rewards.cumsum(dtype=float)[shown], color=_BLUE)
 
 
 def _draw_actions(axes: Any, timeline: Timeline) -> None:
@@ -70,48 +82,43 @@ def _draw_actions(axes: Any, timeline: Timeline) -> None:
         axes.bar(list(counts), list(counts.values()), color=_BLUE)
         axes.locator_params(axis="x", integer=True, nbins=10, min_n_ticks=1)
         return
-    elements = timeline.actions.reshape(timeline.rewards.size, -1).T[:_MOST_LINES].astype(float)
-    for index, values in enumerate(elements):
-        axes.hist(values[np.isfinite(values)], 30, histtype="step", label=f"[{index}]")
-    if len(elements) > 1:
-        axes.legend(frameon=False, fontsize=8, ncols=2)
-    if not timeline.is_record and timeline.actions.dtype.kind == "f":
+    lines = _lines(timeline.actions)
+    for name, values in lines.items():
+        axes.hist(values[np.isfinite(values)], 30, histtype="step", label=name)
+    if len(lines) > 1:
+        _legend(axes, fontsize=8, ncols=2)
+    if timeline.has_scaled_actions and timeline.actions[""].dtype.kind == "f":
         axes.set_xlabel("action, as SB3 stores it: scaled to [-1, 1]")
 
 
-def _draw_sheet(figure: Any, timeline: Timeline, key: str | None) -> None:
-    times, envs = np.divmod(_spaced(timeline.rewards.size, _SHEET_ROWS * _SHEET_COLUMNS), timeline.n_envs)
+def _draw_sheet(figure: Any, timeline: Timeline, label: str) -> None:
+    positions = spaced(len(timeline), _SHEET_ROWS * _SHEET_COLUMNS)
     cells = figure.add_gridspec(_SHEET_ROWS, _SHEET_COLUMNS, wspace=0.01, hspace=0.01)
-    frames = as_bytes(read_frames(timeline, key, times, envs))
-    brightest = max(frames.max(), 1)  # Many games' grey frames are dark.
+    frames = as_bytes(read_frames(timeline, label, positions))
+    brightest = max(frames.max(), 1)  # Many games' grey frames are dark, and a grid's codes are small.
     for index, frame in enumerate(frames):
         axes = figure.add_subplot(cells[index])
-        axes.imshow(frame, cmap="gray", vmin=0, vmax=brightest, interpolation="nearest")
-        env = f", env {envs[index]}" if timeline.n_envs > 1 else ""
-        axes.set_title(f"step {times[index]:,}{env}", fontsize=8, color="dimgrey", pad=2)
+        axes.imshow(frame / brightest, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+        axes.set_title(timeline.caption(positions[index]), fontsize=8, color="dimgrey", pad=2)
         axes.set_axis_off()
 
 
 def _draw_vectors(figure: Any, timeline: Timeline) -> None:
-    episodes = timeline.episodes
-    longest = int(episodes.lengths.argmax())
+    longest = int(timeline.episodes.lengths.argmax())
     axes = _panel(figure, figure.add_gridspec()[0], f"Observations of episode {longest}, the longest", "step")
-    steps = _spaced(episodes.lengths[longest], _MOST_POINTS)
-    for key in timeline.observation_shapes():
-        values = timeline.observations(key, episodes.starts[longest] + steps, episodes.envs[longest])
-        for index, line in enumerate(values.reshape(len(steps), -1).T[: _MOST_LINES - len(axes.lines)]):
-            axes.plot(
-                steps, line, label=f" {key or ''}[{index}]"
-            )  # Matplotlib hides a label that starts with _.
-    for text in axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9).get_texts():
-        text.set_parse_math(False)
+    positions = timeline.positions(longest)
+    steps = spaced(len(positions), _MOST_POINTS)
+    arrays = {label: timeline.observations(label, positions[steps]) for label in timeline.observation_shapes}
+    for name, values in _lines(arrays).items():
+        axes.plot(steps, values, label=name)
+    _legend(axes, loc="upper left", bbox_to_anchor=(1, 1), fontsize=9)
 
 
 def write_plot(timeline: Timeline, title: str, path: Path) -> None:
     figure_class = require("matplotlib.figure", "plot").Figure
     if not len(timeline):
         raise ValueError("This buffer holds no steps, so there is nothing to plot.")
-    heights = [2.6, 3.2] if timeline.observation_shapes() else [2.6]
+    heights = [2.6, 3.2] if timeline.observation_shapes else [2.6]
     figure = figure_class(figsize=(11, sum(heights) + 0.4), dpi=100, layout="constrained")
     figure.suptitle(title, x=0.01, ha="left", fontweight="bold", parse_math=False)
     top, *below = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights).flat
@@ -123,9 +130,9 @@ def write_plot(timeline: Timeline, title: str, path: Path) -> None:
     places = top.add_gridspec(1, len(panels))
     for index, (draw, heading, xlabel) in enumerate(panels):
         draw(_panel(top, places[index], heading, xlabel), timeline)
-    if keys := image_keys(timeline):
-        _draw_sheet(below[0], timeline, keys[0])
-    elif timeline.observation_shapes():
+    if labels := image_labels(timeline):
+        _draw_sheet(below[0], timeline, labels[0])
+    elif timeline.observation_shapes:
         _draw_vectors(below[0], timeline)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:

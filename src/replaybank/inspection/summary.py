@@ -1,16 +1,20 @@
 """The figures of `replaybank inspect`, as the JSON object that docs/command-line.md specifies."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from math import isfinite
 from typing import Any
 
 import numpy as np
 
+from replaybank.bank import files
+from replaybank.bank.bank import Bank, ring_of
 from replaybank.inspection.sources import Source
 from replaybank.inspection.timeline import Timeline
 from replaybank.runs.memory import MemoryUse
 
 _OPTIONS = ("n_steps", "gamma", "prioritized")
+_REWARD_AND_FLAGS = 6  # bytes: a float32 and two bools
 _NO_BUFFER: dict[str, Any] = {
     "kind": None,
     "transitions": 0,
@@ -22,6 +26,7 @@ _NO_BUFFER: dict[str, Any] = {
     "lengths": None,
     "observation_space": None,
     "action_space": None,
+    "fields": {},
     "options": {},
     "action_counts": None,
     "nbytes": 0,
@@ -47,43 +52,65 @@ def _spread(values: np.ndarray) -> dict[str, float] | None:
     return {"mean": float(values.mean()), "min": values.min().item(), "max": values.max().item()}
 
 
-def action_counts(actions: np.ndarray) -> dict[int, int] | None:
+def action_counts(actions: dict[str, np.ndarray]) -> dict[int, int] | None:
     """How often each action was taken, if an action is one whole number."""
-    if actions.dtype.kind == "f" or actions.size != actions.shape[0] * actions.shape[1]:
+    arrays = list(actions.values())
+    if len(arrays) != 1 or arrays[0].dtype.kind == "f" or arrays[0].size != len(arrays[0]):
         return None
-    values, counts = np.unique(actions, return_counts=True)
+    values, counts = np.unique(arrays[0], return_counts=True)
     return dict(zip(map(int, values), counts.tolist(), strict=True))
 
 
-def _spaces(buffer: Any, timeline: Timeline) -> dict[str, str | None]:
-    if not timeline.is_record:
-        return {
-            name: " ".join(str(getattr(buffer, name)).split())
-            for name in ("observation_space", "action_space")
-        }
-    frames = buffer.frames
-    return {"observation_space": None if frames is None else f"frames {frames.shape[1:]} of {frames.dtype}"}
+def _one_line(space: Any) -> str:
+    return " ".join(str(space).split())
+
+
+def _spaces(stored: Any) -> dict[str, Any]:
+    return {name: _one_line(getattr(stored, name)) for name in ("observation_space", "action_space")}
+
+
+def _memory(report: Mapping[str, int], plain: int, transitions: int, capacity: int | None) -> dict[str, Any]:
+    parts = {part: int(nbytes) for part, nbytes in report.items()}
+    sizes = {"transitions": transitions, "capacity": capacity, "nbytes": sum(parts.values()), "memory": parts}
+    return sizes | (asdict(MemoryUse.of_parts(parts, int(plain), transitions, capacity)) if capacity else {})
+
+
+def _of_bank(bank: Bank) -> dict[str, Any]:
+    ring = ring_of(bank)
+    step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (ring.action, *ring.fields.values()))
+    plain = ring.stores.plain_bytes + bank.capacity * step_bytes
+    fields = {name: _one_line(space) for name, space in bank.fields.items()}
+    own = {"kind": files.KIND, "fields": fields, "options": {"prioritized": ring.priorities is not None}}
+    return own | _spaces(bank) | _memory(ring.memory(), plain, len(bank), bank.capacity)
+
+
+def _of_sb3_buffer(buffer: Any) -> dict[str, Any]:
+    sizes = buffer.size() * buffer.n_envs, buffer.buffer_size * buffer.n_envs
+    own = {"kind": buffer.KIND, "options": {name: getattr(buffer, name) for name in _OPTIONS}}
+    return own | _spaces(buffer) | _memory(buffer.memory_report(), buffer.plain_nbytes, *sizes)
+
+
+def _of_record(record: Any) -> dict[str, Any]:
+    frames, capacity = record.frames, getattr(record, "max_size", None)
+    space = None if frames is None else f"frames {frames.shape[1:]} of {frames.dtype}"
+    own = {"kind": record.KIND, "observation_space": space}
+    return own | _memory(record.memory_report(), record.plain_nbytes, len(record), capacity)
 
 
 def summarize(source: Source, timeline: Timeline | None) -> dict[str, Any]:
     """Every key is there for every source, and is null where it does not apply."""
     summary = {"path": str(source.path)} | _NO_BUFFER
     if timeline is not None:
-        buffer, episodes, memory = source.buffer, timeline.episodes, source.buffer.memory_report()
-        summary |= _spaces(buffer, timeline) | {
-            "kind": buffer.KIND,
-            "transitions": timeline.transitions,
-            "capacity": timeline.capacity,
+        stored, episodes = source.buffer, timeline.episodes
+        describe = (
+            _of_record if timeline.is_record else _of_bank if isinstance(stored, Bank) else _of_sb3_buffer
+        )
+        summary |= describe(stored) | {
             "n_envs": timeline.n_envs,
-            "episodes": int(episodes.ended.sum()),
-            "unfinished_episodes": int((~episodes.ended).sum()),
-            "returns": _spread(episodes.returns[episodes.whole]),
+            "episodes": int(episodes.finished.sum()),
+            "unfinished_episodes": int((~episodes.finished).sum()),
+            "returns": _spread(timeline.returns[episodes.whole]),
             "lengths": _spread(episodes.lengths[episodes.whole]),
-            "options": {name: getattr(buffer, name) for name in _OPTIONS if hasattr(buffer, name)},
             "action_counts": action_counts(timeline.actions),
-            "nbytes": int(buffer.nbytes),
-            "memory": {part: int(nbytes) for part, nbytes in memory.items()},
         }
-        if timeline.capacity:
-            summary |= asdict(MemoryUse.of(buffer, timeline.transitions, timeline.capacity))
     return _for_json(summary | {"snapshot_bytes": source.snapshot_bytes, "run": source.run})

@@ -1,97 +1,129 @@
-"""Any buffer's steps in the order that they were played, cut into episodes."""
+"""The transitions of a bank or of a record buffer, oldest first, in the one form that `inspect` draws.
 
+A transition is named by its position: 0 is the oldest that is held.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from replaybank.buffers.record import BaseRecordBuffer
+from replaybank.bank.bank import Bank, ring_of
+from replaybank.sampling import episodes
+from replaybank.sampling.chain import TERMINATED, TRUNCATED
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """One entry for each episode: first those that ended, in that order, then those that did not."""
+    """One entry for each episode of which something is held, in the order that `--episode` numbers them."""
 
-    envs: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
-    returns: np.ndarray
-    ended: np.ndarray
-    # It ended, and the ring has not overwritten its beginning.
-    whole: np.ndarray
+    finished: np.ndarray
+    whole: np.ndarray  # finished, and held from its first step
 
     def __len__(self) -> int:
         return len(self.starts)
 
 
-class Timeline:
-    """`rewards` and `actions` are indexed `[time, env]`. Time 0 is the oldest step in the buffer."""
+class Timeline(ABC):
+    """The arrays of observations and actions are keyed by their labels, such as `['image']`."""
 
-    def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer
-        self.is_record = isinstance(buffer, BaseRecordBuffer)
-        if self.is_record:
-            self.n_envs, self.transitions = 1, len(buffer)
-            self.capacity: int | None = getattr(buffer, "max_size", None)
-            rows = 0 if self.capacity is None else len(buffer)
-        else:
-            self.n_envs, rows = buffer.n_envs, buffer.size()
-            self.transitions, self.capacity = rows * self.n_envs, buffer.buffer_size * self.n_envs
-        full = self.transitions == self.capacity
-        self._slots = np.roll(np.arange(rows), -buffer.pos if full else 0)
-        if full and getattr(buffer, "optimize_memory_usage", False):
-            self._slots = self._slots[1:]  # Its observation has made way for the newest next observation.
-        self.rewards, self.actions = self._column(buffer.rewards), self._column(buffer.actions)
-        self.episodes = self._cut()
+    n_envs: int
+    rewards: np.ndarray
+    actions: dict[str, np.ndarray]
+    observation_shapes: dict[str, tuple[int, ...]]
+    episodes: Episodes
+    returns: np.ndarray  # of each episode
+    is_record = False
+    has_scaled_actions = False
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self.rewards)
 
-    def _column(self, array: np.ndarray | None) -> np.ndarray:
-        if array is None:
-            return np.zeros((0, 1))
-        return array[self._slots, None] if self.is_record else array[self._slots]
+    @abstractmethod
+    def positions(self, episode: int) -> np.ndarray:
+        """Those of an episode's transitions."""
 
-    def _cut(self) -> Episodes:
-        if self.is_record:  # A record does not say where episodes end.
-            dones = gaps = np.zeros(self.rewards.shape, bool)
+    @abstractmethod
+    def observations(self, label: str, positions: np.ndarray, following: bool = False) -> np.ndarray:
+        """Decode one array of the observations at these positions, or of the next observations."""
+
+    def caption(self, position: int) -> str:
+        return f"step {position:,}"
+
+
+class BankTimeline(Timeline):
+    """Episodes are numbered as in `bank.episodes`, and the partial ones follow.
+
+    In an SB3 buffer's bank, only an episode that ended with a `done` has finished. Those are numbered first,
+    in the order that they ended.
+    """
+
+    def __init__(self, bank: Bank, of_sb3: bool = False) -> None:
+        self._ring = ring = ring_of(bank)
+        self.n_envs, self.has_scaled_actions = ring.schema.n_envs, of_sb3
+        self.observation_shapes = {leaf.label: leaf.shape for leaf in ring.observation.leaves}
+        with ring.lock:
+            self._chain = chain = ring.chain
+            numbers, capacity = np.arange(chain.oldest, chain.count), ring.schema.capacity
+            columns = ring.columns[0], *ring.columns[ring.action_columns]
+            self.rewards, *actions = (column.take(numbers, numbers % capacity) for column in columns)
+            self._envs, spans = ring.boundaries.envs(chain.oldest, chain.count), episodes.spans(chain)
+        self.actions = {leaf.label: array for leaf, array in zip(ring.action.leaves, actions, strict=True)}
+        if of_sb3:
+            finished = chain.marks[spans.lasts % capacity] & (TERMINATED | TRUNCATED) != 0
+            order = np.lexsort((spans.lasts, ~finished))
         else:
-            dones, gaps = self._column(self._buffer.dones) != 0, self._column(self._buffer.gaps)
-        last = dones | gaps
-        last[-1:] = True
-        # With the environments laid end to end, each episode starts where the one before it stopped.
-        envs, ends = np.nonzero(last.T)
-        stops = envs * len(self) + ends + 1
-        lengths = np.diff(stops, prepend=0)
-        returns = np.add.reduceat(self.rewards.T.ravel().astype(float), stops - lengths)
-        starts, ended = ends + 1 - lengths, dones[ends, envs]
-        from_the_first_step = self.is_record or not self._buffer.bank.ids[:1].any()
-        whole = ended & ((starts > 0) | from_the_first_step)
-        order = np.lexsort((envs, ends, ~ended))
-        return Episodes(*(each[order] for each in (envs, starts, lengths, returns, ended, whole)))
+            finished = spans.ended
+            order = np.lexsort((spans.firsts, ~(finished & spans.began)))
+        parts = spans.firsts - chain.oldest, spans.lengths, finished, finished & spans.began
+        self.episodes = Episodes(*(part[order] for part in parts))
+        self.returns = np.array([self.rewards[self.positions(n)].sum(dtype=float) for n in range(len(order))])
 
-    def observation_shapes(self) -> dict[str | None, tuple[int, ...]]:
-        """By key. An observation that is no Dict has the one key None."""
-        skip = 1 if self.is_record else 2
-        return {key: tuple(array.shape[skip:]) for key, array in self._arrays(False).items()}
+    def positions(self, episode: int) -> np.ndarray:
+        first, length = int(self.episodes.starts[episode]), int(self.episodes.lengths[episode])
+        return episodes.transitions(self._chain, self._chain.oldest + first, length) - self._chain.oldest
 
-    def _arrays(self, following: bool) -> dict[str | None, Any]:
-        if self.is_record:
-            return {} if self._buffer.frames is None else {None: self._buffer.frames}
-        arrays = self._buffer.next_observations if following else self._buffer.observations
-        if arrays is None:
-            return {}
-        return dict(arrays) if isinstance(arrays, dict) else {None: arrays}
+    def observations(self, label: str, positions: np.ndarray, following: bool = False) -> np.ndarray:
+        store = self._ring.stores.each[list(self.observation_shapes).index(label)]
+        with self._ring.lock:
+            return store.read(2 * (self._chain.oldest + positions) + following)
 
-    def observations(
-        self, key: str | None, times: np.ndarray, envs: Any, following: bool = False
-    ) -> np.ndarray:
-        """Decode the observations at these times, or the next observations that followed them."""
-        array, slots = self._arrays(following)[key], self._slots[times]
-        return np.asarray(
-            array[slots] if self.is_record else array[slots, np.broadcast_to(envs, slots.shape)]
-        )
+    def caption(self, position: int) -> str:
+        if self.n_envs == 1:
+            return super().caption(position)
+        env = self._envs[position]
+        return f"step {np.count_nonzero(self._envs[:position] == env):,}, env {env}"
 
-    @property
-    def keeps_last_observations(self) -> bool:
-        return not self.is_record and not self._buffer.optimize_memory_usage
+
+class RecordTimeline(Timeline):
+    """A record does not say where episodes end, so all of it is one unfinished episode."""
+
+    is_record = True
+
+    def __init__(self, record: Any) -> None:
+        self.n_envs, self._frames = 1, record.frames
+        if record.rewards is None:  # It only counts its steps.
+            self._slots, self.rewards, self.actions = np.arange(0), np.zeros(0), {"": np.zeros(0)}
+        else:
+            self._slots = (np.arange(len(record)) + record.pos - len(record)) % record.max_size
+            self.rewards, self.actions = record.rewards[self._slots], {"": record.actions[self._slots]}
+        self.observation_shapes = {} if self._frames is None else {"": tuple(self._frames.shape[1:])}
+        count = min(len(self), 1)
+        self.episodes = Episodes(np.zeros(count, int), np.full(count, len(self)), *np.zeros((2, count), bool))
+        self.returns = np.full(count, self.rewards.sum(dtype=float))
+
+    def positions(self, episode: int) -> np.ndarray:
+        return np.arange(len(self))
+
+    def observations(self, label: str, positions: np.ndarray, following: bool = False) -> np.ndarray:
+        return np.asarray(self._frames[self._slots[positions]])
+
+
+def timeline_of(stored: Any) -> Timeline:
+    """For anything that `replaybank.load` returns."""
+    if isinstance(stored, Bank):
+        return BankTimeline(stored)
+    return BankTimeline(stored.bank, of_sb3=True) if hasattr(stored, "bank") else RecordTimeline(stored)

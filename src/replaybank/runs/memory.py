@@ -1,5 +1,6 @@
 """A fair comparison of a buffer's memory with SB3's, however full it is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,10 @@ class MemoryUse:
 
     @classmethod
     def of(cls, buffer: Any, transitions: int, capacity: int) -> "MemoryUse":
-        report, plain = buffer.memory_report(), int(buffer.plain_nbytes)
+        return cls.of_parts(buffer.memory_report(), int(buffer.plain_nbytes), transitions, capacity)
+
+    @classmethod
+    def of_parts(cls, report: Mapping[str, int], plain: int, transitions: int, capacity: int) -> "MemoryUse":
         nbytes, grown = int(sum(report.values())), int(sum(report.get(part, 0) for part in _GROWING))
         in_use = grown + (nbytes - grown) * transitions // capacity
         return cls(transitions, capacity, nbytes, in_use, plain, plain * transitions // capacity)
