@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import yaml
 from stable_baselines3 import DQN, PPO, TD3
 
 import replaybank
-from replaybank.runs import arguments, config
+from replaybank.runs import arguments, config, training
+from replaybank.runs.saved_policy import SavedPolicy
 from replaybank.runs.settings import ALGORITHMS, Settings
-from tests.cli.commands import COUNTER, GOALS, NEVER, command, figures, record, refusal, saved_buffer
+from tests.cli.commands import COUNTER, GOALS, NEVER, command, record, refusal, saved_buffer
 
 SHORT = "--steps", 16, "--eval-episodes", 0, "--out", "run"
 ZOO = Path(find_spec("rl_zoo3").origin).parent / "hyperparams"
@@ -117,18 +119,19 @@ def test_the_zoos_own_files_train():
     assert (record("pong")["settings"]["backend"], saved_buffer("pong").buffer_size) == ("ale", 100_000)
 
 
-def test_a_normalized_agent_is_given_normalized_observations_afterwards(capsys):
-    words = *sets("normalize=true", "batch_size=4", "policy_kwargs.net_arch=[8]"), "--algo", "td3"
-    assert command("train", "Pendulum-v1", *words, *SHORT) == 0
-    figures(capsys, "collect", "--model", "run", "--deterministic", "--steps", 5, "--out", "play")
-    model, played = TD3.load("run/model.zip"), replaybank.load("play")
-    raw = np.array(played.observations[:, 0])
-    wanted, unnormalized = (
-        model.predict(each, True)[0] / 2 for each in (model.vec_normalize.normalize_obs(raw), raw)
-    )
-    assert np.allclose(played.actions[:, 0], wanted, atol=1e-5) and not np.allclose(
-        wanted, unnormalized, atol=1e-3
-    )
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", GOALS])
+def test_a_saved_agent_normalizes_as_its_environment_did(env_id):
+    settings = Settings(env_id, "ppo", steps=16, n_envs=2, seed=0, normalize={"clip_obs": 1.5})
+    with training.start(settings, {}, Path("run")) as run:
+        run.train()
+        env = run.model.get_vec_normalize_env()
+        env.training = False
+        seen, raw, starts = env.reset(), env.get_original_obs(), np.ones(2, bool)
+    PPO.load("run/model.zip").save("again.zip")
+    for agent in (SavedPolicy.of_run(run.folder), SavedPolicy("again.zip"), SavedPolicy.of(run.model)):
+        agent = pickle.loads(pickle.dumps(agent))  # as Ray sends it
+        agent._policy.predict = lambda obs, *others: (obs, None)
+        np.testing.assert_equal(agent.predict(raw, None, starts, True)[0], seen)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from replaybank.envs.pixels import SMALLEST_CNN_INPUT
 from replaybank.runs import arguments, config, environments
 from replaybank.runs.callbacks import buffer_of
 from replaybank.runs.recipes import suits_cnn
-from replaybank.runs.saved_policy import NORMALIZATION
+from replaybank.runs.saved_policy import keep_normalization
 from replaybank.runs.settings import Settings
 
 # The first that fits is the default.
@@ -116,6 +116,5 @@ def build_model(settings: Settings, hyperparameters: dict[str, Any], env: VecEnv
         raise ValueError(f"{cls.__name__} cannot be built with these arguments: {error}") from error
     if settings.storage_device not in (None, "host"):  # Not as an argument, which the saved model would need.
         buffer_of(model).storage_device = settings.storage_device
-    if settings.normalize is not None:  # SB3 saves any attribute but its own reference to `VecNormalize`.
-        setattr(model, NORMALIZATION, model.get_vec_normalize_env())
+    keep_normalization(model)
     return model

@@ -16,7 +16,24 @@ from stable_baselines3.common.utils import ConstantSchedule
 from replaybank.envs.pixels import needs_channel_axis
 from replaybank.runs.folder import RunFolder
 
-NORMALIZATION = "vec_normalize"  # the attribute in which a run's model keeps its `VecNormalize`
+_NORMALIZATION = "observation_normalization"
+
+
+def keep_normalization(model: BaseAlgorithm) -> None:
+    """Make every file that `model` saves hold the statistics of its `VecNormalize`, as they are then."""
+    env = model.get_vec_normalize_env()
+    if env is not None and env.norm_obs:  # Not the wrapper itself: once loaded, it could not be saved again.
+        setattr(
+            model, _NORMALIZATION, {name: getattr(env, name) for name in ("obs_rms", "epsilon", "clip_obs")}
+        )
+
+
+def _normalized(obs: Any, obs_rms: Any, epsilon: float, clip_obs: float) -> Any:
+    """What `VecNormalize.normalize_obs` returns."""
+    if isinstance(obs_rms, dict):
+        return obs | {key: _normalized(obs[key], each, epsilon, clip_obs) for key, each in obs_rms.items()}
+    scaled = (obs - obs_rms.mean) / np.sqrt(obs_rms.var + epsilon)
+    return np.clip(scaled, -clip_obs, clip_obs).astype(np.float32)
 
 
 class SavedPolicy:
@@ -40,7 +57,7 @@ class SavedPolicy:
 
     def _adopt(self, name: str, policy: BasePolicy, attributes: dict[str, Any]) -> None:
         self.name, self.steps = name, attributes.get("num_timesteps", 0)
-        self._policy, self._normalization = policy, attributes.get(NORMALIZATION)
+        self._policy, self._normalization = policy, attributes.get(_NORMALIZATION)
         self._exploration_rate = attributes.get("exploration_rate", 0.0)
 
     @classmethod
@@ -90,5 +107,5 @@ class SavedPolicy:
         if not deterministic and getattr(getattr(policy, "actor", policy), "use_sde", False):
             policy.reset_noise(len(episode_start))  # type: ignore[operator]
         if self._normalization is not None:
-            obs = self._normalization.normalize_obs(obs)
+            obs = _normalized(obs, **self._normalization)
         return policy.predict(obs, state, episode_start, deterministic)
