@@ -1,5 +1,4 @@
 import runpy
-import socket
 from pathlib import Path
 
 import minari
@@ -17,12 +16,6 @@ from tests.algorithms.pixels import chase
 from tests.scripted import Counter, Picture, vector
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:`?\w+`? is (set to )?None")
-
-
-@pytest.fixture(autouse=True)
-def local_only(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("used the network"))
 
 
 def recorded(*episodes, action_space=None, observation_space=None):
@@ -182,7 +175,7 @@ def test_her_gets_the_datasets_infos_and_says_that_it_exports_none():
     assert buffer.infos[1, 0]["grip"] == 6
 
 
-def test_refusals(tmp_path, monkeypatch):
+def test_refusals(datasets, tmp_path, monkeypatch):
     env = vector(Counter())
     buffer, dataset = play(env, 3, empty(CompressedReplayBuffer, env)), recorded((2, True, False))
     with pytest.raises(FileNotFoundError, match="not found locally"):
@@ -200,16 +193,17 @@ def test_refusals(tmp_path, monkeypatch):
         export_dataset(buffer, "theirs-v0")
     with pytest.raises(TypeError):
         export_dataset(buffer, "ours-v0", env=5)
-    assert [path.name for path in tmp_path.iterdir()] == ["theirs-v0"]
+    assert [path.name for path in datasets.iterdir()] == ["theirs-v0"]
     assert len(minari.load_dataset("theirs-v0")[0]) == 2
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", "relative")
     with pytest.raises(ValueError, match="absolute"):
         export_dataset(buffer, "ours-v0")
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_example_runs(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/dqn_from_recorded_play.py"))["main"](
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/dqn_from_recorded_play.py"))["main"](
         ["--steps", "16"]
     )
     assert "from 16 recorded transitions and 16 new" in capsys.readouterr().out

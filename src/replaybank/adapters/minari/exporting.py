@@ -1,0 +1,101 @@
+"""Writing a bank or a replay buffer as a Minari dataset."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from tqdm import tqdm
+
+from replaybank.adapters.minari import datasets, scaling
+from replaybank.adapters.minari.datasets import minari
+from replaybank.adapters.minari.sb3 import bank_of
+from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.episode import Episode, Episodes
+from replaybank.sampling.episodes import spans
+
+
+def export_dataset(
+    buffer: Any, dataset_id: str, *, scale_actions: bool | None = None, **metadata: Any
+) -> Any:
+    """Write every transition as a new local dataset, with no lossy encoding.
+
+    Episodes go environment by environment, oldest first. One that breaks off is marked as truncated. A bank's
+    fields become infos. If the export fails, no dataset is left behind.
+
+    >>> dataset = export_dataset(bank, "cartpole/random-v0", env="CartPole-v1")  # doctest: +SKIP
+
+    :param buffer: a `Bank`, or a replay buffer, ours or SB3's
+    :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
+    :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
+        in the environment's range. The default is True for a replay buffer and False for a bank.
+    :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `env` and `description`
+    :returns: the `MinariDataset`
+    :raises ValueError: if there are no transitions, Minari cannot store a space, or the actions do not look
+        as `scale_actions` says
+    :raises FileExistsError: if the dataset exists
+    """
+    datasets.check_new_id(dataset_id)
+    is_bank = isinstance(buffer, Bank)
+    bank = buffer if is_bank else bank_of(buffer)
+    if not len(bank):
+        raise ValueError("The buffer is empty, so there is nothing to export. Add transitions first.")
+    datasets.check_storable(bank.observation_space, "the observation space")
+    datasets.check_storable(bank.action_space, "the action space")
+    datasets.check_storable(spaces.Dict(bank.fields), "the fields")
+    unscale = scaling.must_unscale(bank, True if scale_actions is None and not is_bank else scale_actions)
+    if getattr(buffer, "copy_info_dict", False):
+        warnings.warn("The buffer's info dicts are not exported. A snapshot keeps them.", stacklevel=2)
+
+    fixed = {"observation_space": bank.observation_space, "action_space": bank.action_space}
+    with datasets.removed_on_failure(dataset_id), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`?\w+`? is (set to )?None")  # one for each optional field
+        dataset = minari.create_dataset_from_buffers(
+            dataset_id, _episodes(bank, unscale), data_format="hdf5", jpeg_encoding=False, **fixed, **metadata
+        )
+        if bank.fields:
+            described = {name: minari.serialization.serialize_space(x) for name, x in bank.fields.items()}
+            dataset.storage.update_metadata({datasets.FIELDS: described})
+    return dataset
+
+
+def _episodes(bank: Bank, unscale: bool) -> Iterator[Any]:
+    """The partial episodes too, which `bank.episodes` leaves out."""
+    ring = ring_of(bank)
+    with ring.lock:
+        found = spans(ring.chain)
+        envs = ring.boundaries.envs(ring.oldest, ring.count)[found.firsts - ring.oldest]
+        order = np.argsort(envs, kind="stable")
+        episodes = Episodes(ring, found.firsts[order] + ring.base, found.lengths[order])
+    for episode in tqdm(episodes, "Exporting", leave=False, disable=None, unit="episode"):
+        yield _for_minari(bank, episode, unscale)
+
+
+def _after_reset(values: Any) -> Any:
+    """Minari's infos begin with that of the reset. It gets zeros."""
+    if isinstance(values, dict):
+        return {key: _after_reset(each) for key, each in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map(_after_reset, values))
+    return np.concatenate([np.zeros_like(values[:1]), values])
+
+
+def _for_minari(bank: Bank, episode: Episode, unscale: bool) -> Any:
+    actions, infos = episode.action, episode.fields
+    if unscale:
+        actions, infos = (
+            scaling.unscaled(actions, bank.action_space),
+            infos | {scaling.EXACT_ACTIONS: actions},
+        )
+    terminations, truncations = np.zeros((2, len(episode)), bool)
+    terminations[-1] = episode.terminated
+    truncations[-1] = not episode.terminated or bank.get(episode.id[-1:]).truncated[0]  # it may be both
+    return minari.data_collector.EpisodeBuffer(
+        observations=episode.obs[:],
+        actions=actions,
+        rewards=episode.reward,
+        terminations=terminations,
+        truncations=truncations,
+        infos=_after_reset(infos),
+    )

@@ -1,0 +1,94 @@
+"""Adding a Minari dataset to an SB3 replay buffer."""
+
+import warnings
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from tqdm import tqdm
+
+from replaybank.adapters.minari import datasets, scaling
+from replaybank.adapters.minari.datasets import row
+from replaybank.adapters.minari.sb3 import check_buffer
+
+
+def _stacked(observations: list[Any]) -> Any:
+    first = observations[0]
+    if isinstance(first, dict):
+        return {key: np.stack([each[key] for each in observations]) for key in first}
+    return np.stack(observations)
+
+
+def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int:
+    """Add a dataset's transitions to a replay buffer, as SB3 would have stored them.
+
+    With several environments, the steps are cut into one equal run for each. An episode that is cut, or that
+    was never finished, ends as a timeout.
+
+    >>> added = fill_buffer(model.replay_buffer, "pong/random-v0")  # doctest: +SKIP
+
+    :param buffer: a replay buffer, ours or SB3's
+    :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
+    :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on
+    :returns: the number of transitions added
+    :raises ValueError: if the spaces do not fit, or the dataset is larger than the buffer
+    """
+    from replaybank.collection.replay_sink import ReplaySink
+    from replaybank.collection.step import Step
+
+    check_buffer(buffer, "For a Bank, use import_dataset.")
+    dataset = datasets.opened(dataset)
+    n_envs, space = buffer.n_envs, dataset.action_space
+    # The sink is given bounds that it will not scale by, because the actions reach it ready to store.
+    as_stored = spaces.Box(-np.inf, np.inf, space.shape) if isinstance(space, spaces.Box) else space
+    sink = ReplaySink(buffer, n_envs, dataset.observation_space, as_stored)
+    if scale := scale_actions and scaling.is_scaled(space):
+        scaling.refuse_integers(space)
+    rows, spare = divmod(dataset.total_steps, n_envs)
+    if rows > buffer.buffer_size:
+        raise ValueError(
+            f"The dataset has {dataset.total_steps:,} steps, but the buffer holds {sink.capacity:,}. "
+            "Build a larger buffer, or pass part of the dataset, from its filter_episodes."
+        )
+    if spare:
+        warnings.warn(
+            f"The dataset's last {spare} steps are left out: a buffer with n_envs={n_envs} takes {n_envs} at "
+            "a time. One with n_envs=1 takes them all.",
+            stacklevel=2,
+        )
+    metadata = dataset.storage.get_episode_metadata(dataset.episode_indices)
+    starts = np.cumsum([0, *(episode["total_steps"] for episode in metadata)])
+    settings = scale, getattr(buffer, "copy_info_dict", False)
+    runs = [_run(dataset, starts, env * rows, rows, *settings) for env in range(n_envs)]
+    for steps in tqdm(zip(*runs, strict=True), "Importing", rows, leave=False, disable=None, unit="row"):
+        obs, next_obs, actions, rewards, dones, infos = map(list, zip(*steps, strict=True))
+        ended, unscored = np.array(dones), np.full(n_envs, np.nan)
+        sides = _stacked(obs), _stacked(next_obs)
+        sink.write(Step(*sides, np.stack(actions), np.array(rewards), ended, infos, ended, unscored))
+    sink.end_run()
+    return int(rows * n_envs)
+
+
+def _run(
+    dataset: Any, starts: np.ndarray, first: int, count: int, scale: bool, with_infos: bool
+) -> Iterator[tuple[Any, ...]]:
+    """`count` of the dataset's transitions from the `first` on. One episode is in memory at a time."""
+    for number, (start, stop) in enumerate(pairwise(starts)):
+        steps = range(max(first, start) - start, min(first + count, stop) - start)
+        if not steps:
+            continue
+        episode = dataset[number]
+        infos = dict(episode.infos or {})
+        actions, exact = episode.actions, infos.pop(scaling.EXACT_ACTIONS, None)
+        if scale:
+            actions = scaling.scaled(actions, dataset.action_space, exact)
+        for t in steps:
+            terminated = bool(episode.terminations[t])
+            done = terminated or bool(episode.truncations[t]) or t == steps[-1]
+            # Counted from the end, since infos may or may not begin with the reset's.
+            info = row(infos, t - len(actions)) if with_infos else {}
+            info["TimeLimit.truncated"] = done and not terminated
+            sides = row(episode.observations, t), row(episode.observations, t + 1)
+            yield *sides, actions[t], episode.rewards[t], done, info

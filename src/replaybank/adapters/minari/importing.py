@@ -1,0 +1,99 @@
+"""Reading a Minari dataset into a new bank."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from tqdm import tqdm
+
+from replaybank import _arguments
+from replaybank.adapters.minari import datasets
+from replaybank.adapters.minari.datasets import minari, row
+from replaybank.bank.bank import Bank
+from replaybank.bank.schema import MAX_TRANSITIONS
+
+
+def import_dataset(
+    dataset: Any,
+    *,
+    capacity: int | None = None,
+    observation_keys: Collection[str] | None = None,
+    fields: Mapping[str, spaces.Space] | None = None,
+    **options: Any,
+) -> Bank:
+    """A new bank of a dataset's episodes, read one at a time. An unfinished episode ends as truncated.
+
+    >>> bank = import_dataset("pong/random-v0", directory="pong-bank")  # doctest: +SKIP
+
+    :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
+    :param capacity: by default, the dataset's number of steps. Give more to go on adding.
+    :param observation_keys: keep only these keys of a `Dict` observation, to leave out a `Text` one
+    :param fields: the infos to keep as fields, each with its space; by default, those that were exported
+        from a bank's fields
+    :param options: `directory`, `prioritized`, `alpha`, `seed` or `threads`, as `Bank` takes them
+    :returns: a bank of one environment, with actions as the environment took them
+    :raises ValueError: if the dataset is empty or larger than `capacity`, or a value does not fit its space
+    """
+    dataset = datasets.opened(dataset)
+    if fixed := sorted(options.keys() & {"n_envs", "autoreset"}):
+        raise ValueError(f"import_dataset takes no {fixed[0]}. Call copy(n_envs=...) on the bank it returns.")
+    steps = dataset.total_steps
+    if not steps:
+        raise ValueError("The dataset has no steps, so there is nothing to import.")
+    capacity = steps if capacity is None else _arguments.size("capacity", capacity, 1, MAX_TRANSITIONS)
+    if capacity < steps:
+        raise ValueError(
+            f"The dataset has {steps:,} steps, but the capacity is {capacity:,}. Raise it, or pass part of "
+            "the dataset, from its filter_episodes."
+        )
+    if fields is None:
+        described = dataset.storage.metadata.get(datasets.FIELDS, {})
+        fields = {name: minari.serialization.deserialize_space(space) for name, space in described.items()}
+    observed = _observation_space(dataset.observation_space, observation_keys)
+    bank = Bank(capacity, observed, dataset.action_space, fields=fields, **options)
+    for episode in tqdm(dataset, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
+        try:
+            _add(bank, episode)
+        except ValueError as error:
+            raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
+    return bank
+
+
+def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spaces.Space:
+    parts = space.spaces if isinstance(space, spaces.Dict) else {}
+    if keys is None:
+        if text := [key for key, part in parts.items() if isinstance(part, spaces.Text)]:
+            others = [key for key in parts if key not in text]
+            raise ValueError(f"A bank cannot store the text in {text}. Pass observation_keys={others}.")
+        return space
+    if isinstance(keys, str) or not keys or not parts.keys() >= set(keys):
+        raise ValueError(f"observation_keys must be a list of some of the keys {list(parts)}, not {keys!r}.")
+    return spaces.Dict([(key, part) for key, part in parts.items() if key in keys])
+
+
+def _field(name: str, space: spaces.Space, info: Any, steps: int) -> Any:
+    """An info's value at each step. It may or may not begin with that of the reset."""
+    if isinstance(space, spaces.Dict | spaces.Tuple) and not isinstance(info, dict):
+        raise ValueError(f"Its info {name!r} is missing, or is not nested as {space} is.")
+    if isinstance(space, spaces.Dict):
+        return {key: _field(name, part, info.get(key), steps) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):  # Minari reads a tuple among the infos back as a dict.
+        return tuple(
+            _field(name, part, info.get(f"_index_{i}"), steps) for i, part in enumerate(space.spaces)
+        )
+    if np.shape(info)[:1] not in ((steps,), (steps + 1,)):
+        raise ValueError(f"It has no info {name!r} with a value for each step. Leave that out of fields.")
+    return info[-steps:]
+
+
+def _add(bank: Bank, episode: Any) -> None:
+    steps, observations, infos = len(episode.rewards), episode.observations, episode.infos or {}
+    if isinstance(bank.observation_space, spaces.Dict):
+        observations = {key: observations[key] for key in bank.observation_space.spaces}
+    fields = {name: _field(name, space, infos.get(name), steps) for name, space in bank.fields.items()}
+    for t in range(steps):
+        terminated = bool(episode.terminations[t])
+        truncated = bool(episode.truncations[t]) or (t == steps - 1 and not terminated)
+        obs, action, next_obs = row(observations, t), row(episode.actions, t), row(observations, t + 1)
+        bank.add(obs, action, episode.rewards[t], next_obs, terminated, truncated, **row(fields, t))
