@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from replaybank.algorithms.sac import PrioritizedSAC as PrioritizedSAC
     from replaybank.bank.bank import Bank as Bank
     from replaybank.bank.episode import Episode as Episode
+    from replaybank.bank.mixture import Mixture as Mixture
     from replaybank.bank.reading import Batch as Batch
     from replaybank.bank.reading import Sequences as Sequences
     from replaybank.buffers.compat import find_buffer_dtypes as find_buffer_dtypes
@@ -50,6 +51,7 @@ _MODULES = {
     "algorithms.sac": ["PrioritizedSAC"],
     "bank.bank": ["Bank"],
     "bank.episode": ["Episode"],
+    "bank.mixture": ["Mixture"],
     "bank.reading": ["Batch", "Sequences"],
     "buffers.compat": ["find_buffer_dtypes"],
     "buffers.convert": ["from_sb3"],

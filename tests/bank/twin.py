@@ -175,7 +175,7 @@ FIELDS = {"latent": spaces.Box(-1, 1, (80,)), "mode": spaces.Discrete(4, start=1
 
 
 class World:
-    """Environments that play at random into a bank, as a vector in the given mode would, and into its twin."""
+    """Environments that play at random into a bank, as a vector in that mode would, and into its twin."""
 
     def __init__(
         self,

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
 
+from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, files, reading, steps
+from replaybank.bank import arguments, derived, files, reading, steps
+from replaybank.bank.disk import Reader, Writer
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.prefetch import batches
 from replaybank.bank.reading import Batch, Sequences
 from replaybank.bank.ring import Ring
+from replaybank.bank.schema import Schema
 from replaybank.storage import snapshot
 
 Path = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 class Bank:
@@ -69,19 +76,50 @@ class Bank:
         directory: Path | None = None,
     ) -> None:
         schema = arguments.schema(capacity, observation_space, action_space, n_envs, autoreset, fields)
-        alpha, seed = fraction("alpha", alpha), None if seed is None else whole_number("seed", seed, 0)
-        ring = Ring(schema, alpha if prioritized else None, seed)
-        ring.set_threads(threads)
-        self._hold(ring)
+        self._build(schema, prioritized, alpha, seed, threads, directory)
 
-    def _hold(self, ring: Ring, why_read_only: str | None = None) -> None:
-        self._ring, self._why_read_only = ring, why_read_only
+    def _build(
+        self,
+        schema: Schema,
+        prioritized: bool,
+        alpha: float,
+        seed: int | None,
+        threads: int | None,
+        directory: Path | None,
+    ) -> Ring:
+        alpha, seed = fraction("alpha", alpha), None if seed is None else whole_number("seed", seed, 0)
+        arguments.thread_count(threads)
+        writer = None if directory is None else Writer(directory)
+        if writer is not None:
+            Ring(
+                replace(schema, capacity=schema.n_envs), None, 0
+            )  # so that a bad space leaves no folder behind
+            writer.claim(new=True)
+        try:
+            ring = Ring(schema, alpha if prioritized else None, seed, writer)
+            ring.set_threads(threads)
+            self._hold(ring)
+            if writer is not None:
+                writer.keep(ring, self._state)
+                writer.flush()
+        except BaseException:
+            if writer is not None:
+                writer.release()
+            raise
+        return ring
+
+    def _hold(self, ring: Ring, owner: str | None = None) -> None:
+        self._held, self._owner = ring, owner
         self._episodes: tuple[object, Episodes] | None = None
 
-    def _writable(self) -> Ring:
-        if self._why_read_only:
-            raise ValueError(self._why_read_only)
-        return self._ring
+    @property
+    def _ring(self) -> Ring:
+        """For a reader of a bank on disk, the ring as it was last flushed."""
+        keeper = self._held.keeper
+        if isinstance(keeper, Reader) and keeper.is_behind():
+            with files.loading(keeper.folder):
+                self._held = keeper.load(self._held)[1]
+        return self._held
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> Bank:
@@ -115,7 +153,12 @@ class Bank:
         :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
             hold
         """
-        steps.add(self._writable(), obs, action, reward, next_obs, terminated, truncated, info, fields)
+        if self._owner:
+            raise ValueError(
+                f"This bank belongs to a {self._owner}. Add to that, or make a bank of your own with "
+                f"bank.copy()."
+            )
+        steps.add(self._held, obs, action, reward, next_obs, terminated, truncated, info, fields)
 
     def sample(self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4) -> Batch:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
@@ -125,14 +168,14 @@ class Bank:
         :param beta: the exponent of the importance weights
         :raises ValueError: if the bank is empty
         """
-        return reading.sample(self._ring, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
+        return read_from(self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
 
     def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float = 0.99) -> Batch:
         """The transitions with these ids, in this order, each with the weight 1.
 
         :raises KeyError: if one of them is not held
         """
-        return reading.get(self._ring, ids, n_steps, gamma)()
+        return read_from(self, reading.get, ids, n_steps, gamma)()
 
     def sample_sequences(
         self, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
@@ -145,8 +188,8 @@ class Bank:
         :param beta: the exponent of the importance weights
         :raises ValueError: if there is no sequence of that length; the message names the longest
         """
-        return reading.sample_sequences(
-            self._ring, batch_size, length, cross_episodes=cross_episodes, beta=beta
+        return read_from(
+            self, reading.sample_sequences, batch_size, length, cross_episodes=cross_episodes, beta=beta
         )()
 
     def batches(
@@ -161,9 +204,7 @@ class Bank:
         :param prefetch: how many batches to keep ready
         :param options: the other arguments of `sample`, or of `sample_sequences`
         """
-        return batches(
-            lambda draw, *sizes: draw(self._ring, *sizes, **options), batch_size, length, prefetch, options
-        )
+        return batches(partial(read_from, self, **options), batch_size, length, prefetch, options)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:
         """Give new values to fields of stored transitions. Ids that are gone, and -1, are skipped.
@@ -172,14 +213,14 @@ class Bank:
         :param fields: for any of the bank's fields, values of the shape of `ids` and then of the field
         :raises ValueError: for an unknown field or a wrong shape, or an id that the bank never gave
         """
-        steps.update(self._writable(), ids, fields)
+        steps.update(self._held, ids, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Give new priorities, usually absolute TD errors. Ids that are gone, and -1, are skipped.
 
         :raises ValueError: if the bank has no priorities, or one is negative or NaN
         """
-        self._writable().update_priorities("ids", ids, priorities)
+        self._held.update_priorities("ids", ids, priorities)
 
     @property
     def ids(self) -> np.ndarray:
@@ -244,6 +285,45 @@ class Bank:
     def __repr__(self) -> str:
         return f"<Bank of {len(self):,} transitions, with room for {self.capacity:,}>"
 
+    def select(self, keep: Callable[[Episode], Any], **options: Any) -> Bank:
+        """A new bank of the whole episodes for which `keep(episode)` is true, in their order.
+
+        :param options: as for `copy`
+        """
+        return self._derived(partial(derived.select, self._ring, keep), options)
+
+    @classmethod
+    def concatenate(cls, banks: Iterable[Bank], **options: Any) -> Bank:
+        """A new bank of all the transitions of these, with the sum of their capacities.
+
+        An episode that was still running is cut off there. Its steps are sampled, but it is not in
+        `episodes`.
+
+        :param options: as for `copy`; what is not given is as in the first bank
+        :raises ValueError: if their spaces or fields differ
+        """
+        return cls._derived(partial(derived.concatenate, [ring_of(bank) for bank in banks]), options)
+
+    def copy(self, **options: Any) -> Bank:
+        """A new bank of the same transitions, with new ids. A smaller one keeps the newest.
+
+        With another `n_envs`, episodes that are still running are cut off, as in `concatenate`.
+
+        :param options: any of `capacity`, `n_envs`, `autoreset`, `prioritized`, `alpha`, `seed`, `threads`
+            and `directory`. The copy is in memory unless it is given a directory.
+        """
+        return self._derived(partial(derived.copy, self._ring), options)
+
+    @classmethod
+    def _derived(cls, fill: Callable[..., Ring], options: Mapping[str, Any]) -> Bank:
+        bank = cls.__new__(cls)
+        fill(bank._build, options)
+        bank.flush()
+        return bank
+
+    def _state(self) -> _saved.State:
+        return files.bank_state(self._ring)
+
     def save(self, path: Path) -> None:
         """Write a snapshot: one file, still compressed. A kill or a full disk leaves the old file."""
         ring = self._ring
@@ -252,35 +332,112 @@ class Bank:
 
     @classmethod
     def load(cls, path: Path) -> Bank:
-        """Open the snapshot of a bank, or of one of our SB3 replay buffers. No code in the file is run.
+        """Read a bank, or one of our SB3 replay buffers, into memory. No code in the file is run.
 
+        :param path: a snapshot, or the folder of a bank on disk, which is left as it is
         :raises ValueError: if the file is empty, cut off, damaged, foreign or from a newer release
         """
         with files.loading(path):
             return bank_over(files.own_ring(files.read(path)), cls=cls)
 
+    @classmethod
+    def open(cls, directory: Path, *, readonly: bool = False, seed: int | None = None) -> Bank:
+        """Go on with a bank on disk, or read one that another process may be writing. No code in it is run.
+
+        :param readonly: see the bank as it was last flushed, and follow each later flush
+        :param seed: seeds the generator. Without it, a writer goes on with its own, and a reader gets a new
+            one.
+        :raises ValueError: if the folder holds no bank, is damaged, or already has a writer
+        """
+        rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        disk = Reader(directory) if readonly else Writer(directory)
+        with files.loading(directory):
+            state, ring = disk.load()
+        if readonly or seed is not None:
+            ring.rng = rng
+        bank = bank_over(ring, cls=cls)
+        if isinstance(disk, Writer):
+            if state["kind"] != files.KIND:
+                disk.release()
+                raise ValueError(
+                    f"{directory} holds an SB3 buffer. Go on with it through CompressedReplayBuffer.open, or "
+                    "read it with readonly=True."
+                )
+            disk.keep(ring, bank._state)
+        return bank
+
+    @property
+    def directory(self) -> pathlib.Path | None:
+        """The folder of a bank on disk, or None for one in memory."""
+        keeper = self._held.keeper
+        return keeper.folder if isinstance(keeper, Reader | Writer) else None
+
+    def flush(self) -> None:
+        """For a bank on disk, make everything added so far survive a crash, and show it to readers.
+
+        :raises OSError: if the disk is full; nothing is lost, and the call can be repeated
+        """
+        if isinstance(writer := self._held.keeper, Writer):
+            writer.flush()
+
+    def close(self) -> None:
+        """For a bank on disk, flush it and let another writer open it. It can still be read."""
+        if isinstance(writer := self._held.keeper, Writer):
+            writer.close()
+
+    def __enter__(self) -> Bank:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if "_held" in vars(self) and not self._owner and isinstance(writer := self._held.keeper, Writer):
+            writer.close(self._state)
+
     def __getstate__(self) -> dict[str, Any]:
-        others = {
-            name: x for name, x in vars(self).items() if name not in ("_ring", "_why_read_only", "_episodes")
-        }
-        with self._ring.lock:
-            return files.bank_state(self._ring) | {"attributes": others}
+        others = {name: x for name, x in vars(self).items() if name not in ("_held", "_owner", "_episodes")}
+        if isinstance(self._held.keeper, Reader):
+            return {
+                "directory": str(self.directory),
+                "threads": self._held.asked_threads,
+                "attributes": others,
+            }
+        with self._held.lock:
+            return self._state() | {"attributes": others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._hold(files.own_ring(state))
+        if "directory" in state:
+            self._hold(Bank.open(state["directory"], readonly=True)._held)
+            self.threads = state["threads"]
+        else:
+            self._hold(files.own_ring(state))
         vars(self).update(state["attributes"])
 
 
-def bank_over(ring: Ring, why_read_only: str | None = None, cls: type[Bank] = Bank) -> Bank:
-    """A bank on a ring that exists. This and `ring_of` are for the package's own use."""
+# The rest is for the package's own use.
+
+
+def bank_over(ring: Ring, owner: str | None = None, cls: type[Bank] = Bank) -> Bank:
+    """A bank on a ring that exists. If the ring has an `owner`, the bank cannot be added to."""
     bank = cls.__new__(cls)
-    bank._hold(ring, why_read_only)
+    bank._hold(ring, owner)
     return bank
 
 
 def ring_of(bank: Bank) -> Ring:
     if not isinstance(bank, Bank):
         raise TypeError(
-            f"Expected a Bank, not a {type(bank).__name__}. One of our SB3 buffers has its own as .bank."
+            f"Expected a Bank, not a {type(bank).__name__}. Our SB3 buffers have theirs as .bank."
         )
     return bank._ring
+
+
+def read_from(bank: Bank, begin: Callable[..., T], *args: Any, **options: Any) -> T:
+    """Call a function of `reading` on the bank's ring."""
+    while True:
+        ring = bank._ring
+        result = begin(ring, *args, **options)
+        # After a flush, the writer may reuse the slots in which this ring has its oldest fields.
+        if not (ring.fields and isinstance(ring.keeper, Reader) and ring.keeper.is_behind()):
+            return result

@@ -4,7 +4,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.machine import kernel
-from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE
+from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, UNFINISHED
 from replaybank.storage import circular
 
 NOBODY = np.zeros(0, np.int64)
@@ -123,7 +123,7 @@ class Boundaries:
         self.chained = _saved.field(state, "chained", bool)
         started = self.newest[self.newest != NONE]
         valid = (
-            self.marks[:count].max(initial=0) <= FIRST | ENDS
+            self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED
             and self.newest.min() >= NONE
             and self.newest.max() == count - 1
             and len(np.unique(started)) == len(started)

@@ -122,7 +122,7 @@ class Episodes(Sequence[Episode]):
         first_id, length = int(self._first_ids[index]), int(self._lengths[index])
         with ring.lock:
             _refuse_gone(ring, first_id)
-            numbers = episodes.transitions(ring.chain, first_id - ring.base, length)
+            numbers = episodes.transitions(ring.chain, np.array([first_id - ring.base]), np.array([length]))
             slots, ids = numbers % ring.schema.capacity, numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.columns]
             terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)

@@ -1,5 +1,6 @@
 """Opening what was saved, with errors that name the file."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from replaybank import _saved
+from replaybank.bank.disk import Reader
 from replaybank.bank.ring import Ring
 from replaybank.bank.versions import VERSION, check_version, saved_ring
 from replaybank.storage import snapshot
@@ -25,7 +27,10 @@ def loading(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def read(path: str | os.PathLike[str]) -> _saved.State:
-    """The state in a snapshot, of a version that this release reads."""
+    """The state in a snapshot or a folder, of a version that this release reads."""
+    if os.path.isdir(path):
+        state, ring = Reader(path).load()
+        return state | {"bank": copy.deepcopy(ring.state())}  # which reads every piece into memory
     state = snapshot.read(path)
     check_version(state)
     _saved.field(state, "kind", str)

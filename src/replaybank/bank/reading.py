@@ -149,7 +149,10 @@ def sample_sequences(
         by_priority: list[Any] = []
         if priorities is not None:
             priorities.note_batch()
-            by_priority = [lambda n: priorities.draw(ring.rng.random(n), 0, ring.count)[0], priorities.masses]
+            by_priority = [
+                lambda n: priorities.draw(ring.rng.random(int(n)), 0, ring.count)[0],
+                priorities.masses,
+            ]
         places = sequences.draw(ring.chain, *shape, bool(cross_episodes), ring.rng, *by_priority)
         numbers, closing = places >> 1, places & 1 != 0
         slots = numbers % ring.schema.capacity

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from replaybank.bank.columns import Column
 from replaybank.bank.interrupts import run_to_completion
 from replaybank.bank.locks import new_lock
 from replaybank.bank.schema import Schema
-from replaybank.bank.tree import MAX_ELEMENTS, Tree
+from replaybank.bank.tree import MAX_ELEMENTS, Leaf, Tree
 from replaybank.sampling.chain import NONE, Chain
 from replaybank.sampling.priorities import Priorities
 from replaybank.storage.base import Geometry
@@ -39,10 +40,20 @@ class Step(NamedTuple):
     masses: np.ndarray | None = None  # `priority ** alpha`
 
 
+Changes = Sequence[tuple[Column, np.ndarray]]
+
+
 class Keeper(Protocol):
     """Keeps a ring on disk."""
 
+    def column(self, schema: Schema, position: int, leaf: Leaf) -> Column | None:
+        """The column for an array of a field, if that is not to be in memory."""
+
+    def refuse_changes(self) -> None: ...
+
     def before_add(self, ring: Ring, step: Step) -> None: ...
+
+    def updating(self, ring: Ring, numbers: np.ndarray, changes: Changes) -> AbstractContextManager[None]: ...
 
 
 def observation_tree(space: Any) -> Tree:
@@ -61,33 +72,39 @@ class Ring:
     :param alpha: the exponent of the priorities, or None for no priorities
     """
 
-    def __init__(self, schema: Schema, alpha: float | None, seed: int | None, on_disk: bool = False) -> None:
+    def __init__(
+        self, schema: Schema, alpha: float | None, seed: int | None, keeper: Keeper | None = None
+    ) -> None:
         capacity = schema.capacity
         self.schema, self.lock = schema, new_lock()
         self.base = self.count = 0
         self.rng = np.random.Generator(np.random.PCG64(seed))
-        self.keeper: Keeper | None = None
+        self.keeper = keeper
         self.set_threads(None)
 
         self.observation = observation_tree(schema.observation_space)
         self.action = Tree(schema.action_space, "the action space")
         self.fields = {name: Tree(space, f"the space of {name}") for name, space in schema.fields.items()}
         geometries = [Geometry(capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
-        self.stores = Stores(geometries, schema.compression, schema.one_array, on_disk)
+        self.stores = Stores(geometries, schema.compression, schema.one_array, keeper is not None)
         self.boundaries = Boundaries(capacity, schema.n_envs)
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
         # The reward, then each array of the action, then each array of each field.
         self.columns = [Column(capacity, (), _REWARD)]
-        self.action_columns = self._add_columns(self.action)
-        self.field_columns = {name: self._add_columns(tree) for name, tree in self.fields.items()}
+        self.action_columns = self._add_columns(self.action, None)
+        self.field_columns = {name: self._add_columns(tree, keeper) for name, tree in self.fields.items()}
         self._saved_columns = len(self.columns)
         item_bytes = 2 * self.observation.nbytes + sum(t.nbytes for t in (self.action, *self.fields.values()))
         self._max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
 
-    def _add_columns(self, tree: Tree) -> slice:
+    def _add_columns(self, tree: Tree, keeper: Keeper | None) -> slice:
         start = len(self.columns)
-        self.columns += [Column(self.schema.capacity, x.shape, x.dtype, x.narrowest) for x in tree.leaves]
+        for leaf in tree.leaves:
+            on_disk = keeper and keeper.column(self.schema, len(self.columns), leaf)
+            self.columns.append(
+                on_disk or Column(self.schema.capacity, leaf.shape, leaf.dtype, leaf.narrowest)
+            )
         return slice(start, len(self.columns))
 
     def set_threads(self, threads: int | None) -> None:
@@ -124,17 +141,20 @@ class Ring:
         self.boundaries.resetting = step.resetting
         self.count = first + len(follows)
 
-    def update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
+    def update(self, numbers: np.ndarray, changes: Changes) -> None:
         """Write new values for these transitions, in all the columns given or in none. Hold the lock."""
 
         def write() -> None:
             for column, array in changes:
                 column.update(numbers, array)
 
-        run_to_completion(write)
+        with self.keeper.updating(self, numbers, changes) if self.keeper else nullcontext():
+            run_to_completion(write)
 
     def clear(self) -> None:
         with self.lock:
+            if self.keeper is not None and self.count:
+                self.keeper.refuse_changes()
             capacity = self.schema.capacity
             self.base, self.count = self.base + -(-self.count // capacity) * capacity, 0
             self.boundaries = Boundaries(capacity, self.schema.n_envs)
@@ -171,6 +191,8 @@ class Ring:
             raise ValueError("There are no priorities to update. Build this with prioritized=True.")
         new = values.numeric("priorities", priorities).astype(np.float64, copy=False).ravel()
         with self.lock:
+            if self.keeper is not None:
+                self.keeper.refuse_changes()
             numbers = self.numbers(name, ids, lowest).ravel()
             if len(numbers) != len(new):
                 raise ValueError(
@@ -208,8 +230,7 @@ class Ring:
         return Ring.from_state, (self.state(),)
 
     @classmethod
-    def from_state(cls, state: _saved.State, columns: dict[int, Column] | None = None) -> Ring:
-        """`columns` are those, by position, that are kept elsewhere and need no restoring."""
+    def from_state(cls, state: _saved.State, keeper: Keeper | None = None) -> Ring:
         schema, count = (
             Schema.from_state(_saved.field(state, "schema", dict)),
             _saved.integer(state, "count", 0, 1 << 60),
@@ -220,7 +241,7 @@ class Ring:
         )  # before anything is built to size
         _saved.expect(count % schema.n_envs == 0 or not schema.one_array, "it ends in the middle of a step")
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
-        ring = cls(schema, alpha, 0)
+        ring = cls(schema, alpha, 0, keeper)
         ring.base, ring.count = _saved.integer(state, "base", 0, 1 << 61), count
         ring.set_threads(state.get("threads"))
         try:
@@ -231,11 +252,8 @@ class Ring:
         ring.boundaries.restore(episodes, count)
         saved = _saved.field(state, "columns", list)
         _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")
-        for position, each in enumerate(saved):
-            if columns and position in columns:
-                ring.columns[position] = columns[position]
-            else:
-                ring.columns[position].restore(each, count)
+        for column, each in zip(ring.columns, saved, strict=True):
+            column.restore(each, count)
         _saved.expect(ring.columns[0].array.dtype == _REWARD, "its rewards are not float32")
         if ring.priorities is not None:
             ring.priorities.restore(_saved.field(state, "priorities", dict), count)

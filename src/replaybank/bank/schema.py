@@ -16,6 +16,13 @@ NEXT_STEP, SAME_STEP, DISABLED = AUTORESETS = "next_step", "same_step", "disable
 _COMPRESSIONS = re.compile(r"auto|none|zstd(-[0-9]{1,6}|1?[0-9]|2[0-2])")
 
 
+def is_scaled_by_sb3(space: spaces.Space) -> bool:
+    """Whether the actions in an SB3 replay buffer differ from those that the environment took."""
+    if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
+        return False
+    return bool((space.low != -1).any() or (space.high != 1).any())
+
+
 @dataclass(frozen=True)
 class Schema:
     capacity: int
@@ -27,6 +34,7 @@ class Schema:
     fields: Mapping[str, spaces.Space] = field(default_factory=dict)
     compression: str = "auto"  # or "none", or "zstd" followed by a level
     one_array: bool = False  # SB3's `optimize_memory_usage`, which costs the oldest step its observations
+    scaled_actions: bool = False  # as SB3 stores them: scaled to [-1, 1] from other bounds
 
     @property
     def held(self) -> int:
@@ -54,6 +62,7 @@ class Schema:
             {_saved.field(f, "name", str): space_from_state(_saved.field(f, "space", dict)) for f in fields},
             _saved.field(state, "compression", str),
             _saved.field(state, "one_array", bool),
+            state.get("scaled_actions") is True,
         )
         in_step = schema.autoreset == DISABLED and schema.capacity % n_envs == 0
         _saved.expect(

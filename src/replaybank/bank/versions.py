@@ -11,7 +11,7 @@ from gymnasium import spaces
 from replaybank import _saved
 from replaybank.bank.ring import Ring, observation_tree
 from replaybank.bank.saved_spaces import space_from_state
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
+from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
 from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
 from replaybank.storage.base import NEXT, Geometry
 from replaybank.storage.frames import FrameStore
@@ -116,13 +116,15 @@ def ring_from_rows(state: _saved.State) -> Ring:
         _saved.array(state, name, np.float32, rows, n_envs).ravel()
         for name in ("rewards", "dones", "timeouts")
     )
+    action_space = space_from_state(_saved.field(state, "action_space", dict))
     schema = Schema(
         capacity,
         space_from_state(_saved.field(state, "observation_space", dict)),
-        space_from_state(_saved.field(state, "action_space", dict)),
+        action_space,
         n_envs,
         compression=_saved.field(options, "compression_method", str),
         one_array=_saved.field(options, "optimize_memory_usage", bool),
+        scaled_actions=is_scaled_by_sb3(action_space),
     )
     _saved.expect(not isinstance(schema.action_space, spaces.Dict | spaces.Tuple), "its actions are nested")
     leaves, saved = (

@@ -5,6 +5,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,14 +13,16 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _arguments, _saved
-from replaybank.bank import versions
-from replaybank.bank.bank import Bank, bank_over
+from replaybank.bank import files, versions
+from replaybank.bank.bank import Bank, bank_over, ring_of
+from replaybank.bank.disk import Reader, Writer
 from replaybank.bank.ring import Ring, Step
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
-from replaybank.buffers import attributes, checks, compat, options, samples, saving, tensors
+from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
+from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving, tensors
 from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Observations, refuse_other_spaces
@@ -27,10 +30,7 @@ from replaybank.buffers.rows import numbers_at
 from replaybank.buffers.samples import PrioritizedSamples
 from replaybank.storage import snapshot
 from replaybank.storage.base import NEXT, OBS
-
-_READ_ONLY = (
-    "This bank belongs to an SB3 buffer. Add to the buffer, or make a bank of your own with bank.copy()."
-)
+from replaybank.storage.shelf import Shelf
 
 
 def _sb3_array(name: str) -> Any:
@@ -50,6 +50,8 @@ class CompressedReplayBuffer(ReplayBuffer):
     :param prioritized: draw in proportion to `priority ** alpha`, with importance weights of exponent `beta`
     :param storage_device: keep a copy of the observations on this torch device, and decode batches there
     :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
+    :param directory: keep the observations on disk, in this folder, which must be new or empty at the first
+        `add`
     :raises ValueError: if an argument is out of range, or two of them cannot be combined
     """
 
@@ -80,6 +82,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         beta: float = 0.4,
         storage_device: th.device | str | None = None,
         threads: int | None = None,
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
         vars(self).pop("_bank", None)
         foreign = set(vars(self))
@@ -98,12 +101,19 @@ class CompressedReplayBuffer(ReplayBuffer):
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
 
         schema = Schema(
-            rows * n_envs, observation_space, action_space, n_envs,
-            compression=method, one_array=self.optimize_memory_usage,
-        )  # fmt: skip
+            rows * n_envs,
+            observation_space,
+            action_space,
+            n_envs,
+            compression=method,
+            one_array=self.optimize_memory_usage,
+            scaled_actions=is_scaled_by_sb3(action_space),
+        )
         # The bank's generator follows from the model's seed, without drawing from NumPy's global one.
         seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False), 4))
-        self._hold(Ring(schema, self.alpha if prioritized else None, seed))
+        # The folder is claimed at the first add, since `DQN.load` builds a buffer that it may never use.
+        writer = None if directory is None else Writer(directory)
+        self._hold(Ring(schema, self.alpha if prioritized else None, seed, writer))
         self._ring.set_threads(threads)
         self.storage_device = storage_device
         attributes.note_own(self, foreign)
@@ -117,7 +127,9 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._drawn: tuple[np.ndarray, np.ndarray] | None = (
             None  # by priority, for a subclass's `_get_samples`
         )
-        self._bank = bank_over(ring, _READ_ONLY)
+        if isinstance(ring.keeper, Writer):
+            ring.keeper.keep(ring, self._state)
+        self._bank = bank_over(ring, type(self).__name__)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in options.CHECKS:
@@ -326,6 +338,42 @@ class CompressedReplayBuffer(ReplayBuffer):
         with self._ring.lock:
             snapshot.write(path, self._state())
 
+    @classmethod
+    def from_bank(cls, bank: Bank, **options: Any) -> Any:
+        """A buffer of a bank's experience, for an SB3 model to train on. A smaller one keeps the newest.
+
+        SB3 needs the same number of steps in every environment. So with another `n_envs`, fewer than `n_envs`
+        episodes are split in two, and fewer than `n_envs` of the oldest transitions are left out, with a
+        warning. Actions are scaled to [-1, 1], as SB3 stores them. Fields are left out, with a warning.
+
+        :param options: any argument of the buffer. `buffer_size` and `n_envs` default to the bank's. Give the
+            model's `observation_space` to turn channel-last images channel-first.
+        :raises ValueError: if SB3 cannot hold the bank's spaces
+        """
+        if cls.KIND == "her":
+            raise ValueError(
+                "HER's episode records cannot be made from a bank. Use from_sb3, or add its steps."
+            )
+        source = ring_of(bank)
+        buffer = cls(**from_bank.arguments(source, options))
+        from_bank.fill(source, buffer._ring, buffer.handle_timeout_termination)
+        buffer.bank.flush()
+        return buffer
+
+    @classmethod
+    def open(cls, directory: str | os.PathLike[str], device: th.device | str = "auto") -> Any:
+        """Go on with a buffer that was built with `directory=`, as it was last flushed.
+
+        It flushes every few seconds while steps are added, when Python exits, and at `buffer.bank.flush()`.
+
+        :raises ValueError: if the folder holds no buffer of this class, is damaged, or already has a writer
+        """
+        return continued(directory, {cls.KIND: cls}, get_device(device))
+
+    def __del__(self) -> None:
+        if "_bank" in vars(self) and isinstance(self._ring.keeper, Writer):
+            self._ring.keeper.close(self._state)
+
     def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
         """Run our own `__init__`: that of a user's subclass may take other arguments."""
         CompressedReplayBuffer.__init__(self, **arguments)
@@ -368,3 +416,31 @@ def restored(
     buffer = cls.__new__(cls)
     buffer._restore(state, device, ring)
     return buffer
+
+
+def continued(
+    directory: str | os.PathLike[str],
+    classes: Mapping[str, type[CompressedReplayBuffer]],
+    device: th.device,
+    checkpoint: Path | None = None,
+) -> Any:
+    """The buffer on disk in `directory`, taken back to a folder that `save_folder` wrote if one is given."""
+    writer = Writer(directory)
+    with files.loading(checkpoint or directory):
+        state, ring = writer.load(Reader(checkpoint) if checkpoint else None)
+        try:
+            if state["kind"] not in classes:
+                raise ValueError(f"It holds a {state['kind']!r}. Open it with the class that wrote it.")
+            return restored(classes[state["kind"]], state, device, ring)
+        except BaseException:
+            writer.release()
+            raise
+
+
+def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[Path]) -> None:
+    """Save a buffer as a folder of pieces. Those that an `earlier` folder has are linked, not written."""
+    ring = buffer._ring
+    folder.mkdir()
+    with ring.lock:
+        identity = ring.keeper.identity if isinstance(ring.keeper, Writer) else ""
+        Shelf(folder, earlier).write(buffer._state() | {"identity": identity})

@@ -15,6 +15,7 @@ FIRST = 1  # the first transition of its episode
 TERMINATED, TRUNCATED = 2, 4  # as the environment said
 CUT = 8  # the caller said that what follows is unrelated
 BROKEN = 16  # the environment's next observation was not this transition's `next_obs`
+UNFINISHED = 32  # with CUT: it was cut when it was copied, so its episode is not whole
 ENDS = TERMINATED | TRUNCATED | CUT | BROKEN
 NONE = -1
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank.codec.machine import kernel
-from replaybank.sampling.chain import ENDS, FIRST, NONE, Chain, successor
+from replaybank.sampling.chain import ENDS, FIRST, NONE, UNFINISHED, Chain, successor
 
 
 class Spans(NamedTuple):
@@ -44,26 +44,37 @@ def _measure(
 
 
 @kernel
-def _walk(first: int, links: np.ndarray, capacity: int, n_envs: int, count: int, numbers: np.ndarray) -> None:
-    for step in range(len(numbers)):
-        numbers[step] = first
-        first = successor(first, first % capacity, links, n_envs, count)
+def _walk(
+    firsts: np.ndarray,
+    lengths: np.ndarray,
+    links: np.ndarray,
+    capacity: int,
+    n_envs: int,
+    count: int,
+    out: np.ndarray,
+) -> None:
+    at = 0
+    for span in range(len(firsts)):
+        number = firsts[span]
+        for _ in range(lengths[span]):
+            out[at], at = number, at + 1
+            number = successor(number, number % capacity, links, n_envs, count)
 
 
 def spans(chain: Chain) -> Spans:
-    found = np.empty((np.count_nonzero(chain.marks[: chain.count] & ENDS) + chain.n_envs, 3), np.int64)
+    marks, capacity = chain.marks, len(chain.marks)
+    found = np.empty((np.count_nonzero(marks[: chain.count] & ENDS) + chain.n_envs, 3), np.int64)
     number = _measure(*chain, np.zeros(chain.count - chain.oldest, bool), found)
     if number > len(found):
         raise ValueError("The saved buffer is damaged: its transitions do not join into episodes.")
-    firsts, lasts, lengths = found[:number].T
-    marks, capacity = chain.marks, len(chain.marks)
-    return Spans(
-        firsts, lasts, lengths, marks[firsts % capacity] & FIRST != 0, marks[lasts % capacity] & ENDS != 0
-    )
+    firsts, lasts, lengths = found[:number].T.copy()
+    endings = marks[lasts % capacity]
+    ended = (endings & ENDS != 0) & (endings & UNFINISHED == 0)
+    return Spans(firsts, lasts, lengths, marks[firsts % capacity] & FIRST != 0, ended)
 
 
-def transitions(chain: Chain, first: int, length: int) -> np.ndarray:
-    """The numbers of one environment's transitions from `first` on."""
-    numbers = np.empty(length, np.int64)
-    _walk(first, chain.links, len(chain.marks), chain.n_envs, chain.count, numbers)
+def transitions(chain: Chain, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The numbers of so many transitions from each of `firsts` on, in its environment, in one array."""
+    numbers = np.empty(lengths.sum(), np.int64)
+    _walk(firsts, lengths, chain.links, len(chain.marks), chain.n_envs, chain.count, numbers)
     return numbers

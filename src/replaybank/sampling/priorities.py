@@ -102,6 +102,15 @@ def _draw(
         at[i] = newest - (newest - at[i]) % capacity
 
 
+def rescaled(masses: np.ndarray, alpha: float, new_alpha: float) -> np.ndarray:
+    """`priority ** new_alpha` from `priority ** alpha`. Under an alpha of 0, every priority was 1."""
+    if alpha in (0, new_alpha):
+        return masses
+    with np.errstate(over="ignore", under="ignore"):
+        powers = masses.astype(np.float64) ** (new_alpha / alpha)
+    return np.clip(powers, LOWEST**new_alpha, HIGHEST**new_alpha).astype(np.float32)
+
+
 class Priorities:
     """A sum tree over a ring, in which transition `n` has the leaf `n % capacity`."""
 
@@ -171,12 +180,10 @@ class Priorities:
         self._patience = 0
 
     def set_alpha(self, alpha: float) -> None:
-        """Raise the priorities that are held to another power. Under an alpha of 0 they were all 1."""
-        if self.alpha and alpha != self.alpha:
-            held, power = self._leaves > 0, alpha / self.alpha
-            bounds = LOWEST**alpha, HIGHEST**alpha
-            self._leaves[held] = np.clip(self._leaves[held].astype(np.float64) ** power, *bounds)
-            self._highest[0] = max(np.clip(self._highest[0] ** power, *bounds), self._leaves.max())
+        if alpha != self.alpha:
+            held = self._leaves > 0
+            self._leaves[held] = rescaled(self._leaves[held], self.alpha, alpha)
+            self._highest[0] = max(rescaled(self._highest, self.alpha, alpha)[0], self._leaves.max())
             _refresh_range(*self._tree, 0, self.capacity - 1)
         self.alpha = alpha
 

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -15,6 +17,10 @@ from replaybank._saved import State, expect
 from replaybank.storage.piece import Piece
 
 _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
+_DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} | {
+    "BOOL": "?"
+}
+Resolver = Callable[[State], Any]
 
 
 def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
@@ -25,28 +31,77 @@ def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def write(path: str | os.PathLike[str], state: State) -> None:
-    """Write beside `path`, flush, then rename: a kill or a full disk leaves the file that was there."""
+class Packed(NamedTuple):
+    manifest: str
+    arrays: dict[str, np.ndarray]
+    checksum: str
+
+
+def pack(state: State) -> Packed:
     arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(array: np.ndarray | Piece) -> State:
-        if isinstance(array, Piece):
-            return array.contents()
+    def set_aside(value: np.ndarray | Piece) -> State:
+        if isinstance(value, Piece):
+            return value.contents()
         name = str(len(arrays))
-        arrays[name] = np.asarray(array, order="C")
+        arrays[name] = np.asarray(value, order="C")
         return {_ARRAY: name}
 
     manifest = json.dumps(state, default=set_aside)
+    return Packed(manifest, arrays, _checksum(manifest, arrays))
+
+
+def write_packed(path: str | os.PathLike[str], packed: Packed) -> None:
     Path(path).resolve().parent.mkdir(parents=True, exist_ok=True)
     try:
         with replacing(path) as partial:
-            save_file(arrays, partial, {_MANIFEST: manifest, _CHECKSUM: _checksum(manifest, arrays)})
+            save_file(packed.arrays, partial, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
     except SafetensorError as error:
-        raise OSError(f"Could not write {path}, and left it as it was: {error}") from error
+        code = re.search(r"os error (\d+)", str(error))
+        message = f"Could not write {path}, and left it as it was: {error}"
+        raise (OSError(int(code[1]), message) if code else OSError(message)) from error
 
 
-def read(path: str | os.PathLike[str]) -> Any:
-    """The tree that was written. Its checksum is right; its contents have still to be checked."""
+def write(path: str | os.PathLike[str], state: State) -> None:
+    """Write beside `path`, flush, then rename: a kill or a full disk leaves the file that was there."""
+    write_packed(path, pack(state))
+
+
+def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray], resolve: Resolver | None) -> Any:
+    expect(metadata.get(_CHECKSUM) == _checksum(metadata[_MANIFEST], arrays), "its checksum does not match")
+
+    def fetch(node: dict[str, Any]) -> Any:
+        # Each array serves once, so that the work of loading is bounded by the size of the file.
+        return arrays.pop(node[_ARRAY]) if _ARRAY in node else resolve(node) if resolve else node
+
+    try:
+        return json.loads(metadata[_MANIFEST], object_hook=fetch)
+    except (json.JSONDecodeError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"The saved buffer is damaged: its manifest cannot be read ({error!r}).") from error
+
+
+def parse(data: np.ndarray) -> tuple[Any, str]:
+    """The tree and checksum in a snapshot's bytes. Its arrays are views, which safetensors cannot give."""
+    try:
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        header = json.loads(data[8:start].tobytes())
+        metadata, arrays = header.pop("__metadata__"), {}
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            arrays[name] = (
+                data[start + begin : start + end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+            )
+        expect(isinstance(metadata[_MANIFEST], str), "its manifest is not text")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError("The file is cut off or damaged.") from error
+    return _unpack(metadata, arrays, None), metadata[_CHECKSUM]
+
+
+def read(path: str | os.PathLike[str], resolve: Resolver | None = None) -> Any:
+    """The tree that was written. Its checksum is right; its contents have still to be checked.
+
+    `resolve` is given each dict in it, and returns what is to stand there.
+    """
     with open(path, "rb") as file:  # for Python's own errors about the path
         opening = file.read(9)
     if not opening:
@@ -68,13 +123,4 @@ def read(path: str | os.PathLike[str]) -> Any:
         raise ValueError(
             f"The file is cut off or damaged, or is not a replaybank snapshot: {error}."
         ) from error
-    expect(metadata.get(_CHECKSUM) == _checksum(metadata[_MANIFEST], arrays), "its checksum does not match")
-
-    def fetch(node: dict[str, Any]) -> Any:
-        # Each array serves once, so that the work of loading is bounded by the size of the file.
-        return arrays.pop(node[_ARRAY]) if _ARRAY in node else node
-
-    try:
-        return json.loads(metadata[_MANIFEST], object_hook=fetch)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"The saved buffer is damaged: its manifest cannot be read ({error!r}).") from error
+    return _unpack(metadata, arrays, resolve)

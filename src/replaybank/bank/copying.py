@@ -1,0 +1,143 @@
+"""Filling a new ring from others, a few transitions at a time."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank.bank.ring import Ring, Step
+from replaybank.sampling import episodes
+from replaybank.sampling.chain import CUT, ENDS, UNFINISHED
+from replaybank.sampling.priorities import rescaled
+
+MOST_AT_ONCE = 256  # transitions
+_DECODED_BYTES = 2 << 20  # so that they are still in the cache when they are encoded again
+
+
+class Route(NamedTuple):
+    """For each transition to copy, in order: its number in the source, and its new environment and marks."""
+
+    numbers: np.ndarray
+    envs: np.ndarray
+    marks: np.ndarray
+
+
+def _marks(ring: Ring, numbers: np.ndarray) -> np.ndarray:
+    return ring.boundaries.marks[numbers % ring.schema.capacity]
+
+
+def _close(marks: np.ndarray, lasts: np.ndarray) -> None:
+    """End the episodes that were still going on at these transitions."""
+    marks[lasts[marks[lasts] & ENDS == 0]] |= CUT | UNFINISHED
+
+
+def as_played(ring: Ring, most: int) -> Route:
+    """The newest transitions, each in its own environment. Episodes that are running go on running."""
+    with ring.lock:
+        oldest = max(ring.oldest, ring.count - most)
+        numbers = np.arange(oldest, ring.count)
+        return Route(numbers, ring.boundaries.envs(oldest, ring.count), _marks(ring, numbers))
+
+
+def newest_spans(ring: Ring, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first transition and the length of every episode, or part of one, among the newest transitions."""
+    with ring.lock:
+        spans = episodes.spans(ring.chain._replace(oldest=max(ring.oldest, ring.count - most)))
+        return spans.firsts, spans.lengths
+
+
+def end_to_end(ring: Ring, firsts: np.ndarray, lengths: np.ndarray) -> Route:
+    """These episodes, one after another in the first environment."""
+    with ring.lock:
+        _refuse_gone(ring, firsts)
+        numbers = episodes.transitions(ring.chain, firsts, lengths)
+        marks = _marks(ring, numbers)
+    _close(marks, lengths.cumsum() - 1)
+    return Route(numbers, np.zeros(len(numbers), np.uint16), marks)
+
+
+def in_rows(ring: Ring, rows: int, n_envs: int) -> Route:
+    """The newest `rows * n_envs` transitions, with all the environments stepping together.
+
+    Each episode goes to the environment that has the fewest steps so far. One that does not fit is continued
+    in another, so fewer than `n_envs` episodes are split.
+    """
+    with ring.lock:
+        if n_envs == ring.schema.n_envs and not len(ring.boundaries.links) and ring.count % n_envs == 0:
+            return as_played(ring, rows * n_envs)
+        firsts, lengths = newest_spans(ring, rows * n_envs)
+        route = end_to_end(ring, firsts, lengths)
+    order, filled, at = np.empty((rows, n_envs), np.int64), [(0, env) for env in range(n_envs)], 0
+    for left in lengths.tolist():
+        while left:
+            row, env = filled[0]
+            size = min(left, rows - row)
+            order[row : row + size, env] = np.arange(at, at + size)
+            heapq.heapreplace(filled, (row + size, env))
+            at, left = at + size, left - size
+    _close(route.marks, order[-1:].ravel())
+    flat = order.ravel()
+    return Route(route.numbers[flat], np.tile(np.arange(n_envs, dtype=np.uint16), rows), route.marks[flat])
+
+
+def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
+    if len(numbers) and numbers.min() < ring.oldest:
+        raise RuntimeError(
+            "New transitions pushed others out of the bank while it was being copied. Pause `add`."
+        )
+
+
+def transfer(source: Ring, route: Route, target: Ring, convert: Callable[[Step], Step] | None = None) -> None:
+    """Add the route's transitions to `target`, each first passed through `convert`."""
+    size = min(
+        max(_DECODED_BYTES // (2 * source.observation.nbytes), 1), MOST_AT_ONCE, target.schema.capacity
+    )
+    size = target.schema.n_envs if target.schema.one_array else size
+    columns, fields = source.columns, source.field_columns
+    columns = columns[: source.action_columns.stop] + [
+        c for name in target.fields for c in columns[fields[name]]
+    ]
+    for start in range(0, len(route.numbers), size):
+        numbers, envs, marks = (array[start : start + size] for array in route)
+        slots, masses = numbers % source.schema.capacity, None
+        with source.lock:
+            _refuse_gone(source, numbers)
+            pending = source.stores.fetch(2 * numbers[:, None] + np.arange(2), in_order=True)
+            values = [column.take(numbers, slots) for column in columns]
+            if source.priorities is not None and target.priorities is not None:
+                alphas = source.priorities.alpha, target.priorities.alpha
+                masses = rescaled(source.priorities.masses(numbers), *alphas)
+        sides = [decode(1) for decode in pending]
+        step = Step(envs.astype(np.int64), sides, values, marks, copied=True, masses=masses)
+        target.add(convert(step) if convert else step)
+
+
+def _layout(ring: Ring, name: str) -> dict[str, list[Any]]:
+    """What Gymnasium's comparison of spaces may overlook: the order of keys, and dtypes."""
+    trees = {"observation_space": {"": ring.observation}, "action_space": {"": ring.action}}.get(
+        name, ring.fields
+    )
+    return {key: [(leaf.path, leaf.dtype) for leaf in tree.leaves] for key, tree in trees.items()}
+
+
+def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
+    """Banks that are used together must hold the same kind of transition."""
+    if not rings:
+        raise ValueError(f"There are no banks to {verb}. Pass a list of at least one.")
+    first = rings[0].schema
+    for number, ring in enumerate(rings):
+        for name in ("observation_space", "action_space", "fields"):
+            ours, theirs = getattr(first, name), getattr(ring.schema, name)
+            if ours != theirs or _layout(rings[0], name) != _layout(ring, name):
+                raise ValueError(
+                    f"Cannot {verb} these banks: the {name} of the first is {ours}, but that of number "
+                    f"{number} "
+                    f"is {theirs}. They must agree, in the order of their keys too."
+                )
+        if first.scaled_actions != ring.schema.scaled_actions:
+            raise ValueError(
+                f"Cannot {verb} these banks: one is from an SB3 buffer, whose actions are scaled to [-1, 1], "
+                f"and "
+                "another is not. CompressedReplayBuffer.from_bank(bank).bank scales a bank's actions."
+            )

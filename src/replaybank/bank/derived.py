@@ -1,0 +1,73 @@
+"""The rings that `copy`, `select` and `concatenate` make."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from replaybank.bank import arguments, copying
+from replaybank.bank.episode import Episode, Episodes
+from replaybank.bank.ring import Ring
+from replaybank.bank.schema import DISABLED, MAX_TRANSITIONS
+
+# Builds an empty ring from a schema and the other arguments of `Bank`.
+Builder = Callable[..., Ring]
+_OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "seed", "threads", "directory"
+
+
+def _like(source: Ring, build: Builder, capacity: int, options: Mapping[str, Any]) -> Ring:
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise TypeError(f"A new bank made from another takes the options {_OPTIONS}, not {unknown[0]!r}.")
+    old, priorities = source.schema, source.priorities
+    n_envs = options.get("n_envs", old.n_envs if old.is_vector else None)
+    mode = old.autoreset if (n_envs is not None) == old.is_vector else DISABLED
+    given = {
+        "prioritized": priorities is not None,
+        "alpha": priorities.alpha if priorities else 0.6,
+        "threads": source.asked_threads,
+        "directory": None,
+        # It follows from the source's generator, which is left as it is.
+        "seed": int(source.rng.bit_generator.jumped().random_raw()),  # type: ignore[attr-defined]
+    } | dict(options)
+    spaces = old.observation_space, old.action_space
+    sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields
+    given.pop("n_envs", None)
+    schema = replace(arguments.schema(*sizes), scaled_actions=old.scaled_actions)
+    return build(schema, **given)
+
+
+def copy(source: Ring, build: Builder, options: Mapping[str, Any]) -> Ring:
+    target = _like(source, build, max(source.schema.held, source.schema.n_envs), options)
+    capacity = target.schema.capacity
+    if target.schema.n_envs != source.schema.n_envs:
+        copying.transfer(source, copying.end_to_end(source, *copying.newest_spans(source, capacity)), target)
+        return target
+    with source.lock:
+        route, resetting = copying.as_played(source, capacity), source.boundaries.resetting
+    copying.transfer(source, route, target)
+    if target.schema.autoreset == source.schema.autoreset:
+        target.boundaries.resetting = resetting
+    return target
+
+
+def select(source: Ring, keep: Callable[[Episode], Any], build: Builder, options: Mapping[str, Any]) -> Ring:
+    if not callable(keep):
+        raise TypeError(
+            "select takes a function of an episode, such as lambda episode: episode.total_reward > 0."
+        )
+    kept = [(episode.id[0] - source.base, len(episode)) for episode in Episodes.of(source) if keep(episode)]
+    firsts, lengths = np.array(kept, np.int64).reshape(-1, 2).T
+    target = _like(source, build, max(source.schema.held, source.schema.n_envs), options)
+    copying.transfer(source, copying.end_to_end(source, firsts, lengths), target)
+    return target
+
+
+def concatenate(sources: Sequence[Ring], build: Builder, options: Mapping[str, Any]) -> Ring:
+    copying.refuse_differences(sources, "concatenate")
+    capacity = min(sum(source.schema.capacity for source in sources), MAX_TRANSITIONS)
+    target = _like(sources[0], build, capacity, options)
+    for source in sources:
+        spans = copying.newest_spans(source, target.schema.capacity)
+        copying.transfer(source, copying.end_to_end(source, *spans), target)
+    return target

@@ -1,0 +1,93 @@
+"""`Mixture`: batches with a fixed share from each of several banks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from replaybank._arguments import whole_number
+from replaybank.bank import reading, values
+from replaybank.bank.bank import Bank, read_from, ring_of
+from replaybank.bank.copying import refuse_differences
+from replaybank.bank.prefetch import batches
+from replaybank.bank.reading import Batch, Sequences
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, dict):
+        return {key: _joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        members = [_joined(member) for member in zip(*parts, strict=True)]
+        return type(first)(*members) if isinstance(first, Batch | Sequences) else tuple(members)
+    return np.concatenate(parts)
+
+
+class Mixture:
+    """Samples from several banks at once, such as demonstrations and fresh play. The banks are not copied.
+
+    A batch holds the first bank's rows, then the second's, and so on; `shares` says how many of each. An `id`
+    is that of the row's own bank, and each bank draws with its own generator and priorities.
+
+    >>> mixture = Mixture([demonstrations, fresh], [0.5, 0.5])  # doctest: +SKIP
+    >>> batch = mixture.sample(256)  # doctest: +SKIP
+
+    :param banks: banks with the same spaces and fields
+    :param weights: each bank's share of every batch; they need not add up to 1
+    :raises ValueError: if the banks differ, or a weight is negative
+    """
+
+    def __init__(self, banks: Sequence[Bank], weights: ArrayLike) -> None:
+        self.banks = tuple(banks)
+        refuse_differences([ring_of(bank) for bank in self.banks], "mix")
+        given = values.numeric("weights", weights).astype(np.float64)
+        if given.shape != (len(self.banks),) or not ((given >= 0).all() and 0 < given.sum() < np.inf):
+            raise ValueError(
+                f"weights must be {len(self.banks)} numbers, one for each bank, that are not negative and "
+                f"not "
+                f"all zero. Got {given.tolist()}."
+            )
+        self._weights = given / given.sum()
+
+    def shares(self, batch_size: int) -> list[int]:
+        """How many rows of such a batch come from each bank. The largest remainders are rounded up."""
+        exact = self._weights * whole_number("batch_size", batch_size, 0, 1 << 40)
+        shares = exact.astype(np.int64)
+        shares[np.argsort(shares - exact, kind="stable")[: batch_size - shares.sum()]] += 1
+        return shares.tolist()
+
+    def _begin(
+        self, function: Callable[..., Any], size: int, *sizes: int, **options: Any
+    ) -> Callable[[], Any]:
+        shares = [(number, share) for number, share in enumerate(self.shares(size)) if share]
+        pending = []
+        for number, share in shares or [(int(self._weights.argmax()), 0)]:
+            try:
+                pending.append(read_from(self.banks[number], function, share, *sizes, **options))
+            except ValueError as error:
+                raise ValueError(
+                    f"Cannot sample from bank number {number} of the mixture. {error}"
+                ) from error
+        return lambda: _joined([finish() for finish in pending])
+
+    def sample(self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4) -> Batch:
+        """As `Bank.sample`.
+
+        :raises ValueError: if a bank that has a share is empty
+        """
+        return self._begin(reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
+
+    def sample_sequences(
+        self, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
+    ) -> Sequences:
+        """As `Bank.sample_sequences`. Each sequence comes from one bank."""
+        options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta}
+        return self._begin(reading.sample_sequences, batch_size, length, **options)()
+
+    def batches(
+        self, batch_size: int, *, length: int | None = None, prefetch: int = 2, **options: Any
+    ) -> Iterator[Any]:
+        """As `Bank.batches`."""
+        return batches(partial(self._begin, **options), batch_size, length, prefetch, options)
