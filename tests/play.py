@@ -20,8 +20,8 @@ def noise(rng, shape, dtype):
 class Play:
     """Endless transitions whose observations are `depth` frames joined along `axis`.
 
-    `kind` may be changed at any time: "sprites" suits tiles, "shaded" Rice codes, "photo" zstd, "palette"
-    zstd behind a palette, and "noise" suits nothing.
+    `kind` may be changed at any time: "sprites" suits tiles, "scrolling" the match codec, "shaded" and
+    "photo" Rice codes, "speckled" zstd, "palette" zstd behind a palette, and "noise" suits nothing.
     """
 
     def __init__(
@@ -48,6 +48,11 @@ class Play:
     def draw(self):
         if self.kind == "noise":
             return noise(self.rng, self.frame, self.dtype)
+        if self.kind == "scrolling":  # one picture of noise, moved sideways
+            world = noise(np.random.default_rng(1), self.frame, self.dtype)
+            return np.roll(world, self.rng.integers(20), -2 if self.frame[-1] == 3 else -1)
+        if self.kind == "speckled":
+            return (77 * self.rng.integers(0, 4, self.frame)).astype(self.dtype)
         if self.kind == "photo":
             return self.rng.integers(0, 4, self.frame).astype(self.dtype)
         if self.kind == "palette":
@@ -93,6 +98,18 @@ class Play:
             step = self.step()
             for buffer in buffers:
                 buffer.add(*step)
+
+
+class ScaledPlay(Play):
+    """The same frames as floats, by way of `scale`, which may be changed at any time."""
+
+    def __init__(self, scale=lambda pixels: pixels / np.float32(255), **options):
+        self.scale = scale
+        super().__init__(**options)
+        self.space = box(self.space.shape, self.observation().dtype)
+
+    def observation(self):
+        return self.scale(super().observation())
 
 
 class DictPlay(Play):

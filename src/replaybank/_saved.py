@@ -28,9 +28,12 @@ def integer(state: object, name: str, low: int, high: int) -> int:
     return value
 
 
-def array(state: object, name: str, dtype: DTypeLike, *shape: int | None) -> np.ndarray:
-    """The array `name`, fit for a kernel. `None` in `shape` stands for any length."""
+def array(state: object, name: str, dtype: DTypeLike, *shape: int | None, written: bool = True) -> np.ndarray:
+    """The array `name`, fit for a kernel. `None` in `shape` stands for any length.
+
+    An array that is never `written` is not copied for being read-only, so it can stay mapped from a file.
+    """
     value: np.ndarray = field(state, name, np.ndarray)
     fits = value.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, value.shape, strict=True))
     expect(value.dtype == dtype and fits, f"{name!r} is {value.dtype} of shape {value.shape}")
-    return np.require(value, requirements=["C", "A", "W"])
+    return np.require(value, requirements=["C", "A", "W"] if written else ["C", "A"])

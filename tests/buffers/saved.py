@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 import replaybank
-from tests.play import DictPlay, Play
+from tests.play import DictPlay, Play, ScaledPlay
 
 
 class GoalPlay(DictPlay):
@@ -102,7 +102,14 @@ VERSION_2 |= {
 VERSION_3 = {
     name: (VERSION_1 | VERSION_2)[name] for name in ("tiles", "prioritized", "her", "record", "lean-plain")
 }
-VERSIONS = {1: VERSION_1, 2: VERSION_2, 3: VERSION_3}
+VERSION_4 = {
+    "tiles": VERSION_1["tiles"],
+    "matches": lambda: replay(Play((3, 12, 28), depth=1, n_envs=2, kind="scrolling")),
+    "raw": lambda: replay(Play((1, 20, 28), depth=1, kind="noise"), rows=6),
+    "scaled": lambda: replay(ScaledPlay(frame=(12, 14, 3), axis=-1, depth=2), rows=6),
+    "wide-ids": lambda: replay(Play((1, 1024, 1032), depth=1), rows=1),
+}
+VERSIONS = {1: VERSION_1, 2: VERSION_2, 3: VERSION_3, 4: VERSION_4}
 BUILDERS = {name: build for version in VERSIONS.values() for name, build in version.items()}
 
 

@@ -50,6 +50,20 @@ def test_the_files_of_version_2_hold_what_it_added():
     assert 8 in {segment["data"][0] for segment in palette["observations"][0]["segments"]}
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("matches", "codec", "matches"),
+        ("raw", "codec", "raw"),
+        ("scaled", "scale", 0),
+        ("wide-ids", "tile_bits", 20),
+    ],
+)
+def test_the_files_of_version_4_hold_what_it_added(name, key, value):
+    state = snapshot.read(DATA / "version4" / f"{name}.snapshot")
+    assert state["bank"]["observations"][0]["segments"][-1][key] == value
+
+
 def test_a_loaded_buffer_of_version_1_goes_on_in_the_new_codec():
     ours, play = replaybank.load(DATA / "version1" / "tiles.snapshot", "cpu"), Play(n_envs=2, kind="shaded")
     theirs = play.build(ReplayBuffer, 24)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from replaybank.codec import log as log_module
-from replaybank.codec import reader as reader_module
+from replaybank.codec import threads as threads_module
 from replaybank.codec.reader import Reader, read_lane
 from replaybank.codec.registry import CODECS
 
@@ -106,7 +106,7 @@ def test_a_reader_keeps_its_frames_while_the_log_grows_and_after_it_is_gone(code
 
 @every_codec
 def test_threads_read_while_another_appends(codec, monkeypatch):
-    monkeypatch.setattr(reader_module, "BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(threads_module, "BYTES_PER_THREAD", 1)
     frames, lock, wrong = film(600), threading.Lock(), []
     log = written(codec, frames[:8], 2)
     reader = Reader([log])
@@ -137,7 +137,7 @@ def test_threads_read_while_another_appends(codec, monkeypatch):
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize("sides", [1, 2])
 def test_one_batch_from_every_codec_in_any_order_on_any_threads(monkeypatch, threads, sides):
-    monkeypatch.setattr(reader_module, "BYTES_PER_THREAD", 1)
+    monkeypatch.setattr(threads_module, "BYTES_PER_THREAD", 1)
     films = [film(60, seed) for seed in range(len(CODECS))]
     logs = [written(codec, frames, 2) for codec, frames in zip(CODECS, films, strict=True)]
     reader = Reader([log.closed()[0] for log in logs[:-1]] + logs[-1:])
@@ -171,6 +171,7 @@ def test_a_closed_log_is_read_and_trimmed_from_files_mapped_read_only(codec, tmp
             state[name] = np.asarray(np.load(tmp_path / f"{name}.npy", mmap_mode="r"))
     log = codec(2, *SHAPE)
     log.restore(state)
+    assert np.shares_memory(log.data, state["data"])
     np.testing.assert_array_equal(read_lane(log, 1, 40), frames[1::2])
     np.testing.assert_array_equal(read_lane(log.closed(np.array([5, 30]))[0], 1, 10), frames[61::2])
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replaybank.codec import rice
 from replaybank.codec.reader import read_lane
-from replaybank.codec.rice import RiceLog
+from replaybank.codec.rice import log as rice
+from replaybank.codec.rice.log import RiceLog
 
 
 def twin_picture(code, size, key=None, above=0):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from replaybank.codec.packed import PackedLog
 from replaybank.codec.reader import Reader, read_lane
-from replaybank.codec.rice import RiceLog
-from replaybank.codec.tiles import TileLog
+from replaybank.codec.rice.log import RiceLog
+from replaybank.codec.tiles.log import TileLog
 
 
 def corners(height, width):
@@ -17,16 +17,18 @@ def corners(height, width):
 
 def twin_decode(log, lane, frame):
     state, places = log.state(), corners(log.height, log.width)
-    index, step = state["index"][lane].astype(int), 3 if len(places) <= 256 else 4
+    index, step, bits = state["index"][lane].astype(int), state["change_size"], state["tile_bits"]
     picture = np.zeros((log.height, log.width), np.uint8)
     if index[frame + 1] >> 31:
         return picture
-    key, grid = frame - (index[frame + 1] >> 23), state["base"].copy()
+    key, grid = frame - (index[frame + 1] >> 23), state["base"].tolist()
     changes = state["data"][log.starts[lane] :][index[key] % 2**23 : index[frame + 1] % 2**23]
     for change in changes.reshape(-1, step):
-        grid[int.from_bytes(change[2:], "little")] = int.from_bytes(change[:2], "little")
+        place, block = divmod(int.from_bytes(change, "little"), 2 ** state["block_bits"])
+        grid[place] = block
     for (y, x), block in zip(places, grid, strict=True):
-        tiles = state["tiles"][state["blocks"][block]].reshape(2, 2, 4, 4)
+        ids = int.from_bytes(state["blocks"][block].tobytes(), "little")
+        tiles = state["tiles"][[(ids >> n * bits) % 2**bits for n in range(4)]].reshape(2, 2, 4, 4)
         picture[y : y + 8, x : x + 8] = np.block([list(row) for row in tiles])
     return picture
 
@@ -104,8 +106,33 @@ def test_trimming_frees_the_tiles_of_dead_frames():
     np.testing.assert_array_equal(read_lane(trimmed, 0, 10), frames[590:].reshape(10, -1))
 
 
+@pytest.mark.parametrize(
+    ("shape", "count", "widths"),
+    [
+        ((84, 84), 100, (3, 17, 16)),
+        ((84, 84), 200, (3, 17, 20)),
+        ((84, 84), 1200, (4, 20, 20)),
+        ((8, 8), 9, (3, 20, 16)),
+    ],
+)
+def test_ids_widen_as_the_dictionaries_grow(shape, count, widths):
+    frames, lanes = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8), np.arange(count) % 2
+    frames[-2:] = frames[:2]
+    log, loaded = written(TileLog, frames, lanes), TileLog(2, *shape)
+    assert log.widths == widths
+    assert (
+        log.payload < 1.02 * written(TileLog, frames[:-2], lanes[:-2]).payload + 1000
+    )  # still finds old tiles
+    loaded.restore(log.closed(np.array([2, 2]))[0].state())
+    np.testing.assert_array_equal(read_lane(log, 1, count).reshape(-1, *shape), frames[1::2])
+    for back in (1, 2):
+        np.testing.assert_array_equal(
+            twin_decode(loaded, (count - back) % 2, loaded.counts[(count - back) % 2] - 1), frames[-back]
+        )
+
+
 def test_a_dictionary_that_runs_out_of_ids_says_so_and_keeps_its_frames():
-    frames = np.random.default_rng(0).integers(0, 256, (5, 512, 512), np.uint8).reshape(5, -1)
-    log = TileLog(1, 512, 512)
+    frames = np.random.default_rng(0).integers(0, 256, (5, 1024, 2048), np.uint8).reshape(5, -1)
+    log = TileLog(1, 1024, 2048)
     assert not log.append(frames, np.zeros(5, np.int64), 5)
     np.testing.assert_array_equal(read_lane(log.closed()[0], 0, 9), frames[:3])

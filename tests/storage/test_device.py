@@ -10,12 +10,13 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from replaybank import CompressedReplayBuffer, make_env
-from replaybank.codec.tiles import TileLog
+from replaybank.codec.tiles.log import TileLog
+from replaybank.storage import choice
 from replaybank.storage.device import decode, frames, log_copy, plain, transfer
 from replaybank.storage.device.mirrors import Mirrors
 from replaybank.storage.device.pool import Pool
 from replaybank.storage.lookup import Lookup
-from tests.play import DictPlay, Play, assert_same, assert_same_samples
+from tests.play import DictPlay, Play, ScaledPlay, assert_same, assert_same_samples
 
 
 def pair(play, size, **options):
@@ -57,7 +58,7 @@ def sent(monkeypatch):
         {"n_envs": 3, "pad": "repeat"},
         {"frame": (1, 21, 30), "end": 0.9},  # blocks overlap, and rows are not whole words
         {"frame": (26, 23, 1), "axis": -1, "n_envs": 2},
-        {"frame": (24, 25, 3), "axis": -1, "depth": 2},
+        {"frame": (24, 25, 2), "axis": -1, "depth": 2},
         {"frame": (24, 20, 1), "axis": -1, "dtype": np.float32},
         {"frame": (1, 136, 140), "depth": 2},  # changes of four bytes
         {"frame": (33, 35), "depth": 1, "dtype": np.int16},
@@ -89,6 +90,27 @@ def test_places_and_ids_use_all_sixteen_bits():
     assert_all_rows(ours, theirs)
 
 
+@pytest.mark.parametrize("options", [{}, {"frame": (21, 30, 1), "axis": -1}], ids=str)
+def test_scaled_floats_are_widened_on_the_device(options):
+    play = ScaledPlay(**options)
+    ours, theirs = pair(play, 40)
+    play.fill(30, ours, theirs)
+    assert all(segment.layout.scale and isinstance(segment.log, TileLog) for segment in segments(ours))
+    assert_all_rows(ours, theirs)
+
+
+def test_a_log_whose_ids_widen_while_the_device_has_a_copy(monkeypatch):
+    monkeypatch.setattr(choice, "better_codec", lambda plan, *_: plan)
+    play, widths = Play(frame=(1, 128, 128), depth=1, kind="noise", end=0), set()
+    ours, theirs = pair(play, 10_000)
+    for _ in range(6):
+        play.fill(50, ours, theirs)
+        assert_same_samples(ours, theirs, 20)
+        (segment,) = segments(ours)
+        widths.add(segment.log.widths)
+    assert widths == {(3, 16, 16), (3, 16, 20), (4, 20, 20)}
+
+
 def test_frames_that_are_all_blank():
     play = Play()
     ours, theirs = pair(play, 600)
@@ -103,7 +125,7 @@ def test_frames_that_are_all_blank():
 def test_batches_that_mix_codecs_and_layouts():
     play = Play(frame=(4, 48, 48), depth=1, n_envs=2)
     ours, theirs = pair(play, 2400)
-    kinds, turns = set(), ["sprites", "photo", "noise", "shaded", "sprites", None]
+    kinds, turns = set(), ["sprites", "speckled", "noise", "shaded", "sprites", None]
     for kind, steps in zip(turns, [200, 300, 100, 400, 400, 400], strict=True):
         play = play if kind else Play(frame=(4, 48, 24), depth=2, axis=-1, n_envs=2)
         play.kind = kind or "sprites"
@@ -200,7 +222,7 @@ def test_sampling_never_needs_a_value_from_the_device():
     buffer.device = th.device("meta")
     buffer._stored.mirrors = Mirrors(buffer._ring.stores.each, buffer.device)
     with Recorder() as recorder:
-        for play.kind in ["sprites"] * 3 + ["photo"] * 5:
+        for play.kind in ["sprites"] * 3 + ["speckled"] * 5:
             play.fill(70, buffer)
             batch = buffer.sample(64)
     assert {segment.log.NAME for segment in buffer._ring.stores.each[0].segments} == {"tiles", "zstd"}

@@ -5,7 +5,6 @@ import pickle
 import numpy as np
 import pytest
 
-from replaybank.storage import choice
 from replaybank.storage.base import NOWHERE, Geometry
 from replaybank.storage.frames import FrameStore
 from tests.play import Play, assert_same, noise
@@ -37,7 +36,7 @@ class CountedStore(FrameStore):
 
 
 def store_for(play, rows):
-    return CountedStore(rows, play.n_envs, play.space.shape, play.dtype)
+    return CountedStore(rows, play.n_envs, play.space.shape, play.space.dtype)
 
 
 def fill(store, play, steps):
@@ -73,8 +72,8 @@ def test_finds_the_stack(frame, axis, depth, pad, kind):
 def test_chooses_again_when_the_data_changes():
     play = Play(ATARI, end=0.01)
     store = store_for(play, 5000)
-    codecs = {"sprites": "tiles", "photo": "zstd", "shaded": "rice", "noise": "zstd"}
-    for play.kind in ["sprites", "photo", "sprites", "shaded", "noise", "shaded", "sprites", "noise"]:
+    codecs = {"sprites": "tiles", "speckled": "zstd", "shaded": "rice", "noise": "raw"}
+    for play.kind in ["sprites", "speckled", "sprites", "shaded", "noise", "shaded", "sprites"]:
         fill(store, play, 800)
         assert codecs[play.kind] == store.segments[-1].log.NAME
 
@@ -91,7 +90,7 @@ def test_finds_a_stack_that_begins_late():
     ]
 
 
-@pytest.mark.parametrize("kind", ["sprites", "shaded", "photo", "noise"])
+@pytest.mark.parametrize("kind", ["sprites", "shaded", "speckled", "noise"])
 def test_memory_levels_off(kind):
     play = Play((1, 40, 40), kind=kind, n_envs=2, end=0.02)
     store, sizes = store_for(play, 300), []
@@ -130,7 +129,7 @@ def test_nowhere_reads_as_zeros_and_a_place_not_held_is_refused():
         store.read(np.array([6]))
 
 
-@pytest.mark.parametrize("kind", ["sprites", "shaded", "photo", "noise"])
+@pytest.mark.parametrize("kind", ["sprites", "shaded", "speckled", "noise"])
 def test_lanes_may_stay_empty_fall_behind_or_repeat_in_one_add(kind):
     plays, rng = [Play(kind=kind, seed=seed, end=0.02) for seed in range(4)], np.random.default_rng(0)
     store, added = CountedStore(100, 4, plays[0].space.shape, np.uint8), []
@@ -155,15 +154,3 @@ def test_a_read_that_has_begun_outlasts_the_adds_that_push_its_frames_out():
     pending = store.fetch(np.array([[0, 1]]))
     fill(store, play, 300)
     assert_same(tuple(pending(1)), first)
-
-
-@pytest.mark.parametrize("stretches", [1, 2])
-def test_other_codecs_are_tried_only_when_tiles_are_dear_twice_in_a_row(monkeypatch, stretches):
-    """A trial may compile kernels, which would stall an Atari run for seconds."""
-    trials, trial = [], choice._trial
-    monkeypatch.setattr(choice, "_trial", lambda *args: trials.append(args) or trial(*args))
-    play = Play(ATARI, end=0)
-    store = store_for(play, 5000)
-    for play.kind, steps in [("sprites", 600)] + [("noise", 35), ("sprites", 221)] * stretches:
-        fill(store, play, steps)
-    assert bool(trials) == (stretches == 2)

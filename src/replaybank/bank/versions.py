@@ -1,6 +1,7 @@
 """The version of the saved formats, and reading the older ones. docs/snapshots.md specifies them all.
 
 Versions 1 and 2 hold rows, each with one transition of every environment. Version 3 holds transitions.
+Version 4 adds two codecs, wide tile ids and scaled floats.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ from replaybank.storage.plain import NAMES
 from replaybank.storage.segment import Segment
 from replaybank.storage.stores import MAX_BYTES
 
-VERSION = 3
+VERSION = 4
 FIRST_FLAT_VERSION = 3
 _DECODED_BYTES = 8 << 20
 

@@ -10,6 +10,7 @@ from replaybank.codec.machine import address_of, array_at, copy, kernel
 from replaybank.codec.table import Request, View
 
 Log = TypeVar("Log", bound="FrameLog")
+SPARE = 24  # size against the time of `add`: an array grows by this fraction, 1 / SPARE, at a time
 
 
 class Pixels(NamedTuple):
@@ -23,8 +24,8 @@ BYTES = Pixels(1)
 
 
 def roomy(needed: int) -> int:
-    """The capacity to grow to. Spare room counts as memory held, so it is kept to a sixteenth."""
-    return needed + needed // 16
+    """The capacity to grow to. Spare room counts as memory held, so it is kept small."""
+    return needed + needed // SPARE
 
 
 def resized(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
@@ -55,6 +56,7 @@ class FrameLog(ABC):
 
     NAME: ClassVar[str]
     PADDING: ClassVar[int] = 1  # bytes after the last record, which a wide load may touch
+    SEGMENT_BYTES: ClassVar[int] = 4 << 20  # the payload worth closing at; it bounds the copy that this makes
     SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
@@ -69,6 +71,15 @@ class FrameLog(ABC):
     def suits(height: int, width: int) -> bool:
         """Whether the codec can hold frames of this size."""
         return True
+
+    @classmethod
+    def compile(cls) -> None:
+        """Run every kernel that storing and sampling need, so that none compiles during training."""
+        frames, log = (np.arange(4 * 24 * 30) // 7).astype(np.uint8).reshape(4, -1), cls(1, 24, 30)
+        log.append(frames, np.zeros(4, np.int64), 4)
+        log, size = log.closed(np.ones(1, np.int64))[0], log.frame_size
+        runs, order = np.array([[[0, 0, 1]]]), np.zeros(1, np.int64)
+        cls.decode(Request(log.view.row[None], 0, runs, order, frames[0], size, size), (size, size))
 
     @abstractmethod
     def cost(self, bytes_per_frame: float) -> float:
@@ -163,8 +174,8 @@ class FrameLog(ABC):
         lanes = len(self.counts)
         self._move(
             counts=_saved.array(state, "counts", np.int64, lanes).copy(),
-            index=_saved.array(state, "index", np.uint32, lanes, None),
-            data=_saved.array(state, "data", np.uint8, None),
+            index=_saved.array(state, "index", np.uint32, lanes, None, written=False),
+            data=_saved.array(state, "data", np.uint8, None, written=False),
         )
         fits = self.counts.min() >= 0 and self.counts.max() + 1 == self.index.shape[1]
         _saved.expect(fits and not self.index[:, 0].any(), "a frame index does not match its frame counts")

@@ -61,11 +61,17 @@ class PackedLog(RecordLog):
         self._level, self._filter, self._until_refilter = level, filters.NONE, 0
 
     def cost(self, bytes_per_frame: float) -> float:
-        return bytes_per_frame + self.frame_size / 8  # it is by far the slowest to read
+        return bytes_per_frame + self.frame_size / 5  # it is by far the slowest to read
 
     @staticmethod
     def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
         _decode(request, frame_sizes[0])
+
+    @classmethod
+    def compile(cls) -> None:
+        super().compile()
+        frame = np.zeros(3, np.uint8)
+        filters.undo(filters.LEFT, np.frombuffer(bytes(3), np.uint8), 3, frame)
 
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         for frame, lane in zip(frames[:count], lanes[:count].tolist(), strict=True):

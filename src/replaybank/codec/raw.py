@@ -33,7 +33,7 @@ class RawLog(RecordLog):
     SHARES = False
 
     def cost(self, bytes_per_frame: float) -> float:
-        return bytes_per_frame
+        return self.frame_size
 
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         for number, lane in enumerate(lanes[:count].tolist()):

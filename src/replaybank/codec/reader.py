@@ -8,9 +8,7 @@ import numpy as np
 from replaybank.codec.log import FrameLog
 from replaybank.codec.machine import address_of
 from replaybank.codec.table import ALIGNMENT, CODEC, HEIGHT, WIDTH, Request, View
-from replaybank.codec.threads import share
-
-BYTES_PER_THREAD = 2 << 20  # of output; for less, waking a thread costs about what it saves
+from replaybank.codec.threads import in_parts
 
 
 class _Table(NamedTuple):
@@ -87,11 +85,7 @@ class Reader:
                     Request(table.rows, number, runs, part, out[begin:], size, stride), table.frame_sizes
                 )
 
-        parts = min(threads, items, sides * stride // BYTES_PER_THREAD)
-        if parts > 1:
-            share(decode, [order[items * n // parts : items * (n + 1) // parts] for n in range(parts)])
-        else:
-            decode(order)
+        in_parts(decode, order, sides * size, threads)
         return out, begin, stride
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybank.codec import table
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, Pixels, resized, roomy
+from replaybank.codec.log import BYTES, SPARE, Pixels, resized, roomy
 from replaybank.codec.machine import address_of, array_at, inline, macro
 from replaybank.codec.table import View, lane_index, lane_start
 
@@ -17,14 +17,14 @@ _LEAST_CHUNK = 1024
 
 
 class Chunks:
-    """Memory that grows by a sixteenth at a time, and never moves."""
+    """Memory that grows a little at a time, and never moves."""
 
     def __init__(self, padding: int) -> None:
         self._padding, self._arrays, self.nbytes = padding, list[np.ndarray](), 0
 
     def add(self, size: int) -> np.ndarray:
         """A new chunk, with room for a whole number of records of `size` bytes and padding after it."""
-        room = size * max(max(self.nbytes // 16, _LEAST_CHUNK) // size, 1)
+        room = size * max(max(self.nbytes // SPARE, _LEAST_CHUNK) // size, 1)
         self._arrays.append(np.empty(room + self._padding, np.uint8))
         self.nbytes += room + self._padding
         return self._arrays[-1][:room]

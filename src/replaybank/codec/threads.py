@@ -7,7 +7,11 @@ from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
+
 Part = TypeVar("Part")
+
+BYTES_PER_THREAD = 2 << 20  # of output; for less, waking a thread costs about what it saves
 
 
 @cache
@@ -29,3 +33,12 @@ def share(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
             work(part)
         else:
             future.result()
+
+
+def in_parts(work: Callable[[np.ndarray], object], items: np.ndarray, item_bytes: int, threads: int) -> None:
+    """Call `work` on the items, which write so many bytes each: in one part, or in one for each thread."""
+    count = min(threads, len(items), len(items) * item_bytes // BYTES_PER_THREAD)
+    if count > 1:
+        share(work, [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)])
+    else:
+        work(items)

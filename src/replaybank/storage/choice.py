@@ -1,82 +1,132 @@
 """Choosing a layout and a codec from the data. A choice affects size and speed, never what is read back."""
 
 from dataclasses import dataclass, field, replace
-from math import inf, prod
+from functools import cache
+from math import inf
 
 import numpy as np
+import zstandard
 
 from replaybank.codec.log import FrameLog
 from replaybank.codec.reader import read_lane
 from replaybank.codec.registry import CODECS
 from replaybank.storage.layout import Layout
 
-_FASTEST, _FALLBACK = CODECS[0], CODECS[-1]
-_WARM_FRAMES, _WARM_BYTES = 64, 256 << 10  # a dictionary short of both says little about what tiles will cost
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
+_WORTH_CHANGING = 0.9  # of the cost of the codec in use
+_ALIKE = 0.6  # the least ratio between two levels of data that is alike
+_MOST_REST = 16  # reviews between two trials, while the data stays alike
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A layout and a codec. The other fields say when other codecs are next tried."""
+
     layout: Layout
     codec: type[FrameLog]
-    in_doubt: bool = field(default=False, compare=False)  # whether the last review went against the codec
+    in_doubt: bool = field(default=False, compare=False)  # whether the last trial went against the codec
+    level: float = field(default=0, compare=False)  # how hard the frames were to compress at that trial
+    rest: int = field(default=0, compare=False)  # the reviews to skip after it
+    rested: int = field(default=0, compare=False)
+
+    def new_log(self, lanes: int) -> FrameLog:
+        return self.codec(lanes, *self.layout.matrix, pixels=self.layout.pixels)
+
+
+def _empty_logs(layout: Layout, lanes: int) -> list[FrameLog]:
+    return [Plan(layout, codec).new_log(lanes) for codec in CODECS if codec.suits(*layout.matrix)]
+
+
+@cache
+def _least_costs(layout: Layout) -> list[tuple[type[FrameLog], float]]:
+    return [(type(log), log.cost(0)) for log in _empty_logs(layout, 1)]
 
 
 def first_plan(layout: Layout) -> Plan:
-    return Plan(layout, _FASTEST if _FASTEST.suits(*layout.matrix) else _FALLBACK)
+    """The codec that is charged least for frames of this kind."""
+    return Plan(layout, min(_least_costs(layout), key=lambda pair: pair[1])[0])
 
 
-def better_layout(plan: Plan, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Layout:
+def last_resort(layout: Layout) -> Plan:
+    """A plan whose log is never full."""
+    return Plan(layout, CODECS[-1])
+
+
+@cache
+def compile_kernels(only: type[FrameLog] | None) -> None:
+    """Compile all that a later plan may need, once in a process. In mid-run it would look like a hang."""
+    for codec in [only] if only else CODECS:
+        codec.compile()
+    stack, observation = Layout((2,), 1, 2, last_axis=True), np.zeros((1, 2), np.uint8)
+    stack.join(stack.split(observation), np.zeros(1, np.int64))
+    stack.cost([(observation[0], observation[0])])
+
+
+def better_layout(layout: Layout, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Layout:
     """The layout that shares most between each pair of consecutive observations, if it is clearly better."""
     pairs = [(a, b) for a, b in pairs if a.tobytes() != b.tobytes()]
-    cost = plan.layout.cost(pairs)
-    if plan.layout.depth > 1 and cost == plan.layout.frame_size * len(pairs):
-        return plan.layout
-    best = min(plan.layout.alternatives(), key=lambda layout: layout.cost(pairs))
-    return best if best.cost(pairs) < 0.8 * cost else plan.layout
+    cost = layout.cost(pairs)
+    if layout.depth > 1 and cost == layout.frame_size * len(pairs):
+        return layout
+    best = min(layout.alternatives(), key=lambda other: other.cost(pairs))
+    return best if best.cost(pairs) < 0.8 * cost else layout
 
 
-def _charged(log: FrameLog, bytes_per_frame: float) -> float:
-    if isinstance(log, _FASTEST):  # on trial: to come back, it must be about as small as the rest
-        return bytes_per_frame + log.frame_size * 3 / 32
-    return min(log.cost(bytes_per_frame), log.frame_size if isinstance(log, _FALLBACK) else inf)
+def _newest_frames(log: FrameLog, lane: int) -> list[np.ndarray]:
+    """Frames for a trial that are not all zeros: from one lane, and from the next ones if it has too few."""
+    films: list[np.ndarray] = []
+    wanted = min(_TRIAL_FRAMES, max(_TRIAL_BYTES // log.frame_size, 4))
+    for each in range(lane, lane + min(len(log.counts), wanted)):
+        frames = read_lane(log, each % len(log.counts), wanted)
+        if len(frames := frames[frames.any(axis=1)]) > 1:
+            films.append(frames)
+        if sum(map(len, films)) >= wanted // 2:
+            break
+    return films
 
 
-def _trial(codec: type[FrameLog], frames: np.ndarray, height: int, width: int) -> float:
-    """The cost of a frame. Where frames share, the first half warms the log and the second is measured."""
-    warm = len(frames) // 2 if codec.SHARES else 0
-    frames = frames if codec.SHARES else frames[-4:]
-    log, lanes, rest = codec(1, height, width), np.zeros(len(frames), np.int64), len(frames) - warm
-    if not log.append(frames, lanes, warm):
-        return inf
-    before = log.payload
-    fitted = log.append(frames[warm:], lanes, rest)
-    return _charged(log, (log.payload - before) / rest) if fitted else inf
+def _trial(log: FrameLog, films: list[np.ndarray]) -> float:
+    """The bytes of a frame. The first half of each film warms the empty log, and the second is measured."""
+    halves = [(film[: len(film) // 2], film[len(film) // 2 :]) for film in films]
+    for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-4:],)]:
+        before, lanes = log.outlay, np.arange(len(parts)).repeat([len(part) for part in parts])
+        if not log.append(np.concatenate(parts), lanes, len(lanes)):
+            return inf
+    return (log.outlay - before) / len(lanes)
 
 
-def _best_rival(plan: Plan, log: FrameLog, lane: int, cost: float) -> type[FrameLog] | None:
-    """The codec that does best on the newest frames of `log`, if it comes in under `cost`."""
-    shape = log.height, log.width
-    frames = read_lane(log, lane, min(_TRIAL_FRAMES, max(_TRIAL_BYTES // prod(shape), 4)))
-    frames = frames[frames.any(axis=1)]
-    if len(frames) < (1 if plan.codec is _FASTEST else 4):
-        return None
-    rivals = [codec for codec in CODECS if codec is not plan.codec and codec.suits(*shape)]
-    costs = {codec: _trial(codec, frames, *shape) for codec in rivals}
-    return min((codec for codec in rivals if costs[codec] < cost), key=costs.__getitem__, default=None)
+def _level(log: FrameLog, lane: int, bytes_per_frame: float) -> float:
+    """A number that changes when the data does. Frames that are stored as they are need a quick probe."""
+    if bytes_per_frame < log.frame_size:
+        return bytes_per_frame
+    return len(zstandard.compress(np.diff(read_lane(log, lane, 2).ravel()).data, 1)) / 2
 
 
 def better_codec(plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float) -> Plan:
     """Review the codec of `log`, whose recent frames took `bytes_per_frame`."""
-    size = log.height * log.width
-    if plan.codec is not _FASTEST:
-        rival = _best_rival(plan, log, lane, 0.9 * _charged(log, bytes_per_frame))
-        if rival and plan.in_doubt:  # one win may be no more than a camera that stood still
-            return Plan(plan.layout, rival)
-        return replace(plan, in_doubt=rival is not None)
-    warm = log.counts.sum() >= _WARM_FRAMES or log.payload >= _WARM_BYTES
-    if bytes_per_frame <= (size // 8 if warm else size):
+    cost = log.cost(bytes_per_frame)
+    goal = max(
+        _WORTH_CHANGING * cost, log.frame_size + 1 if cost > log.frame_size else 0
+    )  # raw frames meet it
+    rivals = [codec for codec, least in _least_costs(plan.layout) if codec is not plan.codec and least < goal]
+    if not rivals:
         return replace(plan, in_doubt=False)
-    if bytes_per_frame <= size / 4 and not plan.in_doubt:  # as a busy game is, while a new dictionary fills
-        return replace(plan, in_doubt=True)
-    return Plan(plan.layout, _best_rival(plan, log, lane, bytes_per_frame) or _FASTEST)
+    level = _level(log, lane, bytes_per_frame)
+    alike = _ALIKE * plan.level < level < plan.level / _ALIKE
+    if alike and plan.rested < plan.rest:
+        return replace(plan, rested=plan.rested + 1)
+    if not (films := _newest_frames(log, lane)):
+        return plan
+
+    # The trial's frames may be easier than most, as when a camera stands still. Rivals pay the difference.
+    handicap = max(bytes_per_frame - _trial(plan.new_log(len(films)), films), 0)
+    logs = [Plan(plan.layout, codec).new_log(len(films)) for codec in rivals]
+    costs = {type(each): each.cost(_trial(each, films) + handicap) for each in logs}
+    best = min(costs, key=costs.__getitem__)
+    if costs[best] >= goal:
+        return Plan(plan.layout, plan.codec, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)
+    if plan.in_doubt or bytes_per_frame > log.frame_size / 2:
+        return Plan(plan.layout, best)
+    return Plan(
+        plan.layout, plan.codec, in_doubt=log.counts.sum() >= _TRIAL_FRAMES // 2
+    )  # a few prove little

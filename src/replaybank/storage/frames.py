@@ -11,9 +11,9 @@ from replaybank.storage.layout import as_bytes
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.piece import Piece
 from replaybank.storage.review import Review
+from replaybank.storage.scaling import Misfit
 from replaybank.storage.segment import Segment, Unread
 
-_SEGMENT_BYTES = 4 << 20  # bounds the copy that closing or trimming a segment makes, and so the slowest add
 _REWRITE_BYTES = 8 << 20  # when the plan changes, an open segment no larger than this decoded is rewritten
 _SEGMENTS_PER_DOUBLING = 4096  # past this many, segments grow: a process can map only so many files
 _UNKNOWN = -1
@@ -49,10 +49,6 @@ class FrameStore(Store):
     def __init__(self, geometry: Geometry, zstd_level: int | None = None) -> None:
         super().__init__(geometry)
         self._review = Review(geometry, zstd_level)
-        # Several steps must fit, or nothing is shared. In a small store, spare room must stay a small part.
-        self._segment_bytes = min(
-            max(_SEGMENT_BYTES, 16 * geometry.n_envs * geometry.obs_bytes), geometry.plain_bytes // 16
-        )
         # For a store on disk: writes a closed segment to a file, and gives the piece that maps that file.
         self.shelve: Callable[[Piece], Piece] | None = None
         self._sized = 0  # the open log's capacity when its payload was last added up
@@ -73,30 +69,43 @@ class FrameStore(Store):
     ) -> np.ndarray:
         segment = self.segments[-1] if self._end == first else None
         self._end = _UNKNOWN
-        if not isinstance(segment, Segment):  # the first add, or the one before was not committed
-            segment = self._start(first, newest)
-        elif (ripe := self._is_ripe(segment)) or first >= self._review.due:
-            changed = self._review.changes_plan(self, segment)
-            if changed and segment.rows * segment.sides * self.geometry.obs_bytes <= _REWRITE_BYTES:
-                segment = self._rewrite(segment, newest)
-            elif changed or ripe:
+        try:
+            if not isinstance(segment, Segment):  # the first add, or the one before was not committed
+                self._review.begin(first, sides)
                 segment = self._start(first, newest)
-        follows = np.empty(len(envs), bool)
-        while not segment.append(
-            envs, [segment.layout.split(as_bytes(s)) for s in sides], self._latest, follows
-        ):
-            if not segment.rows:  # this one step has more than the codec can hold
-                self._review.fall_back()
+            elif (ripe := self._is_ripe(segment)) or first >= self._review.due:
+                changed = self._review.changes_plan(self, segment)
+                if changed and segment.rows * segment.sides * self.geometry.obs_bytes <= _REWRITE_BYTES:
+                    segment = self._rewrite(segment, newest)
+                elif changed or ripe:
+                    segment = self._start(first, newest)
+            return self._append(segment, first, envs, sides, newest)
+        except Misfit:
+            self._review.drop_scale(first)
+            return self._append(self._start(first, newest), first, envs, sides, newest)
+
+    def _append(
+        self, segment: Segment, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
+    ) -> np.ndarray:
+        follows, split = np.empty(len(envs), bool), segment.layout.split
+        stacks = [split(as_bytes(side)) for side in sides]
+        while not segment.append(envs, stacks, self._latest, follows):
+            if not segment.rows:
+                self._review.fall_back(first)
             segment = self._start(first, newest)
         self._end = first + len(envs)
         return follows
 
     def _is_ripe(self, segment: Segment) -> bool:
-        if segment.log.size != self._sized:  # the payload is worth adding up only after it has grown
-            self._sized = segment.log.size
-            if segment.log.payload >= self._segment_bytes << len(self.segments) // _SEGMENTS_PER_DOUBLING:
+        log, geometry = segment.log, self.geometry
+        if log.size != self._sized:  # the payload is worth adding up only after it has grown
+            self._sized = log.size
+            # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
+            step_bytes = geometry.n_envs * segment.layout.stack_size
+            limit = min(max(log.SEGMENT_BYTES, 16 * step_bytes), geometry.plain_bytes // 16)
+            if log.payload >= limit << len(self.segments) // _SEGMENTS_PER_DOUBLING:
                 return True
-        return segment.rows >= self.geometry.capacity
+        return segment.rows >= geometry.capacity
 
     def _opened(self, first: int) -> Segment:
         return Segment.opened(first, self._review.plan.layout, self._review.new_log(), self.geometry.sides)

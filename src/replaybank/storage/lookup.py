@@ -7,8 +7,10 @@ import numpy as np
 
 from replaybank.codec.machine import array_at, kernel
 from replaybank.codec.reader import Reader
+from replaybank.codec.threads import in_parts
 from replaybank.storage.base import Geometry, Pending
-from replaybank.storage.layout import as_bytes
+from replaybank.storage.layout import Layout, as_bytes
+from replaybank.storage.scaling import widen
 from replaybank.storage.segment import Segment
 
 _OUTSIDE = -1
@@ -53,10 +55,12 @@ class Lookup:
         self._reader = Reader([segment.log for segment in segments])
         self._table = np.array([_entry(segment) for segment in segments], np.int64)
         self._newest_ends = segments[-1].ends
-        self._interleaved = {
-            layout: np.array([segment.layout == layout for segment in segments])
-            for layout in {segment.layout for segment in segments if segment.layout.last_axis}
+        # For each layout, which segments have it. The extra entry is for places that are nowhere.
+        self._layouts = {
+            layout: np.array([segment.layout == layout for segment in segments] + [False])
+            for layout in {segment.layout for segment in segments}
         }
+        self._is_verbatim = not any(layout.last_axis or layout.scale for layout in self._layouts)
 
     def locate(self, places: np.ndarray) -> tuple[np.ndarray, int]:
         """The run of frames at each place, and how many of the places are nowhere."""
@@ -80,12 +84,52 @@ class Lookup:
     ) -> list[np.ndarray]:
         geometry = self._geometry
         order = None if places is None else places[:, 0].argsort()  # neighbours share what is in the cache
-        out, begin, stride = reader.read(runs, geometry.obs_bytes, order, threads)
+        unscaled = runs
+        if not self._is_verbatim:
+            scaled = [has_it[runs[:, :, 0]] for layout, has_it in self._layouts.items() if layout.scale]
+            unscaled = _without(runs, np.logical_or.reduce(scaled)) if scaled else runs
+        out, begin, stride = reader.read(unscaled, geometry.obs_bytes, order, threads)
         shape = len(runs), *geometry.shape
         sides = [np.ndarray(shape, geometry.dtype, out, begin + n * stride) for n in range(runs.shape[1])]
-        if blanks or self._interleaved:
+        if blanks:
             for observations, numbers in zip(sides, runs[:, :, 0].T, strict=True):
                 observations[numbers < 0] = 0
-                for layout, has_layout in self._interleaved.items():
-                    layout.join(as_bytes(observations), np.flatnonzero(has_layout[numbers]))
+        if not self._is_verbatim and len(runs):
+            for layout, has_it in self._layouts.items():
+                _restore(
+                    layout, reader, runs, has_it[runs[:, :, 0]], order, list(map(as_bytes, sides)), threads
+                )
         return sides
+
+
+def _without(runs: np.ndarray, unwanted: np.ndarray) -> np.ndarray:
+    runs = runs.copy()
+    runs[unwanted, 0] = -1
+    return runs
+
+
+def _restore(
+    layout: Layout,
+    reader: Reader,
+    runs: np.ndarray,
+    mine: np.ndarray,
+    order: np.ndarray | None,
+    sides: list[np.ndarray],
+    threads: int,
+) -> None:
+    """Undo `layout.split` where `mine` is set. Scaled observations are smaller, so they are read apart."""
+    stacks = sides
+    if layout.scale:
+        out, begin, stride = reader.read(_without(runs, ~mine), layout.stack_size, order, threads)
+        shape = len(runs), layout.stack_size
+        stacks = [np.ndarray(shape, np.uint8, out, begin + n * stride) for n in range(len(sides))]
+
+    def finish(items: np.ndarray) -> None:
+        for side, (stored, observations) in enumerate(zip(stacks, sides, strict=True)):
+            rows = items[mine[items, side]]
+            layout.join(stored, rows)
+            if layout.scale:
+                widen(stored, rows, layout.scale, observations)
+
+    if layout.scale or layout.last_axis:
+        in_parts(finish, np.flatnonzero(mine.any(axis=1)), len(sides) * sides[0].shape[1], threads)

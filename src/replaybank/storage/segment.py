@@ -11,10 +11,11 @@ import numpy as np
 from replaybank import _saved
 from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.machine import copy, equal, kernel
+from replaybank.codec.registry import CODECS
 from replaybank.storage.base import Geometry
-from replaybank.storage.choice import CODECS
 from replaybank.storage.layout import MAX_DEPTH, Layout
 from replaybank.storage.piece import Piece
+from replaybank.storage.scaling import FLOATS, SCALES
 
 _MAX_FRAMES = 0xFFFF  # in a lane
 _OBJECT_BYTES = 3000  # the Python objects around a segment's arrays
@@ -73,7 +74,8 @@ def _find_new_frames(
 
 def _state(first: int, layout: Layout, log: FrameLog, ends: np.ndarray) -> _saved.State:
     stack = {"depth": layout.depth, "last_axis": layout.last_axis, "height": log.height, "width": log.width}
-    return log.state() | stack | {"first": first, "ends": ends}
+    scale = {"scale": SCALES.index(layout.scale)} if layout.scale else {}
+    return log.state() | stack | scale | {"first": first, "ends": ends}
 
 
 class Segment:
@@ -160,7 +162,9 @@ class Segment:
         last_axis = _saved.field(state, "last_axis", bool)
         divides = geometry.shape[-1 if last_axis else 0] % depth == 0
         _saved.expect(divides, "a stack does not divide its observation")
-        layout = Layout(geometry.shape, geometry.dtype.itemsize, depth, last_axis)
+        scale = SCALES[_saved.integer(state, "scale", 0, len(SCALES) - 1)] if "scale" in state else None
+        _saved.expect(not scale or geometry.dtype in FLOATS, f"observations of {geometry.dtype} have a scale")
+        layout = Layout(geometry.shape, geometry.dtype.itemsize, depth, last_axis, scale)
         height, width = (_saved.integer(state, name, 1, layout.frame_size) for name in ("height", "width"))
         _saved.expect(height * width == layout.frame_size, "a frame's size does not match its observation")
 

@@ -31,9 +31,11 @@ from replaybank.codec.table import HEIGHT, WIDTH, lane_index, own_array
 PATIENCE = 1.3
 PIXELS_PER_TOKEN = 100  # copying so many takes as long as decoding a token
 
-# The entries of `totals`: the pictures, with picture 0; the entries made on each shelf; the free part of the
-# last chunk; the size of a record that did not fit there; and the log's `outlay`.
-PICTURES, CODED, RAW, FREE_AT, FREE, WANTED, OUTLAY, TOTALS = range(8)
+# The entries of `totals`: the pictures, with picture 0; the log's `outlay`; the size of a record that did not
+# fit. Then for coded and for raw pictures: the entries made on their shelf, and the free part of their chunk.
+PICTURES, OUTLAY, WANTED = range(3)
+CODED, RAW, TOTALS = 3, 6, 9
+FREE_AT, FREE = 1, 2  # counted from CODED or RAW
 LAST_CODED, LAST_RAW, REGRET, LANE_STATE = range(4)  # the columns of `lane_states`
 
 
@@ -134,26 +136,28 @@ def encode(
             own_work += pixels // PIXELS_PER_TOKEN
             regret = np.int64(ideal - worth + sources.TOKEN_PRICE * own_work)
             is_raw = state[REGRET] + regret >= PATIENCE * (size - length)
-            stored = size if is_raw else length
-            if stored > totals[FREE]:
+            stored, made, last = (size, RAW, LAST_RAW) if is_raw else (length, CODED, LAST_CODED)
+            if stored > totals[made + FREE]:
                 totals[WANTED] = stored
                 return i
-            copy(array_at(totals[FREE_AT], stored, np.uint8), 0, frame if is_raw else record, 0, stored)
+            copy(
+                array_at(totals[made + FREE_AT], stored, np.uint8), 0, frame if is_raw else record, 0, stored
+            )
             number = totals[PICTURES]
             addresses[number], links[LINK * number + END] = (
-                totals[FREE_AT],
+                totals[made + FREE_AT],
                 links[LINK * (number - 1) + END] + stored,
             )
             links[LINK * number + PARENT_OF], links[LINK * number + KEY_OF] = (
                 (0, 0) if is_raw else (parent, key)
             )
             totals[PICTURES] += 1
-            totals[FREE_AT] += stored
-            totals[FREE] -= stored
+            totals[made + FREE_AT] += stored
+            totals[made + FREE] -= stored
             totals[OUTLAY] += min(length + np.int64(regret / PATIENCE), size) + 4 * LINK
             state[REGRET] = 0 if is_raw else state[REGRET] + regret
 
-            shelf, made, last = (raw, RAW, LAST_RAW) if is_raw else (coded, CODED, LAST_CODED)
+            shelf = raw if is_raw else coded
             totals[made] += 1
             row = shelf[totals[made] % len(shelf)]
             copy(row, 0, signature, 0, 8 * NUMBER)

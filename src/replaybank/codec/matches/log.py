@@ -14,6 +14,7 @@ from replaybank.codec.records import Chunks
 from replaybank.codec.table import Request, View
 
 _MIN_BYTES, _MAX_BYTES, _MAX_DATA = 64, 1 << 28, (1 << 32) - 1  # of a frame, and of all records
+_FIRST_LEVEL_CACHE = 32 << 10  # each picture of a chain is drawn whole, which is slower for a larger one
 
 
 @kernel
@@ -59,7 +60,7 @@ class MatchLog(FrameLog):
         self.links, self.addresses = np.zeros((1, LINK), np.uint32), np.zeros(0, np.int64)
         self._totals = np.zeros(encode.TOTALS, np.int64)
         self._totals[PICTURES] = 1
-        self._chunks = Chunks(self.PADDING)
+        self._chunks = {CODED: Chunks(self.PADDING), RAW: Chunks(self.PADDING)}
         self._writer: _Writer | None = None
 
     def _set_form(self, pixel: int, planar: bool) -> None:
@@ -70,8 +71,9 @@ class MatchLog(FrameLog):
         return _MIN_BYTES <= height * width <= _MAX_BYTES
 
     def cost(self, bytes_per_frame: float) -> float:
-        # In grey, tiles are several times faster to write and to read. In colour they have no such lead.
-        return bytes_per_frame + self.frame_size / (512 if self.pixels.size == 3 else 16)
+        if self.pixels.size != 3:  # in grey, tiles are several times faster to write and to read
+            return bytes_per_frame + self.frame_size / 10
+        return bytes_per_frame + (self.frame_size / 64 if self.frame_size > _FIRST_LEVEL_CACHE else 0)
 
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         totals, size, done = self._totals, self.frame_size, 0
@@ -94,8 +96,9 @@ class MatchLog(FrameLog):
             )  # fmt: skip
             if done == count:
                 return True
-            chunk = self._chunks.add(int(totals[WANTED]))
-            totals[[FREE_AT, FREE]] = address_of(chunk), len(chunk)
+            kind = RAW if totals[WANTED] == size else CODED
+            chunk = self._chunks[kind].add(int(totals[WANTED]))
+            totals[[kind + FREE_AT, kind + FREE]] = address_of(chunk), len(chunk)
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.links, self.addresses, self.form
@@ -116,7 +119,7 @@ class MatchLog(FrameLog):
 
     @property
     def size(self) -> int:
-        return len(self.data) + self._chunks.nbytes
+        return len(self.data) + self._chunks[CODED].nbytes + self._chunks[RAW].nbytes
 
     @property
     def _record_bytes(self) -> int:
@@ -165,7 +168,7 @@ class MatchLog(FrameLog):
         fits = (pixel == 3 and self.height % 3 == 0) if planar else self.width % pixel == 0
         _saved.expect(fits, "a frame does not divide into its pixels")
         self._set_form(pixel, planar)
-        self._move(links=_saved.array(state, "links", np.uint32, None, LINK))
+        self._move(links=_saved.array(state, "links", np.uint32, None, LINK, written=False))
         links, self._totals[PICTURES] = self.links.astype(np.int64), len(self.links)
         sizes = np.diff(links[:, END], prepend=0)
         joined = len(links) and not links[0].any() and links[-1, END] + self.PADDING == len(self.data)

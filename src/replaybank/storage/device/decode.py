@@ -8,11 +8,12 @@ import numpy as np
 import torch as th
 
 from replaybank.codec.machine import array_at, kernel
-from replaybank.codec.tile_format import BACK_SHIFT, BLANK, MAX_BACK, OFFSET_MASK, SIDE, block_origins
-from replaybank.storage.device.log_copy import BASE, BLOCKS, LANES, TILES
+from replaybank.codec.tiles.format import BACK_SHIFT, BLANK, MAX_BACK, OFFSET_MASK, SIDE, block_origins
+from replaybank.storage.device.log_copy import BASE, BLOCKS, LANES, TILES, block_bits
 from replaybank.storage.device.pool import ROW
 from replaybank.storage.device.transfer import upload
 from replaybank.storage.layout import Layout
+from replaybank.storage.scaling import values_of
 
 # A log's row in the table: the address of its index on the host, the index's width, the bytes of a change,
 # and then the address in the pool of each part.
@@ -53,9 +54,7 @@ def _byte_order(layout: Layout, height: int, width: int) -> np.ndarray:
     frame[drawn] = np.arange(len(drawn))  # blocks that overlap agree, so either will do
     stack = np.arange(layout.depth)[:, None] * len(drawn) + frame
     if layout.last_axis:
-        stack = stack.reshape(layout.depth, -1, layout.shape[-1] * layout.itemsize // layout.depth).swapaxes(
-            0, 1
-        )
+        stack = stack.reshape(layout.depth, -1, layout.unit).swapaxes(0, 1)
     return stack.ravel()
 
 
@@ -69,13 +68,17 @@ class Decoder:
         by_words = np.array_equal((4 * words[:, None] + np.arange(4)).ravel(), order)
         self._unit = th.int32 if by_words else th.uint8
         self._order = upload((words if by_words else order).astype(np.int32), device)
-        self.nbytes = self._order.nbytes + self._places.nbytes
+        self._values = upload(values_of(layout.scale, layout.itemsize), device) if layout.scale else None
+        self.nbytes = (
+            self._order.nbytes + self._places.nbytes + (256 * layout.itemsize if layout.scale else 0)
+        )
 
     def draw(self, words: th.Tensor, table: np.ndarray, runs: np.ndarray) -> th.Tensor:
         """The observations that `runs`, from `Lookup.locate`, stand for: (sides, items, bytes)."""
         plan = np.zeros((6, runs.shape[1] * len(runs), self._depth, 1), np.int64)
         _plan(table, runs, plan)
         total, places = int(plan[0, -1, -1, 0]), len(self._places)
+        bits = block_bits(places)
         # A frame's own changes end before number `end`, and change `n` is at `words[n + shift]`. Only those
         # from `since` on, its key frame's first, count for it. The last three are addresses in the pool.
         end, shift, since, base, blocks, tiles = upload(plan, words.device)
@@ -83,16 +86,18 @@ class Decoder:
         numbers = th.arange(total, device=words.device)
         frames = th.searchsorted(end.view(-1), numbers, right=True)
         changes = words.index_select(0, shift.view(-1).index_select(0, frames).add_(numbers))
-        cells = th.add((changes >> 16) & 0xFFFF, frames, alpha=places)
+        cells = th.add((changes >> bits) & ((1 << (32 - bits)) - 1), frames, alpha=places)
         kind = th.int32 if total < 1 << 31 else th.int64  # MPS has long had no 64-bit maximum
         latest = th.full((end.numel() * places,), -1, dtype=kind, device=words.device)
         latest.scatter_reduce_(0, cells, numbers.to(kind), "amax")
         latest = latest.view(-1, self._depth, places).cummax(1).values  # a change lasts into later frames
 
         sources = th.where(latest >= since, latest + shift, base + self._places)
-        grids = words.index_select(0, sources.view(-1)).view_as(sources) & 0xFFFF
+        grids = words.index_select(0, sources.view(-1)).view_as(sources) & ((1 << bits) - 1)
         rows = words.view(-1, ROW)
         tile_ids = rows.index_select(0, (grids + blocks).view(-1)).view(-1, self._depth, places * ROW)
         pixels = rows.index_select(0, (tile_ids + tiles).view(-1)).view(len(end), -1)
         observations = pixels.view(self._unit).index_select(1, self._order)
+        if self._values is not None:
+            observations = self._values.index_select(0, observations.view(th.uint8).view(-1).int())
         return observations.view(th.uint8).view(runs.shape[1], len(runs), -1)

@@ -5,8 +5,7 @@ import weakref
 import numpy as np
 import torch as th
 
-from replaybank.codec.tile_format import change_size
-from replaybank.codec.tiles import TileLog
+from replaybank.codec.tiles.log import TileLog
 from replaybank.storage.device.decode import INDEX, INDEX_WIDTH, PARTS, STEP, Decoder
 from replaybank.storage.device.log_copy import LANES, LogCopy, part_sizes
 from replaybank.storage.device.pool import ROW, Pool, whole_rows
@@ -45,6 +44,7 @@ class FrameMirror:
             if self._rows != newest.rows and self._copies[weakref.ref(log)].catch_up(log):
                 self._describe(lookup)
             self._table[-1, INDEX], self._table[-1, INDEX_WIDTH] = log.index.ctypes.data, log.index.shape[1]
+            self._table[-1, STEP] = log.widths.change_size
         self._lookup, self._rows = weakref.ref(lookup), newest.rows
 
     def _copy_logs(self, lookup: Lookup) -> None:
@@ -67,7 +67,7 @@ class FrameMirror:
             if isinstance(log := segment.log, TileLog):
                 row, copy = self._table[number], self._copies[weakref.ref(log)]
                 row[INDEX], row[INDEX_WIDTH] = log.index.ctypes.data, log.index.shape[1]
-                row[STEP], row[PARTS:] = change_size(len(log.base)), copy.region.at + copy.starts
+                row[STEP], row[PARTS:] = log.widths.change_size, copy.region.at + copy.starts
                 if (form := (segment.layout, log.height, log.width)) not in self._decoders:
                     self._decoders[form] = known.get(form) or Decoder(*form, self._device)
                 self._decoder_of[number] = list(self._decoders).index(form)

@@ -1,14 +1,15 @@
-"""The log for shaded pictures, as 3D scenes and cameras give. See `rice_frames` for the records."""
+"""The log for shaded pictures, as 3D scenes and cameras give. See `frames` for the records."""
 
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec import colours, rice_frames
+from replaybank.codec import colours
 from replaybank.codec.colours import SAMPLES
 from replaybank.codec.log import BYTES, Pixels, resized, roomy
 from replaybank.codec.machine import address_of
 from replaybank.codec.records import RecordLog
-from replaybank.codec.rice_groups import GROUP, MIN_BYTES
+from replaybank.codec.rice import frames as rice_frames
+from replaybank.codec.rice.groups import GROUP, MIN_BYTES
 from replaybank.codec.table import Request
 
 _MAX_KEYS, _MAX_KEY_BYTES = 1 << 16, 1 << 31
@@ -31,7 +32,7 @@ class RiceLog(RecordLog):
         return height * width >= MIN_BYTES
 
     def cost(self, bytes_per_frame: float) -> float:
-        return 0.95 * bytes_per_frame + self.frame_size / 8
+        return bytes_per_frame + self.frame_size / 10
 
     def _adopt(self, keys: np.ndarray, ends: np.ndarray) -> None:
         self.keys, self.key_ends, self.key_count = keys, ends, len(ends) - 1
@@ -107,7 +108,8 @@ class RiceLog(RecordLog):
     def _check(self, state: _saved.State) -> None:
         super()._check(state)
         self._adopt(
-            _saved.array(state, "keys", np.uint8, None), _saved.array(state, "key_ends", np.uint32, None)
+            _saved.array(state, "keys", np.uint8, None, written=False),
+            _saved.array(state, "key_ends", np.uint32, None),
         )
         ends, sizes = self.key_ends.astype(np.int64), self._sizes()
         joined = len(ends) and ends[0] == 0 and (np.diff(ends) > 0).all() and ends[-1] == len(self.keys)

@@ -40,16 +40,20 @@ from replaybank.codec.table import (
     lane_start,
     own_array,
 )
-from replaybank.codec.tile_format import (
+from replaybank.codec.tiles.format import (
     BACK_SHIFT,
     BASE,
     BLANK,
+    BLOCK_BITS,
     BLOCKS,
+    CHANGE_SIZE,
     MAX_BACK,
-    NARROW_PLACES,
     OFFSET_MASK,
     ORIGINS,
+    TILE_BITS,
     TILES,
+    WIDTHS,
+    tile_ids,
 )
 
 _LINE = 64
@@ -82,9 +86,9 @@ def _draw_pair(typing: Any, out: Any, at: Any, width: Any, tiles: Any, left: Any
 
 
 @inline
-def _draw(out: np.ndarray, at: int, width: int, tiles: np.ndarray, block: int) -> None:
-    _draw_pair(out, at, width, tiles, block & 0xFFFF, (block >> 16) & 0xFFFF)
-    _draw_pair(out, at + 4 * width, width, tiles, (block >> 32) & 0xFFFF, (block >> 48) & 0xFFFF)
+def _draw(out: np.ndarray, at: int, width: int, tiles: np.ndarray, ids: tuple[int, int, int, int]) -> None:
+    _draw_pair(out, at, width, tiles, ids[0], ids[1])
+    _draw_pair(out, at + 4 * width, width, tiles, ids[2], ids[3])
 
 
 @intrinsic
@@ -118,7 +122,7 @@ def _differences(typing: Any, left: Any, right: Any, first: Any) -> Any:
     """One bit for each of GRID_STEP places, set where two grids differ."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        ids, at, sides = ir.VectorType(ir.IntType(16), GRID_STEP), builder.mul(args[2], WORD(2)), []
+        ids, at, sides = ir.VectorType(ir.IntType(32), GRID_STEP), builder.mul(args[2], WORD(4)), []
         for kind, grid in zip((left, right), args, strict=False):
             sides.append(builder.load(pointer_to(context, builder, ids, kind, grid, at), align=1))
         return builder.bitcast(builder.icmp_unsigned("!=", *sides), WORD)
@@ -135,9 +139,9 @@ def _fetch_output(address: int, bounds: tuple[int, int]) -> int:
 
 
 @inline
-def _fetch_tiles(tiles: int, block: int) -> None:
-    for shift in range(0, 64, 16):
-        prefetch(tiles + 16 * ((block >> shift) & 0xFFFF))
+def _fetch_tiles(tiles: int, ids: tuple[int, int, int, int]) -> None:
+    for tile in ids:
+        prefetch(tiles + 16 * tile)
 
 
 @inline
@@ -157,20 +161,13 @@ def _fetch_ahead(table: np.ndarray, codec: int, run: np.ndarray, stage: int) -> 
     key = first - ((index[first + 1] >> BACK_SHIFT) & MAX_BACK)
     if stage == 1:
         prefetch(entries + 4 * key)
-        for offset in range(0, 2 * about[ORIGINS + 1], _LINE):
+        for offset in range(0, 4 * about[ORIGINS + 1], _LINE):
             prefetch(about[BASE] + offset)
         return
     start = about[DATA] + lane_start(about, lane)
     begin, stop = start + (index[key] & OFFSET_MASK), start + (index[end] & OFFSET_MASK)
     for address in range(begin, stop + _LINE, _LINE):
         prefetch(address)
-
-
-@inline
-def _replay(grid: np.ndarray, data: np.ndarray, begin: int, stop: int, step: int, place_mask: int) -> None:
-    for offset in range(begin, stop, step):
-        change = load32(data, offset)
-        grid[(change >> 16) & place_mask] = change
 
 
 @inline
@@ -194,49 +191,49 @@ def _show(
     start = lane_start(about, lane)
     data = array_at(about[DATA], about[DATA_SIZE], np.uint8)
     tiles = own_array(about, TILES, np.uint8)
-    blocks = own_array(about, BLOCKS, np.int64)
+    blocks = own_array(about, BLOCKS, np.uint8)
     origins = own_array(about, ORIGINS, np.uint32)
     shown, wanted, stale = grids[0], grids[1], grids[2]
-    step, place_mask = (3, 0xFF) if places <= NARROW_PLACES else (4, 0xFFFF)
+    widths = own_array(about, WIDTHS, np.int64)
+    step, block_bits, bits = widths[CHANGE_SIZE], widths[BLOCK_BITS] & 31, widths[TILE_BITS] & 31
+    block_mask, place_mask = (1 << block_bits) - 1, (1 << (8 * step - block_bits)) - 1
     back, stop = (index[frame + 1] >> BACK_SHIFT) & MAX_BACK, start + (index[frame + 1] & OFFSET_MASK)
 
     if holds == _FRAME_BEFORE and back:
         for offset in range(start + (index[frame] & OFFSET_MASK), stop, step):
             change = load32(data, offset)
-            place = (change >> 16) & place_mask
-            shown[place] = change
-            _draw(canvas, np.int64(origins[place]), width, tiles, blocks[change & 0xFFFF])
+            place, block = np.uint64((change >> block_bits) & place_mask), change & block_mask
+            shown[place] = block
+            _draw(canvas, np.int64(origins[place]), width, tiles, tile_ids(blocks, bits, block))
             ahead = _fetch_output(ahead, bounds)
         return ahead
 
-    copy(wanted, 0, own_array(about, BASE, np.uint16), 0, 2 * places)
-    key = start + (index[frame - back] & OFFSET_MASK)
-    if step == 3:  # with constants, the loop has half the instructions
-        _replay(wanted, data, key, stop, 3, 0xFF)
-    else:
-        _replay(wanted, data, key, stop, 4, 0xFFFF)
+    copy(wanted, 0, own_array(about, BASE, np.uint32), 0, 4 * places)
+    for offset in range(start + (index[frame - back] & OFFSET_MASK), stop, step):
+        change = load32(data, offset)
+        wanted[np.uint64((change >> block_bits) & place_mask)] = change & block_mask
     count = np.uint64(0)
     for first in range(0, places, GRID_STEP):
-        bits = -1 if holds == _NOTHING else _differences(wanted, shown, first)
+        differing = -1 if holds == _NOTHING else _differences(wanted, shown, first)
         if places - first < GRID_STEP:
-            bits &= (1 << (places - first)) - 1
-        while bits:
-            stale[count] = first + lowest_bit(bits)
+            differing &= (1 << (places - first)) - 1
+        while differing:
+            stale[count] = first + lowest_bit(differing)
             count += np.uint64(1)
-            bits &= bits - 1
-    copy(shown, 0, wanted, 0, 2 * places)
+            differing &= differing - 1
+    copy(shown, 0, wanted, 0, 4 * places)
     if holds != _FRAME_BEFORE:  # once for the run: tight loops keep more misses in flight than drawing would
         later = range(stop, start + (index[end] & OFFSET_MASK), step)
         for offset in later:
-            prefetch(about[BLOCKS] + 8 * (load32(data, offset) & 0xFFFF))
+            prefetch(about[BLOCKS] + (bits >> 1) * (load32(data, offset) & block_mask))
         for place in stale[:count]:
-            _fetch_tiles(about[TILES], blocks[wanted[place]])
+            _fetch_tiles(about[TILES], tile_ids(blocks, bits, np.int64(wanted[place])))
             ahead = _fetch_output(ahead, bounds)
         for offset in later:
-            _fetch_tiles(about[TILES], blocks[load32(data, offset) & 0xFFFF])
+            _fetch_tiles(about[TILES], tile_ids(blocks, bits, load32(data, offset) & block_mask))
             ahead = _fetch_output(ahead, bounds)
     for place in stale[:count]:
-        _draw(canvas, np.int64(origins[place]), width, tiles, blocks[wanted[place]])
+        _draw(canvas, np.int64(origins[place]), width, tiles, tile_ids(blocks, bits, np.int64(wanted[place])))
         ahead = _fetch_output(ahead, bounds)
     return ahead
 
@@ -255,6 +252,8 @@ def decode(
 ) -> None:
     """Serve a `table.Request`. `grids` and `canvas` are scratch space."""
     items, sides, on_canvas = len(order), runs.shape[1], -1
+    holds = _NOTHING
+    last_log = last_lane = last_end = last_at = -1  # the run before, unless it was one of a pair
     for turn in range(-3, items):
         for stage in range(3):
             if 0 <= turn + 3 - stage < items:
@@ -273,10 +272,16 @@ def decode(
             depth, lag, paired = size // frame_size, 0, False
             if side < sides and runs[item, side, 0] == number and 0 <= runs[item, side, 2] - end <= depth:
                 lag, paired, side = runs[item, side, 2] - end, True, side + 1  # both sides in one pass
-            holds = _SOME_FRAME if number == on_canvas else _NOTHING
+            known = 0
+            if number == last_log and lane == last_lane and not paired and 0 <= end - last_end <= depth:
+                known = depth - (end - last_end)  # a sequence goes on from the frame on the canvas
+                copy(out, at, out, last_at + size - known * frame_size, known * frame_size)
+            else:
+                holds = _SOME_FRAME if number == on_canvas else _NOTHING
+            last_log, last_lane, last_end, last_at = -1 if paired else number, lane, end, at
             ahead = address = np.int64(out.ctypes.data) + at
             bounds = address + size, paired * stride
-            for position in range(depth + lag):
+            for position in range(known, depth + lag):
                 frame = end - depth + position
                 blank = index[frame + 1] & BLANK
                 if not blank:

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from replaybank.codec import colours, records, rice_groups
+from replaybank.codec import colours, records
 from replaybank.codec.colours import PIXELS, SAMPLES
 from replaybank.codec.machine import (
     BYTE,
@@ -26,7 +26,8 @@ from replaybank.codec.machine import (
     kernel,
     pointer_to,
 )
-from replaybank.codec.rice_groups import GROUP
+from replaybank.codec.rice import groups as rice_groups
+from replaybank.codec.rice.groups import GROUP
 from replaybank.codec.table import CODEC, HEIGHT, WIDTH, own_array, own_columns
 
 KEYS, KEY_ENDS = own_columns(2)

@@ -1,0 +1,231 @@
+"""The log for frames that are built from recurring tiles, as 2D games draw them."""
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.codec.lanes import LaneLog
+from replaybank.codec.log import BYTES, SPARE, Pixels, gather, resized, roomy
+from replaybank.codec.table import Request
+from replaybank.codec.tiles import decode, encode, hashing
+from replaybank.codec.tiles.encode import BLOCKS_USED, TILES_USED
+from replaybank.codec.tiles.format import (
+    BACK_SHIFT,
+    BLANK,
+    MAX_BACK,
+    NARROW_BITS,
+    OFFSET_MASK,
+    TILE_BYTES,
+    WIDE_BITS,
+    Widths,
+    block_origins,
+    can_tile,
+    pack_blocks,
+    pack_changes,
+    unpack_blocks,
+    unpack_changes,
+)
+
+
+class _Writer:
+    """What only an open log needs: the hash tables, and each lane's latest frame."""
+
+    def __init__(self, lanes: int, frame_size: int, places: int) -> None:
+        self.tile_table = self.block_table = hashing.EMPTY
+        self.last_frames = np.zeros((lanes, frame_size), np.uint8)
+        self.grids = np.zeros((lanes, places), np.uint32)
+        self.replay = np.full(lanes, encode.NO_KEY_YET)
+
+
+def _grown(
+    entries: np.ndarray, table: np.ndarray, used: int, room: int, bits: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """A dictionary with room for more entries, and a hash table for it."""
+    if len(entries) < used + room:
+        entries = resized(entries, min(roomy(used) + 2 * room, 1 << bits))
+    return entries, hashing.table_for(entries, used, table)
+
+
+def _renumber(length: int, *uses: np.ndarray) -> np.ndarray:
+    """Close the gaps between the ids in `uses`, in place, and give a mask of the ids that remain."""
+    kept = np.zeros(length, bool)
+    kept[0] = True
+    for ids in uses:
+        kept[ids] = True
+    numbers = (np.cumsum(kept) - 1).astype(np.uint32)
+    for ids in uses:
+        ids[...] = numbers[ids]
+    return kept
+
+
+class TileLog(LaneLog):
+    """See `format` for the records. The log is full when its ids or a lane's offsets run out."""
+
+    NAME = "tiles"
+    OFFSET_MASK = OFFSET_MASK
+    SEGMENT_BYTES = 32 << 20  # tiles recur over hours of play, and each log needs its own copy
+
+    def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
+        super().__init__(lanes, height, width, pixels=pixels)
+        self.origins = block_origins(height, width)
+        self.widths = Widths.fitting(len(self.origins))
+        self.tiles = np.zeros((1, TILE_BYTES), np.uint8)
+        self.blocks = np.zeros((1, NARROW_BITS // 2), np.uint8)
+        self.base = np.zeros(len(self.origins), np.uint32)
+        self.totals = np.array([1, 1, 0])
+        self._writer: _Writer | None = None
+
+    suits = staticmethod(can_tile)
+
+    def cost(self, bytes_per_frame: float) -> float:
+        return bytes_per_frame + (self.frame_size / 256 if self.pixels.size == 3 else 0)
+
+    def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
+        writer = self._writer
+        if writer is None:
+            writer = self._writer = _Writer(len(self.counts), self.frame_size, len(self.origins))
+        done = 0
+        while True:
+            done = encode.encode(
+                frames, lanes, done, count, self.view.row, self.counts, self.totals,
+                writer.tile_table, writer.block_table, writer.last_frames, writer.grids, writer.replay,
+            )  # fmt: skip
+            if done == count:
+                return True
+            if not self._grow(writer, lanes[done:count]):
+                return False
+
+    def _grow(self, writer: _Writer, waiting: np.ndarray) -> bool:
+        """Make room for the next frame, and in the lanes for all those `waiting`. False if it is full."""
+        places, (tiles, blocks, _) = len(self.origins), self.totals.tolist()
+        if tiles + 4 * places > 1 << self.widths.tile_bits:
+            widths = self.widths._replace(tile_bits=WIDE_BITS)
+            if tiles + 4 * places > 1 << WIDE_BITS:
+                return False
+            self._move(widths=widths, blocks=pack_blocks(unpack_blocks(self.blocks, self.widths), widths))
+            writer.block_table = hashing.EMPTY
+        if blocks + places > 1 << self.widths.block_bits and not self._widen_changes():
+            return False
+        used, record = self.offsets(self.counts), places * self.widths.change_size + 1
+        if used.max() + record > OFFSET_MASK:
+            return False
+        self._index_room = 0
+        self._widen_index(waiting)
+        frames = np.bincount(waiting, minlength=len(used))
+        if (
+            used + frames * record > np.diff(self.starts)
+        ).any():  # for all at once, since it copies every lane
+            starts = np.concatenate(
+                [[0], np.cumsum(used + used.max() // SPARE + (np.maximum(frames, 1) + 1) * record)]
+            )
+            data = np.zeros(starts[-1] + self.PADDING, np.uint8)
+            gather(data, starts, *self._pieces(np.zeros_like(used)))
+            self._move(starts=starts, data=data)
+        _, block_bits, tile_bits = self.widths
+        more_tiles, writer.tile_table = _grown(self.tiles, writer.tile_table, tiles, 4 * places, tile_bits)
+        more_blocks, writer.block_table = _grown(self.blocks, writer.block_table, blocks, places, block_bits)
+        self._move(tiles=more_tiles, blocks=more_blocks)
+        return True
+
+    def _widen_changes(self) -> bool:
+        """Give every change a fourth byte, unless starting new dictionaries would cost less."""
+        widths, used = Widths.fitting(len(self.origins), 4, self.widths.tile_bits), self.offsets(self.counts)
+        if widths == self.widths or 3 * used.sum() > self.payload or 2 * used.max() > OFFSET_MASK:
+            return False
+        starts, data = np.concatenate([[0], np.cumsum(used)]), np.empty(used.sum(), np.uint8)
+        gather(data, starts, *self._pieces(np.zeros_like(used)))
+        data = resized(
+            pack_changes(*unpack_changes(data, self.widths), widths), len(data) // 3 * 4 + self.PADDING
+        )
+        index = self.index + (self.index & OFFSET_MASK) // 3
+        self._move(widths=widths, starts=starts // 3 * 4, data=data, index=index)
+        return True
+
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.tiles, self.blocks, self.base, self.origins, np.array(self.widths, np.int64)
+
+    @staticmethod
+    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
+        places = frame_sizes[1] // 16 + decode.GRID_STEP  # no shape of this size has more
+        decode.decode(*request, np.empty((3, places), np.uint32), np.empty(frame_sizes[1], np.uint8))
+
+    def memory(self) -> dict[str, int]:
+        writing = vars(self._writer).values() if self._writer else ()
+        return super().memory() | {
+            "frames": self.data.nbytes,
+            "tile dictionary": self.tiles.nbytes + self.blocks.nbytes + self.base.nbytes,
+            "working memory": sum(array.nbytes for array in writing),
+        }
+
+    @property
+    def size(self) -> int:
+        return self.data.size + self.tiles.size + self.blocks.size
+
+    @property
+    def payload(self) -> int:
+        tiles, blocks, _ = self.totals.tolist()
+        return super().payload + TILE_BYTES * tiles + self.blocks.shape[1] * blocks
+
+    def _entry_points(self, frames: np.ndarray) -> np.ndarray:
+        entries = self.index[np.arange(len(frames)), np.minimum(frames + 1, self.counts)]
+        return frames - ((entries >> BACK_SHIFT) & MAX_BACK)
+
+    def _adopt(self, widths: Widths, base: np.ndarray, tiles: np.ndarray, blocks: np.ndarray) -> None:
+        self._move(
+            widths=widths,
+            base=base,
+            tiles=tiles,
+            blocks=blocks,
+            totals=np.array([len(tiles), len(blocks), 1]),
+        )
+
+    def closed(self, first: np.ndarray | None = None) -> tuple["TileLog", np.ndarray]:
+        (result, lost), widths, base = super().closed(first), self.widths, self.base.copy()
+        tiles, blocks = self.tiles[: self.totals[TILES_USED]], self.blocks[: self.totals[BLOCKS_USED]]
+        if first is None:
+            result._adopt(widths, base, tiles.copy(), blocks.copy())
+            return result, lost
+        block_ids, places = unpack_changes(result.data[: -self.PADDING], widths)
+        tile_ids = unpack_blocks(blocks[_renumber(len(blocks), base, block_ids)], widths)
+        result.data[: -self.PADDING] = pack_changes(block_ids, places, widths)
+        tiles = tiles[_renumber(len(tiles), tile_ids)]
+        result._adopt(widths, base, tiles, pack_blocks(tile_ids, widths))
+        return result, lost
+
+    def state(self) -> _saved.State:
+        arrays = {
+            "tiles": self.tiles,
+            "blocks": self.blocks.view(np.uint16),
+            "base": self.base.astype(np.uint16),
+        }
+        return super().state() | arrays | self.widths._asdict()
+
+    def _saved_widths(self, state: _saved.State) -> Widths:
+        if "change_size" not in state:  # before version 4
+            return self.widths._replace(block_bits=NARROW_BITS)
+        size, tile_bits = _saved.integer(state, "change_size", 3, 4), _saved.field(state, "tile_bits", int)
+        _saved.expect(tile_bits in (NARROW_BITS, WIDE_BITS), f"a tile id cannot have {tile_bits} bits")
+        return Widths(size, _saved.integer(state, "block_bits", NARROW_BITS, WIDE_BITS), tile_bits)
+
+    def _check(self, state: _saved.State) -> None:
+        super()._check(state)
+        widths, written, sizes = self._saved_widths(state), self._written(), self._sizes()
+        base = _saved.array(state, "base", np.uint16, len(self.origins)).astype(np.uint32)
+        tiles = _saved.array(state, "tiles", np.uint8, None, TILE_BYTES, written=False)
+        blocks = _saved.array(state, "blocks", np.uint16, None, widths.tile_bits // 4, written=False).view(
+            np.uint8
+        )
+        sized = 0 < len(tiles) <= 1 << widths.tile_bits and 0 < len(blocks) <= 1 << widths.block_bits
+        _saved.expect(sized, "a dictionary has no valid size")
+        self._adopt(widths, base, tiles, blocks)
+        _saved.expect(not (sizes % widths.change_size).any(), "a frame ends inside a change")
+        _saved.expect(not sizes[self.index[:, 1:][written] >= BLANK].any(), "a blank frame has changes")
+        back = (self.index[:, 1:] >> BACK_SHIFT) & MAX_BACK
+        chained = (back[:, 1:] == 0) | (back[:, 1:] == back[:, :-1] + 1) | ~written[:, 1:]
+        _saved.expect(not back[:, :1].any() and chained.all(), "a frame does not lead back to its key frame")
+        block_ids, places = unpack_changes(self.data[: -self.PADDING], widths)
+        _saved.expect(places.max(initial=0) < len(base), "a change lies outside its frame")
+        highest = max(block_ids.max(initial=0), base.max())
+        _saved.expect(highest < len(blocks), "a frame refers to a block that does not exist")
+        _saved.expect(
+            unpack_blocks(blocks, widths).max() < len(tiles), "a block refers to a tile that does not exist"
+        )

@@ -1,0 +1,136 @@
+"""Colour layouts, scaled floats, and how often codecs are tried and kernels compiled."""
+
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from replaybank.codec import threads
+from replaybank.storage import choice
+from replaybank.storage.scaling import SCALES, Misfit, find_scale, narrowed, widen
+from tests.play import Play, ScaledPlay, assert_same
+from tests.storage.test_frames import ATARI, CountedStore, fill, store_for
+
+BYTES = np.arange(256, dtype=np.uint8)[None]
+RECIPES = [
+    lambda x: x / 255,
+    lambda x: x * (1 / 255),
+    lambda x: x,
+    lambda x: x / 256,
+    lambda x: x / 255 - 0.5,
+    lambda x: x / 127.5 - 1,
+    lambda x: x / 128 - 1,
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("number", range(len(SCALES)))
+def test_each_scale_is_what_numpy_computes(number, dtype):
+    floats = RECIPES[number](BYTES.astype(dtype))
+    back = np.empty_like(floats)
+    assert find_scale(floats.view(np.uint8), floats.itemsize) == SCALES[number]
+    assert_same(narrowed(floats.view(np.uint8), floats.itemsize, SCALES[number]), BYTES)
+    widen(BYTES, np.zeros(1, np.int64), SCALES[number], back.view(np.uint8))
+    assert_same(back, floats)
+
+
+@pytest.mark.parametrize("value", [-0.0, np.nan, np.inf, -np.inf, 256 / 255, -1 / 255, 1e-45, 1 - 1e-7, 3e38])
+@pytest.mark.parametrize("place", [0, 100, 255])
+def test_one_value_off_the_scale_is_noticed(value, place):
+    floats = BYTES / np.float32(255)
+    floats[0, place] = value
+    with pytest.raises(Misfit):
+        narrowed(floats.view(np.uint8), 4, SCALES[0])
+
+
+def test_the_same_colour_frames_take_the_same_room_in_every_layout():
+    play, sizes = Play((3, 32, 48), depth=1, kind="scrolling"), []
+    frames = np.array([play.draw() for _ in range(303)])
+    for number, frame in enumerate(frames):
+        frame[:, number % 29 :][:, :3, :20] = number % 256
+    for scale in (lambda x: x, lambda x: x / np.float32(255)):
+        for depth in (1, 3):
+            stacks = scale(np.concatenate([frames[n : n + 301] for n in range(depth)], 1))
+            for observations in (stacks, stacks.transpose(0, 2, 3, 1).copy()):
+                store = CountedStore(300, 1, observations.shape[1:], observations.dtype)
+                for step in range(300):
+                    store.add(observations[step : step + 1], observations[step + 1 : step + 2])
+                assert_same(store.pairs(np.arange(300)), (observations[:-1], observations[1:]))
+                assert {segment.log.NAME for segment in store.segments} == {"matches"}
+                sizes.append(sum(segment.log.payload for segment in store.segments))
+    assert max(sizes) < 1.1 * min(sizes) < frames.nbytes / 5
+
+
+@pytest.mark.parametrize("options", [{}, {"frame": (20, 28, 3), "axis": -1, "depth": 2}])
+def test_floats_leave_their_scale_and_come_back_and_one_batch_holds_both(monkeypatch, options):
+    monkeypatch.setattr(threads, "BYTES_PER_THREAD", 1)
+    play, added = ScaledPlay(n_envs=2, **options), []
+    store = store_for(play, 2000)
+    turns = [(play.scale, 20), (np.sqrt, 20), (lambda x: x * np.float32(1 / 255), 600)]
+    for play.scale, steps in turns:
+        for _ in range(steps):
+            added.append([side.astype(np.float32) for side in play.step()[:2]])
+            store.add(*added[-1])
+    scales = [segment.layout.scale for segment in store.segments]
+    assert (scales[0], scales[-1]) == SCALES[:2]
+    loaded = store_for(play, 2000)
+    loaded.restore(pickle.loads(pickle.dumps(store.state(store.count))), 0, store.count)
+    expected = tuple(map(np.concatenate, zip(*added, strict=True)))
+    assert_same(tuple(store.fetch(2 * np.arange(store.count)[:, None] + [0, 1])(3)), expected)
+    assert_same(loaded.pairs(np.arange(store.count)), expected)
+
+
+def test_floats_that_keep_leaving_their_scale_make_few_segments():
+    play = ScaledPlay(end=0)
+    store, scale = store_for(play, 5000), play.scale
+    for _ in range(40):
+        for play.scale, steps in [(scale, 49), (lambda x: x + np.float32(0.25), 1)]:
+            fill(store, play, steps)
+    assert len(store.segments) < 16
+
+
+@pytest.mark.parametrize(("kind", "most"), [("sprites", 0), ("shaded", 1), ("noise", 1)])
+def test_other_codecs_are_seldom_tried_while_the_data_stays_alike(monkeypatch, kind, most):
+    play, trials, frames = Play(ATARI, kind=kind, end=0), [], choice._newest_frames
+    store = store_for(play, 5000)
+    fill(store, play, 600)
+    monkeypatch.setattr(choice, "_newest_frames", lambda *args: trials.append(args) or frames(*args))
+    fill(store, play, 2000)
+    assert len(trials) <= most
+
+
+NO_LATE_COMPILING = """
+import numpy as np
+from numba.core import event
+from replaybank import Bank
+from replaybank.codec.registry import CODECS
+from replaybank.storage import choice
+from gymnasium import spaces
+
+bank = Bank(40, spaces.Box(0, 1, (24, 24, 6), np.float32), spaces.Discrete(2))
+rng, made = np.random.default_rng(0), []
+
+def in_turn(plan, log, *_):
+    made.append(log.NAME)
+    return choice.Plan(plan.layout, CODECS[step // 60])
+
+choice.better_codec = in_turn
+obs = rng.integers(0, 256, (24, 24, 6)).astype(np.float32)
+with event.install_recorder("numba:compiler_lock") as record:
+    for step in range(60 * len(CODECS)):
+        fresh = rng.integers(0, 3, (24, 24, 3)).cumsum(1).astype(np.float32)
+        next_obs = np.concatenate([obs[..., 3:], fresh], 2) if step else obs + 0.5
+        bank.add(obs, 0, 0, next_obs, False, False)
+        bank.sample(2)
+        obs = next_obs
+        if step == 0:
+            record.buffer.clear()
+print(len(set(made)), len(record.buffer))
+"""
+
+
+def test_nothing_compiles_after_the_first_step_whichever_codecs_come_to_be_used():
+    command = [sys.executable, "-c", NO_LATE_COMPILING]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "5 0\n"
