@@ -1,4 +1,4 @@
-"""The version of the saved formats, and reading the older ones. docs/snapshots.md specifies them all.
+"""The version of the saved formats, and reading the older ones. docs/formats.md specifies them all.
 
 Versions 1 and 2 hold rows, each with one transition of every environment. Version 3 holds transitions.
 Version 4 adds two codecs, wide tile ids and scaled floats.

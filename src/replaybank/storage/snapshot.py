@@ -1,4 +1,4 @@
-"""The snapshot file: a tree of state in a safetensors container, specified in docs/snapshots.md."""
+"""The snapshot file: a tree of state in a safetensors container, specified in docs/formats.md."""
 
 import hashlib
 import json
