@@ -1,6 +1,7 @@
 """Banks to datasets and back, and what is refused on the way."""
 
 import copy
+import gc
 import subprocess
 import sys
 import tracemalloc
@@ -139,14 +140,18 @@ def test_actions_that_sb3_cannot_have_scaled_are_not_unscaled(datasets, cls, act
     assert_same(episode.actions[:, 0], np.array(actions, space.dtype))
 
 
-def test_a_bank_whose_actions_may_be_scaled_must_say():
-    bank = with_actions(CompressedReplayBuffer, [0.5, -1]).bank
-    with pytest.raises(ValueError, match="SB3 may have scaled them"):
-        export_dataset(bank, "ours-v0")
-    for scale, taken in [(True, [1, -2]), (False, [0.5, -1])]:
-        assert export_dataset(bank, f"{scale}-v0", scale_actions=scale)[0].actions[:, 0].tolist() == taken
-    unit = with_actions(CompressedReplayBuffer, [0.1], spaces.Box(-1, 1, (1,))).bank
-    assert export_dataset(unit, "unit-v0")[0].actions == np.float32(0.1)
+def test_a_bank_remembers_that_sb3_scaled_its_actions(tmp_path):
+    buffer = with_actions(CompressedReplayBuffer, [0.5, -1])
+    buffer.save(tmp_path / "saved")
+    imported = import_dataset(export_dataset(buffer, "ours-v0"))
+    again = CompressedReplayBuffer.from_bank(imported)
+    for number, source in enumerate([buffer.bank, Bank.load(tmp_path / "saved").copy(), imported, again]):
+        assert export_dataset(source, f"{number}-v0")[0].actions[:, 0].tolist() == [1, -2]
+
+
+def test_actions_past_the_bounds_of_a_space_that_needs_no_scaling():
+    buffer = with_actions(ReplayBuffer, [1.5], spaces.Box(-1, 1, (1,)))
+    assert export_dataset(buffer, "ours-v0")[0].actions == 1.5
 
 
 def test_fill_buffer_spoils_no_action_by_scaling():
@@ -207,10 +212,22 @@ def test_text_can_be_left_out():
         ({}, "episode 1. action holds a value outside"),
     ],
 )
-def test_import_refusals(options, message):
+def test_import_refusals(tmp_path, options, message):
     steps = np.zeros((3, 3), np.float32)
     with pytest.raises(ValueError, match=message):
-        import_dataset(theirs([(steps, {}), (steps, {"actions": np.array([0, 7])})]), **options)
+        import_dataset(
+            theirs([(steps, {}), (steps, {"actions": np.array([0, 7])})]), directory=tmp_path, **options
+        )
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_import_to_disk_can_be_opened_at_once_and_exported(tmp_path):
+    bank = random_bank(SPACES["image"], fields={"latent": spaces.Box(0, 1, (128,))})
+    with import_dataset(export_dataset(bank, "ours-v0"), directory=tmp_path):
+        reader = Bank.open(tmp_path, readonly=True)
+    back = import_dataset(export_dataset(reader, "again-v0"))
+    assert_same(back.get(back.ids), bank.get(bank.ids))
 
 
 def test_an_import_holds_a_few_episodes_at_most():

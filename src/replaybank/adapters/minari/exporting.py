@@ -29,11 +29,11 @@ def export_dataset(
     :param buffer: a `Bank`, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
-        in the environment's range. The default is True for a replay buffer and False for a bank.
+        in the environment's range. By default they are in a replay buffer, and in a bank from one.
     :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `env` and `description`
     :returns: the `MinariDataset`
-    :raises ValueError: if there are no transitions, Minari cannot store a space, or the actions do not look
-        as `scale_actions` says
+    :raises ValueError: if there are no transitions, Minari cannot store a space, or actions that should be
+        scaled are not
     :raises FileExistsError: if the dataset exists
     """
     datasets.check_new_id(dataset_id)
@@ -44,7 +44,10 @@ def export_dataset(
     datasets.check_storable(bank.observation_space, "the observation space")
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
-    unscale = scaling.must_unscale(bank, True if scale_actions is None and not is_bank else scale_actions)
+    if scale_actions is None:
+        scale_actions = not is_bank or ring_of(bank).schema.scaled_actions
+    if unscale := scale_actions and scaling.is_scalable(bank.action_space):
+        scaling.check_scaled(bank)
     if getattr(buffer, "copy_info_dict", False):
         warnings.warn("The buffer's info dicts are not exported. A snapshot keeps them.", stacklevel=2)
 

@@ -44,7 +44,7 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
     # The sink is given bounds that it will not scale by, because the actions reach it ready to store.
     as_stored = spaces.Box(-np.inf, np.inf, space.shape) if isinstance(space, spaces.Box) else space
     sink = ReplaySink(buffer, n_envs, dataset.observation_space, as_stored)
-    if scale := scale_actions and scaling.is_scaled(space):
+    if scale := scale_actions and scaling.is_scalable(space):
         scaling.refuse_integers(space)
     rows, spare = divmod(dataset.total_steps, n_envs)
     if rows > buffer.buffer_size:

@@ -10,7 +10,8 @@ from tqdm import tqdm
 from replaybank import _arguments
 from replaybank.adapters.minari import datasets
 from replaybank.adapters.minari.datasets import minari, row
-from replaybank.bank.bank import Bank
+from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.disk import Writer
 from replaybank.bank.schema import MAX_TRANSITIONS
 
 
@@ -52,12 +53,25 @@ def import_dataset(
         fields = {name: minari.serialization.deserialize_space(space) for name, space in described.items()}
     observed = _observation_space(dataset.observation_space, observation_keys)
     bank = Bank(capacity, observed, dataset.action_space, fields=fields, **options)
-    for episode in tqdm(dataset, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
-        try:
-            _add(bank, episode)
-        except ValueError as error:
-            raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
+    try:
+        for episode in tqdm(dataset, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
+            try:
+                _add(bank, episode)
+            except ValueError as error:
+                raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
+        bank.flush()
+    except BaseException:
+        _discard(bank)
+        raise
     return bank
+
+
+def _discard(bank: Bank) -> None:
+    """Empty a half-filled bank's folder, which would pass for the dataset. It held no other files."""
+    if isinstance(writer := ring_of(bank).keeper, Writer):
+        for path in writer.folder.iterdir():
+            path.unlink()
+        writer.release()
 
 
 def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spaces.Space:

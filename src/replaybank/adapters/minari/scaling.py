@@ -6,14 +6,14 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.schema import is_scaled_by_sb3
 
 # Unscaling an action and scaling it again can change its last bit, so an export keeps what the buffer held.
 EXACT_ACTIONS = "replaybank_scaled_action"
 _LIMIT = 1.001  # scaling an action at a bound can round to just past 1
 
 
-def is_scaled(space: spaces.Space) -> bool:
-    """Whether SB3 scales this space's actions."""
+def is_scalable(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and space.is_bounded()
 
 
@@ -45,24 +45,11 @@ def _largest_action(bank: Bank) -> float:
         return float(np.abs(column.take(numbers, numbers % ring.schema.capacity)).max(initial=0))
 
 
-def must_unscale(bank: Bank, scale_actions: bool | None) -> bool:
-    """Whether an export unscales the bank's actions. With None, they must be evidently unscaled already."""
-    space: Any = bank.action_space
-    if not is_scaled(space) or (scale_actions is not None and not scale_actions):
-        return False
-    if scale_actions:
-        refuse_integers(space)
-        if not (largest := _largest_action(bank)) <= _LIMIT:
-            raise ValueError(
-                f"The buffer holds an action of size {largest:g}, so its actions are not scaled to [-1, 1] "
-                "as SB3's are. Pass scale_actions=False to export them as they are."
-            )
-        return True
-    scaling_changes = space.dtype.kind == "f" and ((space.low != -1).any() or (space.high != 1).any())
-    if scaling_changes and _largest_action(bank) <= _LIMIT:
+def check_scaled(bank: Bank) -> None:
+    """Refuse actions that SB3 cannot have scaled, since unscaling them would change them."""
+    refuse_integers(bank.action_space)
+    if is_scaled_by_sb3(bank.action_space) and not (largest := _largest_action(bank)) <= _LIMIT:
         raise ValueError(
-            f"Every action lies in [-1, 1] while the space is {space}, so SB3 may have scaled them. Pass "
-            "scale_actions=True if the bank came from an SB3 buffer, or scale_actions=False if it holds "
-            "actions as the environment took them."
+            f"The buffer holds an action of size {largest:g}, so its actions are not scaled to [-1, 1] as "
+            "SB3's are. Pass scale_actions=False to export them as they are."
         )
-    return False
