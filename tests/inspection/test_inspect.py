@@ -226,6 +226,22 @@ def test_a_banks_episodes_are_numbered_as_in_python(inspect):
     assert number > 4
 
 
+def test_a_bank_on_disk_is_read_while_its_writer_is_open_and_left_as_it_was(inspect, tmp_path, capsys):
+    bank = nested_bank(directory=(folder := tmp_path / "bank"))
+    bank.flush()
+    files, expected = {path: path.read_bytes() for path in folder.iterdir()}, inspect(bank, "--json")
+    assert command("inspect", folder, "--json", "--plot", "--episode", 0, "--gif", "a.gif") == 0
+    summary = json.loads(capsys.readouterr().out)
+    for key in ("kind", "transitions", "episodes", "returns", "observation_space", "fields", "sb3_nbytes"):
+        assert summary[key] == expected[key]
+    assert (summary["on_disk"], expected["on_disk"]) == (True, False)
+    assert summary["snapshot_bytes"] == sum(map(len, files.values()))
+    assert len(gif_frames("a.gif")) == len(bank.episodes[0].obs)
+    assert command("inspect", folder) == 0
+    assert "Files" in capsys.readouterr().out
+    assert files == {path: path.read_bytes() for path in folder.iterdir()}
+
+
 def test_floats_are_stretched():
     assert as_bytes(np.array([-1, 0, 3, np.nan, np.inf])).tolist() == [0, 64, 255, 0, 255]
 

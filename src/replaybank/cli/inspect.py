@@ -13,13 +13,13 @@ from replaybank.runs.memory import MemoryUse
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
-        help="look inside a snapshot or a run folder",
+        help="look inside a snapshot, a bank on disk or a run folder",
         description="Show a buffer's transitions, episodes and spaces, and where its bytes go.",
         epilog="Example: replaybank inspect runs/PongNoFrameskip-v4-dqn-1 --plot",
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("path", type=Path, metavar="PATH", help="a snapshot, a run folder or a folder of checkpoints")
+    add("path", type=Path, metavar="PATH", help="a snapshot, a bank on disk, a run folder or its checkpoints")
     options.add_json(parser)
     add(
         "--plot",
@@ -99,7 +99,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _title(summary: dict[str, Any]) -> str:
     name = (summary["run"] or {}).get("settings", {}).get("env_id") or Path(summary["path"]).resolve().name
-    return f"{name}: {counted(summary['transitions'], 'transition')} in {size(summary['nbytes_in_use'])}"
+    nbytes = summary["snapshot_bytes" if summary["on_disk"] else "nbytes_in_use"]
+    return f"{name}: {counted(summary['transitions'], 'transition')} in {size(nbytes)}"
 
 
 def _run_rows(run: dict[str, Any]) -> list[tuple[str, str]]:
@@ -143,6 +144,9 @@ def _memory_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, st
     if not summary["capacity"]:
         return [on_disk]
     nbytes = summary["nbytes"]
+    if summary["on_disk"]:
+        plain = f"{size(summary['sb3_nbytes_in_use'])} for the same transitions"
+        return [("Files", on_disk[1]), ("Memory", size(nbytes)), ("Plain arrays", plain)]
     ours, theirs = display.memory(MemoryUse(*(summary[field.name] for field in fields(MemoryUse))))
     if is_record or summary["kind"] == "bank":  # SB3 has nothing of the kind.
         theirs = ("Plain arrays", theirs[1])

@@ -1,12 +1,15 @@
-"""What a path holds: a snapshot, a folder of checkpoints, one checkpoint, or a run."""
+"""What a path holds: a snapshot, a bank on disk, a folder of checkpoints, one checkpoint, or a run."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from replaybank.bank.bank import Bank
 from replaybank.buffers.loading import load
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs.folder import RunFolder
+from replaybank.storage import shelf
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,14 @@ class Source:
     snapshot_bytes: int | None = None
     run: dict[str, Any] | None = None
     why_no_buffer: str = ""
+
+
+def _folder_bytes(folder: Path) -> int:
+    total = 0
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):  # The writer has just deleted it.
+            total += path.stat().st_size
+    return total
 
 
 def _from_checkpoint(path: Path, checkpoint: Path, run: dict[str, Any] | None) -> Source:
@@ -42,6 +53,8 @@ def open_source(path: Path) -> Source:
     """It takes no lock and runs no code from any file, so a run may be training meanwhile."""
     if not path.is_dir():
         return Source(path, load(path, "cpu"), path.stat().st_size)
+    if (path / shelf.MANIFEST).exists():
+        return Source(path, Bank.open(path, readonly=True), _folder_bytes(path))
     if (path / sets.MANIFEST).exists():
         return _from_checkpoint(path, path, None)
     folder = RunFolder(path)
@@ -54,7 +67,7 @@ def open_source(path: Path) -> Source:
                 raise
     if run is None:
         raise ValueError(
-            f"{path} holds neither a run nor a checkpoint. Give a run folder or a snapshot file."
+            f"{path} holds neither a run, a checkpoint nor a bank. Give one of those, or a snapshot file."
         )
     run |= {"algorithm": run["settings"]["algo"].upper(), "steps": 0}
     return Source(path, run=run, why_no_buffer="the run has no checkpoint yet")

@@ -32,6 +32,7 @@ _NO_BUFFER: dict[str, Any] = {
     "nbytes": 0,
     "nbytes_in_use": 0,
     "memory": {},
+    "on_disk": False,
     "sb3_nbytes": None,
     "sb3_nbytes_in_use": None,
 }
@@ -80,8 +81,13 @@ def _of_bank(bank: Bank) -> dict[str, Any]:
     step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (ring.action, *ring.fields.values()))
     plain = ring.stores.plain_bytes + bank.capacity * step_bytes
     fields = {name: _one_line(space) for name, space in bank.fields.items()}
-    own = {"kind": files.KIND, "fields": fields, "options": {"prioritized": ring.priorities is not None}}
-    return own | _spaces(bank) | _memory(ring.memory(), plain, len(bank), bank.capacity)
+    own: dict[str, Any] = {
+        "kind": files.KIND,
+        "fields": fields,
+        "options": {"prioritized": ring.priorities is not None},
+    }
+    own["on_disk"] = bank.directory is not None
+    return own | _spaces(bank) | _memory(ring.memory(), plain, ring.count - ring.oldest, bank.capacity)
 
 
 def _of_sb3_buffer(buffer: Any) -> dict[str, Any]:

@@ -63,10 +63,10 @@ class BankTimeline(Timeline):
 
     def __init__(self, bank: Bank, of_sb3: bool = False) -> None:
         self._ring = ring = ring_of(bank)
-        self.n_envs, self.has_scaled_actions = ring.schema.n_envs, of_sb3
+        self.n_envs, self.has_scaled_actions = ring.schema.n_envs, ring.schema.scaled_actions
         self.observation_shapes = {leaf.label: leaf.shape for leaf in ring.observation.leaves}
         with ring.lock:
-            self._chain = chain = ring.chain
+            chain, self._oldest = ring.chain, ring.oldest
             numbers, capacity = np.arange(chain.oldest, chain.count), ring.schema.capacity
             columns = ring.columns[0], *ring.columns[ring.action_columns]
             self.rewards, *actions = (column.take(numbers, numbers % capacity) for column in columns)
@@ -80,16 +80,18 @@ class BankTimeline(Timeline):
             order = np.lexsort((spans.firsts, ~(finished & spans.began)))
         parts = spans.firsts - chain.oldest, spans.lengths, finished, finished & spans.began
         self.episodes = Episodes(*(part[order] for part in parts))
-        self.returns = np.array([self.rewards[self.positions(n)].sum(dtype=float) for n in range(len(order))])
+        lengths = self.episodes.lengths
+        self._played = episodes.transitions(chain, spans.firsts[order], lengths) - chain.oldest
+        self._offsets = lengths.cumsum() - lengths  # where each episode begins in `_played`
+        self.returns = np.add.reduceat(self.rewards[self._played].astype(float), self._offsets)
 
     def positions(self, episode: int) -> np.ndarray:
-        first, length = int(self.episodes.starts[episode]), int(self.episodes.lengths[episode])
-        return episodes.transitions(self._chain, self._chain.oldest + first, length) - self._chain.oldest
+        return self._played[self._offsets[episode] :][: self.episodes.lengths[episode]]
 
     def observations(self, label: str, positions: np.ndarray, following: bool = False) -> np.ndarray:
         store = self._ring.stores.each[list(self.observation_shapes).index(label)]
         with self._ring.lock:
-            return store.read(2 * (self._chain.oldest + positions) + following)
+            return store.read(2 * (self._oldest + positions) + following)
 
     def caption(self, position: int) -> str:
         if self.n_envs == 1:
