@@ -49,7 +49,7 @@ def eval_model(
 
     Example::
 
-        scores, _ = replaybank.eval_model(10, env, model)
+        scores, _ = eval_model(2, env, model)
     """
     env = as_vec_env(eval_env)
     goal = GameQuota(whole_number("n_eps", n_eps, 1), env.num_envs, max_game_steps)

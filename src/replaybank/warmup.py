@@ -58,7 +58,8 @@ def warm_up(
 
     Example::
 
-        replaybank.warm_up(model.replay_buffer, env.num_envs, env, None, warmup_steps=10_000)
+        warm_up(model.replay_buffer, env.num_envs, env, None, warmup_steps=100)
+        model.learning_starts = 0
     """
     env = as_vec_env(warmup_env)
     buffers = list_buffers(buffer)

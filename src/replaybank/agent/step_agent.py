@@ -33,8 +33,9 @@ class StepAgent:
 
     Example::
 
-        agent = replaybank.StepAgent(model, total_timesteps=100_000)
-        agent.observe(*env.step(agent.act(obs)))
+        agent = StepAgent(model, total_timesteps=100_000)
+        cartpole = gym.make("CartPole-v1")
+        obs, _ = cartpole.reset()
     """
 
     def __init__(
@@ -125,7 +126,7 @@ class StepAgent:
 
         Example::
 
-            trained = agent.observe(*env.step(action))
+            trained = agent.observe(*cartpole.step(action))
         """
         if self._awaited is None:
             raise RuntimeError(

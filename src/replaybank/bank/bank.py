@@ -30,18 +30,10 @@ T = TypeVar("T")
 
 
 class Bank:
-    """Experience in NumPy's and Gymnasium's terms, with its observations compressed and returned bit for bit.
+    """A replay buffer for any training loop. It compresses observations, and returns them bit for bit.
 
+    It takes what Gymnasium returns, and gives NumPy arrays. `len(bank)` is the number of transitions held.
     One thread may add while others sample.
-
-    >>> import gymnasium as gym
-    >>> env = gym.make("CartPole-v1")
-    >>> bank = Bank.for_env(env, 10_000, seed=0)
-    >>> obs, _ = env.reset(seed=0)
-    >>> next_obs, reward, terminated, truncated, info = env.step(1)
-    >>> bank.add(obs, 1, reward, next_obs, terminated, truncated)
-    >>> bank.sample(32).obs.shape
-    (32, 4)
 
     :param capacity: the most transitions to hold, over all environments; the oldest go first
     :param observation_space: of one environment: `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, or a
@@ -53,11 +45,16 @@ class Bank:
         `info["final_obs"]`. With `"disabled"`, `next_obs` is always the true one.
     :param fields: a space for each other value to keep with a step, by name
     :param prioritized: draw transitions in proportion to `priority ** alpha`
-    :param alpha: the exponent of the priorities
-    :param seed: seeds the bank's own generator; NumPy's global one is left alone
+    :param alpha: the exponent of the priorities, from 0 to 1
+    :param seed: seeds the bank's own generator; NumPy's global one is not used
     :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
     :param directory: keep the bank on disk, in this new or empty folder; `Bank.open` opens it again
     :raises ValueError: if an argument is out of range, or a space is of another kind
+
+    Example::
+
+        frames = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
+        empty = Bank(1_000_000, frames, gym.spaces.Discrete(6), n_envs=8, autoreset="next_step")
     """
 
     def __init__(
@@ -123,12 +120,17 @@ class Bank:
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> Bank:
-        """A bank with an environment's spaces, and with a vector's `num_envs` and autoreset mode.
+        """Make a bank with an environment's spaces, and with a vector's `num_envs` and autoreset mode.
 
         :param env: a Gymnasium environment or vector
         :param capacity: the most transitions to hold
         :param options: any other argument of `Bank`; it overrides what is read from `env`
-        :raises ValueError: if a vector does not tell its autoreset mode and none is given
+        :returns: an empty bank
+        :raises ValueError: if a vector does not report its autoreset mode and none is given
+
+        Example::
+
+            empty = Bank.for_env(gym.make_vec("CartPole-v1", 4, "sync"), 100_000)
         """
         return cls(capacity, **arguments.of_env(env) | options)
 
@@ -146,12 +148,24 @@ class Bank:
         """Store one step, whole or not at all. Values may be arrays, numbers or tensors.
 
         An `obs` that is not that environment's previous `next_obs` starts a new episode, and the one before
-        counts as truncated. Rewards are kept as float32.
+        counts as truncated.
 
+        :param obs: the observation that the action was chosen for
+        :param action: the action taken
+        :param reward: the reward that it earned, which is stored as float32
+        :param next_obs: the observation that `step` returned
+        :param terminated: whether the episode reached a terminal state
+        :param truncated: whether the episode was cut short, as by a time limit
         :param info: the step's info, which is read only for `final_obs` and is not stored
         :param fields: a value for each field of the bank
         :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
-            hold
+            hold; or if the bank is read-only
+
+        Example::
+
+            obs, _ = env.reset()
+            next_obs, reward, terminated, truncated, info = env.step(1)
+            bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
         """
         if self._owner:
             raise ValueError(
@@ -163,30 +177,51 @@ class Bank:
     def sample(self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4) -> Batch:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
 
+        :param batch_size: the number of transitions
         :param n_steps: sum up to this many rewards, stopping at the episode's end and at the newest step
         :param gamma: the discount for each step
         :param beta: the exponent of the importance weights
-        :raises ValueError: if the bank is empty
+        :returns: a `Batch`, whose arrays are yours to change
+        :raises ValueError: if the bank is empty, or an argument is out of range
+
+        Example::
+
+            assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
         """
         return read_from(self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
 
     def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float = 0.99) -> Batch:
-        """The transitions with these ids, in this order, each with the weight 1.
+        """Read the transitions with these ids.
 
+        :param ids: a list of ids, from `Bank.ids` or from a batch
+        :param n_steps: as in `sample`
+        :param gamma: as in `sample`
+        :returns: a `Batch` in the order of `ids`, with every weight 1
         :raises KeyError: if one of them is not held
+
+        Example::
+
+            newest = bank.get(bank.ids[-10:])
         """
         return read_from(self, reading.get, ids, n_steps, gamma)()
 
     def sample_sequences(
         self, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
     ) -> Sequences:
-        """Draw runs of `length` consecutive steps of one environment.
+        """Draw sequences of consecutive steps, each from one environment.
 
         Every possible sequence is equally likely. With priorities, one is drawn by its first step's.
 
-        :param cross_episodes: let a sequence run on from one episode into the next
+        :param batch_size: the number of sequences
+        :param length: the number of steps in each
+        :param cross_episodes: let a sequence continue from one episode into the next
         :param beta: the exponent of the importance weights
+        :returns: `Sequences`
         :raises ValueError: if there is no sequence of that length; the message names the longest
+
+        Example::
+
+            assert bank.sample_sequences(16, 8).obs.shape == (16, 8, 4)
         """
         return read_from(
             self, reading.sample_sequences, batch_size, length, cross_episodes=cross_episodes, beta=beta
@@ -195,30 +230,47 @@ class Bank:
     def batches(
         self, batch_size: int, *, length: int | None = None, prefetch: int = 2, **options: Any
     ) -> Iterator[Any]:
-        """An endless iterator of batches, which are decoded in the background.
+        """Iterate over batches without end, decoding them in the background.
 
-        A batch is chosen on the caller's thread, `prefetch` calls before it is given. So a seed gives the
-        same batches, and a batch knows nothing of what was added or updated since it was chosen.
+        A batch is chosen on the caller's thread, `prefetch` calls before it is returned. So a seed gives the
+        same batches, and a batch does not reflect what was added or updated after it was chosen.
 
+        :param batch_size: the number of transitions or sequences in a batch
         :param length: give `Sequences` of this length in place of a `Batch`
         :param prefetch: how many batches to keep ready
         :param options: the other arguments of `sample`, or of `sample_sequences`
+        :returns: an iterator, whose `next` raises the errors of those methods
+
+        Example::
+
+            batches = bank.batches(256, n_steps=3)
+            batch = next(batches)
         """
         return batches(partial(read_from, self, **options), batch_size, length, prefetch, options)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:
-        """Give new values to fields of stored transitions. Ids that are gone, and -1, are skipped.
+        """Give new values to fields of stored transitions.
 
-        :param ids: of any shape, such as `sequences.id`
+        :param ids: of any shape, such as `sequences.id`. Ids that are no longer held, and -1, are skipped.
         :param fields: for any of the bank's fields, values of the shape of `ids` and then of the field
         :raises ValueError: for an unknown field or a wrong shape, or an id that the bank never gave
+
+        Example::
+
+            bank.update(bank.sample(32).id, value=np.ones(32))
         """
         steps.update(self._held, ids, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """Give new priorities, usually absolute TD errors. Ids that are gone, and -1, are skipped.
+        """Give new priorities to stored transitions.
 
+        :param ids: of any shape. Ids that are no longer held, and -1, are skipped.
+        :param priorities: one for each id; usually the absolute TD errors
         :raises ValueError: if the bank has no priorities, or one is negative or NaN
+
+        Example::
+
+            bank.update_priorities(bank.sample(32).id, np.full(32, 0.5))
         """
         self._held.update_priorities("ids", ids, priorities)
 
@@ -255,12 +307,12 @@ class Bank:
 
     @property
     def observation_space(self) -> spaces.Space:
-        """Of one environment."""
+        """The observation space of one environment."""
         return self._ring.schema.observation_space
 
     @property
     def action_space(self) -> spaces.Space:
-        """Of one environment."""
+        """The action space of one environment."""
         return self._ring.schema.action_space
 
     @property
@@ -286,31 +338,48 @@ class Bank:
         return f"<Bank of {len(self):,} transitions, with room for {self.capacity:,}>"
 
     def select(self, keep: Callable[[Episode], Any], **options: Any) -> Bank:
-        """A new bank of the whole episodes for which `keep(episode)` is true, in their order.
+        """Copy the whole episodes that pass a test, in their order.
 
-        :param options: as for `copy`
+        :param keep: takes an `Episode`, and returns whether to keep it
+        :param options: as in `copy`
+        :returns: a new bank
+
+        Example::
+
+            best = bank.select(lambda episode: episode.total_reward > 20)
         """
         return self._derived(partial(derived.select, self._ring, keep), options)
 
     @classmethod
     def concatenate(cls, banks: Iterable[Bank], **options: Any) -> Bank:
-        """A new bank of all the transitions of these, with the sum of their capacities.
+        """Copy the transitions of several banks into one.
 
-        An episode that was still running is cut off there. Its steps are sampled, but it is not in
-        `episodes`.
+        An episode that was still in progress is cut off. Its steps are sampled, but it is not in `episodes`.
 
-        :param options: as for `copy`; what is not given is as in the first bank
+        :param banks: banks with the same spaces and fields
+        :param options: as in `copy`; what is not given is as in the first bank
+        :returns: a new bank, by default with the sum of their capacities
         :raises ValueError: if their spaces or fields differ
+
+        Example::
+
+            assert len(Bank.concatenate([bank, bank])) == 2 * len(bank)
         """
         return cls._derived(partial(derived.concatenate, [ring_of(bank) for bank in banks]), options)
 
     def copy(self, **options: Any) -> Bank:
-        """A new bank of the same transitions, with new ids. A smaller one keeps the newest.
+        """Copy the transitions, with new ids. A smaller copy keeps the newest.
 
-        With another `n_envs`, episodes that are still running are cut off, as in `concatenate`.
+        With another `n_envs`, episodes that are still in progress are cut off, as in `concatenate`.
 
         :param options: any of `capacity`, `n_envs`, `autoreset`, `prioritized`, `alpha`, `seed`, `threads`
-            and `directory`. The copy is in memory unless it is given a directory.
+            and `directory`
+        :returns: a new bank, which is in memory unless it is given a directory
+        :raises ValueError: if an option is out of range
+
+        Example::
+
+            assert len(bank.copy(capacity=50)) == 50
         """
         return self._derived(partial(derived.copy, self._ring), options)
 
@@ -325,7 +394,15 @@ class Bank:
         return files.bank_state(self._ring)
 
     def save(self, path: Path) -> None:
-        """Write a snapshot: one file, still compressed. A kill or a full disk leaves the old file."""
+        """Write a snapshot: one file, still compressed. A kill or a full disk leaves the old file.
+
+        :param path: the file to write or replace
+        :raises OSError: if it cannot be written
+
+        Example::
+
+            bank.save("cartpole.bank")
+        """
         ring = self._ring
         with ring.lock:
             snapshot.write(path, files.bank_state(ring))
@@ -335,19 +412,33 @@ class Bank:
         """Read a bank, or one of our SB3 replay buffers, into memory. No code in the file is run.
 
         :param path: a snapshot, or the folder of a bank on disk, which is left as it is
-        :raises ValueError: if the file is empty, cut off, damaged, foreign or from a newer release
+        :returns: a new bank
+        :raises ValueError: if the file is empty, cut off, damaged, of another format or from a newer release
+
+        Example::
+
+            assert len(Bank.load("cartpole.bank")) == len(bank)
         """
         with files.loading(path):
             return bank_over(files.own_ring(files.read(path)), cls=cls)
 
     @classmethod
     def open(cls, directory: Path, *, readonly: bool = False, seed: int | None = None) -> Bank:
-        """Go on with a bank on disk, or read one that another process may be writing. No code in it is run.
+        """Open a bank on disk, to add to it or to read it. No code in the folder is run.
 
-        :param readonly: see the bank as it was last flushed, and follow each later flush
-        :param seed: seeds the generator. Without it, a writer goes on with its own, and a reader gets a new
-            one.
+        :param directory: the folder of a bank that was built with `directory=`
+        :param readonly: see the bank as it was last flushed, and follow each later flush. A bank has at most
+            one writer, and any number of readers.
+        :param seed: seeds the generator. Without it, a writer continues the saved one, and a reader gets a
+            new one.
+        :returns: the bank
         :raises ValueError: if the folder holds no bank, is damaged, or already has a writer
+
+        Example::
+
+            bank.copy(directory="replay").close()
+            with Bank.open("replay", readonly=True) as reader:
+                batch = reader.sample(32)
         """
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
         disk = Reader(directory) if readonly else Writer(directory)
@@ -381,7 +472,10 @@ class Bank:
             writer.flush()
 
     def close(self) -> None:
-        """For a bank on disk, flush it and let another writer open it. It can still be read."""
+        """For a bank on disk, flush it and let another writer open it. It can still be read.
+
+        A `with` block calls this at its end.
+        """
         if isinstance(writer := self._held.keeper, Writer):
             writer.close()
 

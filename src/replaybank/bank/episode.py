@@ -72,14 +72,26 @@ class Observations:
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """One episode of T transitions, from its first step to its last. `len(episode)` is T."""
+    """One episode of T transitions, from its first step to its last. `len(episode)` is T.
+
+    Get one from `Bank.episodes`.
+
+    Example::
+
+        episode = bank.episodes[0]
+        assert len(episode.obs[:]) == len(episode) + 1
+    """
 
     obs: Observations
     """T + 1 observations, decoded when indexed: `obs[0]`, `obs[10:20]`, `obs[:]`."""
     action: Any
+    """The T actions."""
     reward: np.ndarray
+    """The T rewards."""
     id: np.ndarray
+    """The ids of the T transitions."""
     fields: dict[str, Any]
+    """The T values of each of the bank's fields, by name."""
     terminated: bool
     """False if it was truncated."""
 

@@ -26,17 +26,21 @@ def _joined(parts: Sequence[Any]) -> Any:
 
 
 class Mixture:
-    """Samples from several banks at once, such as demonstrations and fresh play. The banks are not copied.
+    """Samples from several banks at once, such as demonstrations and new experience, without copying them.
 
     A batch holds the first bank's rows, then the second's, and so on; `shares` says how many of each. An `id`
     is that of the row's own bank, and each bank draws with its own generator and priorities.
 
-    >>> mixture = Mixture([demonstrations, fresh], [0.5, 0.5])  # doctest: +SKIP
-    >>> batch = mixture.sample(256)  # doctest: +SKIP
-
     :param banks: banks with the same spaces and fields
     :param weights: each bank's share of every batch; they need not add up to 1
     :raises ValueError: if the banks differ, or a weight is negative
+
+    Example::
+
+        demonstrations = bank.select(lambda episode: episode.total_reward > 20)
+        mixture = Mixture([demonstrations, bank], [0.25, 0.75])
+        batch = mixture.sample(256)
+        assert mixture.shares(256) == [64, 192]
     """
 
     def __init__(self, banks: Sequence[Bank], weights: ArrayLike) -> None:
@@ -52,7 +56,11 @@ class Mixture:
         self._weights = given / given.sum()
 
     def shares(self, batch_size: int) -> list[int]:
-        """How many rows of such a batch come from each bank. The largest remainders are rounded up."""
+        """Say how a batch is divided among the banks. The largest remainders are rounded up.
+
+        :param batch_size: the size of the batch
+        :returns: the number of rows from each bank
+        """
         exact = self._weights * whole_number("batch_size", batch_size, 0, 1 << 40)
         shares = exact.astype(np.int64)
         shares[np.argsort(shares - exact, kind="stable")[: batch_size - shares.sum()]] += 1
@@ -73,8 +81,13 @@ class Mixture:
         return lambda: _joined([finish() for finish in pending])
 
     def sample(self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4) -> Batch:
-        """As `Bank.sample`.
+        """Draw each bank's share of a batch of transitions.
 
+        :param batch_size: the number of transitions in all
+        :param n_steps: as in `Bank.sample`
+        :param gamma: as in `Bank.sample`
+        :param beta: as in `Bank.sample`
+        :returns: a `Batch`
         :raises ValueError: if a bank that has a share is empty
         """
         return self._begin(reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
@@ -82,12 +95,27 @@ class Mixture:
     def sample_sequences(
         self, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
     ) -> Sequences:
-        """As `Bank.sample_sequences`. Each sequence comes from one bank."""
+        """Draw each bank's share of a batch of sequences. A sequence comes from one bank.
+
+        :param batch_size: the number of sequences in all
+        :param length: as in `Bank.sample_sequences`
+        :param cross_episodes: as in `Bank.sample_sequences`
+        :param beta: as in `Bank.sample_sequences`
+        :returns: `Sequences`
+        :raises ValueError: if a bank that has a share has no sequence of that length
+        """
         options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta}
         return self._begin(reading.sample_sequences, batch_size, length, **options)()
 
     def batches(
         self, batch_size: int, *, length: int | None = None, prefetch: int = 2, **options: Any
     ) -> Iterator[Any]:
-        """As `Bank.batches`."""
+        """Iterate over batches without end, decoding them in the background.
+
+        :param batch_size: the number of transitions or sequences in a batch
+        :param length: as in `Bank.batches`
+        :param prefetch: as in `Bank.batches`
+        :param options: the other arguments of `sample`, or of `sample_sequences`
+        :returns: an iterator
+        """
         return batches(partial(self._begin, **options), batch_size, length, prefetch, options)

@@ -21,20 +21,29 @@ _IS_TERMINATED, _IS_TRUNCATED = _ALL_MARKS & TERMINATED != 0, _ALL_MARKS & (TRUN
 
 
 class Batch(NamedTuple):
-    """Transitions, as NumPy arrays whose first axis is the batch. Observations and actions keep their
-    nesting.
+    """Transitions, as a named tuple of NumPy arrays whose first axis is the batch.
 
-    The TD target is always `reward + discount * value(next_obs)`.
+    Observations, actions and fields have the structure and dtype of their spaces.
+
+    Example::
+
+        batch = bank.sample(32, n_steps=3)
+        next_value = np.zeros(32)  # your network's value of batch.next_obs
+        target = batch.reward + batch.discount * next_value
     """
 
     obs: Any
+    """The observation that the action was chosen for."""
     action: Any
+    """The action taken."""
     reward: np.ndarray
     """The discounted sum over the window of `n_steps`."""
     next_obs: Any
     """The observation after the window's last step."""
     terminated: np.ndarray
+    """Whether the window's last step reached a terminal state."""
     truncated: np.ndarray
+    """Whether the episode was cut short there, by a time limit or a reset."""
     discount: np.ndarray
     """`gamma ** steps_taken`, or 0 if the episode terminated."""
     id: np.ndarray
@@ -42,27 +51,40 @@ class Batch(NamedTuple):
     weight: np.ndarray
     """The importance weight; 1 without priorities."""
     fields: dict[str, Any]
+    """The values of the bank's fields, by name."""
 
 
 class Sequences(NamedTuple):
-    """Runs of consecutive steps, as NumPy arrays of shape `(batch_size, length, ...)`, in the layout of RLDS.
+    """Consecutive steps, as a named tuple of NumPy arrays of shape `(batch_size, length, ...)`.
 
-    A step holds an observation, the action taken there and the reward that it earned. An episode ends with a
-    closing step, which holds its last observation, zeros for the action, reward and fields, and the id -1.
+    The layout is that of RLDS. A step holds an observation, the action taken there and the reward that it
+    earned. An episode ends with a closing step, which holds its last observation, zeros for the action,
+    reward and fields, and the id -1.
+
+    Example::
+
+        sequences = bank.sample_sequences(16, 64, cross_episodes=True)
+        rewards = sequences.reward[~sequences.is_last]  # without the closing steps
     """
 
     obs: Any
+    """The observation of each step."""
     action: Any
+    """The action taken there."""
     reward: np.ndarray
+    """The reward that the action earned."""
     is_first: np.ndarray
+    """Set on the first step of an episode."""
     is_last: np.ndarray
     """Set on closing steps."""
     is_terminal: np.ndarray
     """Set on the closing step of an episode that terminated."""
     id: np.ndarray
+    """The id of each step's transition, for `update` and `update_priorities`."""
     weight: np.ndarray
     """The importance weight of each sequence, of shape `(batch_size,)`; 1 without priorities."""
     fields: dict[str, Any]
+    """The values of the bank's fields, by name."""
 
 
 def actions_and_fields(ring: Ring, arrays: list[np.ndarray]) -> tuple[Any, dict[str, Any]]:

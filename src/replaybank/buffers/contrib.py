@@ -16,11 +16,26 @@ else:
 
 
 class CompressedMaskableRolloutBuffer(CompressedRollouts, maskable.MaskableRolloutBuffer):  # type: ignore[misc]
-    """For MaskablePPO's `rollout_buffer_class`."""
+    """sb3-contrib's `MaskableRolloutBuffer`, with the arguments and errors of `CompressedRolloutBuffer`.
+
+    Example::
+
+        from sb3_contrib import MaskablePPO
+
+        model = MaskablePPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=CompressedMaskableRolloutBuffer)
+    """
 
 
 class CompressedMaskableDictRolloutBuffer(CompressedRollouts, maskable.MaskableDictRolloutBuffer):  # type: ignore[misc]
-    """For MaskablePPO's `rollout_buffer_class`, with Dict observations."""
+    """`CompressedMaskableRolloutBuffer` for `Dict` observations.
+
+    Example::
+
+        from sb3_contrib import MaskablePPO
+
+        env = SimpleMultiObsEnv()
+        model = MaskablePPO("MultiInputPolicy", env, rollout_buffer_class=CompressedMaskableDictRolloutBuffer)
+    """
 
 
 class _Recurrent(CompressedRollouts):
@@ -46,8 +61,32 @@ class _Recurrent(CompressedRollouts):
 
 
 class CompressedRecurrentRolloutBuffer(_Recurrent, recurrent.RecurrentRolloutBuffer):  # type: ignore[misc]
-    """For RecurrentPPO, which takes no buffer class: `replaybank.compress_rollouts` swaps it in."""
+    """sb3-contrib's `RecurrentRolloutBuffer`. RecurrentPPO takes no buffer class, so use `compress_rollouts`.
+
+    :param buffer_size: the number of steps of each environment in a rollout
+    :param observation_space: of one environment
+    :param action_space: of one environment
+    :param hidden_state_shape: the steps, LSTM layers, environments and hidden units
+    :param args: the further arguments of `CompressedRolloutBuffer`
+    :param kwargs: the same, by name
+    :raises ValueError: if `storage_device` is given
+
+    Example::
+
+        from sb3_contrib import RecurrentPPO
+
+        model = replaybank.compress_rollouts(RecurrentPPO("MlpLstmPolicy", "CartPole-v1"))
+        assert isinstance(model.rollout_buffer, CompressedRecurrentRolloutBuffer)
+    """
 
 
 class CompressedRecurrentDictRolloutBuffer(_Recurrent, recurrent.RecurrentDictRolloutBuffer):  # type: ignore[misc]
-    """The same for Dict observations."""
+    """`CompressedRecurrentRolloutBuffer` for `Dict` observations.
+
+    Example::
+
+        from sb3_contrib import RecurrentPPO
+
+        model = replaybank.compress_rollouts(RecurrentPPO("MultiInputLstmPolicy", SimpleMultiObsEnv()))
+        assert isinstance(model.rollout_buffer, CompressedRecurrentDictRolloutBuffer)
+    """

@@ -37,6 +37,13 @@ def from_sb3(
         opening a pickle runs code from it. Pass only files that you trust.**
     :param device: where samples go; by default, where the source's did
     :param options: further arguments of our buffer, such as `prioritized=True` or `n_steps=3`
+    :returns: a new buffer, of our class for the source's
+    :raises ValueError: if the source is of another class, or an option contradicts it
+
+    Example::
+
+        model = DQN("MlpPolicy", "CartPole-v1", buffer_size=1000).learn(100)
+        model.replay_buffer = from_sb3(model.replay_buffer)
     """
     if isinstance(source, str | os.PathLike):
         source = _unpickled(os.fspath(source))

@@ -17,9 +17,18 @@ def _chosen(buffer_device: Device | None, storage_device: Device | None, device:
 
 
 class GpuReplayBuffer(CompressedReplayBuffer):
-    """`CompressedReplayBuffer` with `storage_device=buffer_device`, which defaults to `device`.
+    """`CompressedReplayBuffer` with a `storage_device`, under its name in sb3-extra-buffers.
 
-    `max_slot_bytes` is accepted and has no effect: the buffer takes the room that its data needs.
+    :param args: as in `CompressedReplayBuffer`
+    :param buffer_device: the `storage_device`; by default, `device`
+    :param storage_device: another name for `buffer_device`
+    :param max_slot_bytes: has no effect: the buffer takes the memory that its data needs
+    :param options: as in `CompressedReplayBuffer`
+    :raises ValueError: if both names are given, or the device does not exist
+
+    Example::
+
+        model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=GpuReplayBuffer)
     """
 
     def __init__(
@@ -35,9 +44,19 @@ class GpuReplayBuffer(CompressedReplayBuffer):
 
 
 class GpuRolloutBuffer(CompressedRolloutBuffer):
-    """`CompressedRolloutBuffer` with `storage_device=buffer_device`, which defaults to `device`.
+    """`CompressedRolloutBuffer` with a `storage_device`, under its name in sb3-extra-buffers.
 
-    `heap_bytes` and `max_slot_bytes` are accepted and have no effect.
+    :param args: as in `CompressedRolloutBuffer`
+    :param buffer_device: the `storage_device`; by default, `device`
+    :param storage_device: another name for `buffer_device`
+    :param heap_bytes: has no effect
+    :param max_slot_bytes: has no effect
+    :param options: as in `CompressedRolloutBuffer`
+    :raises ValueError: if both names are given, or the device does not exist
+
+    Example::
+
+        model = PPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=GpuRolloutBuffer)
     """
 
     def __init__(

@@ -24,9 +24,29 @@ _MAX_INFOS = 1 << 24  # their slots, unlike the other arrays, take memory before
 
 
 class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  # type: ignore[override]
-    """SB3's `HerReplayBuffer`, sample for sample. `options` are those of `CompressedReplayBuffer`.
+    """SB3's `HerReplayBuffer` with compressed observations. From the same seed it gives the same samples.
 
-    One that was loaded needs `set_env(env)` before it can sample; `load_replay_buffer` sees to that.
+    It has the members of `CompressedReplayBuffer`. One that was loaded needs `set_env(env)` before it can
+    sample, which `load_replay_buffer` does for you.
+
+    :param buffer_size: the most transitions to hold, over all environments
+    :param observation_space: a `Dict` with the keys `achieved_goal` and `desired_goal`
+    :param action_space: of one environment
+    :param env: the vector whose `compute_reward` gives the rewards for new goals
+    :param device: where the sampled tensors go
+    :param n_envs: the number of environments in each `add`
+    :param optimize_memory_usage: must be False, as in SB3
+    :param handle_timeout_termination: do not count a time limit as `done` in samples
+    :param n_sampled_goal: the number of relabelled transitions in a batch for each real one
+    :param goal_selection_strategy: `"future"`, `"final"` or `"episode"`
+    :param copy_info_dict: keep each step's info, and pass it to `compute_reward`
+    :param options: other arguments of `CompressedReplayBuffer`, except `n_steps`, `prioritized` and
+        `storage_device`
+    :raises ValueError: if the space has no goals, or an argument is out of range
+
+    Example::
+
+        model = DQN("MultiInputPolicy", BitFlippingEnv(8), replay_buffer_class=CompressedHerReplayBuffer)
     """
 
     KIND = "her"

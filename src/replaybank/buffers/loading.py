@@ -39,12 +39,17 @@ def load(
 ) -> Any:
     """Open a snapshot that `save` wrote. No code in the file is run.
 
-    >>> buffer = load("pong.buffer", device="cpu")  # doctest: +SKIP
-
+    :param path: the file
     :param device: where an SB3 replay buffer puts its samples
-    :param storage_device: where it decodes them, wherever it did before it was saved
+    :param storage_device: the torch device on which it decodes them; by default the host, even if the saved
+        buffer used a device
     :returns: a `Bank` or a buffer, of the class that was saved
-    :raises ValueError: if the file is empty, cut off, damaged, foreign or from a newer release
+    :raises ValueError: if the file is empty, cut off, damaged, of another format or from a newer release
+
+    Example::
+
+        bank.save("cartpole.bank")
+        assert isinstance(load("cartpole.bank"), Bank)
     """
     if storage_device is not None:
         from replaybank.storage.device.transfer import find_device

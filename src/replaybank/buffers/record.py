@@ -25,7 +25,15 @@ _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 
 class BaseRecordBuffer:
-    """A record of single steps. Of the four arrays, those that a kind of record does not keep are None."""
+    """The base class of the record buffers, which keep steps for you to look at, not to train on.
+
+    Each has the arrays `frames`, `rewards`, `actions` and `features`, and those that it does not keep are
+    None. `len(record)` is the number of steps held.
+
+    Example::
+
+        assert isinstance(RecordBuffer(size=100), BaseRecordBuffer)
+    """
 
     KIND: ClassVar[str]
     keeps_frames: ClassVar[bool] = False
@@ -37,13 +45,24 @@ class BaseRecordBuffer:
     _ring: FrameRing | None = None
 
     def add(self, frame: Any, reward: Any, action: Any, features: Any = None) -> None:
+        """Record one step, whole or not at all.
+
+        :param frame: of shape `(height, width, channels)`
+        :param reward: a number
+        :param action: a number, or an array that has the same shape in every step
+        :param features: one number for each feature in `dtypes`
+        :raises ValueError: for a wrong shape, or a value that its dtype cannot hold
+        """
         raise NotImplementedError
 
     def __len__(self) -> int:
         return self._count
 
     def memory_report(self) -> dict[str, int]:
-        """The bytes that the record holds, by part. The names of the parts are for people, and may change."""
+        """Break `nbytes` down by part.
+
+        :returns: the bytes of each part, by a name that may change between releases
+        """
         return dict(self._ring.stores.memory() if self._ring else {}) | attributes.array_bytes(self)
 
     @property
@@ -65,7 +84,11 @@ class BaseRecordBuffer:
         self._count = _saved.integer(state, "count", 0, 1 << 60)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file."""
+        """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file.
+
+        :param path: the file to write or replace
+        :raises OSError: if it cannot be written
+        """
         snapshot.write(path, self._state())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,7 +101,14 @@ class BaseRecordBuffer:
 
 
 class DummyRecordBuffer(BaseRecordBuffer):
-    """Only counts the steps."""
+    """Only counts the steps. It takes no arguments.
+
+    Example::
+
+        record = DummyRecordBuffer()
+        record.add(None, reward=1.0, action=2)
+        assert len(record) == 1
+    """
 
     KIND = "dummy_record"
     _own_attributes = frozenset({"_count"})
@@ -88,7 +118,16 @@ class DummyRecordBuffer(BaseRecordBuffer):
 
 
 class FramelessRecordBuffer(BaseRecordBuffer):
-    """A ring of rewards, actions and features. It takes `RecordBuffer`'s arguments, and drops frames."""
+    """Keeps the rewards, actions and features of the newest steps, and drops their frames.
+
+    It has the arguments and errors of `RecordBuffer`.
+
+    Example::
+
+        record = FramelessRecordBuffer(size=100)
+        record.add(None, reward=1.0, action=2)
+        assert record.frames is None and record.actions[0] == 2
+    """
 
     KIND = "frameless_record"
 
@@ -232,10 +271,19 @@ class FramelessRecordBuffer(BaseRecordBuffer):
 
 
 class RecordBuffer(FramelessRecordBuffer):
-    """A ring of `size` steps, whose `frames` are compressed and read channel-first.
+    """Keeps the newest steps with their frames, which are compressed and read channel-first.
 
     :param res: a frame's height and width
+    :param ch_num: its number of channels
+    :param size: the most steps to hold
     :param dtypes: the types of the frame, the reward, and then of each feature; by default uint8 and float32
+    :raises ValueError: if a size is out of range, or `dtypes` is not a list of number types
+
+    Example::
+
+        record = RecordBuffer(res=(84, 84), ch_num=1, size=1000)
+        record.add(np.zeros((84, 84, 1), np.uint8), reward=1.0, action=2)
+        assert record.frames[0].shape == (1, 84, 84)
     """
 
     KIND = "record"

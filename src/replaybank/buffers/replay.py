@@ -34,25 +34,49 @@ from replaybank.storage.shelf import Shelf
 
 
 def _sb3_array(name: str) -> Any:
-    return property(lambda self: self._arrays.get(name), lambda self, value: self._arrays.set(name, value))
+    return property(
+        lambda self: self._arrays.get(name),
+        lambda self, value: self._arrays.set(name, value),
+        doc=f"SB3's `{name}` array, which can be written to. It is made when it is first read.",
+    )
 
 
 class CompressedReplayBuffer(ReplayBuffer):
-    """SB3's `ReplayBuffer`, sample for sample, in a small fraction of the memory.
+    """SB3's `ReplayBuffer` with compressed observations. From the same seed it gives the same samples.
 
-    >>> from stable_baselines3 import DQN
-    >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=CompressedReplayBuffer)
+    The arguments up to `handle_timeout_termination` are SB3's, and an algorithm passes them itself. Give the
+    others in `replay_buffer_kwargs`. Those from `dtypes` to `output_dtype` are for programs written for
+    sb3-extra-buffers.
 
-    The first arguments are SB3's. Those from `dtypes` to `output_dtype` are for programs written for
-    sb3-extra-buffers, and are explained in the migration guide.
-
-    :param n_steps: sum this many rewards, discounted by `gamma`, before bootstrapping
-    :param prioritized: draw in proportion to `priority ** alpha`, with importance weights of exponent `beta`
+    :param buffer_size: the most transitions to hold, over all environments
+    :param observation_space: of one environment
+    :param action_space: of one environment
+    :param device: where the sampled tensors go
+    :param n_envs: the number of environments in each `add`
+    :param optimize_memory_usage: sample as SB3 does with this option. It is not needed for images, whose
+        frames are stored once anyway.
+    :param handle_timeout_termination: do not count a time limit as `done` in samples
+    :param dtypes: has no effect
+    :param normalize_images: sample observations as float32, divided by 255
+    :param compression_method: leave it out. `"none"` keeps plain arrays, and `"zstd"` uses only zstd.
+    :param compression_kwargs: `compresslevel` sets the level of `"zstd"`
+    :param decompression_kwargs: has no effect
+    :param output_dtype: `"float"` samples observations as float32
+    :param n_steps: sum up to this many rewards before bootstrapping
+    :param gamma: the discount in that sum; give the model's
+    :param prioritized: draw transitions in proportion to `priority ** alpha`
+    :param alpha: the exponent of the priorities, from 0 to 1
+    :param beta: the exponent of the importance weights, from 0 to 1
     :param storage_device: keep a copy of the observations on this torch device, and decode batches there
     :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
     :param directory: keep the observations on disk, in this folder, which must be new or empty at the first
         `add`
     :raises ValueError: if an argument is out of range, or two of them cannot be combined
+
+    Example::
+
+        model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=CompressedReplayBuffer)
+        buffer = model.learn(100).replay_buffer
     """
 
     KIND: ClassVar[str] = "replay"
@@ -153,6 +177,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     @property
     def pos(self) -> int:
+        """The row that the next step goes into, as in SB3."""
         return self._claimed.get("pos", self._ring.count // self.n_envs % self.buffer_size)
 
     @pos.setter
@@ -161,6 +186,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     @property
     def full(self) -> bool:
+        """Whether every row has been written, as in SB3."""
         return self._claimed.get("full", self._ring.count >= self._ring.schema.capacity)
 
     @full.setter
@@ -175,10 +201,12 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
+        """Indexes like SB3's array, and decodes only what is asked for. If compressed, it is read-only."""
         return self._stored.each(lambda part: part.as_array(OBS, self._stored.mirrors is None))
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
+        """The same as `observations`, for the observation after each step."""
         return self._stored.each(lambda part: part.as_array(NEXT, self._stored.mirrors is None))
 
     @property
@@ -207,7 +235,10 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._bank.threads = threads
 
     def memory_report(self) -> dict[str, int]:
-        """The bytes that the buffer holds, by part. The names of the parts are for people, and may change."""
+        """Break `nbytes` down by part.
+
+        :returns: the bytes of each part, by a name that may change between releases
+        """
         return dict(self._ring.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
 
     @property
@@ -239,24 +270,40 @@ class CompressedReplayBuffer(ReplayBuffer):
         return self._arrays.step(sides, action, reward, done, timeouts)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
-        """Store one step of every environment, whole or not at all."""
+        """Store one step of every environment, whole or not at all. Each argument has `n_envs` entries.
+
+        :param obs: the observations that the actions were chosen for
+        :param next_obs: the next observations; where an episode ended, its last
+        :param action: the actions, scaled to [-1, 1] if they are continuous
+        :param reward: the rewards
+        :param done: whether each episode ended, for any reason
+        :param infos: a list of dicts, which is read for `"TimeLimit.truncated"`
+        :raises ValueError: for a wrong shape, or a value that its space cannot hold
+        """
         self._ring.add(self._checked(obs, next_obs, action, reward, done, infos))
 
     def mark_gap(self) -> None:
-        """Say that what is added next does not follow on from the newest row. n-step returns stop there."""
+        """Say that the next step added does not continue the newest one. n-step returns stop there."""
         with self._ring.lock:
             self._arrays.sync(newest_only=True)
             self._ring.boundaries.cut(0)
 
     def reset(self) -> None:
+        """Empty the buffer, and free the memory of its observations."""
         self._stored.clear()
         self._claimed.clear()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw a batch from NumPy's global generator, as SB3 does.
 
+        :param batch_size: the number of transitions
+        :param env: a `VecNormalize` to apply to the observations and rewards
         :returns: SB3's samples; with `prioritized=True`, they also have `weights` and `indices`
-        :raises ValueError: if the buffer is empty
+        :raises ValueError: if the buffer is empty, or `batch_size` is out of range
+
+        Example::
+
+            assert buffer.sample(32).observations.shape == (32, 4)
         """
         ring, n_envs = self._ring, self.n_envs
         size = ring.batch_size(batch_size)
@@ -308,24 +355,38 @@ class CompressedReplayBuffer(ReplayBuffer):
         return samples.begin(self, self._ring, self._stored, found, actions, env)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
-        """Give new priorities, usually absolute TD errors, to the transitions of a batch's `indices`.
+        """Give new priorities to stored transitions.
 
-        A transition that has been overwritten since it was sampled is skipped.
-
+        :param indices: a batch's `indices`. A transition that has since been overwritten is skipped.
+        :param priorities: one for each index; usually the absolute TD errors
         :raises ValueError: if the buffer has no priorities, or one is negative or NaN
         """
         self._ring.update_priorities("indices", indices, priorities, lowest=0)
 
     def anneal_beta(self, progress: float) -> None:
-        """Increase `beta` linearly from its first value, at `progress` 0, to 1 at `progress` 1."""
+        """Increase `beta` linearly from its first value to 1.
+
+        :param progress: from 0 at the start of training to 1 at its end
+        :raises ValueError: if `progress` is outside that range
+        """
         self.beta = self._initial_beta + (1 - self._initial_beta) * _arguments.fraction("progress", progress)
 
     def reconstruct_obs(self, idx: int, env_idx: int) -> Any:
-        """A copy of `observations[idx, env_idx]`."""
+        """Decode one observation.
+
+        :param idx: its row
+        :param env_idx: its environment
+        :returns: a copy of `observations[idx, env_idx]`
+        """
         return self._stored.each(lambda part: np.array(part.as_array(OBS, False)[idx, env_idx]))
 
     def reconstruct_nextobs(self, idx: int, env_idx: int) -> Any:
-        """A copy of `next_observations[idx, env_idx]`."""
+        """Decode one next observation.
+
+        :param idx: its row
+        :param env_idx: its environment
+        :returns: a copy of `next_observations[idx, env_idx]`
+        """
         return self._stored.each(lambda part: np.array(part.as_array(NEXT, False)[idx, env_idx]))
 
     def _state(self, for_pickle: bool = False) -> _saved.State:
@@ -334,21 +395,39 @@ class CompressedReplayBuffer(ReplayBuffer):
             return {"version": versions.VERSION, "kind": self.KIND, "bank": self._ring.state()} | own
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file."""
+        """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file.
+
+        A snapshot is not a pickle, so SB3's `load_replay_buffer` cannot open it.
+
+        :param path: the file to write or replace
+        :raises OSError: if it cannot be written
+
+        Example::
+
+            buffer.save("cartpole.buffer")
+            model.replay_buffer = replaybank.load("cartpole.buffer", model.device)
+        """
         with self._ring.lock:
             snapshot.write(path, self._state())
 
     @classmethod
     def from_bank(cls, bank: Bank, **options: Any) -> Any:
-        """A buffer of a bank's experience, for an SB3 model to train on. A smaller one keeps the newest.
+        """Copy a bank's experience into a buffer that an SB3 model can train on.
 
         SB3 needs the same number of steps in every environment. So with another `n_envs`, fewer than `n_envs`
         episodes are split in two, and fewer than `n_envs` of the oldest transitions are left out, with a
         warning. Actions are scaled to [-1, 1], as SB3 stores them. Fields are left out, with a warning.
 
-        :param options: any argument of the buffer. `buffer_size` and `n_envs` default to the bank's. Give the
-            model's `observation_space` to turn channel-last images channel-first.
-        :raises ValueError: if SB3 cannot hold the bank's spaces
+        :param bank: any bank, such as another buffer's `bank`
+        :param options: any argument of the buffer. `buffer_size` and `n_envs` default to the bank's, and a
+            smaller size keeps the newest transitions. Give the model's `observation_space` to turn
+            channel-last images channel-first.
+        :returns: a new buffer
+        :raises ValueError: if SB3 cannot hold the bank's spaces, or the class is HER's
+
+        Example::
+
+            assert CompressedReplayBuffer.from_bank(buffer.bank, buffer_size=50).size() == 50
         """
         if cls.KIND == "her":
             raise ValueError(
@@ -362,11 +441,19 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     @classmethod
     def open(cls, directory: str | os.PathLike[str], device: th.device | str = "auto") -> Any:
-        """Go on with a buffer that was built with `directory=`, as it was last flushed.
+        """Open a buffer on disk as it was last flushed, to sample from it and add to it.
 
         It flushes every few seconds while steps are added, when Python exits, and at `buffer.bank.flush()`.
 
+        :param directory: the folder of a buffer that was built with `directory=`
+        :param device: where the sampled tensors go
+        :returns: the buffer
         :raises ValueError: if the folder holds no buffer of this class, is damaged, or already has a writer
+
+        Example::
+
+            CompressedReplayBuffer.from_bank(buffer.bank, directory="replay").bank.close()
+            assert CompressedReplayBuffer.open("replay").size() == 100
         """
         return continued(directory, {cls.KIND: cls}, get_device(device))
 
@@ -401,9 +488,15 @@ class CompressedReplayBuffer(ReplayBuffer):
 
 
 class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[override]
-    """SB3's `DictReplayBuffer`, with each key stored in the way that suits it.
+    """SB3's `DictReplayBuffer`. Each key is compressed, or not, on its own.
 
-    It takes the arguments of `CompressedReplayBuffer`, and a `Dict` observation space.
+    It has the arguments and members of `CompressedReplayBuffer`.
+
+    :raises ValueError: if the observation space is not a `Dict`
+
+    Example::
+
+        model = DQN("MultiInputPolicy", SimpleMultiObsEnv(), replay_buffer_class=CompressedDictReplayBuffer)
     """
 
     KIND = "dict_replay"

@@ -77,7 +77,10 @@ class CompressedRollouts(RolloutBuffer):
         self._stored.place(device)
 
     def memory_report(self) -> dict[str, int]:
-        """The bytes that the buffer holds, by part. The names of the parts are for people, and may change."""
+        """Break `nbytes` down by part.
+
+        :returns: the bytes of each part, by a name that may change between releases
+        """
         return dict(self._ring.stores.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
 
     @property
@@ -159,7 +162,11 @@ class CompressedRollouts(RolloutBuffer):
         return batch
 
     def reconstruct_obs(self, idx: int) -> Any:
-        """The observation that a batch index of `get` stands for, as a tensor."""
+        """Decode one observation.
+
+        :param idx: its index in the batches of `get`, which is `env * buffer_size + step`
+        :returns: a tensor, or a dict of them
+        """
         return self._stored.each(lambda part: self.to_torch(ObservationView(part, flat=True)[idx]))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -181,8 +188,43 @@ class CompressedRollouts(RolloutBuffer):
 
 
 class CompressedRolloutBuffer(CompressedRollouts, RolloutBuffer):
-    """SB3's `RolloutBuffer`, batch for batch, with compressed observations."""
+    """SB3's `RolloutBuffer` with compressed observations. From the same seed it gives the same batches.
+
+    The arguments up to `n_envs` are SB3's, and an algorithm passes them itself. Give the others in
+    `rollout_buffer_kwargs`. Those from `dtypes` to `decompression_kwargs` are for programs written for
+    sb3-extra-buffers.
+
+    :param buffer_size: the number of steps of each environment in a rollout
+    :param observation_space: of one environment
+    :param action_space: of one environment
+    :param device: where the batches go
+    :param gae_lambda: the lambda of generalized advantage estimation
+    :param gamma: the discount
+    :param n_envs: the number of environments in each `add`
+    :param dtypes: has no effect
+    :param normalize_images: give observations as float32, divided by 255
+    :param compression_method: leave it out. `"none"` keeps plain arrays, and `"zstd"` uses only zstd.
+    :param compression_kwargs: `compresslevel` sets the level of `"zstd"`
+    :param decompression_kwargs: has no effect
+    :param storage_device: keep a copy of the observations on this torch device, and decode batches there
+    :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
+    :param parent_arguments: passed to the parent class from SB3 or sb3-contrib
+    :raises ValueError: if an argument is out of range, or the observation space is a `Dict`
+
+    Example::
+
+        model = PPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=CompressedRolloutBuffer)
+    """
 
 
 class CompressedDictRolloutBuffer(CompressedRolloutBuffer, DictRolloutBuffer):
-    """SB3's `DictRolloutBuffer`, with each key stored in the way that suits it."""
+    """SB3's `DictRolloutBuffer`. Each key is compressed, or not, on its own.
+
+    It has the arguments and members of `CompressedRolloutBuffer`.
+
+    :raises ValueError: if the observation space is not a `Dict`
+
+    Example::
+
+        model = PPO("MultiInputPolicy", SimpleMultiObsEnv(), rollout_buffer_class=CompressedDictRolloutBuffer)
+    """

@@ -12,9 +12,18 @@ Model = TypeVar("Model", bound=OnPolicyAlgorithm)
 
 
 def compress_rollouts(model: Model, **options: Any) -> Model:
-    """Replace an on-policy model's rollout buffer with our version of it, and return the model.
+    """Replace an on-policy model's rollout buffer with our version of it.
 
     RecurrentPPO needs this after it is built and after each `load`, because it takes no buffer class.
+
+    :param model: an on-policy algorithm of SB3 or sb3-contrib
+    :param options: further arguments of `CompressedRolloutBuffer`, such as `threads`
+    :returns: the same model
+    :raises ValueError: if the model has no rollout buffer, or one that is not from SB3 or sb3-contrib
+
+    Example::
+
+        model = compress_rollouts(PPO("MlpPolicy", "CartPole-v1"))
     """
     if not isinstance(model, OnPolicyAlgorithm):
         raise ValueError(

@@ -19,7 +19,9 @@ def process_outcome(infos: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray
 
     Example::
 
-        scores, finished = replaybank.process_outcome(env.step(actions)[3])
+        env.reset()
+        observations, rewards, dones, infos = env.step([0])
+        scores, finished = process_outcome(infos)
     """
     finished = np.array([info.get("episode") is not None for info in infos], dtype=bool)
     scores = np.full(len(infos), np.nan)

@@ -66,7 +66,7 @@ def make_env(
 
     Example::
 
-        env = replaybank.make_env("PongNoFrameskip-v4", 8, seed=0, backend="ale")
+        env = replaybank.make_env("PongNoFrameskip-v4", 2, seed=0, backend="ale")
     """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}.")

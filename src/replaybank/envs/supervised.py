@@ -24,7 +24,15 @@ _CHECK_GUARD = 'check that the script builds its environments under `if __name__
 
 
 class WorkerError(RuntimeError):
-    """A worker raised an exception or died. The message has its traceback or signal, if there is one."""
+    """A worker raised an exception or died. The message has its traceback or signal, if there is one.
+
+    Example::
+
+        try:
+            SupervisedVecEnv([lambda: gymnasium.make("Missing-v0")])
+        except WorkerError as error:
+            print(error)  # with the worker's traceback
+    """
 
 
 class Failure(NamedTuple):
@@ -137,7 +145,8 @@ class SupervisedVecEnv(SubprocVecEnv):
 
     Example::
 
-        env = make_vec_env("CartPole-v1", 4, vec_env_cls=SupervisedVecEnv)
+        env = make_vec_env("CartPole-v1", 2, vec_env_cls=SupervisedVecEnv)
+        env.close()
     """
 
     # Closing an environment may be real work, such as writing a video.

@@ -54,6 +54,7 @@ class VecPyTorch(VecEnvWrapper):
 
         Example::
 
+            env.reset()
             observations = env.reset_single_env(0)
         """
         if whole_number("env_id", env_id, low=0) >= self.num_envs:

@@ -189,7 +189,13 @@ class _VecEnvFactory:
 
 
 class VecEnv:
-    """A namespace for `create_factory`. This is not SB3's `VecEnv`."""
+    """A namespace for `create_factory`. This is not SB3's `VecEnv`.
+
+    Example::
+
+        make_vec_env, _, _ = VecEnv.create_factory(gymnasium.make, {"id": "CartPole-v1"})
+        env = make_vec_env(device="cpu")
+    """
 
     @classmethod
     def create_factory(

@@ -21,15 +21,17 @@ __all__ = ["ResumeCallback"]
 class ResumeCallback(BaseCallback):
     """Saves an SB3 or SBX model, its replay buffer and `VecNormalize` as one checkpoint, and restores them.
 
-    Inside a `with` block, Ctrl-C and SIGTERM also save a checkpoint before they end `learn`::
-
-        with ResumeCallback("checkpoints", every=50_000) as checkpoints:
-            done = checkpoints.restore(model)
-            model.learn(total - done, checkpoints, reset_num_timesteps=False)
+    Inside a `with` block, Ctrl-C and SIGTERM also save a checkpoint before they end `learn`.
 
     :param folder: holds the newest checkpoint
     :param every: environment steps between checkpoints. One more is saved when `learn` ends.
     :raises ValueError: if `every` is not a whole number above 0
+
+    Example::
+
+        with ResumeCallback("checkpoints", every=50) as checkpoints:
+            done = checkpoints.restore(model)
+            model.learn(100 - done, checkpoints, reset_num_timesteps=False)
     """
 
     def __init__(self, folder: str | os.PathLike[str], every: int = 100_000) -> None:

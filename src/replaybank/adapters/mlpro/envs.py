@@ -21,7 +21,7 @@ class DummyEnv(gym.Env):
 
     Example::
 
-        model = PPO("MlpPolicy", DummyEnv(env.get_state_space(), env.get_action_space()))
+        model = PPO("MlpPolicy", DummyEnv(states, actions))
     """
 
     def __init__(self, p_observation_space: Any = None, p_action_space: Any = None) -> None:
@@ -32,7 +32,11 @@ class DummyEnv(gym.Env):
         self.action_space = convert.action_space(actions) if isinstance(actions, Set) else actions
 
     def seed(self, seed: int | None = None) -> list[int | None]:
-        """Seed the environment's generator and its spaces."""
+        """Seed the environment's generator and its spaces.
+
+        :param seed: The seed, or None for a random one.
+        :returns: A list that holds `seed`.
+        """
         super().reset(seed=seed)
         for space in (self.observation_space, self.action_space):
             if space is not None:
@@ -51,7 +55,13 @@ class DummyEnv(gym.Env):
         )
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, _info: Any) -> np.ndarray | np.floating:
-        """0 where the goals are equal and -1 elsewhere, for one pair of goals or a batch."""
+        """The reward that HER needs, for one pair of goals or a batch.
+
+        :param achieved_goal: The state that was reached.
+        :param desired_goal: The state that was to be reached.
+        :param _info: Not used.
+        :returns: 0 where the goals are equal, and -1 elsewhere.
+        """
         equal = np.atleast_1d(np.equal(achieved_goal, desired_goal))
         space = self.observation_space
         goal = space.spaces.get("desired_goal") if isinstance(space, spaces.Dict) else None
@@ -70,7 +80,10 @@ class VecExtractDictObs(VecEnvWrapper):
 
     Example::
 
-        env = VecExtractDictObs(venv, key="image")
+        from stable_baselines3.common.env_util import make_vec_env
+        from stable_baselines3.common.envs import SimpleMultiObsEnv
+
+        env = VecExtractDictObs(make_vec_env(SimpleMultiObsEnv), key="img")
     """
 
     def __init__(

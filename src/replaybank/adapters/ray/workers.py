@@ -47,8 +47,7 @@ class Workers:
 
     Example::
 
-        with Workers(partial(replaybank.make_env, "PongNoFrameskip-v4", 1), 4) as workers:
-            workers.collect(buffer, 100_000)
+        workers = Workers(env_fn, 1)
     """
 
     def __init__(
@@ -94,7 +93,12 @@ class Workers:
         self.close()
 
     def close(self) -> None:
-        """End the workers, and the local Ray if these were the last to use it."""
+        """End the workers, and the local Ray if these were the last to use it.
+
+        Example::
+
+            workers.close()
+        """
         self._closed = True
         self._undo.close()
 
@@ -119,7 +123,7 @@ class Workers:
 
         Example::
 
-            workers.collect(buffer, 100_000, seed=0)
+            workers.collect(model.replay_buffer, 100, seed=0)
         """
         goal = StepBudget(whole_rows("steps", steps, self.num_envs))
         return self._play(goal, self._sinks(buffer), model, deterministic, seed, "Collecting")
@@ -148,7 +152,7 @@ class Workers:
 
         Example::
 
-            scores, _ = workers.eval_model(30, model, seed=0)
+            scores, _ = workers.eval_model(2, model, seed=0)
         """
         goal = GameQuota(whole_number("n_eps", n_eps, 1), self.num_envs, max_game_steps)
         return self._play(goal, self._sinks(buffer), model, deterministic, seed, "Evaluating")
@@ -183,7 +187,7 @@ class Workers:
 
         Example::
 
-            workers.warm_up(model.replay_buffer, None, warmup_steps=10_000)
+            workers.warm_up(model.replay_buffer, None, warmup_steps=100)
         """
         sinks = self._sinks(buffer)
         goal = warmup_goal(sinks, self.num_envs, warmup_episodes, mean_ep_len, warmup_steps, max_game_steps)
@@ -218,7 +222,7 @@ class Workers:
 
         Example::
 
-            workers.learn(model, 1_000_000)
+            workers.learn(model, 100)
         """
         self._check_learner(model)
         steps = whole_number("total_timesteps", total_timesteps, 0)
