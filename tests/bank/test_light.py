@@ -99,6 +99,17 @@ def use_everything(folder):
     for other in copies:
         assert_equal(other.get(other.ids), bank.get(bank.ids))
 
+    assert len(bank.select(lambda episode: episode.id[0] >= 32)) == 16
+    assert len(Bank.concatenate([bank, bank])) == 80
+    on_disk = bank.copy(directory=folder / "disk")
+    assert on_disk.directory == folder / "disk"
+    on_disk.flush()
+    reader = Bank.open(folder / "disk", readonly=True)
+    on_disk.close()
+    with Bank.open(folder / "disk") as writer:
+        for other in reader, writer:
+            assert_equal(other.get(other.ids).obs, bank.get(bank.ids).obs)
+
     unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in used]
     assert not unused, f"Add a use of {unused} to this test."
 
