@@ -93,7 +93,7 @@ def encode(
             np.int64(MAX_CHAIN - 1),
             entries,
         )
-        parent = key = work = depth = 0
+        parent = key = work = depth = np.int64(0)  # a plain 0 would compile each callee a second time
         for turn in range(2):
             found, its_worth, its_ideal = sources.best(
                 raw,
