@@ -1,0 +1,124 @@
+"""One ring of observations inside an `Indexed`, which notes the index and the lane of each transition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.bank.interrupts import run_to_completion
+from replaybank.bank.schema import MAX_ENVS
+from replaybank.bank.versions import flat_store
+from replaybank.storage import circular
+from replaybank.storage.base import NOWHERE, Geometry, Pending
+from replaybank.storage.piece import Piece
+from replaybank.storage.stores import Stores
+
+_CALL_TRANSITIONS, _CALL_BYTES = 256, 2 << 20  # the most that a store should be given at once
+DEAD = -1  # in a saved ring, the owner of a transition that has been overwritten
+
+
+def _without_pieces(state: Any) -> Any:
+    if isinstance(state, Piece):
+        return _without_pieces(state.contents())
+    if isinstance(state, dict):
+        return {name: _without_pieces(value) for name, value in state.items()}
+    return [_without_pieces(value) for value in state] if isinstance(state, list) else state
+
+
+class IndexedRing:
+    """Transition `n` lies in slot `n % capacity`. The owner of the ring knows which slots are still live."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.capacity, self._stores = geometry, geometry.capacity, Stores([geometry])
+        self.count = self.live = 0
+        self.owners = np.zeros(self.capacity, np.int32)
+        self.lanes = np.zeros(self.capacity, np.min_scalar_type(geometry.n_envs - 1))
+        self._newest = np.full(geometry.n_envs, -1, np.int64)
+        fitting = _CALL_BYTES // max(geometry.obs_bytes * geometry.sides, 1)
+        self._at_once = min(max(min(fitting, _CALL_TRANSITIONS), geometry.n_envs), self.capacity)
+
+    def parts(self, length: int) -> Iterator[slice]:
+        """Cut a list of transitions into parts that `append` can take."""
+        return (slice(start, start + self._at_once) for start in range(0, length, self._at_once))
+
+    def written(self) -> np.ndarray:
+        """The slots that hold a transition, oldest first."""
+        return np.arange(max(self.count - self.capacity, 0), self.count) % self.capacity
+
+    def append(
+        self, indices: np.ndarray, lanes: np.ndarray, sides: Sequence[np.ndarray], then: Callable[[], None]
+    ) -> None:
+        """Add transitions and call `then`, or do neither. `then` must be safe to repeat."""
+        first, lanes = self.count, lanes.astype(np.int64) % self.geometry.n_envs
+        self._stores.prepare(first, lanes, [sides], self._newest)
+
+        def commit() -> None:
+            self._stores.commit(first, [sides])
+            circular.write(self.owners, first, indices)
+            circular.write(self.lanes, first, lanes)
+            self._newest[lanes] = np.arange(first, first + len(lanes))  # of repeated lanes, the last wins
+            self.count = first + len(lanes)
+            then()
+
+        run_to_completion(commit)
+
+    def fetch(self, slots: np.ndarray, sides: np.ndarray, missing: np.ndarray | None = None) -> Pending:
+        """Begin to read these sides of each slot. Slots that are marked as `missing` read as zeros."""
+        last = self.count - 1
+        numbers = last - (last - slots.astype(np.int64)) % self.capacity
+        places = 2 * numbers[:, None] + sides
+        if missing is not None:
+            places[missing] = NOWHERE
+        return self._stores.fetch(places)[0]
+
+    def read(self, slots: np.ndarray) -> list[np.ndarray]:
+        return self.fetch(slots, np.arange(self.geometry.sides))(1)
+
+    def seal(self) -> None:
+        self._stores.seal()
+
+    @property
+    def nbytes(self) -> int:
+        return self._stores.memory().total() + self.owners.nbytes + self.lanes.nbytes + self._newest.nbytes
+
+    def state(self, live_slots: np.ndarray) -> _saved.State:
+        owners = np.full(min(self.count, self.capacity), DEAD, np.int32)
+        owners[live_slots] = self.owners[live_slots]
+        return {
+            "count": self.count,
+            "n_lanes": self.geometry.n_envs,
+            "owners": owners,
+            "lanes": self.lanes[: self.count],
+            "store": _without_pieces(self._stores.state(self.count)[0]),
+        }
+
+    @classmethod
+    def from_state(cls, state: _saved.State, geometry: Geometry) -> IndexedRing:
+        """The owners of overwritten transitions come back as DEAD."""
+        ring = cls(replace(geometry, n_envs=_saved.integer(state, "n_lanes", 1, MAX_ENVS)))
+        ring.count = count = _saved.integer(state, "count", 0, 1 << 60)
+        ring.owners = circular.restored(state, "owners", ring.owners, count)
+        ring.lanes = circular.restored(state, "lanes", ring.lanes, count)
+        _saved.expect(ring.lanes.max() < ring.geometry.n_envs, "a transition is in a lane that is not there")
+        oldest = max(count - ring.capacity, 0)
+        ring._stores.restore([_saved.field(state, "store", dict)], oldest, count)
+        np.maximum.at(ring._newest, ring.lanes[ring.written()], np.arange(oldest, count))
+        return ring
+
+    @classmethod
+    def from_rows(
+        cls, state: _saved.State, written: int, form: tuple[int, int, tuple[int, ...], np.dtype, int]
+    ) -> IndexedRing:
+        """For reading only: a store of version 1 or 2, to which so many rows had been `written`.
+
+        `form` is its rows, lanes, shape, dtype and sides. A transition is in slot `row * lanes + lane`.
+        """
+        rows, lanes, shape, dtype, sides = form
+        ring = cls(Geometry(rows * lanes, lanes, shape, dtype, sides))
+        ring.count = count = written * lanes
+        ring._stores.restore([flat_store(state, ring.geometry)], max(count - ring.capacity, 0), count)
+        return ring
