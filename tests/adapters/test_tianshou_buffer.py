@@ -1,3 +1,4 @@
+import copy
 import pickle
 import runpy
 from pathlib import Path
@@ -10,7 +11,15 @@ from hypothesis import strategies as st
 from tianshou.algorithm import DQN
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
-from tianshou.data import Batch, Collector, VectorReplayBuffer
+from tianshou.data import (
+    Batch,
+    CachedReplayBuffer,
+    Collector,
+    PrioritizedReplayBuffer,
+    PrioritizedVectorReplayBuffer,
+    ReplayBuffer,
+    VectorReplayBuffer,
+)
 from tianshou.env import DummyVectorEnv
 from tianshou.highlevel.algorithm import DQNAlgorithmFactory
 from tianshou.highlevel.config import OffPolicyTrainingConfig
@@ -22,7 +31,8 @@ from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
 
 from replaybank.adapters.tianshou import CompressedCollectorFactory, CompressedVectorReplayBuffer
-from replaybank.adapters.tianshou.lanes import Lanes
+from replaybank.adapters.tianshou.observations import leaves
+from replaybank.bank.indexed import Indexed
 from replaybank.storage.frames import FrameStore
 from tests.algorithms.pixels import Chase
 from tests.buffers import saved_others
@@ -154,7 +164,7 @@ def test_memory_is_small_counted_and_pickled_small(tmp_path):
 @pytest.mark.parametrize("key", ["obs", "obs_next", "rew"])
 def test_hasnull_sees_a_nan_until_it_is_overwritten_without_decoding(key, monkeypatch):
     feed = Feed(dtype=np.float32).add([0, 1, 2])
-    monkeypatch.setattr(Lanes, "read", lambda *_: pytest.fail("decoded"))
+    monkeypatch.setattr(Indexed, "fetch", lambda *_: pytest.fail("decoded"))
     assert not feed.ours.hasnull()
     batch = feed.batch([0, 1, 2])
     batch[key].flat[-1] = np.nan
@@ -187,12 +197,17 @@ def test_refusals_change_nothing():
     for ids in ([0, 0], [0, 3], [-1, 0], []):
         with pytest.raises(ValueError, match="buffer_ids"):
             feed.ours.add(good, ids)
-    for edit in (
-        feed.ours.dropnull,
-        lambda: feed.ours.set_batch(good),
-        lambda: feed.ours.set_array_at_key(good.obs, "obs", [0, 1]),
-    ):
-        with pytest.raises(NotImplementedError, match="in place"):
+    for edit, error, message in [
+        (feed.ours.dropnull, NotImplementedError, "in place"),
+        (lambda: feed.ours.set_batch(good), NotImplementedError, "in place"),
+        (lambda: feed.ours.update(feed.theirs), NotImplementedError, "buffer_ids"),
+        (lambda: feed.ours.from_data(*[good.obs] * 7), NotImplementedError, "add the transitions"),
+        (lambda: feed.ours.set_array_at_key(good.obs + 0.5, "obs", [0, 1]), ValueError, "would lose data"),
+        (lambda: feed.ours.set_array_at_key(good.obs, "obs"), ValueError, "needs 18 observations"),
+        (lambda: np.add(feed.ours.obs, 1, out=feed.ours.obs), TypeError, "in place"),
+        (lambda: feed.ours.obs.fill(1), ValueError, "read-only"),
+    ]:
+        with pytest.raises(error, match=message):
             edit()
     feed.check()
 
@@ -263,8 +278,125 @@ def test_the_examples_run(name, capsys, tmp_path, monkeypatch):
     assert "; 20 transitions in" in capsys.readouterr().out
 
 
-def test_a_pickle_of_version_2_opens_whole():
-    ours = pickle.loads((Path(__file__).parents[1] / "data" / "version2" / "tianshou.pkl").read_bytes())
-    theirs, everything = saved_others.tianshou(VectorReplayBuffer), np.arange(18)
-    for key in ("obs", "obs_next", "act", "rew"):
-        np.testing.assert_array_equal(ours[everything][key], theirs[everything][key])
+@pytest.mark.parametrize("version", [2, 4])
+def test_a_saved_pickle_opens_whole_and_goes_on(version):
+    ours = pickle.loads((Path(__file__).parents[1] / f"data/version{version}/tianshou.pkl").read_bytes())
+    theirs = saved_others.tianshou(VectorReplayBuffer)
+    for _ in range(8):
+        assert_equal(ours[:], theirs[:])
+        batch = theirs[np.array([1, 2, 3])]
+        np.testing.assert_equal(ours.add(batch), theirs.add(batch))
+
+
+def public(cls):
+    return {name for name in dir(cls) if not name.startswith("_")}
+
+
+def test_every_public_member_of_tianshous_buffer_is_tested_here():
+    assert public(VectorReplayBuffer) == {
+        *("add", "dropnull", "from_data", "get", "get_buffer_indices", "hasnull", "isnull", "load_hdf5"),
+        *("next", "prev", "reset", "sample", "sample_indices", "save_hdf5", "set_array_at_key", "set_batch"),
+        *("subbuffer_edges", "unfinished_index", "update"),
+    }
+
+
+def uneven(**options):
+    return Feed(**options).add([0, 1, 2], 8).add([1], 3).add([0, 2])
+
+
+@pytest.mark.parametrize("options", [{}, {"nested": True}, FRUGAL], ids=str)
+def test_every_way_of_reading_gives_what_tianshou_gives(options):
+    feed, some = uneven(**options), np.array([0, 5, 7, 17])
+    for read in [
+        lambda b: b[b.get_buffer_indices(10, 8)],
+        lambda b: b[b.next(some)],
+        lambda b: b[b.prev(some)],
+        lambda b: b[b.unfinished_index()],
+        lambda b: b[b.sample_indices(5)],
+        lambda b: b.sample(None)[0],
+        lambda b: b.isnull(),
+        lambda b: b.subbuffer_edges,
+        lambda b: b.buffers[1][:],
+        lambda b: b.buffers[2].sample(4)[0],
+        lambda b: b.buffers[2].get(some % 6, "obs"),
+        lambda b: b.buffers[1].obs[:],
+        lambda b: b._meta[some],
+        lambda b: Batch(**vars(b._meta), more=np.ones(18))[some],  # as calibrated CQL does
+        lambda b: copy.deepcopy(b)[:],
+        lambda b: copy.copy(b)[:],
+        lambda b: pickle.loads(pickle.dumps(b.buffers[1]))[:],
+    ]:
+        assert_equal(read(feed.ours), read(feed.theirs))
+    assert "<compressed uint8 array of shape (18," in repr(feed.ours)
+
+
+def test_array_methods_and_operators_see_the_true_observations():
+    feed = uneven()
+    for use in (lambda x: x.max(axis=0), lambda x: x / 2, np.sum, lambda x: x[x > 3], lambda x: x[None, 2]):
+        assert_equal(use(feed.ours.obs), use(feed.theirs.obs))
+
+
+@pytest.mark.parametrize("options", [{}, {"nested": True}, FRUGAL], ids=str)
+@pytest.mark.parametrize("make", [ReplayBuffer, lambda size: PrioritizedReplayBuffer(size, 0.5, 0.5)])
+def test_tianshous_buffers_copy_the_true_observations_from_ours(options, make):
+    feed, copies = uneven(**options), [make(30), make(30)]
+    for _ in range(2):  # into an empty buffer, and into one that has its arrays
+        for target, source in zip(copies, (feed.ours, feed.theirs), strict=True):
+            target.update(source)
+            target.update(source.buffers[1])
+        assert_equal(copies[0][:], copies[1][:])
+    assert all(type(array) is np.ndarray for _, array in leaves(copies[0].obs))
+
+
+def test_writes_reach_the_observations():
+    feed = uneven(dtype=np.float32)
+    new, donor = feed.batch([0, 1]).obs + 0.25, ReplayBuffer(2)
+    donor.update(feed.theirs.buffers[0])
+    for write in [
+        lambda b: b.set_array_at_key(new, "obs", [3, 9]),
+        lambda b: b.obs.__setitem__(np.s_[4:9, -1, 2], 7.0),
+        lambda b: b.obs_next.__setitem__(16, np.nan),
+        lambda b: b.buffers[2].obs_next.__setitem__(4, new[0]),
+        lambda b: b.buffers[0].update(donor),
+        lambda b: b.set_array_at_key(b.obs[::-1].copy(), "obs_next"),
+    ]:
+        write(feed.ours)
+        write(feed.theirs)
+        feed.check()
+        assert feed.ours.hasnull() == feed.theirs.hasnull()
+
+
+@pytest.mark.parametrize("options", [{}, {"nested": True}, FRUGAL], ids=str)
+@pytest.mark.parametrize("saver", ["ours", "theirs"])
+def test_load_hdf5_opens_our_files_and_tianshous(saver, options, tmp_path):
+    feed = uneven(**options)
+    getattr(feed, saver).save_hdf5(tmp_path / "buffer.hdf5")
+    feed.ours = CompressedVectorReplayBuffer.load_hdf5(tmp_path / "buffer.hdf5")
+    feed.check()
+    feed.add([0, 1, 2], 3).check()
+    assert all(type(array) is not np.ndarray for _, array in leaves(feed.ours.obs))
+
+
+def test_an_empty_buffer_and_added_keys_are_saved(tmp_path):
+    feed = Feed()
+    for saver in (feed.ours, feed.theirs):
+        saver.save_hdf5(tmp_path / "buffer.hdf5")
+        feed.ours = CompressedVectorReplayBuffer.load_hdf5(tmp_path / "buffer.hdf5")
+    feed.add([0, 1, 2])
+    for buffer in (feed.ours, feed.theirs):
+        buffer.set_array_at_key(np.arange(18), "bonus")
+    feed.ours = pickle.loads(pickle.dumps(feed.ours))
+    feed.check()
+
+
+def test_load_hdf5_refuses_a_file_that_the_class_cannot_read(tmp_path):
+    path = tmp_path / "buffer.hdf5"
+    uneven().ours.save_hdf5(path)
+    for cls in (ReplayBuffer, VectorReplayBuffer):
+        with pytest.raises(ValueError, match=r"CompressedVectorReplayBuffer\.load_hdf5"):
+            cls.load_hdf5(path)
+    others = PrioritizedVectorReplayBuffer(6, 2, alpha=1, beta=1), CachedReplayBuffer(ReplayBuffer(3), 2, 3)
+    for other in (ReplayBuffer(6), *others):
+        other.save_hdf5(path)
+        with pytest.raises(ValueError, match="does not hold a VectorReplayBuffer"):
+            CompressedVectorReplayBuffer.load_hdf5(path)
