@@ -123,6 +123,6 @@ def test_mistakes():
 
 def test_the_example_learns():
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples/bank_offline.py"))["main"]
-    scores = main("--random-episodes 1000 --fresh-episodes 100".split())
+    scores = main(["--random-episodes", "1000", "--fresh-episodes", "100"])
     assert scores["its best tenth"] > 2 * scores["random play"]
     assert scores["after the mixture"] > 2 * scores["random play"]

@@ -39,13 +39,15 @@ def whole_checkpoint(run):
     return counters, buffer
 
 
-def test_kill_9_at_any_moment(tmp_path, start):
+@pytest.mark.parametrize(("on_disk", "kills"), [(False, 7), (True, 4)])
+def test_kill_9_at_any_moment(tmp_path, start, on_disk, kills):
     run, delays = RunFolder(tmp_path / "run"), random.Random(0)
     words = PICTURE, "--steps", 400, "--checkpoint-every", 4, "--out", run.path
+    words += ("--buffer-directory", tmp_path / "buffer") if on_disk else ()
 
     process = start(*words)
     wait_for(run.holds_run, process)  # The first kill comes before any checkpoint.
-    for lap in range(7):
+    for lap in range(kills):
         process.kill()
         process.join()
         if saved := run.saved_steps():

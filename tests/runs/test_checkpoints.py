@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import replaybank
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs.checkpoints import ResumeCallback
+from replaybank.storage import shelf, snapshot
 from tests.scripted import Counter, Goals, vector
 
 TINY = {"seed": 0, "device": "cpu", "batch_size": 8}
@@ -184,15 +185,15 @@ def test_an_old_checkpoint_is_never_overwritten_by_mistake(tmp_path):
     assert sets.steps_of(sets.newest(tmp_path)) == 32
 
 
-def test_a_failed_write_leaves_the_last_checkpoint_and_no_litter(tmp_path):
+def test_a_failed_write_leaves_the_last_checkpoint_and_no_litter(tmp_path, monkeypatch):
     checkpoints = ResumeCallback(tmp_path)
     model = dqn().learn(32, checkpoints)
     model.learn(8, reset_num_timesteps=False)
 
-    def full_disk(path):
+    def full_disk(*arguments):
         raise OSError("No space left on device")
 
-    model.replay_buffer.save = full_disk
+    monkeypatch.setattr(snapshot, "save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         checkpoints.save(model)
     assert [path.name for path in tmp_path.glob("*step*")] == ["step-000000000032"]
@@ -226,19 +227,19 @@ def test_a_model_that_does_not_fit_is_refused_untouched(tmp_path, build, message
     assert same(before, state(model))
 
 
-@pytest.mark.parametrize("name", [sets.MANIFEST, sets.MODEL, sets.SNAPSHOT])
+@pytest.mark.parametrize("name", [sets.MANIFEST, sets.MODEL, f"{sets.SNAPSHOT}/{shelf.MANIFEST}"])
 def test_a_damaged_file_is_named(tmp_path, name):
     dqn().learn(32, ResumeCallback(tmp_path))
     path = sets.newest(tmp_path) / name
     path.write_bytes(path.read_bytes()[:-20])
     model = dqn()
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(ValueError, match=name.partition("/")[0]):
         ResumeCallback(tmp_path).restore(model)
     assert same(state(model), state(dqn()))
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     dqn().learn(32, ResumeCallback(tmp_path))
-    (sets.newest(tmp_path) / sets.MANIFEST).write_text(json.dumps({"version": 2}))
+    (sets.newest(tmp_path) / sets.MANIFEST).write_text(json.dumps({"version": sets.VERSION + 1}))
     with pytest.raises(ValueError, match="Upgrade"):
         ResumeCallback(tmp_path).restore(dqn())

@@ -55,6 +55,7 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--device", help="where the networks run: auto (the default), cpu, cuda, cuda:1, mps")
     add("--storage-device", metavar="DEVICE", help="where batches are decoded: host (the default), cuda, mps")
+    add("--buffer-directory", metavar="DIR", help="keep the replay buffer on disk, in a new or empty folder")
     add("--workers", type=int, metavar="N", help="Ray actors that play during training (default: 0)")
     add("--address", help=options.ADDRESS_HELP)
 
@@ -158,4 +159,6 @@ def _report(run: "Run", scores: list[float], as_json: bool) -> None:
         )
     if memory.transitions:
         rows += display.memory(memory)
+    if directory := run.settings.buffer_directory:
+        rows.append(("On disk", f"{directory}, which the bytes above leave out"))
     display.table([*rows, ("Model", str(folder.model))])

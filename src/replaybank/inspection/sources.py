@@ -8,6 +8,7 @@ from typing import Any
 from replaybank.bank.bank import Bank
 from replaybank.buffers.loading import load
 from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs import saved_buffer
 from replaybank.runs.folder import RunFolder
 from replaybank.storage import shelf
 
@@ -39,7 +40,8 @@ def _from_checkpoint(path: Path, checkpoint: Path, run: dict[str, Any] | None) -
     if manifest["buffer"] != sets.SNAPSHOT:
         return Source(path, run=run, why_no_buffer="the buffer is a pickle, which inspect does not open")
     snapshot = checkpoint / sets.SNAPSHOT
-    return Source(path, load(snapshot, "cpu"), snapshot.stat().st_size, run)
+    nbytes = _folder_bytes(snapshot) if snapshot.is_dir() else snapshot.stat().st_size
+    return Source(path, saved_buffer.for_reading(checkpoint, manifest), nbytes, run)
 
 
 def _describe_run(folder: RunFolder) -> dict[str, Any]:

@@ -93,6 +93,7 @@ def _of_bank(bank: Bank) -> dict[str, Any]:
 def _of_sb3_buffer(buffer: Any) -> dict[str, Any]:
     sizes = buffer.size() * buffer.n_envs, buffer.buffer_size * buffer.n_envs
     own = {"kind": buffer.KIND, "options": {name: getattr(buffer, name) for name in _OPTIONS}}
+    own["on_disk"] = buffer.bank.directory is not None
     return own | _spaces(buffer) | _memory(buffer.memory_report(), buffer.plain_nbytes, *sizes)
 
 

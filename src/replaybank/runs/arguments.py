@@ -106,7 +106,8 @@ def _check_buffer(settings: Settings, given: dict[str, Any]) -> dict[str, Any]:
         if known.pop("**", None) is None:
             break
     if taken := [option for option in options if option in _BUFFER_SKIPS]:
-        raise ValueError(f"{name}.{taken[0]} comes from the run. Set {taken[0]} itself, if it needs a value.")
+        setting = "--buffer-directory" if taken[0] == "directory" else taken[0]
+        raise ValueError(f"{name}.{taken[0]} comes from the run. Set {setting} itself, if it needs a value.")
     if not settings.prioritized and (idle := sorted(options.keys() & known.keys() & {"alpha", "beta"})):
         raise ValueError(f"{name}.{idle[0]} has no effect without --prioritized. Add that, or leave it out.")
     return check(options, known, cls.__name__, f"{name}.")
@@ -189,4 +190,6 @@ def for_sb3(settings: Settings, recorded: dict[str, Any], env: Any) -> dict[str,
         arguments["n_steps"] = settings.n_steps
     else:
         options |= {"n_steps": settings.n_steps, "gamma": recorded["gamma"]}
+    if settings.buffer_directory is not None:
+        options["directory"] = settings.buffer_directory
     return arguments | {"buffer_size": settings.buffer_size, "replay_buffer_kwargs": options}

@@ -116,5 +116,7 @@ def build_model(settings: Settings, hyperparameters: dict[str, Any], env: VecEnv
         raise ValueError(f"{cls.__name__} cannot be built with these arguments: {error}") from error
     if settings.storage_device not in (None, "host"):  # Not as an argument, which the saved model would need.
         buffer_of(model).storage_device = settings.storage_device
+    # A model that is loaded later gets a buffer in memory, and leaves the run's folder alone.
+    getattr(model, "replay_buffer_kwargs", {}).pop("directory", None)
     keep_normalization(model)
     return model

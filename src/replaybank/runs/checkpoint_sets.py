@@ -10,12 +10,17 @@ from typing import Any, TypeVar
 from replaybank._files import sync_file, sync_folder
 from replaybank.runs import files
 
-VERSION = 1
+VERSION = 2
+# From version 2, the snapshot is a folder of pieces. It has kept its name, by which scripts load it.
 MANIFEST, MODEL, SNAPSHOT, PICKLE = "checkpoint.json", "model.zip", "buffer.safetensors", "buffer.pkl"
 FLAX = "weights.msgpack"
 _WHOLE, _PARTIAL = re.compile(r"step-(\d{12,})"), re.compile(r"\.step-\d{12,}\.partial")
 
 Result = TypeVar("Result")
+
+
+def _name(steps: int) -> str:
+    return f"step-{steps:012d}"
 
 
 def steps_of(checkpoint: Path) -> int:
@@ -72,18 +77,24 @@ def tidy(folder: Path) -> None:
 
 
 @contextmanager
-def writing(folder: Path, steps: int) -> Iterator[Path]:
-    """Give an empty folder to fill. The last checkpoint stays until this one is whole and on the disk."""
+def scratch(folder: Path, steps: int = 0) -> Iterator[Path]:
+    """Give an empty folder, which goes when the block ends, or after a kill at the next `tidy`."""
     tidy(folder)
-    name = f"step-{steps:012d}"
-    partial = folder / f".{name}.partial"
+    partial = folder / f".{_name(steps)}.partial"
     partial.mkdir()
     try:
         yield partial
-        for path in partial.iterdir():
-            sync_file(path)
-        sync_folder(partial)
-        partial.rename(folder / name)
-        sync_folder(folder)
     finally:
         tidy(folder)
+
+
+@contextmanager
+def writing(folder: Path, steps: int) -> Iterator[Path]:
+    """Give an empty folder to fill. The last checkpoint stays until this one is whole and on the disk."""
+    with scratch(folder, steps) as partial:
+        yield partial
+        for path in filter(Path.is_file, partial.iterdir()):  # Pieces are synced as they are written.
+            sync_file(path)
+        sync_folder(partial)
+        partial.rename(folder / _name(steps))
+        sync_folder(folder)

@@ -11,7 +11,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from replaybank._arguments import whole_number
 from replaybank.envs.supervised import WorkerError
 from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs import model_state
+from replaybank.runs import model_state, saved_buffer
 from replaybank.runs.files import FolderLock
 from replaybank.runs.signals import StopSignals
 
@@ -53,7 +53,8 @@ class ResumeCallback(BaseCallback):
     def restore(self, model: BaseAlgorithm) -> int:
         """Put the newest checkpoint, if there is one, into a model that was built as the saved one was.
 
-        :param model: a new model, whose weights, counters and replay buffer are replaced
+        :param model: a new model, whose weights, counters and replay buffer are replaced. If the buffer has a
+            `directory`, that folder is taken back to the checkpoint.
         :returns: the steps that the model has taken
         :raises ValueError: if the checkpoint is damaged or does not fit. The model is left as it was.
         """
@@ -61,6 +62,8 @@ class ResumeCallback(BaseCallback):
             newest = sets.newest(self.folder)
             if newest is not None:
                 model_state.restore(model, newest)
+            else:
+                saved_buffer.begin(model, self.folder)
             sets.tidy(self.folder)
             self._own = newest
         return model.num_timesteps

@@ -42,7 +42,7 @@ def _statistics(model: BaseAlgorithm) -> dict[str, RunningMeanStd]:
 
 def write(model: BaseAlgorithm, folder: Path) -> None:
     weights.write(model, folder)
-    buffer_file = saved_buffer.write(model, folder)
+    about_buffer = saved_buffer.write(model, folder)
     normalization = {
         name: {"mean": each.mean.tolist(), "var": each.var.tolist(), "count": float(each.count)}
         for name, each in _statistics(model).items()
@@ -54,9 +54,8 @@ def write(model: BaseAlgorithm, folder: Path) -> None:
         "recent_episodes": [_numbers(episode) for episode in model.ep_info_buffer or ()],
         "recent_successes": [float(success) for success in model.ep_success_buffer or ()],
         "normalization": normalization or None,
-        "buffer": buffer_file,
     }
-    files.write_record(folder / sets.MANIFEST, sets.VERSION, manifest)
+    files.write_record(folder / sets.MANIFEST, sets.VERSION, manifest | about_buffer)
 
 
 def _read_statistics(model: BaseAlgorithm, folder: Path, saved: dict[str, Any]) -> dict[str, dict[str, Any]]:

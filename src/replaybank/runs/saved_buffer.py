@@ -8,10 +8,14 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
+from replaybank.bank.bank import ring_of
 from replaybank.buffers.loading import load
+from replaybank.buffers.replay import CompressedReplayBuffer, save_folder
 from replaybank.collection import mark_gap
+from replaybank.runs import buffer_directory
 from replaybank.runs import checkpoint_sets as sets
 
+ON_DISK = "buffer_on_disk"  # in the manifest, from version 2
 _OPTIONS = (
     "buffer_size",
     "n_envs",
@@ -29,20 +33,44 @@ _OPTIONS = (
 
 
 def _is_ours(buffer: Any) -> bool:
-    return type(buffer).__module__.startswith("replaybank.")
+    """Whether a snapshot can hold it. Any other buffer is pickled, which one on disk cannot be."""
+    ours = type(buffer).__module__.startswith("replaybank.")
+    if not ours and buffer_directory.of(buffer):
+        raise ValueError(
+            f"A checkpoint holds a {type(buffer).__name__} as a pickle, which would bring the whole buffer "
+            "into memory. Leave out its directory, or use one of replaybank's own classes."
+        )
+    return ours
 
 
-def write(model: BaseAlgorithm, folder: Path) -> str | None:
-    """Save the model's replay buffer, if it has one, and return the name of the file."""
+def begin(model: Any, checkpoints: Path) -> None:
+    """Get the model's buffer ready for a run that has no checkpoint yet."""
+    buffer = getattr(model, "replay_buffer", None)
+    if _is_ours(buffer) and buffer_directory.of(buffer):
+        model.replay_buffer = _for_model(buffer_directory.begin(buffer, checkpoints), model)
+
+
+def write(model: BaseAlgorithm, folder: Path) -> dict[str, Any]:
+    """Save the model's replay buffer, if it has one, and return what the manifest is to say of it.
+
+    The pieces that the previous checkpoint holds are linked, and not written again.
+    """
     buffer = getattr(model, "replay_buffer", None)
     if buffer is None:
-        return None
+        return {"buffer": None, ON_DISK: False}
     if _is_ours(buffer):
-        buffer.save(folder / sets.SNAPSHOT)
-        return sets.SNAPSHOT
+        previous = sets.newest(folder.parent)
+        save_folder(buffer, folder / sets.SNAPSHOT, [previous / sets.SNAPSHOT] if previous else [])
+        return {"buffer": sets.SNAPSHOT, ON_DISK: buffer_directory.of(buffer) is not None}
     # Only a pickle can hold SB3's buffers, or what a user's subclass adds.
     save_to_pkl(folder / sets.PICKLE, buffer)
-    return sets.PICKLE
+    return {"buffer": sets.PICKLE, ON_DISK: False}
+
+
+def for_reading(checkpoint: Path, manifest: dict[str, Any]) -> Any:
+    """A checkpoint's snapshot. That of a buffer on disk stays in its files: it may not fit in memory."""
+    snapshot = checkpoint / sets.SNAPSHOT
+    return buffer_directory.mapped(snapshot) if manifest.get(ON_DISK) else load(snapshot, "cpu")
 
 
 def _comparable(space: spaces.Space) -> Any:
@@ -66,24 +94,41 @@ def _options(buffer: Any) -> dict[str, Any]:
     return options
 
 
+def _for_model(buffer: Any, model: Any) -> Any:
+    """Where and how a buffer samples is for the script to say."""
+    built = model.replay_buffer
+    buffer.device = built.device
+    if isinstance(built, CompressedReplayBuffer):
+        buffer.storage_device, buffer.threads = built.storage_device, ring_of(built.bank).asked_threads
+    if isinstance(buffer, HerReplayBuffer) and buffer is not built:
+        buffer.set_env(model.env)
+    return buffer
+
+
 def read(model: BaseAlgorithm, folder: Path, name: str | None) -> Any:
-    """The saved buffer, ready to replace the model's. `name` is what `write` returned."""
+    """The saved buffer, ready to replace the model's. `name` is that of its file, from the manifest.
+
+    If the model's buffer has a directory, that is taken back to the checkpoint, once all else is checked.
+    """
     built = getattr(model, "replay_buffer", None)
     if built is None:
         return None
     # A pickle runs code, so it is opened only for a buffer that could not have been saved otherwise.
     ours = _is_ours(built)
     sets.expect_same(folder, "the buffer's file", name, sets.SNAPSHOT if ours else sets.PICKLE)
-    saved = load(folder / sets.SNAPSHOT, built.device) if ours else load_from_pkl(folder / sets.PICKLE)
+    snapshot, to_disk = folder / sets.SNAPSHOT, buffer_directory.of(built) is not None
+    if not ours:
+        saved = load_from_pkl(folder / sets.PICKLE)
+    else:
+        saved = buffer_directory.mapped(snapshot) if to_disk and snapshot.is_dir() else load(snapshot, "cpu")
     kinds = (each.KIND if ours else type(each).__name__ for each in (saved, built))
     sets.expect_same(folder, "the buffer's kind", *kinds)
     old = _options(saved)
     for option, value in _options(built).items():
         sets.expect_same(folder, f"the buffer's {option}", old.get(option), value)
-    saved.device = built.device
-    if hasattr(built, "storage_device"):
-        saved.storage_device = built.storage_device
-    if isinstance(saved, HerReplayBuffer):
-        saved.set_env(model.env)  # type: ignore[arg-type]
-    mark_gap(saved)  # The environments start new episodes.
+    if to_disk and snapshot.is_dir():
+        saved = buffer_directory.taken_back(built, snapshot)
+    elif to_disk:  # from version 1
+        saved = buffer_directory.filled(built, saved, folder.parent)
+    mark_gap(_for_model(saved, model))  # The environments start new episodes.
     return saved

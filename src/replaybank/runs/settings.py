@@ -38,7 +38,14 @@ RANGES = {
     "action_repeat": (1, 1000),
 }
 # These change neither the model nor the buffer.
-BOOKKEEPING = ("device", "storage_device", "checkpoint_every", "eval_episodes", "eval_every")
+BOOKKEEPING = (
+    "device",
+    "storage_device",
+    "buffer_directory",
+    "checkpoint_every",
+    "eval_episodes",
+    "eval_every",
+)
 _FREE_ON_RESUME = ("steps", "workers", *BOOKKEEPING)
 _FLAGS = {"env_id": "ENV_ID", "env_args": "--env-arg", "wrappers": "--wrapper"}
 _KINDS = {int: "a whole number", bool: "true or false", str: "text", dict: "a mapping", list: "a list"}
@@ -88,6 +95,7 @@ class Settings:
     action_repeat: int | None = None
     channels_first: bool | None = None  # whether a stack of frames is merged into one image for the CNN
     normalize: dict | None = None  # the arguments of `VecNormalize`, if it is used
+    buffer_directory: str | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -104,13 +112,16 @@ class Settings:
         self._refuse_conflicts()
 
     def _refuse_conflicts(self) -> None:
-        replay = [flag(name) for name in ("buffer_size", "n_steps", "prioritized") if name in self.given()]
+        names = "buffer_size", "n_steps", "prioritized", "buffer_directory"
+        replay = [flag(name) for name in names if name in self.given()]
         replay += ["--workers"] if self.workers else []
         if self.algo == "ppo" and replay:
             raise ValueError(
                 f"PPO has no replay buffer, so it cannot take {' or '.join(replay)}. "
                 "Leave that out, or use another --algo."
             )
+        if self.buffer_directory == "":
+            raise ValueError("--buffer-directory is empty. Give a folder's name, or leave it out.")
         if self.algo == "td3" and self.prioritized:
             raise ValueError("--prioritized works with dqn, qrdqn and sac, not td3. Leave it out.")
         if self.eval_every and self.eval_episodes == 0:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
 from replaybank._files import leftovers, replacing
+from replaybank.bank.folder import refuse_unless_new
 from replaybank.runs import arguments, building, config, environments, files, logs, recipes, scoring, values
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
 from replaybank.runs.checkpoints import ResumeCallback
@@ -88,6 +89,8 @@ def _open(stack: ExitStack, settings: Settings, policy: str, folder: RunFolder, 
         path.unlink()
     checkpoints = stack.enter_context(ResumeCallback(folder.checkpoints, settings.checkpoint_every))
     steps, evaluation = checkpoints.restore(model), None
+    if settings.buffer_directory:
+        stack.callback(buffer_of(model).bank.close)
     model.set_logger(stack.enter_context(closing(logs.open_logger(folder, steps))))
     if settings.eval_every:
         folder.read_best()  # so that a damaged file stops the run now, and not hours later
@@ -95,6 +98,19 @@ def _open(stack: ExitStack, settings: Settings, policy: str, folder: RunFolder, 
         evaluation = scoring.PeriodicEvaluation(settings, folder, log, lambda: checkpoints.stopping)
         stack.callback(evaluation.close)
     return Run(settings, policy, folder, model, checkpoints, evaluation)
+
+
+def _with_own_directory(settings: Settings, run: Path) -> Settings:
+    """The buffer's folder is recorded in full, so that the run can be resumed from anywhere."""
+    if settings.buffer_directory is None:
+        return settings
+    directory = Path(settings.buffer_directory).resolve()
+    if run.resolve().is_relative_to(directory):
+        raise ValueError(
+            f"--buffer-directory {settings.buffer_directory} would hold the run's folder too. Give the "
+            f"buffer a folder of its own, such as {Path(settings.buffer_directory, 'buffer')}."
+        )
+    return replace(settings, buffer_directory=str(directory))
 
 
 def _training_env(stack: ExitStack, settings: Settings, hyperparameters: dict[str, Any]) -> Any:
@@ -112,6 +128,9 @@ def start(settings: Settings, given: dict[str, Any], out: Path | None) -> Iterat
     """
     if out is not None:
         RunFolder(out).check_unused()
+    settings = _with_own_directory(settings, out or Path("runs"))
+    if settings.buffer_directory:
+        refuse_unless_new(Path(settings.buffer_directory))
     building.check_device(settings.device or "auto")
     settings, given = building.complete_request(settings, given)
     with ExitStack() as stack:
@@ -147,6 +166,7 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
         stored, hyperparameters = _recorded(folder)
         changes, given = config.settle_n_steps(changes, str(stored.algo), given)
         settings, recorded = stored.resumed_with(changes), values.flattened(hyperparameters)
+        settings = _with_own_directory(settings, path)
         asked = arguments.checked(settings, values.merged(hyperparameters, given))
         for name, value in values.flattened(asked).items():
             if value != {} and (name not in recorded or value != recorded[name]):

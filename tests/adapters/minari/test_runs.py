@@ -1,6 +1,7 @@
 """The export of a run, and the environment that Minari recovers from it."""
 
 import json
+from pathlib import Path
 
 import minari
 import numpy as np
@@ -58,3 +59,13 @@ def test_refusals(tmp_path, datasets):
         export_run(record.parent, "ours-v0")
     assert not list(datasets.iterdir())
     assert export_run(record.parent, "ours-v0", env=None).env_spec is None
+
+
+@pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v2-pieces"])
+def test_a_run_folder_of_every_format(name):
+    assert export_run(Path(__file__).parents[2] / "cli" / name, "ours-v0").total_steps == 40
+
+
+def test_a_run_with_its_buffer_on_disk(tmp_path):
+    run = trained(tmp_path / "run", "CartPole-v1", "--buffer-directory", tmp_path / "buffer", steps=24)
+    assert export_run(run, "ours-v0").total_steps == 24

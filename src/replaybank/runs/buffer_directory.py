@@ -1,0 +1,72 @@
+"""The folder of a model's replay buffer on disk.
+
+It is a working copy, which runs ahead of the newest checkpoint. A checkpoint has its own link to each piece
+that it needs, so the folder can always be taken back to it, or made again from it.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.utils import get_device
+
+from replaybank.bank import files as saved_files
+from replaybank.bank.bank import ring_of
+from replaybank.bank.disk import Reader, Writer
+from replaybank.buffers.her import CompressedHerReplayBuffer
+from replaybank.buffers.replay import (
+    CompressedDictReplayBuffer,
+    CompressedReplayBuffer,
+    continued,
+    restored,
+    save_folder,
+)
+from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs import files
+from replaybank.storage.shelf import MANIFEST
+
+_NOTE, _NOTE_VERSION = "buffer.json", 1
+_CLASSES: dict[str, type[CompressedReplayBuffer]] = {
+    cls.KIND: cls for cls in (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer)
+}
+
+
+def of(buffer: Any) -> Path | None:
+    return buffer.bank.directory if isinstance(buffer, CompressedReplayBuffer) else None
+
+
+def mapped(snapshot: Path) -> Any:
+    """A read-only buffer over a folder of pieces."""
+    with saved_files.loading(snapshot):
+        state, ring = Reader(snapshot).load()
+        if state["kind"] not in _CLASSES:
+            raise ValueError(f"It holds a {state['kind']!r}, and not a replay buffer.")
+        return restored(_CLASSES[state["kind"]], state, get_device("cpu"), ring)
+
+
+def taken_back(built: Any, snapshot: Path) -> Any:
+    """The buffer of a folder of pieces, in `built`'s directory. Another run's bank there is refused."""
+    built.bank.close()  # It has the folder's lock if it has ever been added to.
+    return continued(built.bank.directory, _CLASSES, built.device, snapshot)
+
+
+def filled(built: Any, contents: Any, checkpoints: Path) -> Any:
+    """A copy of the buffer `contents`, in `built`'s directory."""
+    with sets.scratch(checkpoints) as scratch:
+        save_folder(contents, scratch / sets.SNAPSHOT, [])
+        return taken_back(built, scratch / sets.SNAPSHOT)
+
+
+def begin(built: Any, checkpoints: Path) -> Any:
+    """The buffer for a run with no checkpoint.
+
+    A try that was killed before its first one has left steps in the directory. Its note of the bank's
+    identity shows that they are this run's to discard.
+    """
+    writer, note = ring_of(built.bank).keeper, checkpoints / _NOTE
+    assert isinstance(writer, Writer)
+    if note.exists() and not built.size() and (writer.folder / MANIFEST).exists():
+        writer.identity = files.read_record(note, _NOTE_VERSION, identity=str)["identity"]
+        return filled(built, built, checkpoints)
+    files.write_record(note, _NOTE_VERSION, {"identity": writer.identity})
+    writer.flush()  # so that a folder that cannot be used is refused now
+    return built
