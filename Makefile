@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-full
+.PHONY: demo test quick docs lint bench bench-full
 
 demo: .venv/core
 	@echo "Five thousand steps show the machinery at work. Learning a game takes millions."
@@ -14,6 +14,15 @@ test: .venv/test
 	OMP_NUM_THREADS=1 NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		tests/codec tests/sampling tests/storage/test_frames.py \
 		tests/buffers/test_bad_files.py tests/buffers/test_state_machine.py
+
+# The core's tests, in under a minute once the kernels are compiled.
+quick: .venv/test
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		tests/bank/test_bank.py tests/bank/test_sequences.py tests/buffers/test_replay.py tests/sampling \
+		tests/storage/test_frames.py tests/test_package.py
+
+docs: .venv/test
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
 
 lint: .venv/test
 	$(BIN)/ruff check .

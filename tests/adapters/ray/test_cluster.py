@@ -25,6 +25,7 @@ from replaybank.adapters.ray import WorkerError, Workers
 from replaybank.adapters.ray.connection import loopback_settings
 from replaybank.cli import main
 from tests.adapters.ray.remote_envs import Breaks, Traced, normalized_goals
+from tests.reference import ENTRIES, run_examples
 from tests.scripted import Constant, buffer_for
 
 ROOT = Path(__file__).parents[3]
@@ -267,6 +268,12 @@ def test_the_docs_run(tmp_path, monkeypatch):
     ):
         exec(block, namespace)
     assert (namespace["model"].replay_buffer.size(), len(namespace["scores"])) == (616, 2)
+
+
+def test_the_examples_of_the_reference_run():
+    (entry,) = [entry for entry in ENTRIES if entry.page.stem == "ray"]
+    namespace = run_examples(entry)
+    assert (namespace["model"].replay_buffer.size(), len(namespace["scores"])) == (300, 2)
 
 
 def test_the_command_trains_resumes_and_collects_with_the_result(cluster, tmp_path, capsys):
