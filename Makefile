@@ -39,6 +39,7 @@ bench: .venv/bench
 
 bench-full: .venv/bench
 	$(BIN)/python -m benchmarks.full_size
+	$(BIN)/python -m benchmarks.disk
 
 # torch goes in first, at its pinned version, so that nothing else pulls in another build.
 .venv/core: pyproject.toml constraints.txt
