@@ -12,11 +12,23 @@ import zstandard
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from benchmarks.streams import STACK
-from replaybank import CompressedReplayBuffer
+from replaybank import Bank, CompressedReplayBuffer
 
 
 def ours(size: int, spaces: Any, n_envs: int = 1) -> Any:
-    return CompressedReplayBuffer(size, *spaces, "cpu", n_envs)
+    return CompressedReplayBuffer(size, *spaces, "cpu", n_envs, threads=1)
+
+
+class OurBank:
+    def __init__(self, size: int, spaces: Any, n_envs: int = 1) -> None:
+        self.bank = Bank(size, *spaces, n_envs=n_envs, autoreset="disabled", threads=1)
+        self.truncated = np.zeros(n_envs, bool)
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        self.bank.add(obs, action, reward, next_obs, done, self.truncated)
+
+    def sample(self, batch_size: int) -> Any:
+        return [torch.from_numpy(array) for array in self.bank.sample(batch_size)[:5]]
 
 
 def sb3(size: int, spaces: Any, n_envs: int = 1) -> Any:
@@ -101,6 +113,7 @@ class TorchRL:
 
 PEERS: dict[str, Any] = {
     "replaybank": ours,
+    "Bank": OurBank,
     "SB3": sb3,
     "sb3-extra-buffers": extra_buffers,
     "cpprb": Cpprb,

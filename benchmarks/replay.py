@@ -22,7 +22,7 @@ from benchmarks.peers import PEERS
 
 OURS, FILL = "replaybank", "only filling the output"
 RECORDS = "sb3-extra-buffers, records alone"
-VECTORISED = (OURS, "SB3", "sb3-extra-buffers")
+VECTORISED = (OURS, "Bank", "SB3", "sb3-extra-buffers")
 Figures = dict[str, dict[str, float]]  # by measure, then by peer
 
 
@@ -104,7 +104,7 @@ def draw(means: Figures, path: str) -> None:
     ):  # the kinder figure: how much of its spare room is resident depends on malloc
         means = means | {"bytes": means["bytes"] | {"sb3-extra-buffers": means["bytes"][RECORDS]}}
     figure = Figure(figsize=(10, 2.8), layout="constrained")
-    names = [name for name in PEERS if name in means["bytes"]][::-1]
+    names = [name for name in PEERS if name in means["bytes"] and name != "Bank"][::-1]
     for axes, (measure, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
         values = [means[measure][name] for name in names]
         bars = axes.barh(names, values, color=["#1f6fb2" if name == OURS else "#b0b7bf" for name in names])
@@ -119,14 +119,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("games", nargs="*", default=streams.TEN_GAMES + streams.DOOM)
     parser.add_argument("--steps", type=int, default=30_000, help="of each Atari game; ViZDoom gets a sixth")
-    parser.add_argument("--peers", nargs="*", choices=list(PEERS)[2:], default=list(PEERS)[2:])
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS)[3:], default=list(PEERS)[3:])
     parser.add_argument("--chart", help="write a PNG of the means here")
     args = parser.parse_args()
     begin()
     results = {}
     for game in tqdm(args.games, disable=None):
         stream = streams.load(game, args.steps // 6 if game in streams.DOOM else args.steps)
-        results[game] = run(stream, [OURS, "SB3", *args.peers])
+        results[game] = run(stream, [OURS, "Bank", "SB3", *args.peers])
     means = report(results)
     if args.chart:
         draw(means, args.chart)

@@ -206,3 +206,17 @@ def test_a_far_link_is_kept():
     copying.transfer(ring, route, ring)
     bank.add(zeros, zeros, zeros + 1, zeros, ~ends, ~ends)
     assert bank.get([first], n_steps=5, gamma=1).reward == 2
+
+
+@pytest.mark.parametrize("odd", [0.5, 128, -129, -0.0, np.nan, np.inf, 1e-45])
+def test_small_whole_rewards_take_one_byte_and_any_other_keeps_its_bits(odd):
+    space = spaces.Box(0, 1, (1,))
+    bank, obs = Bank(1000, space, ACTIONS), np.zeros(1, np.float32)
+    rewards = np.array([0, 1, -1, 127, -128, odd, 3], np.float32)
+    sizes = []
+    for count, reward in enumerate(rewards, 1):
+        bank.add(obs, 0, reward, obs, False, False)
+        sizes.append(bank.nbytes)
+        bank = pickle.loads(pickle.dumps(bank))
+        assert bank.get(bank.ids).reward.tobytes() == rewards[:count].tobytes()
+    assert np.diff(sizes).tolist() == [0, 0, 0, 0, 3000, 0]

@@ -253,6 +253,13 @@ def test_the_folder_of_version_3_opens_whole(tmp_path):
     twin.assert_holds(world.play(30).bank, world.twin)
 
 
+def test_a_banks_snapshot_of_version_4_opens_whole():
+    world = saved_world()
+    world.bank = Bank.load(Path(__file__).parents[1] / "data" / "version4" / "bank.snapshot")
+    twin.assert_holds(world.bank, world.twin)
+    twin.assert_holds(world.play(30).bank, world.twin)
+
+
 def saved_world(**options):
     return World(20, 2, "next_step", "nested", fields=FIELDS, prioritized=True, **options).play(15)
 

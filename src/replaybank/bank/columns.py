@@ -7,6 +7,9 @@ import numpy as np
 from replaybank import _saved
 from replaybank.storage import circular
 
+_REWARD, _SMALL_REWARD = np.dtype(np.float32), np.dtype(np.int8)
+_SMALL_REWARD_BITS = frozenset(np.arange(-128, 128, dtype=_REWARD).view(np.uint32).tolist())
+
 
 class Column:
     """Values of `dtype`, in an `array` that may have a narrower one. Transition `n` is at `n % capacity`."""
@@ -51,3 +54,19 @@ class Column:
             numbers = np.arange(min(count, self.capacity))
             state = {"values": saved[(count - 1 - (count - 1 - numbers) % self.capacity) % slots]}
         self.array = circular.restored(state, "values", np.zeros(self.array.shape, saved.dtype), count)
+
+
+class Rewards(Column):
+    """float32 rewards. They take one byte each for as long as all are small whole numbers, as in most games."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity, (), _REWARD, _SMALL_REWARD)
+
+    def make_room(self, values: np.ndarray, count: int) -> None:
+        """Call it before `write`. Bits are compared, so that -0.0 keeps its sign."""
+        if self.array.itemsize == 1 and not _SMALL_REWARD_BITS.issuperset(values.view(np.uint32).tolist()):
+            self.keep_as(_REWARD, count)
+
+    def restore(self, state: _saved.State, count: int) -> None:
+        super().restore(state, count)
+        _saved.expect(self.array.dtype in (_REWARD, _SMALL_REWARD), "its rewards are not float32 or int8")

@@ -101,7 +101,7 @@ def _refuse_empty(ring: Ring) -> None:
 def _transitions(
     ring: Ring, numbers: np.ndarray, weights: np.ndarray | None, n_steps: int, gamma: float
 ) -> Callable[[], Batch]:
-    found = windows.follow(numbers, ring.chain, ENDS, ring.columns[0].array, n_steps, gamma)
+    found = windows.follow(numbers, ring.chain, ENDS, ring.rewards.array, n_steps, gamma)
     pending = ring.stores.fetch(found.places)
     taken = [column.take(numbers, found.slots) for column in ring.columns[1:]]
     ids = numbers + ring.base if ring.base else numbers

@@ -14,7 +14,7 @@ from replaybank._arguments import fraction, whole_number
 from replaybank.bank import values
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import NOBODY, Boundaries
-from replaybank.bank.columns import Column
+from replaybank.bank.columns import Column, Rewards
 from replaybank.bank.interrupts import run_to_completion
 from replaybank.bank.locks import new_lock
 from replaybank.bank.schema import Schema
@@ -25,7 +25,6 @@ from replaybank.storage.base import Geometry
 from replaybank.storage.stores import Stores
 
 _MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
-_REWARD = np.dtype(np.float32)
 
 
 class Step(NamedTuple):
@@ -91,7 +90,8 @@ class Ring:
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
         # The reward, then each array of the action, then each array of each field.
-        self.columns = [Column(capacity, (), _REWARD)]
+        self.rewards = Rewards(capacity)
+        self.columns: list[Column] = [self.rewards]
         self.action_columns = self._add_columns(self.action, None)
         self.field_columns = {name: self._add_columns(tree, keeper) for name, tree in self.fields.items()}
         self._saved_columns = len(self.columns)
@@ -128,6 +128,7 @@ class Ring:
             if self.keeper is not None:
                 self.keeper.before_add(self, step)
             self.boundaries.prepare(first, step.envs)
+            self.rewards.make_room(step.columns[0], first)
             follows = self.stores.prepare(first, step.envs, step.sides, self.boundaries.newest)
             run_to_completion(self._commit, first, step, follows)
 
@@ -254,7 +255,6 @@ class Ring:
         _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")
         for column, each in zip(ring.columns, saved, strict=True):
             column.restore(each, count)
-        _saved.expect(ring.columns[0].array.dtype == _REWARD, "its rewards are not float32")
         if ring.priorities is not None:
             ring.priorities.restore(_saved.field(state, "priorities", dict), count)
         return ring

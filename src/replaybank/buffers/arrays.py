@@ -1,6 +1,6 @@
 """SB3's `actions`, `rewards`, `dones` and `timeouts`, over a ring.
 
-SB3's types take 20 bytes a transition where the ring takes 6, so each wide array is made only when a program
+SB3's types take 20 bytes a transition where the ring takes 3, so each wide array is made only when a program
 first asks for it. From then on it is the real thing: it can be written to, and samples are read from it.
 """
 
@@ -80,7 +80,11 @@ class Sb3Arrays:
         if name == "actions":
             self._widen_actions()
             return self._actions
-        return self._rewards if name == "rewards" else self._make_flags()[FLAGS.index(name)]
+        if name == "rewards":
+            with self._ring.lock:
+                self._rewards.keep_as(_FLOAT, self._ring.count)
+            return self._rewards
+        return self._make_flags()[FLAGS.index(name)]
 
     def get(self, name: str) -> np.ndarray:
         return self._column(name).array.reshape(self._shape + self._action_shape[1:] * (name == "actions"))
