@@ -1,8 +1,13 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+FLOORS := .venv/floors
+# The lower bounds of the dependencies and of sb3-contrib, as NAME==VERSION.
+FLOOR_PINS := $(shell sed -n '/^dependencies/,/^contrib/s/.*"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+FLOOR_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: demo test quick docs lint bench bench-full
+.PHONY: demo test quick floors docs lint bench bench-full
 
 demo: .venv/core
 	@echo "Five thousand steps show the machinery at work. Learning a game takes millions."
@@ -13,7 +18,18 @@ test: .venv/test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 	OMP_NUM_THREADS=1 NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		tests/codec tests/sampling tests/storage/test_frames.py \
-		tests/buffers/test_bad_files.py tests/buffers/test_state_machine.py
+		tests/buffers/test_bad_files.py tests/buffers/test_state_machine.py \
+		tests/bank/test_state_machine.py tests/bank/test_sequences.py
+
+# A quick set of tests on the oldest versions that pyproject.toml allows.
+# Those left out need EnvPool, a newer ale-py, and the dtypes of a newer SB3's rollouts.
+floors: $(FLOORS)/installed
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest --numprocesses 2 \
+		-k "not (test_envpool or test_ale_vectors or test_a_rollout_pickle_of_version_2)" \
+		tests/test_same_weights.py tests/test_package.py tests/test_warmup.py \
+		$(addprefix tests/bank/test_,bank.py copying.py light.py sequences.py vectors.py) \
+		tests/buffers/test_saving.py tests/agent/test_same_as_learn.py \
+		tests/envs/test_vector_wrappers.py tests/envs/test_factory.py::test_every_wrapper_setting_gives_sb3s_frames
 
 # The core's tests, in under a minute once the kernels are compiled.
 quick: .venv/test
@@ -52,4 +68,12 @@ bench-full: .venv/bench
 
 .venv/test .venv/bench: .venv/core
 	$(INSTALL) --editable ".[$(@F)]"
+	touch $@
+
+# conda-forge has old Pythons, and a CPU build of torch that is a fraction of the size of pip's.
+$(FLOORS)/installed: pyproject.toml
+	rm -rf $(FLOORS)
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(FLOORS)" --channel conda-forge python=$(FLOOR_PYTHON) pip \
+		"py$(filter torch==%,$(FLOOR_PINS))=cpu_generic*" $(filter numpy==%,$(FLOOR_PINS))
+	$(FLOORS)/bin/python -m pip install --quiet $(FLOOR_PINS) --editable . hypothesis psutil pytest pytest-xdist
 	touch $@

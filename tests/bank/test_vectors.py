@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -267,6 +266,8 @@ def test_ale_vectors_in_both_of_their_modes():
     ],
 )
 def test_envpool(name, time_limit, options):
+    import envpool  # here, since the other tests also run on a Python that it does not support
+
     make = partial(envpool.make_gymnasium, name, num_threads=1, max_episode_steps=time_limit)
     game = Game(make(num_envs=N_ENVS, seed=SEED), NEXT_STEP, seed=None, **options).play(200)
     alone = [Alone(make(num_envs=1, seed=SEED + env)) for env in range(N_ENVS)]

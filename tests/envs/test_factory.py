@@ -3,6 +3,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from replaybank import make_env
 from replaybank.envs.factory import is_atari
+
+gym.register_envs(ale_py)
 
 BREAKOUT = "BreakoutNoFrameskip-v4"
 

@@ -33,7 +33,7 @@ def user_errors(*kinds: type[Exception]) -> Iterator[None]:
 
     With `ValueError` come Gymnasium's errors, such as an environment that is not installed.
     """
-    kinds += (OSError, MemoryError, ModuleNotFoundError)
+    kinds += (OSError, MemoryError, ImportError)
     try:
         yield
     except Exception as error:

@@ -74,7 +74,7 @@ class AleEmulator:
     """
 
     def __init__(self, settings: Settings, n_envs: int) -> None:
-        require_recent_ale("backend='ale'")
+        require_recent_ale("Unlike the 'sb3' back end, 'ale'")
         silence_emulator()
         self._env = ale_py.AtariVectorEnv(
             settings.game,
@@ -158,8 +158,7 @@ class EnvPoolEmulator:
         self._task = envpool_task(settings.game)
         self._arguments = envpool_arguments(settings) | {"num_envs": n_envs}
         self._pool: Any = None
-        # EnvPool does not name its actions, and aborts the process if a game lacks a mode, so ale-py is
-        # asked.
+        # Ask ale-py: EnvPool does not name its actions, and aborts the process if a game lacks a mode.
         probe = load_rom(settings.game, settings.mode, settings.difficulty)
         if (rows := probe.getScreenDims()[0]) > ENVPOOL_ROWS:
             warnings.warn(

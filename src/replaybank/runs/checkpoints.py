@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Self
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -97,7 +96,7 @@ class ResumeCallback(BaseCallback):
                 f"{model.num_timesteps:,}. Pass reset_num_timesteps=False to learn()."
             )
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "ResumeCallback":
         self._lock.acquire()
         self._signals.install()
         return self

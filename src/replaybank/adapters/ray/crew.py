@@ -56,9 +56,7 @@ class Crew:
                 yield self._oldest(pending)
 
     def episodes(self, job: Job, model: Any, firsts: range, max_game_steps: int | None) -> Iterator[Run]:
-        """A chunk for each start in `firsts`, in order. Episodes differ in length, so any idle worker is
-        used.
-        """
+        """A chunk for each start in `firsts`, in order. Lengths differ, so any idle worker is used."""
 
         def request(actor: Any, first: int) -> Any:
             count = min(firsts.step, firsts.stop - first)
@@ -96,8 +94,7 @@ class Crew:
             raise WorkerError(f"A worker raised an exception:\n\n{error}") from None
         except errors.RayActorError as error:
             raise WorkerError(
-                f"A worker could not start, or died more often than max_restarts={self._max_restarts} "
-                f"allows. "
+                f"A worker could not start, or died more than max_restarts={self._max_restarts} times. "
                 f"Ray says:\n\n{error}"
             ) from None
         except errors.RayError as error:
