@@ -142,7 +142,9 @@ def test_two_calls_of_learn(algorithm, settings):
 def resumed(model, folder):
     model.learn(52).save(folder / "model")
     model.save_replay_buffer(folder / "buffer")
-    loaded = type(model).load(folder / "model", model.get_env())
+    # After a reset, SB3's `optimize_memory_usage` gives the step before it a wrong next observation, and ours
+    # gives the true one. So with that option the episode goes on.
+    loaded = type(model).load(folder / "model", model.get_env(), force_reset=not model.optimize_memory_usage)
     loaded.load_replay_buffer(folder / "buffer")
     assert loaded.replay_buffer.full
     assert not th.equal(weights(loaded.learn(24, reset_num_timesteps=False)), weights(model))

@@ -70,7 +70,7 @@ def test_algorithms_and_spaces(tmp_path, capsys, env_id, options, name):
 def test_a_run_ends_with_the_weights_of_a_plain_sb3_script(tmp_path, capsys):
     options = "--steps 256 --seed 3 --checkpoint-every 50 --n-envs 2 --device cpu"
     assert command("train", "CartPole-v1", *options.split(), "--out", tmp_path) == 0
-    assert "for the same, 1.0 times as much" in capsys.readouterr().out
+    assert "13.3 kB for the same" in capsys.readouterr().out
     plain = DQN(
         env=make_vec_env("CartPole-v1", 2), seed=3, device="cpu", **record(tmp_path)["hyperparameters"]
     )
