@@ -8,7 +8,7 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from jax.tree import map as tree_map
+from torch.utils._pytree import tree_map
 
 from replaybank import Bank
 
