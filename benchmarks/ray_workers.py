@@ -22,8 +22,8 @@ from replaybank import CompressedReplayBuffer, make_env, warm_up
 from replaybank.adapters.ray import Workers
 from replaybank.adapters.ray.connection import load_ray
 from replaybank.adapters.ray.policies import Weights
-from replaybank.adapters.ray.wire import Run, RunWriter
-from replaybank.adapters.ray.workers import RUN_LENGTH, SYNC_INTERVAL
+from replaybank.adapters.ray.wire import Chunk, ChunkWriter
+from replaybank.adapters.ray.workers import CHUNK_LENGTH, SYNC_INTERVAL
 from replaybank.collection import Collector, open_sink
 
 BATCH, TRAIN_FREQ = 32, 4  # DQN's usual settings for Atari
@@ -51,25 +51,25 @@ def record(game, arguments):
     collector, runs, lz4_bytes, raw_bytes = Collector(env, None), [], 0, 0
     collector.reset(0)
     for _ in range(arguments.runs):
-        writer = RunWriter(collector)
-        for _ in range(RUN_LENGTH):
+        writer = ChunkWriter(collector)
+        for _ in range(CHUNK_LENGTH):
             writer.write(step := collector.step())
             sides = step.obs.tobytes(), step.next_obs.tobytes()
             columns = step.actions.nbytes + step.rewards.nbytes + step.dones.nbytes
             raw_bytes += columns + sum(map(len, sides))
             lz4_bytes += columns + sum(len(lz4.frame.compress(side)) for side in sides)
         writer.end_run()
-        runs.append(Run(writer.parts, []))
+        runs.append(Chunk(writer.parts, []))
     env.close()
     ours = sum(len(pickle.dumps(run)) for run in runs)
-    return runs, [size / (arguments.runs * RUN_LENGTH) for size in (ours, lz4_bytes, raw_bytes)]
+    return runs, [size / (arguments.runs * CHUNK_LENGTH) for size in (ours, lz4_bytes, raw_bytes)]
 
 
 def wire(arguments):
     recorded = {game: record(game, arguments) for game in tqdm(arguments.games, disable=None, leave=False)}
     rows = [(game, *sizes) for game, (_, sizes) in recorded.items()]
     columns = list(zip(*rows, strict=True))[1:]
-    print(f"Bytes on the wire for a transition, in runs of {RUN_LENGTH}. The target is at most 1,000.\n")
+    print(f"Bytes on the wire for a transition, in chunks of {CHUNK_LENGTH}. The target is at most 1,000.\n")
     table(
         ("game", "replaybank", "LZ4 on each observation", "raw arrays"),
         *rows,
@@ -84,7 +84,7 @@ def speeds(routes, env, model, arguments):
     for player, name in ((None, "random"), (model, "DQN")):
         timings = {route: [] for route in routes}
         for repeat in tqdm(range(arguments.repeats + 1), desc=name, disable=None, leave=False):
-            steps = arguments.steps if repeat else 2 * RUN_LENGTH  # the first round loads the kernels
+            steps = arguments.steps if repeat else 2 * CHUNK_LENGTH  # the first round loads the kernels
             for route, collect in routes.items():
                 buffer = CompressedReplayBuffer(steps, env.observation_space, env.action_space, "cpu")
                 timings[route].append(steps / seconds(collect, buffer, steps, player, seed=repeat))
@@ -101,7 +101,7 @@ def speeds(routes, env, model, arguments):
 
 
 def learner(workers, model, worker_rate, arguments):
-    """The learner alone, with runs waiting in Ray's object store."""
+    """The learner alone, with chunks waiting in Ray's object store."""
     ray, (runs, (run_bytes, *_)) = load_ray(), record(arguments.game, arguments)
     waiting, sink = [ray.put(run) for run in runs], open_sink(model.replay_buffer, workers)
 
@@ -116,7 +116,7 @@ def learner(workers, model, worker_rate, arguments):
         return median(seconds(function) for _ in range(max(arguments.repeats, 3)))
 
     model.set_logger(Logger(None, []))
-    intake = typical(take_in) / (len(runs) * RUN_LENGTH)
+    intake = typical(take_in) / (len(runs) * CHUNK_LENGTH)
     update = typical(partial(model.train, arguments.updates, BATCH)) / arguments.updates
     publish = typical(lambda: ray.put(Weights.of(model)))
     weight_bytes = sum(array.nbytes for array in Weights.of(model).arrays.values())
@@ -149,7 +149,7 @@ def main(argv=None):
     add("--runs", type=int, default=10, help="of each game, for the bytes and the learner")
     add("--game", default="MsPacman", help="for the speeds")
     add("--backend", default="sb3")
-    add("--steps", type=int, default=16 * RUN_LENGTH, help="in each timing of collection")
+    add("--steps", type=int, default=16 * CHUNK_LENGTH, help="in each timing of collection")
     add("--updates", type=int, default=20, help="in each timing of gradient steps")
     add("--repeats", type=int, default=3)
     arguments = parser.parse_args(argv)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class NotANumberError(TypeError, ValueError):
-    """Both, because released functions have raised either one for an argument of the wrong type."""
+    """Both kinds of error, since released functions raised either for an argument of the wrong type."""
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -> int:

@@ -36,7 +36,7 @@ def sync_folder(path: str | os.PathLike[str]) -> None:
 
 
 def leftovers(folder: Path) -> list[Path]:
-    """The temporary files of `replacing` in a folder. With no writer at work, a kill has left them there."""
+    """The temporary files of `replacing` in a folder. If nothing is writing, a kill left them there."""
     return list(folder.glob("." + "[0-9a-f]" * 16 + ".partial"))
 
 

@@ -9,7 +9,7 @@ from replaybank._arguments import whole_number
 from replaybank.collection import (
     MAX_GAME_STEPS,
     Collector,
-    GameQuota,
+    EpisodeQuota,
     as_vec_env,
     list_buffers,
     open_sink,
@@ -52,7 +52,7 @@ def eval_model(
         scores, _ = eval_model(2, env, model)
     """
     env = as_vec_env(eval_env)
-    goal = GameQuota(whole_number("n_eps", n_eps, 1), env.num_envs, max_game_steps)
+    goal = EpisodeQuota(whole_number("n_eps", n_eps, 1), env.num_envs, max_game_steps)
     collector = Collector(env, model, deterministic=deterministic)
     sinks = [open_sink(each, collector) for each in list_buffers(buffer)]
     try:

@@ -11,7 +11,7 @@ from replaybank._arguments import whole_number
 from replaybank.collection import (
     MAX_GAME_STEPS,
     Collector,
-    GameQuota,
+    EpisodeQuota,
     StepBudget,
     as_vec_env,
     list_buffers,
@@ -86,7 +86,7 @@ def warmup_goal(
             raise ValueError("Give warmup_steps alone, without warmup_episodes or mean_ep_len.")
         return StepBudget(whole_rows("warmup_steps", steps, n_envs))
     count = _episodes_to_fill(sinks, mean_ep_len) if episodes is None else episodes
-    return GameQuota(whole_number("warmup_episodes", count, 1), n_envs, max_game_steps)
+    return EpisodeQuota(whole_number("warmup_episodes", count, 1), n_envs, max_game_steps)
 
 
 def _check_n_envs(n_envs: int, env: VecEnv, buffers: list[Any]) -> None:

@@ -31,7 +31,7 @@ def test_dqn_on_atari(tmp_path, capsys):
     assert command("train", "BreakoutNoFrameskip-v4", "--steps", 40, "--eval-episodes", 1, "--seed", 1) == 0
     out, err = capsys.readouterr()
     folder = tmp_path / "runs/BreakoutNoFrameskip-v4-dqn-1"
-    assert "over 1 whole game" in out and "2.3 MB for the same" in out and "56.5 GB" in out
+    assert "over 1 full episode" in out and "2.3 MB for the same" in out and "56.5 GB" in out
     assert err == ""
     assert len(record(folder, "result.json")["scores"]) == 1
     assert (saved_buffer(folder).size(), saved_buffer(folder).buffer_size) == (40, 1_000_000)

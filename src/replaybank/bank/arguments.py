@@ -37,8 +37,8 @@ def _autoreset(mode: Any, n_envs: int | None) -> str:
     if mode is None and n_envs is not None:
         raise ValueError(
             f"With n_envs, autoreset must say what the vector does when an episode ends: one of "
-            f"{AUTORESETS}. "
-            'Gymnasium\'s default is "next_step", and Bank.for_env reads it from a Gymnasium vector.'
+            f"{AUTORESETS}. Gymnasium's default is 'next_step', and Bank.for_env reads it from a Gymnasium "
+            "vector. An SB3 VecEnv needs 'disabled', with each terminal_observation put into next_obs."
         )
     names = (
         {None: DISABLED} | _MODES | {m.value: name for m, name in _MODES.items()} | {n: n for n in AUTORESETS}
@@ -75,14 +75,13 @@ def schema(
 
 
 def of_env(env: Any) -> dict[str, Any]:
-    """The spaces of one environment, and for a vector its size and its autoreset mode if it tells."""
+    """The spaces of one environment, and for a vector its size and its autoreset mode if it reports one."""
     if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
         raise ValueError(f"for_env needs a Gymnasium environment or vector, not a {type(env).__name__}.")
     n_envs = getattr(env, "num_envs", None)
     if n_envs is None:
         return {"observation_space": env.observation_space, "action_space": env.action_space}
-    # Gymnasium's vectors write their mode into a `metadata` that all of one class share, so it may be
-    # another's.
+    # Gymnasium's vectors of one class share a `metadata` dict, so the mode in it may be another vector's.
     mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
     if not isinstance(mode, AutoresetMode):
         mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")

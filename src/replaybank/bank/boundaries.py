@@ -60,7 +60,7 @@ class Boundaries:
         self.edits = 0  # counts the changes other than `append`
 
     def prepare(self, first: int, envs: np.ndarray) -> None:
-        """Make the links that these transitions will need. What the arrays say does not change."""
+        """Allocate the links that these transitions will need, without changing any episode."""
         n_envs, capacity = len(self.newest), len(self.marks)
         if not len(self.links):
             if envs is self.everyone and first % n_envs == 0:
@@ -85,7 +85,7 @@ class Boundaries:
         _append(first, envs, flags, follows, infer, self.marks, self.links, self.newest)
 
     def cut(self, oldest: int) -> None:
-        """End every episode that is still running."""
+        """End every episode that is still in progress."""
         slots = self.newest[self.newest >= oldest] % len(self.marks)
         self.overwrite(slots, np.where(self.marks[slots] & ENDS, 0, CUT) | self.marks[slots])
 

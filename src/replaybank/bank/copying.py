@@ -28,12 +28,12 @@ def _marks(ring: Ring, numbers: np.ndarray) -> np.ndarray:
 
 
 def _close(marks: np.ndarray, lasts: np.ndarray) -> None:
-    """End the episodes that were still going on at these transitions."""
+    """End the episodes that were still in progress at these transitions."""
     marks[lasts[marks[lasts] & ENDS == 0]] |= CUT | UNFINISHED
 
 
 def as_played(ring: Ring, most: int) -> Route:
-    """The newest transitions, each in its own environment. Episodes that are running go on running."""
+    """The newest transitions, each in its own environment. Episodes in progress stay in progress."""
     with ring.lock:
         oldest = max(ring.oldest, ring.count - most)
         numbers = np.arange(oldest, ring.count)
@@ -138,6 +138,5 @@ def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
         if first.scaled_actions != ring.schema.scaled_actions:
             raise ValueError(
                 f"Cannot {verb} these banks: one is from an SB3 buffer, whose actions are scaled to [-1, 1], "
-                f"and "
-                "another is not. CompressedReplayBuffer.from_bank(bank).bank scales a bank's actions."
+                "and another is not. CompressedReplayBuffer.from_bank(bank).bank scales a bank's actions."
             )

@@ -27,7 +27,7 @@ def _like(source: Ring, build: Builder, capacity: int, options: Mapping[str, Any
         "alpha": priorities.alpha if priorities else 0.6,
         "threads": source.asked_threads,
         "directory": None,
-        # It follows from the source's generator, which is left as it is.
+        # It is derived from the source's generator, without advancing that.
         "seed": int(source.rng.bit_generator.jumped().random_raw()),  # type: ignore[attr-defined]
     } | dict(options)
     spaces = old.observation_space, old.action_space

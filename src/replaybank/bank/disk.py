@@ -155,10 +155,10 @@ class Writer(Disk):
         _writers.add(self)
 
     def load(self, checkpoint: Reader | None = None) -> tuple[_saved.State, Ring]:
-        """Go on with the bank in the folder, after taking it back to a `checkpoint` of it if one is given."""
+        """Open the bank in the folder for writing, rolled back to a `checkpoint` if one is given."""
         exists = (self.folder / MANIFEST).exists()
         if not exists and checkpoint is None:
-            self._shelf.read()  # for its error, before the folder gains a lock file
+            self._shelf.read()  # raises its error before a lock file is made in the folder
         self.claim(new=not exists)
         try:
             self._mode = "r+"
@@ -192,8 +192,7 @@ class Writer(Disk):
             raise OSError(
                 error.errno or 0,
                 f"Could not write to {self.folder}: {error.strerror or error}. This call changed nothing, "
-                f"and "
-                "what the bank held is safe. If the disk is full, free some space and call it again.",
+                "and what the bank held is safe. If the disk is full, free some space and call it again.",
             ) from error
 
     def _shelve(self, piece: Piece) -> Piece:

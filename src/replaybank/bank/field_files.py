@@ -23,7 +23,7 @@ def _write_at(path: Path, offset: int, *arrays: np.ndarray) -> None:
 
 
 class FileColumn(Column):
-    """It has more slots than the bank has room for. A new row thus replaces one that no manifest counts on.
+    """It has more slots than the bank has room for. A new row thus replaces one that no manifest refers to.
 
     Transition `n` is at `n % len(array)`.
     """
@@ -50,7 +50,7 @@ class FileColumn(Column):
             _write_at(self.path, 0, values[room:])
 
     def write(self, first: int, values: np.ndarray) -> None:
-        """`prepare` has done it."""
+        """Nothing is left to do: `prepare` wrote the rows."""
 
     def update(self, numbers: np.ndarray, values: np.ndarray) -> None:
         self.array[numbers % len(self.array)] = values

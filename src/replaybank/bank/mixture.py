@@ -50,8 +50,7 @@ class Mixture:
         if given.shape != (len(self.banks),) or not ((given >= 0).all() and 0 < given.sum() < np.inf):
             raise ValueError(
                 f"weights must be {len(self.banks)} numbers, one for each bank, that are not negative and "
-                f"not "
-                f"all zero. Got {given.tolist()}."
+                f"not all zero. Got {given.tolist()}."
             )
         self._weights = given / given.sum()
 

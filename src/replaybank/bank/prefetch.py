@@ -38,7 +38,7 @@ class Prefetcher(Iterator[T]):
             raise StopIteration
         if not self._prefetch:
             return self._draw()()
-        if self._pid != os.getpid():  # the thread did not come through the fork
+        if self._pid != os.getpid():  # the thread did not survive the fork
             waiting, self._queue, self._pool, self._pid = self._queue, deque(), None, os.getpid()
             for decode, _ in waiting:
                 self._submit(decode)
@@ -47,7 +47,7 @@ class Prefetcher(Iterator[T]):
         return self._queue.popleft()[1].result()
 
     def close(self) -> None:
-        """Drop the batches in waiting, and end the iterator."""
+        """Drop the prefetched batches, and end the iterator."""
         self._closed = True
         self._queue.clear()
         if self._pool is not None and self._pid == os.getpid():

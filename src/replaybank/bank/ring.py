@@ -163,14 +163,13 @@ class Ring:
                 part.clear()  # type: ignore[union-attr]
 
     def batch_size(self, size: Any, name: str = "batch_size", steps: int = 1) -> int:
-        """A checked number of items, each of so many steps."""
+        """Check the size of a batch whose items each have `steps` steps."""
         if type(size) is not int or size < 0:
             size = whole_number(name, size, 0)
         if size * steps > self._max_batch:
             raise ValueError(
                 f"{name} asks for {size * steps:,} steps, but a batch holds at most {self._max_batch:,} of "
-                f"this "
-                "size. Draw several smaller batches."
+                "this size. Draw several smaller batches."
             )
         return size
 
@@ -239,7 +238,7 @@ class Ring:
         episodes, priorities = _saved.field(state, "episodes", dict), state.get("priorities")
         _saved.array(
             episodes, "marks", np.uint8, min(count, schema.capacity)
-        )  # before anything is built to size
+        )  # before any array of that size is allocated
         _saved.expect(count % schema.n_envs == 0 or not schema.one_array, "it ends in the middle of a step")
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
         ring = cls(schema, alpha, 0, keeper)

@@ -33,7 +33,7 @@ class Schema:
     autoreset: str = DISABLED
     fields: Mapping[str, spaces.Space] = field(default_factory=dict)
     compression: str = "auto"  # or "none", or "zstd" followed by a level
-    one_array: bool = False  # SB3's `optimize_memory_usage`, which costs the oldest step its observations
+    one_array: bool = False  # SB3's `optimize_memory_usage`, which overwrites the oldest observations
     scaled_actions: bool = False  # as SB3 stores them: scaled to [-1, 1] from other bounds
 
     @property

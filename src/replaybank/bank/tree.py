@@ -18,7 +18,7 @@ class Leaf:
     """One array of a space. Its `path` is the keys and positions that lead to it.
 
     The values of a discrete space must lie in its range. A Box's bounds are not checked, since many
-    environments pass theirs, and agents store actions that the environment clips.
+    environments exceed theirs, and agents store actions that the environment clips.
     """
 
     def __init__(self, space: spaces.Space, path: tuple[Any, ...], owner: str) -> None:

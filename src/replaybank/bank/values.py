@@ -1,4 +1,4 @@
-"""Turning what callers pass into arrays of a given dtype, without changing a value in silence."""
+"""Turning what callers pass into arrays of a given dtype, without silently changing a value."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
 """SB3's `actions`, `rewards`, `dones` and `timeouts`, over a ring.
 
 SB3's types take 20 bytes a transition where the ring takes 3, so each wide array is made only when a program
-first asks for it. From then on it is the real thing: it can be written to, and samples are read from it.
+first asks for it. From then on it holds the data: it can be written to, and samples are read from it.
 """
 
 from collections.abc import Callable

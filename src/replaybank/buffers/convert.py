@@ -96,8 +96,8 @@ def _row(observations: Any, slot: int) -> Any:
 def _copy_rows(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     """Rows can only be added in order from slot 0, and each must end up in the slot that it had.
 
-    So a ring that has wrapped is gone round once and then on to `pos`: the newest rows are added twice, first
-    only to hold their places.
+    So a ring that has wrapped is added once in full, and then again up to `pos`. The first copies of the
+    newest rows are only placeholders.
     """
     rows = source.buffer_size
     count = source.pos + rows * source.full

@@ -84,7 +84,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
                     f"not {goal_selection_strategy!r}."
                 )
             goal_selection_strategy = KEY_TO_GOAL_STRATEGY[goal_selection_strategy.lower()]
-        # SB3's __init__ is passed over because it builds a dict for every slot, used or not.
+        # SB3's __init__ is skipped because it builds a dict for every slot, used or not.
         CompressedDictReplayBuffer.__init__(
             self, buffer_size, observation_space, action_space, device, n_envs,
             optimize_memory_usage, handle_timeout_termination, **options,

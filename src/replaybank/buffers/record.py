@@ -1,4 +1,4 @@
-"""Record buffers, for looking at play afterwards."""
+"""Record buffers, which keep steps to look at afterwards."""
 
 import os
 from collections.abc import Sequence

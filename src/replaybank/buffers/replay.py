@@ -462,7 +462,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             self._ring.keeper.close(self._state)
 
     def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
-        """Run our own `__init__`: that of a user's subclass may take other arguments."""
+        """Call our own `__init__`: that of a user's subclass may take other arguments."""
         CompressedReplayBuffer.__init__(self, **arguments)
 
     def _restore(self, state: _saved.State, device: th.device, ring: Ring | None = None) -> None:
@@ -517,7 +517,7 @@ def continued(
     device: th.device,
     checkpoint: Path | None = None,
 ) -> Any:
-    """The buffer on disk in `directory`, taken back to a folder that `save_folder` wrote if one is given."""
+    """Open the buffer on disk in `directory`, rolled back to a `checkpoint` from `save_folder` if given."""
     writer = Writer(directory)
     with files.loading(checkpoint or directory):
         state, ring = writer.load(Reader(checkpoint) if checkpoint else None)

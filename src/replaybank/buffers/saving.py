@@ -24,7 +24,7 @@ def options(buffer: Any) -> _saved.State:
 
 
 def arguments(state: _saved.State, ring: Ring) -> dict[str, Any]:
-    """What to build the buffer with that is to hold this saved ring."""
+    """The constructor's arguments for a buffer that can hold this saved ring."""
     schema, saved, space = ring.schema, _saved.field(state, "options", dict), ring.schema.action_space
     nested = isinstance(space, spaces.MultiBinary) and len(space.shape) != 1
     flat = isinstance(space, spaces.Box | spaces.Discrete) or len(space.shape or ()) > 0

@@ -15,7 +15,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class CommandError(Exception):
-    """Something that the user can put right. It is shown without a traceback."""
+    """An error that the user can fix. It is shown without a traceback."""
 
 
 def _one_line(message: object) -> str:
@@ -98,7 +98,7 @@ def counted(count: int, noun: str) -> str:
 
 def scores(values: list[float]) -> str:
     mean = sum(values) / len(values)
-    episodes = counted(len(values), "whole game")
+    episodes = counted(len(values), "full episode")
     return f"{number(mean)} over {episodes} (from {min(values):,.6g} to {max(values):,.6g})"
 
 

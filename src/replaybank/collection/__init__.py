@@ -4,7 +4,7 @@
 """
 
 from replaybank.collection.collector import MAX_GAME_STEPS, Collector, as_vec_env
-from replaybank.collection.goals import GameQuota, StepBudget
+from replaybank.collection.goals import EpisodeQuota, StepBudget
 from replaybank.collection.loop import play
 from replaybank.collection.replay_sink import mark_gap
 from replaybank.collection.sink_choice import list_buffers, open_sink
@@ -13,7 +13,7 @@ from replaybank.collection.step import Step
 __all__ = [
     "MAX_GAME_STEPS",
     "Collector",
-    "GameQuota",
+    "EpisodeQuota",
     "Step",
     "StepBudget",
     "as_vec_env",

@@ -30,7 +30,7 @@ class Goal:
         self.total = total
         self.progress = 0
         self.returns: list[float] = []
-        self.games_cut_short = 0
+        self.episodes_cut_short = 0
 
     def count(self, step: Step, scoreboard: Scoreboard) -> bool:
         """Count one step. Returns whether the environments must be reset before the next."""
@@ -48,14 +48,14 @@ class StepBudget(Goal):
         return False
 
 
-class GameQuota(Goal):
+class EpisodeQuota(Goal):
     """A number of full episodes, with a fixed share for each environment so as not to favour short ones."""
 
     unit = "episode"
 
-    def __init__(self, games: int, n_envs: int, max_game_steps: int | None) -> None:
-        super().__init__(games)
-        self._owed = (games + np.arange(n_envs)) // n_envs
+    def __init__(self, episodes: int, n_envs: int, max_game_steps: int | None) -> None:
+        super().__init__(episodes)
+        self._owed = (episodes + np.arange(n_envs)) // n_envs
         self._limit = np.inf if max_game_steps is None else whole_number("max_game_steps", max_game_steps, 1)
         self.max_game_steps = max_game_steps
         # A VecEnv cannot reset one environment. So one that reached the step limit continues, uncounted,
@@ -67,7 +67,7 @@ class GameQuota(Goal):
         at_limit = counting & (scoreboard.game_steps >= self._limit)
         for env in np.flatnonzero(at_limit | (counting & step.game_over)).tolist():
             self.returns.append(scoreboard.score_so_far(env) if at_limit[env] else float(step.scores[env]))
-            self.games_cut_short += bool(at_limit[env]) or _stopped_by_emulator(step.infos[env])
+            self.episodes_cut_short += bool(at_limit[env]) or _stopped_by_emulator(step.infos[env])
             self._owed[env] -= 1
         self.progress = len(self.returns)
         self._overrun = (self._overrun & ~step.game_over) | at_limit

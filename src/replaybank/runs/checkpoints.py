@@ -53,7 +53,7 @@ class ResumeCallback(BaseCallback):
         """Put the newest checkpoint, if there is one, into a model that was built as the saved one was.
 
         :param model: a new model, whose weights, counters and replay buffer are replaced. If the buffer has a
-            `directory`, that folder is taken back to the checkpoint.
+            `directory`, that folder is rolled back to the checkpoint.
         :returns: the steps that the model has taken
         :raises ValueError: if the checkpoint is damaged or does not fit. The model is left as it was.
         """

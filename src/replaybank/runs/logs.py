@@ -1,4 +1,4 @@
-"""An SB3 logger whose files survive a kill, and go on where a checkpoint left them."""
+"""An SB3 logger whose files survive a kill, and continue from a checkpoint."""
 
 import csv
 import io
@@ -74,7 +74,7 @@ class _TensorBoard(TensorBoardOutputFormat):
 
 
 def open_logger(folder: RunFolder, steps: int) -> Logger:
-    """The logger of a run that stands at `steps`."""
+    """The logger of a run that has taken `steps` steps."""
     formats: list[KVWriter] = [ProgressFile(folder.progress, steps)]
     if find_spec("tensorboard"):
         formats.append(_TensorBoard(folder.tensorboard, steps))

@@ -1,4 +1,4 @@
-"""Scores an agent on whole episodes: during a run, at its end, and afterwards."""
+"""Scores an agent on full episodes: during a run, at its end, and afterwards."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -79,7 +79,7 @@ def evaluation_env(settings: Settings, episodes: int, seed: int) -> VecEnv:
 
 
 def score(settings: Settings, agent: SavedPolicy, episodes: int, seed: int) -> list[float]:
-    """The scores of `episodes` whole episodes, in new environments."""
+    """The scores of `episodes` full episodes, in new environments."""
     with seeded(seed), closing(evaluation_env(settings, episodes, seed)) as env:
         return play_episodes(settings, agent, env, episodes, lambda: None)
 
@@ -148,7 +148,9 @@ class PeriodicEvaluation(BaseCallback):
         self._log.record(EVAL_SCORE, mean)
         self._log.dump(model.num_timesteps)
         if best is None or mean >= best["score"]:
-            setattr(model, BEST_SCORE, mean)  # inside the model's file, so that a kill cannot part the two
+            setattr(
+                model, BEST_SCORE, mean
+            )  # inside the model's file, so that a kill cannot separate the two
             try:
                 with replacing(self._folder.best_model) as partial, partial.open("wb") as file:
                     model.save(file)

@@ -71,7 +71,7 @@ class Run:
             )
 
     def evaluate(self) -> list[float]:
-        """Score whole episodes in environments of their own, and record the result."""
+        """Score full episodes in environments of their own, and record the result."""
         settings, steps, scores = self.settings, self.model.num_timesteps, list[float]()
         if settings.eval_episodes:
             agent, seed = SavedPolicy.of(self.model), scoring.evaluation_seed(settings)

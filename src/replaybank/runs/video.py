@@ -98,7 +98,7 @@ def _real_time_fps(settings: Settings, env: gym.Env) -> float:
 def record(
     settings: Settings, agent: SavedPolicy, path: Path, episodes: int, seed: int, fps: float | None
 ) -> list[float]:
-    """Write whole episodes to an .mp4 or .gif file, and return their scores."""
+    """Write full episodes to an .mp4 or .gif file, and return their scores."""
     with scoring.seeded(seed), closing(build_env(settings, 1, seed, renders=True)) as env:
         wrapper = env.unwrapped.envs[0]  # type: ignore[attr-defined]
         while isinstance(wrapper.env, gym.Wrapper):

@@ -9,7 +9,7 @@ from replaybank.sampling.chain import ENDS, FIRST, NONE, UNFINISHED, Chain, succ
 
 
 class Spans(NamedTuple):
-    """Every episode of which something is held, in the order of their first transitions."""
+    """Every episode that is held in whole or in part, in the order of their first transitions."""
 
     firsts: np.ndarray
     lasts: np.ndarray
@@ -74,7 +74,7 @@ def spans(chain: Chain) -> Spans:
 
 
 def transitions(chain: Chain, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The numbers of so many transitions from each of `firsts` on, in its environment, in one array."""
+    """In one array, the numbers of the `lengths[i]` transitions that start at each `firsts[i]`."""
     numbers = np.empty(lengths.sum(), np.int64)
     _walk(firsts, lengths, chain.links, len(chain.marks), chain.n_envs, chain.count, numbers)
     return numbers

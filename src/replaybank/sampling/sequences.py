@@ -1,4 +1,4 @@
-"""Choosing runs of consecutive steps.
+"""Choosing sequences of consecutive steps.
 
 A step is named by the place of its observation: `2 * number` for a transition, and `2 * number + 1` for the
 closing step that follows the last transition of an episode.

@@ -19,8 +19,8 @@ from replaybank import make_env
 from replaybank.adapters.ray import Workers
 from replaybank.adapters.ray.actor import Actor, Job
 from replaybank.adapters.ray.policies import Weights, pack_model
-from replaybank.adapters.ray.wire import Run, RunWriter
-from replaybank.adapters.ray.workers import RUN_LENGTH
+from replaybank.adapters.ray.wire import Chunk, ChunkWriter
+from replaybank.adapters.ray.workers import CHUNK_LENGTH
 from replaybank.collection import Collector
 from replaybank.envs.workers import VecEnv
 from tests.scripted import Counter, Goals, Lives, Picture, vector
@@ -36,11 +36,11 @@ def tiny():
 def played_and_sent(env, steps):
     collector = Collector(env, None)
     collector.reset(0)
-    played, writer = [collector.step() for _ in range(steps)], RunWriter(collector)
+    played, writer = [collector.step() for _ in range(steps)], ChunkWriter(collector)
     for step in played:
         writer.write(step)
     writer.end_run()
-    return played, Run(writer.parts, [])
+    return played, Chunk(writer.parts, [])
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_steps_arrive_as_they_were_played(build, steps):
 
 
 def test_a_busy_game_travels_in_under_1000_bytes_a_transition():
-    _, run = played_and_sent(make_env("EnduroNoFrameskip-v4", 1), RUN_LENGTH)
-    assert len(pickle.dumps(run)) < 1000 * RUN_LENGTH
+    _, run = played_and_sent(make_env("EnduroNoFrameskip-v4", 1), CHUNK_LENGTH)
+    assert len(pickle.dumps(run)) < 1000 * CHUNK_LENGTH
 
 
 def test_a_packed_model_acts_alike_without_its_buffer_environment_or_optimiser():
@@ -139,7 +139,7 @@ def test_state_dependent_noise_lasts_for_one_rollout(algorithm):
 def test_a_lost_life_is_not_a_game():
     actor = Actor(lambda: EpisodicLifeEnv(Lives()), 0)
     for game in range(2):
-        _, run = actor.play_games(Job(0, (0,)), pack_model(None), game, 1, None)
+        _, run = actor.play_episodes(Job(0, (0,)), pack_model(None), game, 1, None)
         assert len(run.returns) == 1
         assert sum(step.dones[0] for step in run.steps()) == 3
 

@@ -20,8 +20,8 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from replaybank.adapters.ray.policies import Explorer, Weights
-from replaybank.adapters.ray.wire import Run, RunWriter
-from replaybank.collection import Collector, GameQuota, StepBudget, as_vec_env
+from replaybank.adapters.ray.wire import Chunk, ChunkWriter
+from replaybank.collection import Collector, EpisodeQuota, StepBudget, as_vec_env
 from replaybank.collection.goals import Goal
 from replaybank.collection.loop import collect_until
 from replaybank.envs.games import silence_emulator
@@ -68,7 +68,7 @@ class Actor:
 
     def play_steps(
         self, job: Job, model: np.ndarray, weights: Weights | None, first_step: int, steps: int
-    ) -> Run:
+    ) -> Chunk:
         """The transitions of `job` numbered from `first_step`. They continue the episodes in progress."""
         is_new = self._load_job(job, model)
         if weights is not None and weights.version != self._version:
@@ -82,13 +82,13 @@ class Actor:
             self._reset(job.seed(first_step))
         return self._play(job, StepBudget(steps))
 
-    def play_games(
-        self, job: Job, model: np.ndarray, first_game: int, games: int, max_game_steps: int | None
-    ) -> tuple[int, Run]:
-        """One full episode in each of `games` environments. They are the same on any actor."""
+    def play_episodes(
+        self, job: Job, model: np.ndarray, first_episode: int, episodes: int, max_game_steps: int | None
+    ) -> tuple[int, Chunk]:
+        """One full episode in each of `episodes` environments. They are the same on any actor."""
         self._load_job(job, model)
-        self._reset(job.seed(first_game))
-        return first_game, self._play(job, GameQuota(games, self.env.num_envs, max_game_steps))
+        self._reset(job.seed(first_episode))
+        return first_episode, self._play(job, EpisodeQuota(episodes, self.env.num_envs, max_game_steps))
 
     def close(self) -> None:
         if self._env is not None:
@@ -99,8 +99,8 @@ class Actor:
             return False
         self._model, statistics = pickle.loads(packed_model.data)
         self._set_statistics(statistics)
-        player = Explorer(self._model) if job.explores else self._model
-        self._collector = Collector(self.env, player, deterministic=job.deterministic)
+        policy = Explorer(self._model) if job.explores else self._model
+        self._collector = Collector(self.env, policy, deterministic=job.deterministic)
         self._job, self._version = job, -1
         return True
 
@@ -117,10 +117,10 @@ class Actor:
                 explorer.reset_noise(self.env.num_envs)
         self._collector.reset(seed)
 
-    def _play(self, job: Job, goal: Goal) -> Run:
-        writer = RunWriter(self._collector)
+    def _play(self, job: Job, goal: Goal) -> Chunk:
+        writer = ChunkWriter(self._collector)
         collect_until(self._collector, goal, [writer] if job.sends_steps else [])
-        return Run(writer.parts, goal.returns, goal.games_cut_short)
+        return Chunk(writer.parts, goal.returns, goal.episodes_cut_short)
 
 
 def _build_env(env_fn: Callable[..., Any], index: int) -> VecEnv:

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank.adapters.ray.policies import normalization_of
-from replaybank.adapters.ray.wire import Run
+from replaybank.adapters.ray.wire import Chunk
 from replaybank.agent.learners import OffPolicyLearner
 from replaybank.collection.loop import store
 from replaybank.collection.sink import Sink
@@ -38,12 +38,12 @@ class ChunkLearner(OffPolicyLearner):
         self._normalize = normalization_of(self.model)
         self._discounted_returns: dict[int, np.ndarray] = {}  # `VecNormalize.returns`, for each worker
 
-    def take(self, worker: int, chunk: Run) -> bool:
+    def take(self, worker: int, chunk: Chunk) -> bool:
         """Learn from one chunk. Returns False if the callback stopped the training."""
         store(self._training_between(worker, chunk), [self._sink])
         return not self._stopped
 
-    def _training_between(self, worker: int, chunk: Run) -> Iterator[Step]:
+    def _training_between(self, worker: int, chunk: Chunk) -> Iterator[Step]:
         """Yields each step at the point where SB3 would store it."""
         model, callback = self.model, self.callback
         for step in chunk.steps():

@@ -1,4 +1,4 @@
-"""A run of consecutive steps, as it travels from a worker: compressed, and in one piece."""
+"""A chunk of consecutive steps, as it travels from a worker: compressed, and in one piece."""
 
 import pickle
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from replaybank.collection.sink import Sink
 from replaybank.collection.step import Source, Step
 from replaybank.envs.batches import copy_row, map_arrays
 
-# A run is a list of parts, since an episode's length is not known in advance.
+# A chunk is a list of parts, since an episode's length is not known in advance.
 _PART_STEPS = 1024
 # Decoded observations stay in the cache until the receiver has stored them.
 _DECODED_BYTES = 1 << 20
@@ -24,18 +24,18 @@ _TERMINAL = "terminal_observation"
 
 
 @dataclass(frozen=True)
-class Run:
+class Chunk:
     parts: list[bytes]
     returns: list[float]
-    """The scores of the games that count."""
-    games_cut_short: int = 0
+    """The scores of the full episodes that count."""
+    episodes_cut_short: int = 0
 
     def steps(self) -> Iterator[Step]:
         for part in self.parts:
             yield from _decode(part)
 
 
-class RunWriter(Sink):
+class ChunkWriter(Sink):
     """Compresses steps into `parts` as they are played.
 
     A bank holds the observations. The other columns travel beside it in the dtypes that they came in, which

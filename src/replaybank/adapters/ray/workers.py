@@ -16,15 +16,15 @@ from replaybank.adapters.ray.connection import CONNECTION
 from replaybank.adapters.ray.crew import Crew
 from replaybank.adapters.ray.learner import ChunkLearner
 from replaybank.adapters.ray.policies import Weights, pack_model, statistics_of
-from replaybank.adapters.ray.wire import Run
-from replaybank.collection import MAX_GAME_STEPS, GameQuota, StepBudget, list_buffers, open_sink
+from replaybank.adapters.ray.wire import Chunk
+from replaybank.collection import MAX_GAME_STEPS, EpisodeQuota, StepBudget, list_buffers, open_sink
 from replaybank.collection.actions import check_model
 from replaybank.collection.goals import Goal, whole_rows
 from replaybank.collection.loop import results, showing_progress, store
 from replaybank.collection.sink import Sink
 from replaybank.warmup import warmup_goal
 
-RUN_LENGTH = 256
+CHUNK_LENGTH = 256
 SYNC_INTERVAL = 1024
 
 Model = TypeVar("Model", bound=OffPolicyAlgorithm)
@@ -56,7 +56,7 @@ class Workers:
         n_workers: int,
         *,
         address: str | None = None,
-        run_length: int = RUN_LENGTH,
+        run_length: int = CHUNK_LENGTH,
         max_restarts: int = 5,
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -154,7 +154,7 @@ class Workers:
 
             scores, _ = workers.eval_model(2, model, seed=0)
         """
-        goal = GameQuota(whole_number("n_eps", n_eps, 1), self.num_envs, max_game_steps)
+        goal = EpisodeQuota(whole_number("n_eps", n_eps, 1), self.num_envs, max_game_steps)
         return self._play(goal, self._sinks(buffer), model, deterministic, seed, "Evaluating")
 
     def warm_up(
@@ -293,14 +293,14 @@ class Workers:
             for chunk, size in self._chunks(job, self._crew.ray.put(pack_model(model)), goal):
                 store(chunk.steps(), sinks)
                 goal.returns += chunk.returns
-                goal.games_cut_short += chunk.games_cut_short
+                goal.episodes_cut_short += chunk.episodes_cut_short
                 goal.progress = min(goal.progress + size, goal.total)
                 show()
         return results(goal, sinks)
 
-    def _chunks(self, job: Job, model: Any, goal: Goal) -> Iterator[tuple[Run, int]]:
+    def _chunks(self, job: Job, model: Any, goal: Goal) -> Iterator[tuple[Chunk, int]]:
         """Each chunk, and how far a full-sized one advances `goal`."""
-        if isinstance(goal, GameQuota):
+        if isinstance(goal, EpisodeQuota):
             firsts = range(0, goal.total, self.num_envs)
             return (
                 (chunk, firsts.step) for chunk in self._crew.episodes(job, model, firsts, goal.max_game_steps)
