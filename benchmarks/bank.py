@@ -53,7 +53,7 @@ def choosing() -> None:
 
 
 def writing_back() -> None:
-    """A latent state of 1,024 floats for each step. Memory is read over a million updates of one step each."""
+    """A latent state of 1,024 floats for each step. Memory is read over a million one-step updates."""
     field, latent = {"latent": spaces.Box(-1, 1, (1024,))}, np.ones((*SEQUENCES, 1024), np.float32)
     banks = [_vectors(steps, fields=field) for steps in (10_000, 100_000)]
     calls = {str(len(x)): partial(x.update, x.sample_sequences(*SEQUENCES).id, latent=latent) for x in banks}

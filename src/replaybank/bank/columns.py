@@ -57,7 +57,7 @@ class Column:
 
 
 class Rewards(Column):
-    """float32 rewards. They take one byte each for as long as all are small whole numbers, as in most games."""
+    """float32 rewards. They take one byte each while all are small whole numbers, as in most games."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity, (), _REWARD, _SMALL_REWARD)

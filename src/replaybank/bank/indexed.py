@@ -219,7 +219,7 @@ class Indexed:
     @property
     def nbytes(self) -> int:
         with self._lock:
-            return sum(part.nbytes for part in (*self._rings.values(), self._ring_of, self._slot_of))
+            return sum(x.nbytes for x in self._rings.values()) + self._ring_of.nbytes + self._slot_of.nbytes
 
     def state(self) -> _saved.State:
         """Dicts, lists, JSON values and arrays. Some arrays are its own: use them before the next write."""

@@ -14,7 +14,7 @@ Converter = Callable[[np.ndarray], th.Tensor]
 
 @cache
 def converter(device: th.device | str, queued: bool = False) -> Converter:
-    """A function that puts an array, which nothing else refers to, on `device`; if `queued`, asynchronously."""
+    """Gives a function that moves an array, which it may keep, to `device`; if `queued`, asynchronously."""
     if th.device(device).type == "cpu":
         return th.from_numpy
     if queued:

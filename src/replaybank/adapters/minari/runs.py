@@ -39,9 +39,9 @@ def export_run(run: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
     source = open_source(Path(run))
     if source.buffer is None:
         raise ValueError(f"There is nothing to export: {source.why_no_buffer}.")
-    known = {"algorithm_name": str(settings.algo).upper()}
+    known: dict[str, Any] = {"algorithm_name": str(settings.algo).upper()}
     if "env" not in metadata:
-        known["env"] = _spec(settings.given(), source.buffer)  # type: ignore[assignment]
+        known["env"] = _spec(settings.given(), source.buffer)
     return export_dataset(source.buffer, dataset_id, **known | metadata)
 
 

@@ -51,7 +51,8 @@ class ChunkWriter(Sink):
 
     def write(self, step: Step) -> None:
         if not self._rows:
-            size, no_action = _PART_STEPS * self._n_envs, spaces.Tuple(())
+            size = _PART_STEPS * self._n_envs
+            no_action: spaces.Space = spaces.Tuple(())
             self._bank = Bank(size, self._space, no_action, n_envs=self._n_envs, autoreset="disabled", seed=0)
         self._bank.add(step.obs, (), self._no_rewards, step.next_obs, self._no_flags, self._no_flags)
         # The terminal observation is in `next_obs` already, compressed.

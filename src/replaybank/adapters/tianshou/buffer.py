@@ -226,7 +226,7 @@ class CompressedVectorReplayBuffer(VectorReplayBuffer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_parts" not in state:  # saved by Tianshou's own buffer, or in an older format
-            self._sides = [key for key in SIDES if key in self._meta]
+            self._sides = [key for key in SIDES if hasattr(self._meta, key)]
             sources = vars(self).pop("_lanes", None) or saving.plain_sources(self._meta, self._sides)
             self._parts = _Parts({p: self._new_part(x.shape, x.dtype, x.sides) for p, x in sources.items()})
             for path, source in sources.items():

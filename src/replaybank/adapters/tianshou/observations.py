@@ -99,6 +99,7 @@ class Column(NDArrayOperatorsMixin):
 
     def _split(self, key: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
         """The indices to decode, and the key that then gives what `key` asks for."""
+        first: Any
         first, *rest = np.index_exp[key] or (Ellipsis,)
         is_plain = first is not Ellipsis and first is not None and (np.ndim(first) < 2 or not rest)
         if not is_plain or not all(isinstance(each, int | slice) for each in rest):

@@ -134,8 +134,7 @@ class Contents:
 
     @property
     def nbytes(self) -> int:
-        parts = *self._arrays.values(), *(images.stored for images in self._images)
-        return sum(part.nbytes for part in parts)
+        return sum(x.nbytes for x in self._arrays.values()) + sum(x.stored.nbytes for x in self._images)
 
     def state(self, rows: int) -> _saved.State:
         """With `rows` items held. Some arrays are its own: hold the lock until they have been used."""

@@ -80,7 +80,7 @@ class Layout:
     def checked(
         self, data: TensorDictBase, batch: tuple[int, ...], is_whole: bool, ignored: Collection[Key] = ()
     ) -> dict[Key, torch.Tensor]:
-        """The tensors of `data`, with one row for each step of `batch`. If `is_whole`, none may be missing."""
+        """The tensors of `data`, one row for each step of `batch`. If `is_whole`, none may be missing."""
         given = {k: x for k, x in _entries(data) if isinstance(x, torch.Tensor) and k not in ignored}
         extra = [label(key) for key in given if key not in self.dtypes]
         missing = [label(key) for key in self.dtypes if is_whole and key not in given and key not in ignored]

@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from replaybank.adapters.torchrl.layout import CPU
 from replaybank.adapters.torchrl.positions import is_basic, positions
 
 if TYPE_CHECKING:
     from replaybank.adapters.torchrl.images import Images
 
-_NEED_NO_VALUES = frozenset(
-    "shape size ndim dim ndimension numel nelement __len__ dtype itemsize element_size nbytes device layout "
-    "is_cpu is_cuda is_meta is_nested is_sparse is_quantized is_floating_point is_complex is_leaf names "
-    "requires_grad grad grad_fn __hash__".split()
-)
+_NEED_NO_VALUES = {
+    "shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__", "names", "__hash__",
+    "dtype", "itemsize", "element_size", "nbytes", "device", "layout", "requires_grad", "grad", "grad_fn",
+    "is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_quantized", "is_floating_point",
+    "is_complex", "is_leaf",
+}  # fmt: skip
 
 
 class _Lazy(torch.Tensor):
@@ -49,7 +51,7 @@ class _Lazy(torch.Tensor):
         return _run_decoded(func, args, kwargs, may_write_unseen=False)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _run_decoded(func, args, kwargs, func._schema.is_mutable)
 
 
@@ -77,7 +79,7 @@ class Deferred(_Lazy):
     _decode: Callable[[], torch.Tensor]
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, decode: Callable[[], torch.Tensor]) -> Any:
-        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=CPU)
         tensor._decode = decode
         return tensor
 
@@ -94,7 +96,7 @@ class View(_Lazy):
 
     def __new__(cls, images: Images, side: int, window: torch.Tensor) -> Any:
         shape = (*window.shape, *images.shape)
-        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=images.dtype, device="cpu")
+        tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=images.dtype, device=CPU)
         tensor._images, tensor._side, tensor._window = images, side, window
         return tensor
 

@@ -34,7 +34,7 @@ def _tensordict(data: Any) -> TensorDictBase:
         return LazyStackedTensorDict(*data)
     if not isinstance(data, TensorDictBase):
         raise TypeError(
-            f"CompressedStorage holds TensorDicts, not a {type(data).__name__}. Wrap the data in a TensorDict."
+            f"CompressedStorage holds TensorDicts, not a {type(data).__name__}. Wrap it in a TensorDict."
         )
     return data
 
@@ -65,7 +65,7 @@ class CompressedStorage(TensorStorage):
         """`_storage` is where TorchRL's own code looks for the data."""
         parts: dict[str, Any] = {"_contents": contents, "_len": length, "initialized": contents is not None}
         parts["_storage"] = contents and contents.view(contents.shape[0])
-        vars(self).update(parts, max_size=prod(contents.shape[: self.ndim]) if contents else self.max_size)
+        self.__dict__.update(parts, max_size=prod(contents.shape[: self.ndim]) if contents else self.max_size)
 
     @property
     def _total_shape(self) -> torch.Size | None:

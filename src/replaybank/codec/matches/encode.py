@@ -70,7 +70,7 @@ def encode(
     most_work = sources.MAX_WORK * max(pixels, 4096) // 4096
     for i in range(first, count):
         frame, lane = frames[i], lanes[i]
-        state, index, number = lane_states[lane], lane_index(about, lane), 0
+        state, index, number = lane_states[lane], lane_index(about, lane), np.int64(0)
         if frame[0] == 0 and equal(frame, 0, frame, 1, size - 1):
             index[counts[lane] + 1] = 0
             counts[lane] += 1
@@ -107,7 +107,7 @@ def encode(
                 entries,
             )
             if turn:
-                key = raw[found % len(raw), NUMBER] if found else 0
+                key = raw[found % len(raw), NUMBER] if found else np.int64(0)
                 break
             if its_worth >= worth:
                 entry, worth = 0, its_worth

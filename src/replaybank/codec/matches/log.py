@@ -87,8 +87,8 @@ class MatchLog(FrameLog):
             self._move(links=resized(self.links, room), addresses=resized(self.addresses, room))
         self._widen_index(lanes[:count])
         entries = np.empty(sources.SEARCHED_CODED + sources.SEARCHED_RAW + 2 * sources.OWN_RECENT, np.int64)
-        scratch = np.empty(size, np.uint8), np.empty(2 * sources.NUMBER, np.int64), entries
-        scratch += (*decode.scratch(size), *parse.scratch(size))
+        woven, signature = np.empty(size, np.uint8), np.empty(2 * sources.NUMBER, np.int64)
+        scratch = woven, signature, entries, *decode.scratch(size), *parse.scratch(size)
         while True:
             done = encode.encode(
                 frames, lanes, done, count, self.view.row, self.counts,
