@@ -99,7 +99,7 @@ def test_dummy_env_seeds_its_spaces_and_cannot_be_learnt_on():
     env = DummyEnv(STATES, FORCE)
     samples = [env.seed(3) and env.action_space.sample() for _ in range(2)]
     assert samples[0] == samples[1]
-    with pytest.raises(RuntimeError, match="only carries spaces"):
+    with pytest.raises(RuntimeError, match="only holds spaces"):
         A2C("MlpPolicy", env).learn(5)
 
 

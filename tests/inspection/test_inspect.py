@@ -66,7 +66,7 @@ def test_a_gap_cuts_an_episode_and_an_exactly_full_ring_has_lost_nothing():
 
 def test_a_partly_full_buffer_is_compared_transition_for_transition(inspect):
     vectors = inspect(filled(Counter(), steps=10), "--json")
-    assert vectors["nbytes_in_use"] == 10 * (2 * 12 + 6)  # one byte for an action, and one for the flags
+    assert vectors["nbytes_in_use"] == 10 * (2 * 12 + 3)  # a byte each: action, reward and flags
     assert vectors["sb3_nbytes_in_use"] == 10 * (2 * 12 + 8 + 12)
 
     buffer = filled(Picture(shape=(84, 84, 1)), steps=100, size=10_000)
@@ -77,7 +77,7 @@ def test_a_partly_full_buffer_is_compared_transition_for_transition(inspect):
     assert images["sb3_nbytes_in_use"] == sum(
         x.nbytes for x in vars(plain).values() if isinstance(x, np.ndarray)
     )
-    assert images["nbytes"] - images["nbytes_in_use"] == pytest.approx(9900 * 6, abs=8)
+    assert images["nbytes"] - images["nbytes_in_use"] == pytest.approx(9900 * 3, abs=8)
     assert sum(images["memory"].values()) == images["nbytes"]
 
 

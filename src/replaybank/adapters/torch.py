@@ -43,15 +43,17 @@ class Transitions(data.Dataset[Batch]):
     A bank on disk is flushed, and its files are shared by all the workers. A bank in memory is shared by
     forked workers, and copied, still compressed, to spawned ones.
 
-    >>> from torch.utils.data import DataLoader
-    >>> dataset = Transitions(bank)  # doctest: +SKIP
-    >>> loader = DataLoader(dataset, 256, shuffle=True, collate_fn=dataset.collate)  # doctest: +SKIP
-
     :param bank: in memory or on disk; for one of our SB3 buffers, pass `buffer.bank`
     :param n_steps: sum up to this many rewards, as `Bank.sample` does
     :param gamma: the discount for each step
     :raises ValueError: if `n_steps` or `gamma` is out of range
     :raises KeyError: on reading a transition that newer ones have since pushed out of the bank
+
+    Example::
+
+        dataset = Transitions(bank)
+        loader = torch.utils.data.DataLoader(dataset, 32, shuffle=True, collate_fn=dataset.collate)
+        assert next(iter(loader)).obs.shape == (32, 4)
     """
 
     def __init__(self, bank: Bank, *, n_steps: int = 1, gamma: float = 0.99) -> None:

@@ -121,7 +121,7 @@ def test_a_refused_write_changes_nothing():
     ]:
         with pytest.raises(ValueError, match=message):
             twins.ours.extend(data)
-    with pytest.raises(TypeError, match="Wrap the data in a TensorDict"):
+    with pytest.raises(TypeError, match="Wrap it in a TensorDict"):
         twins.ours.extend(good["pixels"])
     with pytest.raises(ValueError, match="it adds 'extra'"):
         twins.ours[:4] = good.clone().set("extra", good["action"])

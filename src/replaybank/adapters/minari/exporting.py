@@ -24,8 +24,6 @@ def export_dataset(
     Episodes go environment by environment, oldest first. One that breaks off is marked as truncated. A bank's
     fields become infos. If the export fails, no dataset is left behind.
 
-    >>> dataset = export_dataset(bank, "cartpole/random-v0", env="CartPole-v1")  # doctest: +SKIP
-
     :param buffer: a `Bank`, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
@@ -35,6 +33,10 @@ def export_dataset(
     :raises ValueError: if there are no transitions, Minari cannot store a space, or actions that should be
         scaled are not
     :raises FileExistsError: if the dataset exists
+
+    Example::
+
+        dataset = export_dataset(bank, "cartpole/random-v0", env="CartPole-v1")
     """
     datasets.check_new_id(dataset_id)
     is_bank = isinstance(buffer, Bank)

@@ -27,13 +27,16 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
     With several environments, the steps are cut into one equal run for each. An episode that is cut, or that
     was never finished, ends as a timeout.
 
-    >>> added = fill_buffer(model.replay_buffer, "pong/random-v0")  # doctest: +SKIP
-
     :param buffer: a replay buffer, ours or SB3's
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on
     :returns: the number of transitions added
     :raises ValueError: if the spaces do not fit, or the dataset is larger than the buffer
+
+    Example::
+
+        export_dataset(bank, "cartpole/random-v0")
+        assert fill_buffer(model.replay_buffer, "cartpole/random-v0") == len(bank)
     """
     from replaybank.collection.replay_sink import ReplaySink
     from replaybank.collection.step import Step

@@ -25,8 +25,6 @@ def import_dataset(
 ) -> Bank:
     """A new bank of a dataset's episodes, read one at a time. An unfinished episode ends as truncated.
 
-    >>> bank = import_dataset("pong/random-v0", directory="pong-bank")  # doctest: +SKIP
-
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param capacity: by default, the dataset's number of steps. Give more to go on adding.
     :param observation_keys: keep only these keys of a `Dict` observation, to leave out a `Text` one
@@ -35,6 +33,11 @@ def import_dataset(
     :param options: `directory`, `prioritized`, `alpha`, `seed` or `threads`, as `Bank` takes them
     :returns: a bank of one environment, with actions as the environment took them
     :raises ValueError: if the dataset is empty or larger than `capacity`, or a value does not fit its space
+
+    Example::
+
+        export_dataset(bank, "cartpole/random-v0")
+        assert len(import_dataset("cartpole/random-v0", directory="on-disk")) == len(bank)
     """
     dataset = datasets.opened(dataset)
     if fixed := sorted(options.keys() & {"n_envs", "autoreset"}):

@@ -22,14 +22,18 @@ def export_run(run: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
     The dataset's `recover_environment()` gives the run's environment, with its preprocessing. This builds
     the environment once, which imports the run's wrappers.
 
-    >>> dataset = export_run("runs/CartPole-v1-dqn-1", "cartpole/dqn-v0")  # doctest: +SKIP
-
     :param run: the run's folder
     :param dataset_id: such as `"pong/dqn-v0"`, under `MINARI_DATASETS_PATH`
     :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `author` and `description`
     :returns: the `MinariDataset`
     :raises ValueError: if the run has no replay buffer, or its environment no longer fits the buffer
     :raises FileExistsError: if the dataset exists
+
+    Example::
+
+        command = "train CartPole-v1 --steps 50 --eval-episodes 0 --out cartpole"
+        subprocess.run([sys.executable, "-m", "replaybank", *command.split()], check=True)
+        assert export_run("cartpole", "cartpole/dqn-v0").total_steps == 50
     """
     from replaybank.inspection.sources import open_source
     from replaybank.runs.folder import RunFolder

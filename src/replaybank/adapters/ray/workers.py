@@ -92,16 +92,6 @@ class Workers:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """End the workers, and the local Ray if these were the last to use it.
-
-        Example::
-
-            workers.close()
-        """
-        self._closed = True
-        self._undo.close()
-
     def collect(
         self,
         buffer: Any,
@@ -255,6 +245,16 @@ class Workers:
                 show()
         callback.on_training_end()
         return model
+
+    def close(self) -> None:
+        """End the workers, and the local Ray if these were the last to use it.
+
+        Example::
+
+            workers.close()
+        """
+        self._closed = True
+        self._undo.close()
 
     def _check_learner(self, model: Any) -> None:
         if not isinstance(model, OffPolicyAlgorithm):

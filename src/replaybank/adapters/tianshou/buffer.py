@@ -253,7 +253,9 @@ class CompressedVectorReplayBuffer(VectorReplayBuffer):
 class CompressedCollectorFactory(CollectorFactoryDefault):
     """Makes Tianshou's high-level API collect its training data into a `CompressedVectorReplayBuffer`.
 
-    >>> builder.with_collector_factory(CompressedCollectorFactory())  # doctest: +SKIP
+    Example::
+
+        factory = CompressedCollectorFactory()  # for an experiment builder's with_collector_factory
     """
 
     def create_collector(

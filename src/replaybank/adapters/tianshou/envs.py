@@ -38,9 +38,24 @@ def make_atari_env(
     scale: bool = False,
     frame_stack: int = 4,
 ) -> tuple[gym.Env, BaseVectorEnv, BaseVectorEnv]:
-    """Return one environment, the training vector and the test vector, on EnvPool if it is installed.
+    """Build an Atari game's environments for Tianshou's procedural API, on EnvPool if it is installed.
 
-    Only training has life-loss episodes and clipped rewards, so a test return is a whole game's score.
+    Only training has life-loss episodes and clipped rewards, so a test return is a full episode's score.
+
+    :param task: The game's Gymnasium id.
+    :param seed: Seeds the environments.
+    :param num_training_envs: The size of the training vector.
+    :param num_test_envs: The size of the test vector.
+    :param scale: Whether frames are float32 from 0 to 1.
+    :param frame_stack: Frames in an observation.
+    :returns: One environment, the training vector and the test vector.
+    :raises ValueError: If `task` is not an Atari game, or a number is not positive.
+
+    Example::
+
+        env, training_envs, test_envs = make_atari_env("PongNoFrameskip-v4", 0, 2, 1)
+        training_envs.close()
+        test_envs.close()
     """
     envs = AtariEnvFactory(task, frame_stack, scale).create_envs(
         whole_number("num_training_envs", num_training_envs),
@@ -85,6 +100,11 @@ class AtariEnvFactory(EnvFactoryRegistered):
     :param use_envpool_if_available: Whether training and test vectors are EnvPool's when it is installed.
         Ids with a random frame skip, which EnvPool lacks, never are.
     :param venv_type: The kind of vector otherwise.
+    :raises ValueError: If `task` is not an Atari game, or `frame_stack` is not positive.
+
+    Example::
+
+        env_factory = AtariEnvFactory("PongNoFrameskip-v4", frame_stack=4)  # for an experiment builder
     """
 
     class EnvPoolFactoryAtari(EnvPoolFactory):
@@ -159,7 +179,14 @@ class AtariEnvFactory(EnvFactoryRegistered):
 
 
 class AtariEpochStopCallback(EpochStopCallback):
-    """Stops training at the task's reward threshold, or at 20 for Pong, which has none."""
+    """Stops training at the task's reward threshold, or at 20 for Pong, which has none.
+
+    :param task: The game's Gymnasium id.
+
+    Example::
+
+        assert AtariEpochStopCallback("PongNoFrameskip-v4").should_stop(20.5, None)
+    """
 
     def __init__(self, task: str) -> None:
         self.task = task
