@@ -486,8 +486,8 @@ class Bank:
         self.close()
 
     def __del__(self) -> None:
-        if "_held" in vars(self) and not self._owner and isinstance(writer := self._held.keeper, Writer):
-            writer.close(self._state)
+        if "_held" in vars(self) and not self._owner and self._held.keeper:
+            self._held.keeper.close(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
         others = {name: x for name, x in vars(self).items() if name not in ("_held", "_owner", "_episodes")}

@@ -132,8 +132,7 @@ def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
             if ours != theirs or _layout(rings[0], name) != _layout(ring, name):
                 raise ValueError(
                     f"Cannot {verb} these banks: the {name} of the first is {ours}, but that of number "
-                    f"{number} "
-                    f"is {theirs}. They must agree, in the order of their keys too."
+                    f"{number} is {theirs}. They must agree, in the order of their keys too."
                 )
         if first.scaled_actions != ring.schema.scaled_actions:
             raise ValueError(

@@ -85,6 +85,9 @@ class Disk:
         finally:
             self._journal.end()
 
+    def close(self, describe: Callable[[], Any] | None = None) -> None:
+        pass
+
 
 class Reader(Disk):
     """Follows the manifest. Its mappings are private, so nothing that it does reaches the files."""
@@ -206,8 +209,7 @@ class Writer(Disk):
         elif not self._claim.is_held:
             raise ValueError(
                 f"The bank in {self.folder} was closed, or belongs to the process that this one was forked "
-                f"from. "
-                "Open it again to change it."
+                "from. Open it again to change it."
             )
 
     def before_add(self, ring: Ring, step: Step) -> None:

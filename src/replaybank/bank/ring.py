@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +53,9 @@ class Keeper(Protocol):
     def before_add(self, ring: Ring, step: Step) -> None: ...
 
     def updating(self, ring: Ring, numbers: np.ndarray, changes: Changes) -> AbstractContextManager[None]: ...
+
+    def close(self, describe: Callable[[], Any] | None = None) -> None:
+        """Stop writing. An owner's `__del__` calls it, perhaps after Python has emptied our modules."""
 
 
 def observation_tree(space: Any) -> Tree:

@@ -27,8 +27,7 @@ def refuse_other_spaces(space: spaces.Space) -> None:
         if not isinstance(leaf, _LEAVES):
             raise ValueError(
                 f"Cannot store observations of {leaf}. Use a Box, Discrete, MultiDiscrete or MultiBinary "
-                f"space, "
-                "or one Dict of them; gymnasium's FlattenObservation makes a Box of most others."
+                "space, or one Dict of them; gymnasium's FlattenObservation makes a Box of most others."
             )
 
 

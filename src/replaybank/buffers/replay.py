@@ -458,7 +458,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         return continued(directory, {cls.KIND: cls}, get_device(device))
 
     def __del__(self) -> None:
-        if "_bank" in vars(self) and isinstance(self._ring.keeper, Writer):
+        if "_bank" in vars(self) and self._ring.keeper:
             self._ring.keeper.close(self._state)
 
     def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
