@@ -247,13 +247,13 @@ def test_it_is_flushed_when_python_exits(tmp_path):
 
 def test_banks_and_buffers_that_outlive_our_modules_exit_quietly(tmp_path):
     code = """if True:
-        import sys, gymnasium, replaybank
+        import os, sys, gymnasium, replaybank
         from replaybank.bank import bank
         from replaybank.buffers import replay
         space = gymnasium.spaces.Discrete(2)
         classes, folders = (replaybank.Bank, replaybank.CompressedReplayBuffer), (None, None, *sys.argv[1:])
         kept = [cls(9, space, space, directory=folder) for cls, folder in zip(2 * classes, folders)]
-        sys.kept = bank, replay, kept  # so Python empties those modules before it frees the banks
+        os.kept = bank, replay, kept  # so Python empties those modules before it frees the banks
     """
     result = subprocess.run([sys.executable, "-c", code, tmp_path / "a", tmp_path / "b"], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
