@@ -36,7 +36,7 @@ def run(game: str, size: int) -> tuple[list[Any], list[Any], list[Any]]:
     first, smaller = streams.load(game, PART, 0, "ale"), {}
     spaces = first.spaces
     for small in (size // 100, size // 10):
-        smaller[small] = replaybank.CompressedReplayBuffer(small, *spaces, "cpu")
+        smaller[small] = replaybank.CompressedReplayBuffer(small, *spaces, "cpu", threads=1)
         parts = (streams.load(game, PART, seed, "ale").transitions() for seed in range(size // PART))
         for step in islice((step for part in parts for step in part), small):
             smaller[small].add(*step)
@@ -44,7 +44,7 @@ def run(game: str, size: int) -> tuple[list[Any], list[Any], list[Any]]:
     del first, parts
 
     before, slowest, memory = resident(), 0.0, []
-    buffer = replaybank.CompressedReplayBuffer(size, *spaces, "cpu")
+    buffer = replaybank.CompressedReplayBuffer(size, *spaces, "cpu", threads=1)
     for _ in range(2):
         for seed in tqdm(range(size // PART), game, disable=None):
             for step in streams.load(game, PART, seed, "ale").transitions():

@@ -80,7 +80,7 @@ def test_the_bytes_copied_grow_in_proportion_to_the_lanes(codec, monkeypatch):
         move(log, **arrays)
 
     monkeypatch.setattr(log_module.FrameLog, "_move", counting)
-    for lanes in (16, 128):
+    for lanes in (64, 512):
         copied.append(0)
         log = codec(lanes, *SHAPE)
         for seed in range(3):

@@ -92,3 +92,10 @@ def of_env(env: Any) -> dict[str, Any]:
         "n_envs": n_envs,
         "autoreset": mode if is_gymnasium else None,
     }
+
+
+class Size(int):
+    """A number of random draws. NumPy calls `np.prod` on it, which doubles the time unless it has `prod`."""
+
+    def prod(self, **options: Any) -> int:
+        return self

@@ -64,7 +64,9 @@ class Rewards(Column):
 
     def make_room(self, values: np.ndarray, count: int) -> None:
         """Call it before `write`. Bits are compared, so that -0.0 keeps its sign."""
-        if self.array.itemsize == 1 and not _SMALL_REWARD_BITS.issuperset(values.view(np.uint32).tolist()):
+        if self.array.itemsize > 1 or (bits := values.tobytes()) == bytes(len(bits)):
+            return
+        if not _SMALL_REWARD_BITS.issuperset(memoryview(bits).cast("I")):
             self.keep_as(_REWARD, count)
 
     def restore(self, state: _saved.State, count: int) -> None:

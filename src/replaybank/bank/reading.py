@@ -12,12 +12,11 @@ import numpy as np
 
 from replaybank._arguments import fraction, whole_number
 from replaybank.bank import values
+from replaybank.bank.arguments import Size
 from replaybank.bank.ring import Ring
+from replaybank.codec.machine import kernel
 from replaybank.sampling import sequences, windows
 from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
-
-_ALL_MARKS = np.arange(256)
-_IS_TERMINATED, _IS_TRUNCATED = _ALL_MARKS & TERMINATED != 0, _ALL_MARKS & (TRUNCATED | CUT | BROKEN) != 0
 
 
 class Batch(NamedTuple):
@@ -89,7 +88,9 @@ class Sequences(NamedTuple):
 
 def actions_and_fields(ring: Ring, arrays: list[np.ndarray]) -> tuple[Any, dict[str, Any]]:
     """Put together an array for each of the ring's columns."""
-    fields = {name: tree.join(arrays[ring.field_columns[name]]) for name, tree in ring.fields.items()}
+    fields = {}
+    for name, tree in ring.fields.items():
+        fields[name] = tree.join(arrays[ring.field_columns[name]])
     return ring.action.join(arrays[ring.action_columns]), fields
 
 
@@ -98,31 +99,33 @@ def _refuse_empty(ring: Ring) -> None:
         raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
 
 
+@kernel
+def _read_endings(
+    marks: np.ndarray, terminated: np.ndarray, truncated: np.ndarray, discount: np.ndarray, ones: np.ndarray
+) -> None:
+    for item, mark in enumerate(marks):
+        terminated[item], truncated[item] = mark & TERMINATED != 0, mark & (TRUNCATED | CUT | BROKEN) != 0
+        discount[item], ones[item] = 0 if terminated[item] else discount[item], 1
+
+
 def _transitions(
     ring: Ring, numbers: np.ndarray, weights: np.ndarray | None, n_steps: int, gamma: float
 ) -> Callable[[], Batch]:
     found = windows.follow(numbers, ring.chain, ENDS, ring.rewards.array, n_steps, gamma)
     pending = ring.stores.fetch(found.places)
-    taken = [column.take(numbers, found.slots) for column in ring.columns[1:]]
-    ids = numbers + ring.base if ring.base else numbers
+    taken = [found.rewards]
+    for column in ring.columns[1:]:
+        taken.append(column.take(numbers, found.slots))
+    ids, size, discount = numbers + ring.base if ring.base else numbers, len(numbers), found.discounts.ravel()
+    terminated, truncated, weight = np.empty(size, bool), np.empty(size, bool), np.empty(size, np.float32)
+    _read_endings(found.endings, terminated, truncated, discount, weight)
+    weight = weight if weights is None else weights
 
     def finish() -> Batch:
-        obs, next_obs = zip(*[decode(ring.threads) for decode in pending], strict=True)
-        action, fields = actions_and_fields(ring, [found.rewards, *taken])
-        terminated, discount = _IS_TERMINATED.take(found.endings), found.discounts[:, 0]
-        discount[terminated] = 0
-        return Batch(
-            ring.observation.join(obs),
-            action,
-            found.rewards[:, 0],
-            ring.observation.join(next_obs),
-            terminated,
-            _IS_TRUNCATED.take(found.endings),
-            discount,
-            ids,
-            np.ones(len(ids), np.float32) if weights is None else weights,
-            fields,
-        )
+        obs, next_obs = ring.observation.decoded(pending, ring.threads)
+        action, fields = actions_and_fields(ring, taken)
+        reward = found.rewards.ravel()
+        return Batch(obs, action, reward, next_obs, terminated, truncated, discount, ids, weight, fields)
 
     return finish
 
@@ -139,7 +142,9 @@ def sample(
     with ring.lock:
         _refuse_empty(ring)
         if ring.priorities is None:
-            return _transitions(ring, ring.rng.integers(ring.oldest, ring.count, size), None, n_steps, gamma)
+            return _transitions(
+                ring, ring.rng.integers(ring.oldest, ring.count, Size(size)), None, n_steps, gamma
+            )
         ring.priorities.note_batch()
         return _transitions(
             ring, *ring.priorities.draw(ring.rng.random(size), beta, ring.count), n_steps, gamma

@@ -137,8 +137,8 @@ class Ring:
 
     def _commit(self, first: int, step: Step, follows: np.ndarray) -> None:
         self.stores.commit(first, step.sides)
-        for column, array in zip(self.columns, step.columns, strict=False):
-            column.write(first, array)
+        for number, column in enumerate(self.columns):
+            column.write(first, step.columns[number])
         if self.priorities is not None:
             self.priorities.add(first, len(follows), step.masses)
         self.boundaries.append(first, step.envs, step.flags, follows, not step.copied)

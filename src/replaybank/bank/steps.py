@@ -28,6 +28,8 @@ def _per_env(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
 
 
 def _rewards(reward: Any, lead: tuple[int, ...]) -> np.ndarray:
+    if type(reward) is np.ndarray and lead and (reward.shape, reward.dtype) == (lead, _FLOAT):
+        return reward
     array = _per_env("reward", reward, lead)
     return values.cast(
         "reward", array if array.dtype.kind == "f" else array.astype(float), _FLOAT, "a reward"
@@ -46,9 +48,11 @@ def _flag(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
 def _flags(terminated: Any, truncated: Any, lead: tuple[int, ...]) -> np.ndarray:
     if not lead and type(terminated) in _FLAG_TYPES and type(truncated) in _FLAG_TYPES:
         return _SINGLE_FLAGS[terminated, truncated]
+    if lead and type(terminated) is type(truncated) is np.ndarray:
+        usual = terminated.dtype is truncated.dtype is _BOOL and terminated.shape == truncated.shape == lead
+        if usual and terminated.tobytes() == truncated.tobytes() == bytes(lead[0]):
+            return np.zeros(lead, np.uint8)
     ends, cuts = _flag("terminated", terminated, lead), _flag("truncated", truncated, lead)
-    if ends.tobytes() == cuts.tobytes() == bytes(len(ends)):
-        return np.zeros(len(ends), np.uint8)
     return ends * np.uint8(TERMINATED) | cuts * np.uint8(TRUNCATED)
 
 
@@ -139,7 +143,8 @@ def add(
             )
             flags = flags[envs]
         resetting = envs[flags != 0] if has_ends and schema.autoreset == NEXT_STEP else NOBODY
-        ring.add(Step(envs, list(zip(before, after, strict=True)), columns, flags, resetting))
+        sides = [(before[0], after[0])] if len(before) == 1 else list(zip(before, after, strict=True))
+        ring.add(Step(envs, sides, columns, flags, resetting))
 
 
 def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:

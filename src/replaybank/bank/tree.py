@@ -1,6 +1,6 @@
 """A Gymnasium space, perhaps nested, as a flat list of arrays."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -156,6 +156,12 @@ class Tree:
             return [self.leaves[0].check(name, value, lead)]
         parts = zip(self.leaves, self.split(name, value), strict=True)
         return [leaf.check(name, part, lead) for leaf, part in parts]
+
+    def decoded(self, pending: Sequence[Callable[[int], list[np.ndarray]]], threads: int) -> list[Any]:
+        """Finish a read from each leaf's store, and put together the observations of each side."""
+        if self.is_flat:
+            return pending[0](threads)
+        return [self.join(side) for side in zip(*[decode(threads) for decode in pending], strict=True)]
 
     def join(self, parts: Sequence[Any]) -> Any:
         return parts[0] if self.is_flat else _joined(self.space, iter(parts))

@@ -27,6 +27,8 @@ def numeric(name: str, value: Any) -> np.ndarray:
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:
     """The least and the greatest value of an array that is not empty."""
+    if array.size == 1:
+        return (value := array.item()), value
     if array.size > _FEW:
         return array.min(), array.max()
     values = array.ravel().tolist()

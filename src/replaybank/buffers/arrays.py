@@ -57,7 +57,11 @@ class Sb3Arrays:
             self._actions.keep_as(action_dtype, 0)
         elif not np.can_cast(kept, action_dtype):
             self._action_dtype = kept
-        self._room = np.iinfo(kept) if kept.kind in "iu" and kept != action_dtype else None
+        is_narrow = kept.kind in "iu" and kept != action_dtype
+        self._room = (np.iinfo(kept).min, np.iinfo(kept).max) if is_narrow else None
+        row = (self._n_envs,)
+        # The shapes and dtypes of the action, reward and done that SB3 passes, which need no conversion.
+        self._usual = row + self._actions.shape, self._action_dtype, row, _FLOAT, row, np.dtype(bool)
         self._no_flags, self.no_timeouts = np.zeros(self._n_envs, np.uint8), [False] * self._n_envs
 
     def _widen_actions(self) -> None:
@@ -98,6 +102,7 @@ class Sb3Arrays:
         column.array = array.reshape(column.array.shape)
         if name == "actions":
             self._action_dtype = array.dtype
+            self._usual = self._usual[0], array.dtype, *self._usual[2:]
 
     @property
     def gaps(self) -> np.ndarray:
@@ -123,22 +128,29 @@ class Sb3Arrays:
 
     def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Step:
         """Check the rest of a step, and make room for its values. What is stored stays as it is."""
-        row = (self._n_envs,)
-        action = checks.column("action", action, self._action_shape, self._action_dtype)
-        reward, done = checks.column("reward", reward, row, _FLOAT), checks.column("done", done, row, _FLOAT)
+        if not (
+            type(action) is type(reward) is type(done) is np.ndarray
+            and (action.shape, action.dtype, reward.shape, reward.dtype, done.shape, done.dtype)
+            == self._usual
+        ):
+            row = (self._n_envs,)
+            action = checks.column("action", action, self._action_shape, self._action_dtype)
+            action = action.reshape(row + self._actions.shape)
+            reward = checks.column("reward", reward, row, _FLOAT)
+            done = checks.column("done", done, row, _FLOAT)
         if self._room is not None:
             least, greatest = values.extremes(action)
-            if least < self._room.min or greatest > self._room.max:
+            if least < self._room[0] or greatest > self._room[1]:
                 self._widen_actions()
         flags = self._no_flags
         if any(done.tolist()) or any(timeouts):
-            flags = versions.sb3_marks(done, np.array(timeouts))
-            if not _marks_suffice(done, np.array(timeouts)):
+            done, timed_out = done.astype(_FLOAT), np.array(timeouts)
+            flags = versions.sb3_marks(done, timed_out)
+            if not _marks_suffice(done, timed_out):
                 self._make_flags()
         if self._flags:
             self.sync(newest_only=True)
-        columns = reward, action.reshape(row + self._actions.shape), done, timeouts
-        return Step(self._ring.boundaries.everyone, sides, columns, flags)
+        return Step(self._ring.boundaries.everyone, sides, (reward, action, done, timeouts), flags)
 
     def outcomes(
         self, numbers: np.ndarray, n_steps: int, gamma: float, normalize: Callable[..., np.ndarray] | None

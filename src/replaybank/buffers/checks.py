@@ -48,10 +48,12 @@ def column(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np
 
 def timeouts(infos: Any, n_envs: int) -> list[bool]:
     """Whether each environment's episode was cut by a time limit."""
+    found = []
     try:
-        found = [bool(info.get("TimeLimit.truncated")) for info in infos]
+        for info in infos:
+            found.append(bool(info.get("TimeLimit.truncated")))
     except (AttributeError, TypeError):
-        found = []
+        refuse_infos(infos, n_envs)
     if len(found) != n_envs:
         refuse_infos(infos, n_envs)
     return found

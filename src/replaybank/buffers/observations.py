@@ -14,7 +14,7 @@ from replaybank.buffers import checks
 from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.rows import numbers_at, shared_places
 from replaybank.buffers.view import ObservationView
-from replaybank.storage.base import NOWHERE
+from replaybank.storage.base import NOWHERE, Pending
 from replaybank.storage.device.mirrors import Mirrors
 from replaybank.storage.device.transfer import find_device
 from replaybank.storage.plain import PlainStore
@@ -80,7 +80,16 @@ class Observations:
         self.parts = [Part(ring, number) for number in range(len(self._tree.leaves))]
         self._formats = [((part.geometry.n_envs, *part.shape), part.geometry.dtype) for part in self.parts]
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
+        self._is_one_array = self._tree.is_flat and not self._discrete
         self.mirrors: Mirrors | None = None
+
+    def check_both(self, obs: Any, next_obs: Any) -> list[tuple[np.ndarray, ...]]:
+        """A checked pair for each store."""
+        if self._is_one_array and type(obs) is type(next_obs) is np.ndarray:
+            form = self._formats[0]
+            if (obs.shape, obs.dtype) == form and (next_obs.shape, next_obs.dtype) == form:
+                return [(obs, next_obs)]
+        return list(zip(self.check("obs", obs), self.check("next_obs", next_obs), strict=True))
 
     def check(self, name: str, value: Any) -> list[np.ndarray]:
         """One checked array for each store."""
@@ -98,6 +107,13 @@ class Observations:
         if self._discrete:
             batches = [batch[:, None] if n in self._discrete else batch for n, batch in enumerate(batches)]
         return self._tree.join(batches)
+
+    def finish(self, pending: Sequence[Pending]) -> list[Any]:
+        """Finish a read from each store, and give a batch of observations for each side."""
+        if self._is_one_array:
+            return pending[0](self._ring.threads)
+        found = [decode(self._ring.threads) for decode in pending]
+        return [self.arrange(side) for side in zip(*found, strict=True)]
 
     def each(self, function: Callable[[Part], Any]) -> Any:
         """`function`'s result for each part, arranged like an observation."""

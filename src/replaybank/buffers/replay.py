@@ -259,9 +259,7 @@ class CompressedReplayBuffer(ReplayBuffer):
                     "`pos` or `full` was changed from outside, but rows are added in order. Use reset()."
                 )
             self.reset()
-        sides = list(
-            zip(self._stored.check("obs", obs), self._stored.check("next_obs", next_obs), strict=True)
-        )
+        sides = self._stored.check_both(obs, next_obs)
         timeouts = (
             checks.timeouts(infos, self.n_envs)
             if self.handle_timeout_termination

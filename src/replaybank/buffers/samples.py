@@ -8,6 +8,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
+from replaybank.bank.arguments import Size
 from replaybank.bank.ring import Ring
 from replaybank.buffers import compat, tensors
 from replaybank.buffers.observations import Observations, leaves_observations
@@ -31,15 +32,15 @@ class PrioritizedSamples(NamedTuple):
 
 def draw_rows(buffer: Any, batch_size: int) -> np.ndarray:
     """The same numbers as SB3 takes from NumPy's global generator."""
-    rows, pos, full = buffer.buffer_size, buffer.pos, buffer.full
+    rows, size, full = buffer.buffer_size, Size(batch_size), buffer.full
     if full and buffer.optimize_memory_usage:  # the observations of the row at `pos` are already overwritten
-        return (np.random.randint(1, rows, batch_size, np.int64) + pos) % rows
-    return np.random.randint(0, rows if full else pos, batch_size, np.int64)
+        return (np.random.randint(1, rows, size, np.int64) + buffer.pos) % rows
+    return np.random.randint(0, rows if full else buffer.pos, size, np.int64)
 
 
 def draw_envs(n_envs: int, batch_size: int) -> np.ndarray:
     """SB3's second draw, which takes nothing from the generator if there is one environment."""
-    return _ONE_ENV if n_envs == 1 else np.random.randint(0, n_envs, batch_size, np.int64)
+    return _ONE_ENV if n_envs == 1 else np.random.randint(0, n_envs, Size(batch_size), np.int64)
 
 
 def begin(
@@ -61,7 +62,7 @@ def begin(
         if on_device:
             obs, next_obs = sides
         else:
-            obs, next_obs = map(stored.arrange, zip(*[decode(ring.threads) for decode in sides], strict=True))
+            obs, next_obs = stored.finish(sides)
             if env is not None:
                 obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
             obs, next_obs = tensors.inputs(obs, tensor), tensors.inputs(next_obs, tensor)

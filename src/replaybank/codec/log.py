@@ -155,7 +155,8 @@ class FrameLog(ABC):
         if self._index_room < 0:
             needed = int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()) + 1
             if needed > self.index.shape[1]:
-                self._move(index=resized(self.index, roomy(needed) + 16, axis=1))
+                spare = max(16, 256 // len(self.counts))
+                self._move(index=resized(self.index, roomy(needed) + spare, axis=1))
             self._index_room = self.index.shape[1] - needed
 
     def _index_from(self, first: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Reading a batch of frames from many logs at once, on one thread or several."""
 
+import ctypes
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from replaybank.codec.log import FrameLog
-from replaybank.codec.machine import address_of
 from replaybank.codec.table import ALIGNMENT, CODEC, HEIGHT, WIDTH, Request, View
 from replaybank.codec.threads import in_parts
 
@@ -75,18 +76,16 @@ class Reader:
         # gives two of half the size back to the system, and then every page faults again.
         stride = -(-items * size // ALIGNMENT) * ALIGNMENT
         out = np.empty(sides * stride + ALIGNMENT, np.uint8)
-        begin = -address_of(out) % ALIGNMENT
+        begin = -ctypes.addressof(ctypes.c_char.from_buffer(out.data)) % ALIGNMENT  # quicker than out.ctypes
         order = np.arange(items) if order is None else order
 
-        def decode(part: np.ndarray) -> None:
-            table = self._table  # through `self`, so that a thread keeps the arrays alive while it works
-            for number, codec in enumerate(table.codecs):
-                codec.decode(
-                    Request(table.rows, number, runs, part, out[begin:], size, stride), table.frame_sizes
-                )
-
-        in_parts(decode, order, sides * size, threads)
+        in_parts(partial(self._decode, runs, out[begin:], size, stride), order, sides * size, threads)
         return out, begin, stride
+
+    def _decode(self, runs: np.ndarray, out: np.ndarray, size: int, stride: int, part: np.ndarray) -> None:
+        rows, codecs, _, frame_sizes = self._table  # `self` keeps the arrays alive while a thread works
+        for number, codec in enumerate(codecs):
+            codec.decode(Request(rows, number, runs, part, out, size, stride), frame_sizes)
 
 
 def read_lane(source: FrameLog, lane: int, count: int) -> np.ndarray:

@@ -37,8 +37,7 @@ def share(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
 
 def in_parts(work: Callable[[np.ndarray], object], items: np.ndarray, item_bytes: int, threads: int) -> None:
     """Call `work` on the items, which write so many bytes each: in one part, or in one for each thread."""
-    count = min(threads, len(items), len(items) * item_bytes // BYTES_PER_THREAD)
-    if count > 1:
+    if threads > 1 and (count := min(threads, len(items), len(items) * item_bytes // BYTES_PER_THREAD)) > 1:
         share(work, [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)])
     else:
         work(items)

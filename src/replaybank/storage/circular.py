@@ -8,10 +8,10 @@ from replaybank import _saved
 def write(array: np.ndarray, first: int, values: np.ndarray) -> None:
     """Store entries from number `first` on. There must be no more of them than the array holds."""
     start = first % len(array)
-    room = len(array) - start
-    if len(values) <= room:
-        array[start : start + len(values)] = values
+    if (end := start + len(values)) <= len(array):
+        array[start:end] = values
     else:
+        room = len(array) - start
         array[start:], array[: len(values) - room] = values[:room], values[room:]
 
 

@@ -16,6 +16,7 @@ from replaybank.storage.segment import Segment, Unread
 
 _REWRITE_BYTES = 8 << 20  # when the plan changes, an open segment no larger than this decoded is rewritten
 _SEGMENTS_PER_DOUBLING = 4096  # past this many, segments grow: a process can map only so many files
+_MOST_GROWTH = 2  # a generous guess at the most that a codec takes for a byte of a frame
 _UNKNOWN = -1
 
 
@@ -25,14 +26,12 @@ class _Index:
     def __init__(self, geometry: Geometry, segments: tuple[Segment | Unread, ...]) -> None:
         ready = [segment for segment in segments if isinstance(segment, Segment)]
         self.segments, self.lookup = segments, Lookup(geometry, ready) if ready else None
-        self._is_complete = len(ready) == len(segments)
+        self.is_complete = len(ready) == len(segments)
         self._firsts = np.array([2 * segment.first for segment in segments], np.int64)
         self._is_unread = np.array([isinstance(segment, Unread) for segment in segments] + [False])
 
-    def unread(self, places: np.ndarray) -> set[int] | None:
+    def unread(self, places: np.ndarray) -> set[int]:
         """The numbers of the segments that must be read for these places."""
-        if self._is_complete:
-            return None
         numbers = self._firsts.searchsorted(places, "right") - 1
         return set(numbers[self._is_unread[numbers]].tolist())
 
@@ -57,6 +56,8 @@ class FrameStore(Store):
     def clear(self) -> None:
         self.segments: tuple[Segment | Unread, ...] = ()
         self._index: _Index | None = None
+        # Before these counts, the open segment cannot be ripe, and the oldest has nothing to free.
+        self._ripe_from = self._free_from = 0
         self._review.restart(0)
         self._forget()
 
@@ -73,7 +74,7 @@ class FrameStore(Store):
             if not isinstance(segment, Segment):  # the first add, or the one before was not committed
                 self._review.begin(first, sides)
                 segment = self._start(first, newest)
-            elif (ripe := self._is_ripe(segment)) or first >= self._review.due:
+            elif (ripe := first >= self._ripe_from and self._is_ripe(segment)) or first >= self._review.due:
                 changed = self._review.changes_plan(self, segment)
                 if changed and segment.rows * segment.sides * self.geometry.obs_bytes <= _REWRITE_BYTES:
                     segment = self._rewrite(segment, newest)
@@ -87,8 +88,7 @@ class FrameStore(Store):
     def _append(
         self, segment: Segment, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
-        follows, split = np.empty(len(envs), bool), segment.layout.split
-        stacks = [split(as_bytes(side)) for side in sides]
+        follows, stacks = np.empty(len(envs), bool), segment.layout.stacks(sides)
         while not segment.append(envs, stacks, self._latest, follows):
             if not segment.rows:
                 self._review.fall_back(first)
@@ -103,8 +103,11 @@ class FrameStore(Store):
             # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
             step_bytes = geometry.n_envs * segment.layout.stack_size
             limit = min(max(log.SEGMENT_BYTES, 16 * step_bytes), geometry.plain_bytes // 16)
-            if log.payload >= limit << len(self.segments) // _SEGMENTS_PER_DOUBLING:
+            room = (limit << len(self.segments) // _SEGMENTS_PER_DOUBLING) - log.payload
+            if room <= 0:
                 return True
+            rows = segment.rows + room // (_MOST_GROWTH * geometry.sides * segment.layout.stack_size)
+            self._ripe_from = segment.first + min(rows, geometry.capacity)
         return segment.rows >= geometry.capacity
 
     def _opened(self, first: int) -> Segment:
@@ -134,6 +137,7 @@ class FrameStore(Store):
         return tuple(kept)
 
     def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
+        self._ripe_from = self._free_from = 0
         self.segments = segments
         self._index = None  # which would keep the old segments alive
 
@@ -143,24 +147,27 @@ class FrameStore(Store):
         found = self.fetch(2 * np.arange(old.first, count)[:, None] + np.arange(old.sides))(1)
         new = self._opened(old.first)
         self._find_latest(count, newest)
-        stacks = [new.layout.split(as_bytes(side)) for side in found]
+        stacks = new.layout.stacks(found)
         if not new.append(old.lanes(0, old.rows), stacks, self._latest, np.empty(old.rows, bool)):
             return self._start(count, newest)
         self._replace((*self.segments[:-1], new))
         return new
 
     def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
-        geometry, oldest = self.geometry, self.segments[0]
-        dead = self._end - geometry.capacity - oldest.first
-        if dead <= 0:
+        if self._end < self._free_from:
             return
-        if dead >= oldest.rows:
+        geometry, oldest = self.geometry, self.segments[0]
+        dead, worth_freeing = self._end - geometry.capacity - oldest.first, oldest.rows
+        if isinstance(oldest, Segment) and not (oldest.is_open or oldest.is_mapped):
+            costly = -(-geometry.plain_bytes * oldest.rows // (200 * oldest.log.size))
+            worth_freeing = min(worth_freeing, costly, -(-geometry.capacity // 8))
+        if dead < worth_freeing:
+            self._free_from = self._end + worth_freeing - dead
+        elif dead >= oldest.rows:
             keep_from = oldest.first + dead
             self._replace(tuple(each for each in self.segments if each.first + each.rows > keep_from))
-        elif isinstance(oldest, Segment) and not (oldest.is_open or oldest.is_mapped):
-            costly = 200 * dead * oldest.log.size >= geometry.plain_bytes * oldest.rows
-            if costly or 8 * dead >= geometry.capacity:
-                self._replace((oldest.closed(dead, oldest.rows), *self.segments[1:]))
+        elif isinstance(oldest, Segment):
+            self._replace((oldest.closed(dead, oldest.rows), *self.segments[1:]))
 
     def seal(self) -> None:
         if self._end != _UNKNOWN:
@@ -172,7 +179,7 @@ class FrameStore(Store):
         """What finds these places, or None if they need no segment. It is new when the segments change."""
         if self._index is None or self._index.segments is not self.segments:
             self._index = _Index(self.geometry, self.segments)
-        if wanted := self._index.unread(places):
+        if not self._index.is_complete and (wanted := self._index.unread(places)):
             segments = list(self.segments)
             for number in wanted:
                 if isinstance(unread := segments[number], Unread):

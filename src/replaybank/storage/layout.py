@@ -1,5 +1,6 @@
 """How an observation splits into a stack of frames."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isqrt, prod
@@ -11,6 +12,7 @@ from replaybank.codec.machine import copy, equal, inline, kernel
 from replaybank.storage.scaling import Scale, narrowed
 
 MAX_DEPTH = 64
+_BYTE = np.dtype(np.uint8)
 _MAX_CHANNELS = 16  # a last axis no longer than this is taken to lie within a pixel
 
 
@@ -70,7 +72,7 @@ def as_bytes(batch: np.ndarray) -> np.ndarray:
             return planes
         batch = np.ascontiguousarray(batch)
     rows = batch.reshape(len(batch), -1 if len(batch) else 1)
-    return rows if rows.dtype.char == "B" else rows.view(np.uint8)
+    return rows if rows.dtype is _BYTE else rows.view(_BYTE)
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,11 @@ class Layout:
         stacks = np.empty_like(observations)
         _separate(stacks, observations, self.depth, self.unit)
         return stacks
+
+    def stacks(self, sides: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """`split` for each of some batches of observations."""
+        rows = map(as_bytes, sides)
+        return list(map(self.split, rows) if self.scale or self.last_axis else rows)
 
     def join(self, stacks: np.ndarray, rows: np.ndarray) -> None:
         """Undo the reordering of `split` in the given rows, in place."""

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from replaybank.codec.machine import array_at, kernel
+from replaybank.codec.machine import array_at, clear, inline, kernel
 from replaybank.codec.reader import Reader
 from replaybank.codec.threads import in_parts
 from replaybank.storage.base import Geometry, Pending
@@ -17,9 +17,31 @@ _OUTSIDE = -1
 _FIRST, _ROWS, _ENDS, _WIDTH = range(4)
 
 
+@inline
+def _sort_roughly(places: np.ndarray, low: int, high: int, order: np.ndarray) -> None:
+    """A counting sort, into as many buckets as there are items. `order[1]` is scratch space."""
+    items, ends = len(places), order[1]
+    scale = items / (high - low + 1)
+    clear(ends, 0, 8 * items)
+    for turn in range(2):
+        for item in range(items):
+            bucket = min(int(max(places[item, 0] - low, 0) * scale), items - 1)
+            if turn:
+                order[0, ends[bucket]] = item
+            ends[bucket] += 1
+        total = 0
+        for bucket in range(items):
+            ends[bucket], total = total, total + ends[bucket]
+
+
 @kernel
-def _locate(places: np.ndarray, n_envs: int, sides: int, table: np.ndarray, runs: np.ndarray) -> int:
-    """Fill `runs` as the reader takes them. Gives the number of places that are nowhere, or _OUTSIDE."""
+def _locate(
+    places: np.ndarray, n_envs: int, sides: int, table: np.ndarray, runs: np.ndarray, order: np.ndarray
+) -> int:
+    """Fill `runs` as the reader takes them. Gives the number of places that are nowhere, or _OUTSIDE.
+
+    `order[0]` becomes the items by age. Neighbours in time look alike, and share what is in the cache.
+    """
     blanks = 0
     for item in range(len(places)):
         for column in range(places.shape[1]):
@@ -40,6 +62,7 @@ def _locate(places: np.ndarray, n_envs: int, sides: int, table: np.ndarray, runs
             ends = array_at(table[found, _ENDS] + 2 * row * width, width, np.uint16)
             runs[item, column, 0], runs[item, column, 2] = found, ends[side]
             runs[item, column, 1] = ends[sides] if width > sides else number % n_envs
+    _sort_roughly(places, 2 * table[0, _FIRST], 2 * (table[-1, _FIRST] + table[-1, _ROWS]), order)
     return blanks
 
 
@@ -62,35 +85,33 @@ class Lookup:
         }
         self._is_verbatim = not any(layout.last_axis or layout.scale for layout in self._layouts)
 
-    def locate(self, places: np.ndarray) -> tuple[np.ndarray, int]:
-        """The run of frames at each place, and how many of the places are nowhere."""
+    def locate(self, places: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
+        """The run of frames at each place, how many places are nowhere, and a good order to read them in."""
         newest = self.segments[-1]
         if newest.ends is not self._newest_ends:
             self._table[-1], self._newest_ends = _entry(newest), newest.ends
         self._table[-1, _ROWS] = newest.rows
-        runs = np.empty((*places.shape, 3), np.int64)
-        blanks = _locate(places, self._geometry.n_envs, self._geometry.sides, self._table, runs)
+        runs, order = np.empty((*places.shape, 3), np.int64), np.empty((2, len(places)), np.int64)
+        blanks = _locate(places, self._geometry.n_envs, self._geometry.sides, self._table, runs, order)
         if blanks == _OUTSIDE:
             raise IndexError("The store does not hold an observation that was asked for.")
-        return runs, blanks
+        return runs, blanks, order[0]
 
     def fetch(self, places: np.ndarray, in_order: bool) -> Pending:
-        return partial(
-            self._decode, self._reader.current(), *self.locate(places), None if in_order else places
-        )
+        runs, blanks, order = self.locate(places)
+        return partial(self._decode, self._reader.current(), runs, blanks, None if in_order else order)
 
     def _decode(
-        self, reader: Reader, runs: np.ndarray, blanks: int, places: np.ndarray | None, threads: int
+        self, reader: Reader, runs: np.ndarray, blanks: int, order: np.ndarray | None, threads: int
     ) -> list[np.ndarray]:
-        geometry = self._geometry
-        order = None if places is None else places[:, 0].argsort()  # neighbours share what is in the cache
-        unscaled = runs
+        geometry, unscaled = self._geometry, runs
         if not self._is_verbatim:
             scaled = [has_it[runs[:, :, 0]] for layout, has_it in self._layouts.items() if layout.scale]
             unscaled = _without(runs, np.logical_or.reduce(scaled)) if scaled else runs
         out, begin, stride = reader.read(unscaled, geometry.obs_bytes, order, threads)
-        shape = len(runs), *geometry.shape
-        sides = [np.ndarray(shape, geometry.dtype, out, begin + n * stride) for n in range(runs.shape[1])]
+        shape, sides = (len(runs), *geometry.shape), []
+        for side in range(runs.shape[1]):
+            sides.append(np.ndarray(shape, geometry.dtype, out, begin + side * stride))
         if blanks:
             for observations, numbers in zip(sides, runs[:, :, 0].T, strict=True):
                 observations[numbers < 0] = 0

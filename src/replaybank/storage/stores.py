@@ -59,8 +59,8 @@ class Stores:
         return follows
 
     def commit(self, first: int, sides: Sequence[Sequence[np.ndarray]]) -> None:
-        for store, its_sides in zip(self.each, sides, strict=True):
-            store.commit(first, its_sides)
+        for number, store in enumerate(self.each):
+            store.commit(first, sides[number])
 
     def fetch(self, places: np.ndarray, in_order: bool = False) -> list[Pending]:
         return [store.fetch(places, in_order) for store in self.each]

@@ -48,6 +48,7 @@ from replaybank.codec.tiles.format import (
     BLOCKS,
     CHANGE_SIZE,
     MAX_BACK,
+    NARROW_BITS,
     OFFSET_MASK,
     ORIGINS,
     TILE_BITS,
@@ -181,10 +182,13 @@ def _show(
     canvas: np.ndarray,
     ahead: int,
     bounds: tuple[int, int],
+    step: int,
+    bits: int,
 ) -> int:
     """Bring the canvas to `frame`, which is not blank, of a run that goes on until `end`.
 
-    Meanwhile fetches the output from the address `ahead` on, and gives how far it came.
+    `step` is the size of a change, and `bits` that of a tile id. Meanwhile it fetches the output from the
+    address `ahead` on, and gives how far it came.
     """
     width, places = about[WIDTH], about[ORIGINS + 1]
     index = lane_index(about, lane)
@@ -194,8 +198,7 @@ def _show(
     blocks = own_array(about, BLOCKS, np.uint8)
     origins = own_array(about, ORIGINS, np.uint32)
     shown, wanted, stale = grids[0], grids[1], grids[2]
-    widths = own_array(about, WIDTHS, np.int64)
-    step, block_bits, bits = widths[CHANGE_SIZE], widths[BLOCK_BITS] & 31, widths[TILE_BITS] & 31
+    block_bits = own_array(about, WIDTHS, np.int64)[BLOCK_BITS] & 31
     block_mask, place_mask = (1 << block_bits) - 1, (1 << (8 * step - block_bits)) - 1
     back, stop = (index[frame + 1] >> BACK_SHIFT) & MAX_BACK, start + (index[frame + 1] & OFFSET_MASK)
 
@@ -268,7 +271,8 @@ def decode(
                 continue
             about = table[number]
             index = lane_index(about, lane)
-            frame_size = about[HEIGHT] * about[WIDTH]
+            frame_size, widths = about[HEIGHT] * about[WIDTH], own_array(about, WIDTHS, np.int64)
+            step, bits = widths[CHANGE_SIZE], widths[TILE_BITS] & 31
             depth, lag, paired = size // frame_size, 0, False
             if side < sides and runs[item, side, 0] == number and 0 <= runs[item, side, 2] - end <= depth:
                 lag, paired, side = runs[item, side, 2] - end, True, side + 1  # both sides in one pass
@@ -286,7 +290,11 @@ def decode(
                 blank = index[frame + 1] & BLANK
                 if not blank:
                     ahead = max(ahead, address + position * frame_size)
-                    ahead = _show(about, lane, frame, end + lag, holds, grids, canvas, ahead, bounds)
+                    shown = about, lane, frame, end + lag, holds, grids, canvas, ahead, bounds
+                    if step == 3 and bits == NARROW_BITS:  # the usual widths, which are faster as constants
+                        ahead = _show(*shown, np.int64(3), np.int64(NARROW_BITS))
+                    else:
+                        ahead = _show(*shown, step, bits)
                     holds, on_canvas = _FRAME_BEFORE, number
                 here = at + position * frame_size
                 there = here + stride - lag * frame_size

@@ -19,6 +19,7 @@ from replaybank.codec.tiles.format import (
     TILE_BYTES,
     TILES,
     WIDTHS,
+    tile_ids,
 )
 from replaybank.codec.tiles.hashing import intern
 
@@ -32,15 +33,30 @@ _LOW = 0xFFFFFFFF
 
 
 @inline
+def _tile(upper: int, lower: int, before: int, tiles: np.ndarray, table: np.ndarray, used: np.ndarray) -> int:
+    """A tile's id. Often it is `before`, the one in its place in the last frame, and needs no search."""
+    if load64(tiles, before * TILE_BYTES) == upper and load64(tiles, before * TILE_BYTES + 8) == lower:
+        return before
+    return intern(upper, lower, tiles, TILE_BYTES, table, used)
+
+
+@inline
 def _tile_pair(
-    frames: np.ndarray, at: int, width: int, tiles: np.ndarray, bits: int, table: np.ndarray, used: np.ndarray
+    frames: np.ndarray,
+    at: int,
+    width: int,
+    before: tuple[int, int],
+    tiles: np.ndarray,
+    bits: int,
+    table: np.ndarray,
+    used: np.ndarray,
 ) -> int:
     """The ids of the two tiles in four rows of a block."""
     a, b = load64(frames, at), load64(frames, at + width)
     c, d = load64(frames, at + 2 * width), load64(frames, at + 3 * width)
-    left = intern((a & _LOW) | (b << 32), (c & _LOW) | (d << 32), tiles, TILE_BYTES, table, used)
+    left = _tile((a & _LOW) | (b << 32), (c & _LOW) | (d << 32), before[0], tiles, table, used)
     upper, lower = ((a >> 32) & _LOW) | (b & ~_LOW), ((c >> 32) & _LOW) | (d & ~_LOW)
-    return left | (intern(upper, lower, tiles, TILE_BYTES, table, used) << bits)
+    return left | (_tile(upper, lower, before[1], tiles, table, used) << bits)
 
 
 @kernel
@@ -94,8 +110,11 @@ def encode(
                 differs |= load64(frames, at + offset) ^ load64(last_frames, lane * size + offset)
             if differs == 0:
                 continue
-            top = _tile_pair(frames, at + origin, width, tiles, bits, tile_table, tiles_used)
-            bottom = _tile_pair(frames, at + origin + 4 * width, width, tiles, bits, tile_table, tiles_used)
+            old, origin = tile_ids(blocks, bits, np.int64(grid[place])), at + origin
+            top = _tile_pair(frames, origin, width, old[:2], tiles, bits, tile_table, tiles_used)
+            bottom = _tile_pair(
+                frames, origin + 4 * width, width, old[2:], tiles, bits, tile_table, tiles_used
+            )
             front, rear = top | (bottom << 2 * bits), (top >> (4 * bits - 64)) | (bottom << (64 - 2 * bits))
             grid[place] = block = intern(front, rear, blocks, bits // 2, block_table, blocks_used)
             store32(data, out + changed * step, block | (place << block_bits))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybank.codec.machine import inline, load64
+from replaybank.codec.machine import inline, kernel, load64, store64
 from replaybank.codec.table import own_columns
 
 TILES, BLOCKS, BASE, ORIGINS, WIDTHS = own_columns(5)
@@ -70,33 +70,44 @@ def tile_ids(blocks: np.ndarray, bits: int, block: int) -> tuple[int, int, int, 
     )
 
 
-def _numbers(rows: np.ndarray, size: int) -> np.ndarray:
-    """Little-endian numbers of `size` bytes each, at most eight."""
-    wide = np.zeros((rows.size // size, 4 if size <= 4 else 8), np.uint8)
-    wide[:, :size] = rows.reshape(-1, size)
-    return wide.view(f"<u{wide.shape[1]}").ravel()
+@kernel
+def _resize_numbers(target: np.ndarray, to_size: int, source: np.ndarray, size: int) -> None:
+    """Pad or cut little-endian numbers of up to eight bytes."""
+    count, mask = len(source) // size, -1 if size == 8 else (1 << 8 * size) - 1
+    quick = max(count - 8, 0)  # these can be moved as whole words
+    for number in range(quick):
+        store64(target, number * to_size, load64(source, number * size) & mask)
+    for number in range(quick, count):
+        for byte in range(to_size):
+            target[number * to_size + byte] = source[number * size + byte] if byte < size else 0
 
 
-def _bytes(numbers: np.ndarray, size: int) -> np.ndarray:
-    return numbers[:, None].view(np.uint8)[:, :size].ravel()
+def _resized(numbers: np.ndarray, size: int, to_size: int) -> np.ndarray:
+    target = np.empty(numbers.nbytes // size * to_size, np.uint8)
+    _resize_numbers(target, to_size, np.require(numbers, None, ["C", "W"]).ravel().view(np.uint8), size)
+    return target
 
 
 def unpack_changes(data: np.ndarray, widths: Widths) -> tuple[np.ndarray, np.ndarray]:
     """The block id and the place of each change."""
-    changes = _numbers(data, widths.change_size)
+    changes = _resized(data, widths.change_size, 4).view(np.uint32)
     return changes & ((1 << widths.block_bits) - 1), changes >> widths.block_bits
 
 
 def pack_changes(blocks: np.ndarray, places: np.ndarray, widths: Widths) -> np.ndarray:
-    return _bytes(blocks | places << widths.block_bits, widths.change_size)
+    return _resized(blocks | places << widths.block_bits, 4, widths.change_size)
 
 
 def unpack_blocks(blocks: np.ndarray, widths: Widths) -> np.ndarray:
     """Four tile ids in each row."""
-    pairs, bits = _numbers(blocks, widths.tile_bits // 4), widths.tile_bits
+    if (bits := widths.tile_bits) == NARROW_BITS:
+        return blocks.view(np.uint16).astype(np.uint32)
+    pairs = _resized(blocks, bits // 4, 8).view(np.uint64)
     return np.stack([pairs & ((1 << bits) - 1), pairs >> bits], 1).astype(np.uint32).reshape(-1, 4)
 
 
 def pack_blocks(ids: np.ndarray, widths: Widths) -> np.ndarray:
+    if widths.tile_bits == NARROW_BITS:
+        return ids.astype(np.uint16).view(np.uint8)
     left, right = ids.astype(np.uint64).reshape(-1, 2).T
-    return _bytes(left | right << widths.tile_bits, widths.tile_bits // 4).reshape(len(ids), -1)
+    return _resized(left | right << widths.tile_bits, 8, widths.tile_bits // 4).reshape(len(ids), -1)

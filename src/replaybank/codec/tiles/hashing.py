@@ -13,7 +13,7 @@ import numpy as np
 from replaybank.codec.machine import inline, kernel, load32, load64, store32, store64
 
 # Size against the time of `add`: how full a new table can be, and how full any can get.
-FIRST_LOAD, LAST_LOAD = 0.8, 0.92
+FIRST_LOAD, LAST_LOAD = 0.7, 0.9
 _TAG_BITS, _HEADER_BITS = 4, 64
 _TAG, _LOW = (1 << _TAG_BITS) - 1, 0xFFFFFFFF
 _MIX_A, _MIX_B = -0x61C8864680B583EB, 0x2545F4914F6CDD1D

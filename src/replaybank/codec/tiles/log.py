@@ -4,7 +4,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, gather, resized, roomy
+from replaybank.codec.log import BYTES, SPARE, Pixels, gather, resized
 from replaybank.codec.table import Request
 from replaybank.codec.tiles import decode, encode, hashing
 from replaybank.codec.tiles.encode import BLOCKS_USED, TILES_USED
@@ -25,6 +25,14 @@ from replaybank.codec.tiles.format import (
     unpack_changes,
 )
 
+# Stopping to grow takes as long as five adds. So a young log gets this much room for changes and for entries
+# at least, and at each stop every part grows that has used half of its spare room.
+_LEAST_BYTES, _LEAST_ENTRIES = 4096, 512
+
+
+def _spare(used: int, least: int) -> int:
+    return max(used // SPARE, least)
+
 
 class _Writer:
     """What only an open log needs: the hash tables, and each lane's latest frame."""
@@ -40,8 +48,9 @@ def _grown(
     entries: np.ndarray, table: np.ndarray, used: int, room: int, bits: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """A dictionary with room for more entries, and a hash table for it."""
-    if len(entries) < used + room:
-        entries = resized(entries, min(roomy(used) + 2 * room, 1 << bits))
+    spare = _spare(used, max(room, _LEAST_ENTRIES))
+    if len(entries) < min(used + room + spare // 2, 1 << bits):
+        entries = resized(entries, min(used + room + spare, 1 << bits))
     return entries, hashing.table_for(entries, used, table)
 
 
@@ -106,17 +115,13 @@ class TileLog(LaneLog):
         if blocks + places > 1 << self.widths.block_bits and not self._widen_changes():
             return False
         used, record = self.offsets(self.counts), places * self.widths.change_size + 1
-        if used.max() + record > OFFSET_MASK:
+        if (most := int(used.max())) + record > OFFSET_MASK:
             return False
         self._index_room = 0
         self._widen_index(waiting)
-        frames = np.bincount(waiting, minlength=len(used))
-        if (
-            used + frames * record > np.diff(self.starts)
-        ).any():  # for all at once, since it copies every lane
-            starts = np.concatenate(
-                [[0], np.cumsum(used + used.max() // SPARE + (np.maximum(frames, 1) + 1) * record)]
-            )
+        frames, spare = np.bincount(waiting, minlength=len(used)), _spare(most, _LEAST_BYTES // len(used))
+        if (used + frames * record + spare // 2 > np.diff(self.starts)).any():  # this copies every lane
+            starts = np.concatenate([[0], np.cumsum(used + spare + (np.maximum(frames, 1) + 1) * record)])
             data = np.zeros(starts[-1] + self.PADDING, np.uint8)
             gather(data, starts, *self._pieces(np.zeros_like(used)))
             self._move(starts=starts, data=data)

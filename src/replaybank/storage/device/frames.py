@@ -78,7 +78,7 @@ class FrameMirror:
         if lookup is None or not len(places):
             return self._zeros(places)
         self._catch_up(lookup)
-        runs, _ = lookup.locate(places)
+        runs, _, _ = lookup.locate(places)
         readers = self._decoder_of[runs[:, :, 0]]
         if (readers == readers[0, 0]).all():
             return self._read_with(readers[0, 0], runs, places)
