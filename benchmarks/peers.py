@@ -100,11 +100,11 @@ class TorchRL:
             ),
         )
         self.buffer = ReplayBuffer(storage=storage, collate_fn=np.stack)
-        self.columns = np.zeros((size, 3), np.float32)
+        self.columns = np.zeros((size, spaces[1].sample().size + 2), np.float32)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         slot = self.buffer.add(torch.from_numpy(np.concatenate([obs, next_obs])))
-        self.columns[int(slot)] = action[0], reward[0], done[0]
+        self.columns[int(slot)] = *action.flat, reward[0], done[0]
 
     def sample(self, batch_size: int) -> Any:
         pairs, info = self.buffer.sample(batch_size, return_info=True)

@@ -6,6 +6,7 @@ that the plain arrays do not fit in the cache. Times are in microseconds, on one
 """
 
 import argparse
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -172,7 +173,7 @@ def many_environments(name: str) -> dict[str, Row]:
 
 def noise(name: str) -> dict[str, Row]:
     """Fresh noise in both observations, on the second lap of the ring."""
-    shape, size, rng = tuple(map(int, name.split("×"))), 2000, np.random.default_rng(0)
+    (size, *shape), rng = map(int, re.findall(r"\d+", name)), np.random.default_rng(0)
     forms = spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2)
     rest = np.zeros(1, np.int64), np.zeros(1), np.zeros(1, bool), [{}]
     buffers, row = {OURS: ours(size, forms), "SB3": PEERS["SB3"](size, forms)}, {}
@@ -191,7 +192,7 @@ PARTS: dict[str, tuple[Callable[[str], dict[str, Row]], tuple[str, ...]]] = {
     "doom": (beside_peers, streams.DOOM),
     "layouts": (layouts, streams.SCENES),
     "many": (many_environments, streams.SCENES),
-    "noise": (noise, ("3×64×64", "4×84×84")),
+    "noise": (noise, tuple(f"{n} of {shape}" for n in (2000, 50_000) for shape in ("3×64×64", "4×84×84"))),
 }
 
 

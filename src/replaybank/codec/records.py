@@ -38,6 +38,7 @@ class RecordLog(LaneLog):
         self.places = np.zeros((lanes, 0), np.int64)
         self._chunks = Chunks(self.PADDING)
         self._free = self.data[:0]  # the unused end of the last chunk
+        self._free_end = address_of(self.data)
 
     def _describe(self) -> View:
         row, kept = super()._describe()
@@ -60,9 +61,9 @@ class RecordLog(LaneLog):
             self._move(index=resized(self.index, width, 1), places=resized(self.places, width, 1))
         if size > len(self._free):
             self._free = self._chunks.add(size)
-        place, self._free = self._free[:size], self._free[size:]
-        place[:] = record
-        self.places[lane, number] = address_of(place)
+            self._free_end = address_of(self._free) + len(self._free)
+        self._free[:size], self.places[lane, number] = record, self._free_end - len(self._free)
+        self._free = self._free[size:]
         self.index[lane, number + 1] = self.index.item(lane, number) + size
         self.counts[lane] = number + 1
 

@@ -14,17 +14,22 @@ def _at(builder: Any, address: Any, kind: Any) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-@intrinsic
-def move_wide(typing: Any, target: Any, source: Any) -> Any:
-    """Copy 64 bytes, reading them all before writing any."""
+def _mover(count: int) -> Any:
+    @intrinsic
+    def move(typing: Any, target: Any, source: Any) -> Any:
+        """Copy `count` bytes, reading them all before writing any."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(WORD, 8)
-        builder.store(
-            builder.load(_at(builder, args[1], line), align=1), _at(builder, args[0], line), align=1
-        )
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            line = ir.VectorType(WORD, count // 8)
+            value = builder.load(_at(builder, args[1], line), align=1)
+            builder.store(value, _at(builder, args[0], line), align=1)
 
-    return types.void(types.int64, types.int64), emit
+        return types.void(types.int64, types.int64), emit
+
+    return move
+
+
+move_half, move_wide = _mover(32), _mover(64)
 
 
 def _comparer(count: int) -> Any:

@@ -103,6 +103,7 @@ class FrameStore(Store):
             # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
             step_bytes = geometry.n_envs * segment.layout.stack_size
             limit = min(max(log.SEGMENT_BYTES, 16 * step_bytes), geometry.plain_bytes // 16)
+            limit = max(limit, min(8 * step_bytes, geometry.plain_bytes // 4))
             room = (limit << len(self.segments) // _SEGMENTS_PER_DOUBLING) - log.payload
             if room <= 0:
                 return True

@@ -30,7 +30,7 @@ from replaybank.codec.matches.format import (
     operand_size,
 )
 from replaybank.codec.table import CODEC, DATA, HEIGHT, WIDTH, lane_index, own_array
-from replaybank.codec.vectors import move_wide
+from replaybank.codec.vectors import move_half, move_wide
 
 CANVAS_BYTES = 256 << 10  # for all canvases together, so that they stay in the second-level cache
 _MIN_CANVASES, _MAX_CANVASES = 4, 16
@@ -75,7 +75,9 @@ def _draw(
         tokens -= 2
         token = load16(record, tokens)
         kind, literals = (token >> 4) & 15, (token & 15) * pixel
-        move_wide(target, start + operands)
+        move_half(target, start + operands)
+        if literals > WIDE // 2:
+            move_wide(target, start + operands)
         target, operands, extra = target + literals, operands + literals, operand_size(kind)
         gap = notes[_GAPS + kind] + (load16(record, operands) & ((1 << 8 * extra) - 1)) * pixel
         notes[slot + _UNUSED * (extra == 0)] = gap

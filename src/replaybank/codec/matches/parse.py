@@ -21,7 +21,7 @@ from replaybank.codec.vectors import common_bytes
 
 # Size against speed: a token must save this many bytes beyond its own, and one that overlaps costs as much
 # time as so many others.
-TOKEN_CHARGE, OVERLAP_TOKENS = 2, 3
+TOKEN_CHARGE, OVERLAP_TOKENS = 4, 6
 _HASH_BITS = 14
 _LONG_SAMPLE = 24  # bytes; the short sample is 8, or 5 where a pixel is one byte
 _MIX_A, _MIX_B, _MIX_C = -0x61C8864680B583EB, 0x2545F4914F6CDD1D, -0x3D4D51C2D82B14B1
