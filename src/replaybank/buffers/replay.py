@@ -534,4 +534,4 @@ def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[
     folder.mkdir()
     with ring.lock:
         identity = ring.keeper.identity if isinstance(ring.keeper, Writer) else ""
-        Shelf(folder, earlier).write(buffer._state() | {"identity": identity})
+        Shelf(folder, earlier).write(buffer._state() | {"identity": identity}, split_growing=True)

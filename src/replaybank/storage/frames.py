@@ -202,7 +202,10 @@ class FrameStore(Store):
         return parts
 
     def state(self, count: int) -> _saved.State:
-        return {"segments": [segment.piece for segment in self._closed(count, shelve=False)]}
+        segments = self._closed(count, shelve=False)
+        if segments and not any(each is segments[-1] for each in self.segments):
+            segments[-1].piece.is_growing = True
+        return {"segments": [segment.piece for segment in segments]}
 
     def _restored(self, saved: _saved.State | Piece) -> Segment | Unread:
         if not isinstance(saved, Piece):

@@ -16,6 +16,7 @@ class Piece:
     label: State
     checksum: str | None = None  # known once it has been written to a folder, or found in one
     path: Path | None = None  # the file that `contents` maps, if it is not in memory
+    is_growing: bool = False  # a copy of the open segment, most of whose bytes the next copy will repeat
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (self.contents(),)

@@ -23,6 +23,7 @@ MANIFEST = "bank.manifest"
 PIECE = re.compile(r"[0-9a-f]{64}\.piece")
 _PIECE, _CHUNKS = "$piece", "$chunks"
 _MIN_CHUNK_BYTES, _MIN_CHUNKS = 16 << 10, 64
+_ODD, _CUT_BELOW = np.uint64(0x9E3779B97F4A7C15), np.uint64(1 << 48)  # a hash that cuts at one word in 65,536
 
 
 def _contents(path: Path, data: np.ndarray) -> _saved.State:
@@ -39,6 +40,17 @@ def _chunks(array: np.ndarray) -> list[np.ndarray]:
     rows = max(len(array) // _MIN_CHUNKS, _MIN_CHUNK_BYTES * len(array) // array.nbytes, 1)
     rows = 1 << rows.bit_length() - 1
     return [array[start : start + rows] for start in range(0, len(array), rows)]
+
+
+def _chunks_by_content(data: np.ndarray) -> list[np.ndarray]:
+    """Runs of bytes that end where the bytes say. A lane that grows moves later runs, but changes none."""
+    words = np.ndarray(len(data) - 7, np.uint64, data, strides=1)  # one begins at every byte
+    cuts, step = [0], 1 << 18
+    for start in range(0, len(words), step):
+        for place in np.flatnonzero((words[start : start + step] + _ODD) * _ODD < _CUT_BELOW).tolist():
+            if start + place - cuts[-1] >= _MIN_CHUNK_BYTES:
+                cuts.append(start + place)
+    return np.split(data, cuts[1:])
 
 
 class Shelf:
@@ -93,19 +105,25 @@ class Shelf:
         """Write a piece, and give one that maps the file."""
         return self._get(self._put(piece), piece.label)
 
-    def write(self, state: _saved.State) -> None:
-        """Write the pieces, replace the manifest in one step, and delete the pieces it does not name."""
+    def write(self, state: _saved.State, split_growing: bool = False) -> None:
+        """Write the pieces, replace the manifest in one step, and delete the pieces it does not name.
+
+        With `split_growing`, the open segment is written in chunks. `read` then brings it into memory.
+        """
         named = set()
 
         def put(piece: Piece) -> str:
             named.add(checksum := self._put(piece))
             return checksum
 
-        def listed(node: Any) -> Any:
+        def listed(node: Any, by_content: bool = False) -> Any:
+            if isinstance(node, Piece) and node.is_growing and split_growing:
+                return {key: listed(value, key == "data") for key, value in node.contents().items()}
             if isinstance(node, Piece):
                 return {_PIECE: put(node), "label": node.label}
             if isinstance(node, np.ndarray) and node.nbytes > 2 * _MIN_CHUNK_BYTES:
-                pieces = [Piece(partial(dict, values=chunk), {}) for chunk in _chunks(node)]
+                chunks = _chunks_by_content(node) if by_content else _chunks(node)
+                pieces = [Piece(partial(dict, values=chunk), {}) for chunk in chunks]
                 return {_CHUNKS: list(map(put, pieces)), "rows": len(node)}
             if isinstance(node, dict):
                 return {key: listed(value) for key, value in node.items()}
