@@ -53,6 +53,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.tianshou_buffer
+	$(BIN)/python -m benchmarks.torchrl_storage
 	$(BIN)/python -m benchmarks.ray_workers
 
 bench-full: .venv/bench

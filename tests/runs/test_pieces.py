@@ -20,10 +20,12 @@ from tests.scripted import Goals, vector
 class Noise(gym.Env):
     """No frame repeats, so two checkpoints can share only what the first one saved."""
 
-    observation_space, action_space = spaces.Box(0, 255, (1, 24, 24), np.uint8), spaces.Discrete(2)
+    def __init__(self, side=24):
+        self.observation_space = spaces.Box(0, 255, (1, side, side), np.uint8)
+        self.action_space = spaces.Discrete(2)
 
     def frame(self):
-        return self.np_random.integers(0, 256, (1, 24, 24), np.uint8)
+        return self.np_random.integers(0, 256, self.observation_space.shape, np.uint8)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -33,11 +35,11 @@ class Noise(gym.Env):
         return self.frame(), self.np_random.random(), self.np_random.random() < 0.05, False, {}
 
 
-def dqn(size=400, cls=replaybank.CompressedReplayBuffer, **options):
+def dqn(size=400, cls=replaybank.CompressedReplayBuffer, side=24, **options):
     is_her = cls is replaybank.CompressedHerReplayBuffer
     return DQN(
         "MultiInputPolicy" if is_her else "MlpPolicy",
-        vector(Goals(3), Goals(3)) if is_her else vector(Noise(), Noise()),
+        vector(Goals(3), Goals(3)) if is_her else vector(Noise(side), Noise(side)),
         buffer_size=size,
         learning_starts=20 if is_her else 10**6,
         batch_size=4,
@@ -73,6 +75,13 @@ def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def share_written(folder, kept):
+    """The share of a checkpoint's bytes that are not links to the files in `kept`."""
+    paths = list(saved(folder).iterdir())
+    new = [path for path in paths if not ((old := kept / path.name).exists() and old.samefile(path))]
+    return sum(path.stat().st_size for path in new) / sum(path.stat().st_size for path in paths)
+
+
 @pytest.fixture(params=[True, False], ids=["links", "no links"])
 def links(request, monkeypatch):
     def refuse(*arguments):
@@ -93,11 +102,20 @@ def test_a_checkpoint_writes_what_is_new_also_after_a_resume(tmp_path, on_disk):
             model.replay_buffer.bank.close()
             checkpoints.restore(model := dqn(4000, **options))
         model.learn(30, checkpoints, reset_num_timesteps=False)
-        paths = list(saved(folder).iterdir())
-        new = [path for path in paths if not ((old := kept / path.name).exists() and old.samefile(path))]
-        # The segment that was open is written again. In so small a buffer, one is an eighth of the capacity.
-        assert sum(path.stat().st_size for path in new) < sum(path.stat().st_size for path in paths) / 4
+        # In so small a buffer, the open segment is only a few chunks, and up to an eighth of the capacity.
+        assert share_written(folder, kept) < 1 / 4
         assert_same(contents(Bank.load(saved(folder))), contents(model.replay_buffer.bank))
+
+
+def test_a_checkpoint_shares_most_of_the_segment_that_is_still_filling(tmp_path):
+    folder, model = tmp_path / "run", dqn(100_000, side=64)
+    checkpoints = ResumeCallback(folder)
+    model.learn(1500, checkpoints)
+    kept = shutil.copytree(saved(folder), tmp_path / "kept", copy_function=os.link)
+    model.learn(30, checkpoints, reset_num_timesteps=False)
+    assert share_written(folder, kept) < 1 / 4
+    checkpoints.restore(restored := dqn(100_000, side=64))
+    assert_same(contents(restored.replay_buffer.bank), contents(model.replay_buffer.bank))
 
 
 @pytest.mark.parametrize("deleted", [False, True])
