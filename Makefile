@@ -1,11 +1,14 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --constraint constraints.txt
 FLOORS := .venv/floors
 # The lower bounds of the dependencies and of sb3-contrib, as NAME==VERSION.
 FLOOR_PINS := $(shell sed -n '/^dependencies/,/^contrib/s/.*"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 FLOOR_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+
+# The installs compile no bytecode, which saves minutes, so Python has to keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick floors docs lint bench bench-full
 
@@ -60,10 +63,10 @@ bench-full: .venv/bench
 	$(BIN)/python -m benchmarks.full_size
 	$(BIN)/python -m benchmarks.disk
 
-# torch goes in first, at its pinned version, so that nothing else pulls in another build.
+# torch goes in first, at its pinned version and from where pip is set to look, so that nothing pulls in another build.
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt torch uv
 	$(INSTALL) --editable .
 	touch $@
 
@@ -76,5 +79,5 @@ $(FLOORS)/installed: pyproject.toml
 	rm -rf $(FLOORS)
 	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(FLOORS)" --channel conda-forge python=$(FLOOR_PYTHON) pip \
 		"py$(filter torch==%,$(FLOOR_PINS))=cpu_generic*" $(filter numpy==%,$(FLOOR_PINS))
-	$(FLOORS)/bin/python -m pip install --quiet $(FLOOR_PINS) --editable . hypothesis psutil pytest pytest-xdist
+	$(FLOORS)/bin/python -m pip install --quiet --no-compile $(FLOOR_PINS) --editable . hypothesis psutil pytest pytest-xdist
 	touch $@
