@@ -55,4 +55,5 @@ def lane_index(about: np.ndarray, lane: int) -> np.ndarray:
 
 @inline
 def lane_start(about: np.ndarray, lane: int) -> int:
-    return array_at(about[STARTS], about[LANES], np.int64)[lane]
+    """Where a lane's bytes begin. One past the last lane, this is where they all end."""
+    return array_at(about[STARTS], about[LANES] + 1, np.int64)[lane]
