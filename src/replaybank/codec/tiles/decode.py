@@ -148,7 +148,7 @@ def _fetch_tiles(tiles: int, ids: tuple[int, int, int, int]) -> None:
 @inline
 def _fetch_ahead(table: np.ndarray, codec: int, run: np.ndarray, stage: int) -> None:
     """One link in a run's chain of cache misses: its index entries, its key frame's entry, its changes."""
-    if run[0] < 0 or table[run[0], CODEC] != codec:
+    if run[0] < 0 or run[2] == 0 or table[run[0], CODEC] != codec:
         return
     about, lane, end = table[run[0]], run[1], run[2]
     entries = about[INDEX] + 4 * lane * about[INDEX_WIDTH]
