@@ -134,3 +134,19 @@ print(len(set(made)), len(record.buffer))
 def test_nothing_compiles_after_the_first_step_whichever_codecs_come_to_be_used():
     command = [sys.executable, "-c", NO_LATE_COMPILING]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "5 0\n"
+
+
+def test_a_codec_that_a_large_vector_fills_at_once_gives_way_to_another_that_compresses():
+    # Each environment has a background of its own, so that one step has more tiles than there are ids.
+    n_envs, steps = 4200, 12
+    obs = np.random.default_rng(0).integers(0, 256, (n_envs, 1, 64, 64), np.uint8)
+    store, added = CountedStore(100 * n_envs, n_envs, obs.shape[1:], obs.dtype), []
+    for step in range(steps):
+        next_obs = obs.copy()
+        next_obs[:, 0, step, :8] = step
+        store.add(obs, next_obs)
+        added.append((obs[::100].copy(), next_obs[::100].copy()))
+        obs = next_obs
+    expected = tuple(map(np.concatenate, zip(*added, strict=True)))
+    assert_same(store.pairs(np.arange(0, store.count, 100)), expected)
+    assert sum(store.memory().values()) < steps * obs.nbytes / 2

@@ -1,5 +1,6 @@
 """Choosing a layout and a codec from the data. A choice affects size and speed, never what is read back."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cache
 from math import inf
@@ -42,14 +43,16 @@ def _least_costs(layout: Layout) -> list[tuple[type[FrameLog], float]]:
     return [(type(log), log.cost(0)) for log in _empty_logs(layout, 1)]
 
 
-def first_plan(layout: Layout) -> Plan:
+def _candidates(layout: Layout, barred: Container[type[FrameLog]]) -> list[tuple[type[FrameLog], float]]:
+    """The last codec takes any frames, so it is never barred."""
+    return [
+        (codec, least) for codec, least in _least_costs(layout) if codec is CODECS[-1] or codec not in barred
+    ]
+
+
+def first_plan(layout: Layout, barred: Container[type[FrameLog]]) -> Plan:
     """The codec that is charged least for frames of this kind."""
-    return Plan(layout, min(_least_costs(layout), key=lambda pair: pair[1])[0])
-
-
-def last_resort(layout: Layout) -> Plan:
-    """A plan whose log is never full."""
-    return Plan(layout, CODECS[-1])
+    return Plan(layout, min(_candidates(layout, barred), key=lambda pair: pair[1])[0])
 
 
 @cache
@@ -102,13 +105,17 @@ def _level(log: FrameLog, lane: int, bytes_per_frame: float) -> float:
     return len(zstandard.compress(np.diff(read_lane(log, lane, 2).ravel()).data, 1)) / 2
 
 
-def better_codec(plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float) -> Plan:
+def better_codec(
+    plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float, barred: Container[type[FrameLog]]
+) -> Plan:
     """Review the codec of `log`, whose recent frames took `bytes_per_frame`."""
     cost = log.cost(bytes_per_frame)
     goal = max(
         _WORTH_CHANGING * cost, log.frame_size + 1 if cost > log.frame_size else 0
     )  # raw frames meet it
-    rivals = [codec for codec, least in _least_costs(plan.layout) if codec is not plan.codec and least < goal]
+    rivals = [
+        codec for codec, least in _candidates(plan.layout, barred) if codec is not plan.codec and least < goal
+    ]
     if not rivals:
         return replace(plan, in_doubt=False)
     level = _level(log, lane, bytes_per_frame)

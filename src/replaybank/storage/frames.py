@@ -90,8 +90,7 @@ class FrameStore(Store):
     ) -> np.ndarray:
         follows, stacks = np.empty(len(envs), bool), segment.layout.stacks(sides)
         while not segment.append(envs, stacks, self._latest, follows):
-            if not segment.rows:
-                self._review.fall_back(first)
+            self._review.note_full(segment)
             segment = self._start(first, newest)
         self._end = first + len(envs)
         return follows

@@ -17,6 +17,9 @@ from replaybank.storage.segment import Segment
 
 _PERIOD = 256  # transitions between reviews
 _LOOK_BACK = 4  # steps of one environment
+_FEWEST_STEPS = (
+    8  # that a log must hold. Each segment starts with whole stacks, so shorter ones share little.
+)
 
 
 class Review:
@@ -29,12 +32,16 @@ class Review:
         self._seen = (-1, 0, 0)  # a segment's `first`, and its outlay and frames when it was last reviewed
         self._may_scale = geometry.dtype in FLOATS
         self._unscaled_until = self._unscaled_for = 0  # counted in transitions
+        self._barred: set[type[FrameLog]] = set()  # codecs whose logs filled too soon
+        self._barred_until, self._barred_for = 0, 4 * self._period
         self._has_begun = False
         self.plan = self._first_plan(Layout(geometry.shape, geometry.dtype.itemsize))
         self.restart(0)
 
     def _first_plan(self, layout: Layout) -> Plan:
-        return choice.first_plan(layout) if self._zstd_level is None else Plan(layout, PackedLog)
+        return (
+            choice.first_plan(layout, self._barred) if self._zstd_level is None else Plan(layout, PackedLog)
+        )
 
     def restart(self, count: int) -> None:
         """A new plan is reviewed after 1, 2, 4, ... steps, and then once a period."""
@@ -55,10 +62,14 @@ class Review:
             return self.plan.new_log(self._geometry.n_envs)
         return PackedLog(self._geometry.n_envs, *self.plan.layout.matrix, self._zstd_level)
 
-    def fall_back(self, count: int) -> None:
-        """One step was more than the codec can hold."""
-        self.plan = choice.last_resort(self.plan.layout)
-        self.restart(count)
+    def note_full(self, segment: Segment) -> None:
+        """If its log filled within a few steps, bar that codec: each time, for twice as long."""
+        if segment.rows < _FEWEST_STEPS * self._geometry.n_envs:
+            count = segment.first + segment.rows
+            self._barred.add(type(segment.log))
+            self._barred_until, self._barred_for = count + self._barred_for, 2 * self._barred_for
+            self.plan = self._first_plan(self.plan.layout)
+            self.restart(count)
 
     def drop_scale(self, count: int) -> None:
         """A float was not on the scale. Each time, wait twice as long before trying one again."""
@@ -85,6 +96,8 @@ class Review:
         """Check the plan against the newest steps of one environment in the store's open segment."""
         geometry, count = self._geometry, segment.first + segment.rows
         self.due, self._turn = count + min(count - self._since, self._period), self._turn + 1
+        if count >= self._barred_until:
+            self._barred.clear()
         lanes = segment.lanes(max(segment.rows - _LOOK_BACK * geometry.n_envs, 0), segment.rows)
         lane = int(lanes[self._turn % len(lanes)])
         numbers = (count - len(lanes) + np.flatnonzero(lanes == lane))[-_LOOK_BACK:]
@@ -98,7 +111,7 @@ class Review:
         if layout != old.layout:
             self.plan = self._first_plan(layout)
         elif self._zstd_level is None and new_frames > 0:
-            self.plan = choice.better_codec(old, segment.log, lane, new_bytes / new_frames)
+            self.plan = choice.better_codec(old, segment.log, lane, new_bytes / new_frames, self._barred)
         if self.plan != old:
             self._seen = -1, 0, 0
             self.restart(count)
