@@ -41,6 +41,14 @@ def _append(
 
 
 @kernel
+def _any_follows(envs: np.ndarray, follows: np.ndarray, newest: np.ndarray) -> bool:
+    found = False
+    for i in range(len(envs)):
+        found |= follows[i] and newest[envs[i]] != NONE
+    return found
+
+
+@kernel
 def _find_envs(links: np.ndarray, oldest: int, envs: np.ndarray) -> None:
     """Fill in `envs`, which comes with each environment's newest transition set."""
     for at in range(len(envs) - 1, -1, -1):
@@ -81,7 +89,7 @@ class Boundaries:
     ) -> None:
         """With `infer`, work out FIRST and BROKEN. Otherwise `flags` are complete. A repeat does nothing."""
         if not self.chained:
-            self.chained = bool(follows[self.newest[envs] != NONE].any())
+            self.chained = _any_follows(envs, follows, self.newest)
         _append(first, envs, flags, follows, infer, self.marks, self.links, self.newest)
 
     def cut(self, oldest: int) -> None:
