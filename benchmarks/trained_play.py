@@ -17,7 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="an Atari run of `replaybank train`, with dqn or ppo")
     parser.add_argument("--steps", type=int, default=30_000)
-    parser.add_argument("--games", type=int, default=32)
+    parser.add_argument("--games", type=int, default=32, help="episodes to score")
     parser.add_argument("--chart", help="write a PNG of the curve here")
     args = parser.parse_args()
     settings = json.loads((args.run / "run.json").read_text())["settings"]
@@ -32,7 +32,7 @@ def main() -> None:
         replaybank.warm_up(buffer, 8, env, model, warmup_steps=args.steps, deterministic=False)
         scores, _ = replaybank.eval_model(args.games, env, model, deterministic=False)
         rows.append([name, mean(scores), stdev(scores) / len(scores) ** 0.5, buffer.nbytes / args.steps])
-    table(["play", f"mean of {args.games} games", "its standard error", "bytes per transition"], rows)
+    table(["play", f"mean of {args.games} episodes", "its standard error", "bytes per transition"], rows)
 
     if args.chart:
         with (args.run / "progress.csv").open() as file:
@@ -42,7 +42,7 @@ def main() -> None:
         curve = [
             [float(row[key]) for row in logged] for key in ("time/total_timesteps", "rollout/ep_rew_mean")
         ]
-        axes.plot(*curve, color="#1f6fb2", label=f"{settings['algo'].upper()}, mean of the last 100 games")
+        axes.plot(*curve, color="#1f6fb2", label=f"{settings['algo'].upper()}, mean of the last 100 episodes")
         axes.axhline(rows[0][1], color="grey", linestyle="--", label="random play")
         axes.set(xlabel="steps", ylabel="score", title=settings["env_id"], ylim=(0, None))
         axes.legend(frameon=False)
