@@ -88,7 +88,7 @@ def test_refused_options(options, message):
 def test_a_snapshot_refuses_infos_that_are_not_data(tmp_path):
     env = goal_env(1)
     buffer = build(CompressedHerReplayBuffer, env, copy_info_dict=True)
-    buffer.add(env.reset(), env.reset(), [0], [0], [True], [{"callback": print}])
+    buffer.add(env.reset(), env.reset(), [0], [0], [True], [{"callback": len}])
     with pytest.raises(ValueError, match="builtin_function_or_method"):
         buffer.save(tmp_path / "saved")
-    assert pickle.loads(pickle.dumps(buffer)).infos[0, 0] == {"callback": print}
+    assert pickle.loads(pickle.dumps(buffer)).infos[0, 0] == {"callback": len}
