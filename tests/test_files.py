@@ -3,6 +3,9 @@
 import errno
 import os
 import stat
+import subprocess
+import sys
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -37,6 +40,29 @@ def test_the_file_changes_only_when_the_block_ends(path):
         partial.write_text("new")
         assert path.read_text() == "old" and leftovers(path.parent) == [partial]
     assert path.read_text() == "new" and os.listdir(path.parent) == ["file"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+def test_all_that_a_kill_inside_safetensors_leaves_is_found(path):
+    program = """
+        import resource, signal, sys
+        import numpy as np
+        from safetensors.numpy import save_file
+        from replaybank._files import replacing
+
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # ends the process in mid-write
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with replacing(sys.argv[1]) as partial:
+            save_file({"array": np.zeros(100_000)}, partial)
+    """
+    assert subprocess.run([sys.executable, "-c", dedent(program), path], check=False).returncode < 0
+    assert leftovers(path.parent) and set(leftovers(path.parent)) == set(path.parent.iterdir()) - {path}
+
+
+def test_another_programs_temporary_file_is_no_leftover(tmp_path):
+    (tmp_path / ".tmpAb12Cd").touch()
+    assert leftovers(tmp_path) == []
 
 
 def test_an_interrupted_write_leaves_the_old_file(path):

@@ -37,7 +37,16 @@ def sync_folder(path: str | os.PathLike[str]) -> None:
 
 def leftovers(folder: Path) -> list[Path]:
     """The temporary files of `replacing` in a folder. If nothing is writing, a kill left them there."""
-    return list(folder.glob("." + "[0-9a-f]" * 16 + ".partial"))
+    ours = list(folder.glob("." + "[0-9a-f]" * 16 + ".partial"))
+    # safetensors writes to one of ours through a `.tmp` file. Other programs use such names too, so those
+    # count only while one of ours is there. They are listed first so that they are deleted first.
+    return [*folder.glob(".tmp" + "[0-9A-Za-z]" * 6), *ours] if ours else []
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The caller holds the folder's lock, so nothing is writing."""
+    for path in leftovers(folder):
+        path.unlink()
 
 
 @contextmanager

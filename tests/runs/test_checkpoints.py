@@ -203,7 +203,9 @@ def test_what_a_kill_left_is_cleared_and_other_files_stay(tmp_path):
     dqn().learn(32, ResumeCallback(tmp_path))
     for name in (".step-000000000040.partial", "step-000000000008", "step-notes"):
         (tmp_path / name).mkdir()
+    (unfinished := tmp_path / ".0123456789abcdef.partial").touch()
     assert ResumeCallback(tmp_path).restore(dqn()) == 32
+    assert not unfinished.exists()
     assert sorted(path.name for path in tmp_path.glob("*step*")) == ["step-000000000032", "step-notes"]
 
 

@@ -74,8 +74,7 @@ class Claim:
             )
         _watch_forks()
         _claims.add(self)
-        for path in _files.leftovers(folder):
-            path.unlink()
+        _files.remove_leftovers(folder)
 
     @property
     def is_held(self) -> bool:

@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from replaybank._arguments import whole_number
+from replaybank._files import remove_leftovers
 from replaybank.envs.supervised import WorkerError
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import model_state, saved_buffer
@@ -64,6 +65,7 @@ class ResumeCallback(BaseCallback):
             else:
                 saved_buffer.begin(model, self.folder)
             sets.tidy(self.folder)
+            remove_leftovers(self.folder)
             self._own = newest
         return model.num_timesteps
 

@@ -10,7 +10,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
-from replaybank._files import leftovers, replacing
+from replaybank._files import remove_leftovers, replacing
 from replaybank.bank.folder import refuse_unless_new
 from replaybank.runs import arguments, building, config, environments, files, logs, recipes, scoring, values
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
@@ -85,8 +85,7 @@ class Run:
 
 def _open(stack: ExitStack, settings: Settings, policy: str, folder: RunFolder, model: BaseAlgorithm) -> Run:
     assert settings.checkpoint_every
-    for path in leftovers(folder.path):
-        path.unlink()
+    remove_leftovers(folder.path)
     checkpoints = stack.enter_context(ResumeCallback(folder.checkpoints, settings.checkpoint_every))
     steps, evaluation = checkpoints.restore(model), None
     if settings.buffer_directory:
