@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from replaybank._files import leftovers, replacing
-from replaybank.storage import snapshot
+from replaybank.disk import snapshot
 
 
 def refuse(monkeypatch, name, code, when=lambda *args: True):

@@ -21,7 +21,10 @@ LAYERS = [
     "collection",
     "buffers envs",
     "bank",
-    "storage sampling",
+    "disk",
+    "legacy",
+    "sampling",
+    "storage schema",
     "codec",
     "_arguments _extras _files _saved",
 ]

@@ -3,23 +3,54 @@
 import errno
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # How file systems say that they lack an operation. Any other error, such as EIO, means that data may be lost.
-_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+_UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
 # Windows cannot open a folder, and some network file systems refuse to sync one in these ways too.
 _REFUSED_FOR_FOLDERS = _UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR, errno.EROFS}
 
 
+class Descriptor:
+    """A file descriptor that no interrupt can leak. It is closed by `close`, by `with`, or when dropped."""
+
+    def __init__(self) -> None:
+        self._held: list[int] = []
+        self._close = map(os.close, iter(self._held.pop, None))
+
+    def open(self, path: str | os.PathLike[str], flags: int) -> int:
+        self._held.extend(map(os.open, [path], [flags], [0o666]))  # no signal is handled inside one C call
+        return self.number
+
+    @property
+    def number(self) -> int:
+        return self._held[0]
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        while (done := os.pwrite(self.number, data, offset)) < len(data):
+            offset, data = offset + done, data[done:]
+
+    def close(self, *error: object) -> None:
+        if self._held:
+            next(self._close)
+
+    def __enter__(self) -> "Descriptor":
+        return self
+
+    __exit__ = __del__ = close
+
+
 def _sync(path: str | os.PathLike[str], flags: int, ignored: set[int]) -> None:
     try:
-        descriptor = os.open(path, flags)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with Descriptor() as file:
+            os.fsync(file.open(path, flags))
+            if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+                import fcntl
+
+                fcntl.fcntl(file.number, fcntl.F_FULLFSYNC)
     except OSError as error:
         if error.errno not in ignored:
             raise
@@ -63,10 +94,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise OSError(f"{path} is a device or a pipe. Give the name of a regular file.")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        partial.touch(exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    try:
+        try:
+            with Descriptor() as file:
+                file.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         mode = partial.stat().st_mode  # Some writers, such as safetensors, make the file private.
         yield partial
         sync_file(partial)
@@ -74,5 +106,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             partial.chmod(mode)
         partial.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            os.unlink(partial)
     sync_folder(target.parent)

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 # Saved state is a tree of dicts and lists whose leaves are arrays and JSON values.
 State = dict[str, Any]
+VERSION = 5  # of snapshots, pickles and folders. docs/formats.md says what each version added.
 
 
 def expect(condition: object, problem: str) -> None:
@@ -37,3 +38,13 @@ def array(state: object, name: str, dtype: DTypeLike, *shape: int | None, writte
     fits = value.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, value.shape, strict=True))
     expect(value.dtype == dtype and fits, f"{name!r} is {value.dtype} of shape {value.shape}")
     return np.require(value, requirements=["C", "A", "W"] if written else ["C", "A"])
+
+
+def check_version(state: Any) -> int:
+    version = integer(state, "version", 1, 1 << 31)
+    if version > VERSION:
+        raise ValueError(
+            f"This buffer was saved in format version {version} by a newer replaybank, and this one "
+            f"reads up to version {VERSION}. Upgrade replaybank to open it."
+        )
+    return version

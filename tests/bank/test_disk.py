@@ -17,7 +17,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import replaybank
 from replaybank import Bank, CompressedReplayBuffer
-from replaybank.bank.field_files import FileColumn
 from tests.bank import twin
 from tests.bank.twin import World
 from tests.buffers.saved import GoalPlay
@@ -158,21 +157,6 @@ def test_it_can_be_read_while_it_is_written_and_opens_after_a_kill_at_any_moment
         assert not list(folder.glob(".*"))
 
 
-def test_an_update_cut_off_halfway_is_finished(tmp_path, monkeypatch):
-    bank = World(20, fields=FIELDS, directory=tmp_path / "bank").play(10).bank
-    bank.flush()
-
-    def half(column, numbers, values):
-        column.array[numbers[0], :40] = values[0, :40]
-        shutil.copytree(tmp_path / "bank", tmp_path / "left")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(FileColumn, "update", half)
-        bank.update([3, 4], latent=np.full((2, 80), 7))
-    for readonly in (True, False):
-        assert (Bank.open(tmp_path / "left", readonly=readonly).get([3, 4]).fields["latent"] == 7).all()
-
-
 @pytest.mark.parametrize("fields", [(), FIELDS])
 def test_a_full_disk_loses_nothing_and_the_bank_goes_on(tmp_path, fields):
     resource, world = pytest.importorskip("resource"), World(300, fields=fields, directory=tmp_path).play(100)
@@ -200,7 +184,7 @@ def test_a_full_disk_loses_nothing_and_the_bank_goes_on(tmp_path, fields):
 def test_any_damaged_or_missing_file_is_named(tmp_path):
     World(300, fields=FIELDS, directory=tmp_path).play(700).bank.close()
     rng = np.random.default_rng(0)
-    for path in [*tmp_path.glob("*.piece"), *tmp_path.glob("*.field")]:
+    for path in [*tmp_path.glob("*.piece"), *tmp_path.glob("*.rows")]:
         good = path.read_bytes()
         damaged = [None, b"", good[:-1]]
         for at in rng.integers(len(good), size=20 * (path.suffix == ".piece")):

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import replaybank
-from replaybank.storage import snapshot
+from replaybank.disk import snapshot
 from tests.buffers.saved import BUILDERS, contents
 
 

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from stable_baselines3.common.buffers import DictRolloutBuffer, ReplayBuffer
 
 import replaybank
-from replaybank.storage import snapshot
+from replaybank.disk import snapshot
 from tests.buffers import saved_others
 from tests.buffers.saved import BUILDERS, VERSIONS, contents
 from tests.play import Play, assert_same, assert_same_samples
@@ -69,7 +69,7 @@ def test_a_loaded_buffer_of_version_1_goes_on_in_the_new_codec():
     theirs = play.build(ReplayBuffer, 24)
     theirs.pos = ours.pos
     play.fill(300, ours, theirs)
-    assert "rice" in {segment.log.NAME for segment in ours._ring.stores.each[0].segments}
+    assert "rice" in {segment.log.NAME for segment in ours._ring.stores[0].segments}
     assert_same_samples(ours, theirs)
 
 
@@ -152,7 +152,7 @@ def test_a_full_disk_leaves_the_last_good_file(tmp_path):
 
 WRITER = """
 import itertools, sys, numpy as np
-from replaybank.storage import snapshot
+from replaybank.disk import snapshot
 for number in itertools.count():
     snapshot.write(sys.argv[1], {"number": number, "data": np.full(2_000_000, number)})
     print(flush=True)

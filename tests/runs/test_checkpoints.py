@@ -14,9 +14,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaybank
+from replaybank.disk import shelf, snapshot
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs.checkpoints import ResumeCallback
-from replaybank.storage import shelf, snapshot
 from tests.scripted import Counter, Goals, vector
 
 TINY = {"seed": 0, "device": "cpu", "batch_size": 8}

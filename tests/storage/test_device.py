@@ -26,7 +26,7 @@ def pair(play, size, **options):
 
 
 def segments(buffer):
-    return buffer._ring.stores.each[0].segments
+    return buffer._ring.stores[0].segments
 
 
 def assert_all_rows(ours, theirs):
@@ -220,12 +220,12 @@ def test_sampling_never_needs_a_value_from_the_device():
     play = DictPlay(frame=(1, 64, 64), n_envs=2)
     buffer = play.build(CompressedReplayBuffer, 1200, n_steps=3, prioritized=True)
     buffer.device = th.device("meta")
-    buffer._stored.mirrors = Mirrors(buffer._ring.stores.each, buffer.device)
+    buffer._stored.mirrors = Mirrors(buffer._ring.stores, buffer.device)
     with Recorder() as recorder:
         for play.kind in ["sprites"] * 3 + ["speckled"] * 5:
             play.fill(70, buffer)
             batch = buffer.sample(64)
-    assert {segment.log.NAME for segment in buffer._ring.stores.each[0].segments} == {"tiles", "zstd"}
+    assert {segment.log.NAME for segment in buffer._ring.stores[0].segments} == {"tiles", "zstd"}
     assert batch.observations["image"].is_meta and batch.observations["image"].shape == (64, 4, 64, 64)
     assert th.ops.aten.scatter_reduce_.two in recorder.operations
     waits = {th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}

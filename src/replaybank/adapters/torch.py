@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.bank import Bank, reader_of, ring_of
 from replaybank.bank.reading import Batch
 
 __all__ = ["Transitions"]
@@ -60,13 +60,11 @@ class Transitions(data.Dataset[Batch]):
         ring = ring_of(bank)
         bank.get([], n_steps=n_steps, gamma=gamma)  # refuses bad options here, and not later in a worker
         with ring.lock:
-            self._first_id, self._length = ring.base + ring.oldest, len(bank)
+            self._first_id, self._length = ring.base + ring.oldest, ring.count - ring.oldest
         if bank.directory is not None:
-            # A reader pickles as its path, and notices when the writer has reused a file or a slot.
             with suppress(ValueError):  # A closed bank cannot be flushed, and has no need to be.
                 bank.flush()
-            bank, threads = Bank.open(bank.directory, readonly=True), bank.threads
-            bank.threads = threads
+            bank = reader_of(bank)
         self._bank, self._n_steps, self._gamma = bank, n_steps, gamma
 
     def __len__(self) -> int:

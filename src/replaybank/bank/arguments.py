@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numba
-from gymnasium import spaces
+from gymnasium import Wrapper, spaces
 from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import Autoreset
 
 from replaybank import _arguments
-from replaybank.bank.schema import (
+from replaybank.schema.schema import (
     AUTORESETS,
     DISABLED,
     MAX_ENVS,
@@ -78,19 +79,32 @@ def of_env(env: Any) -> dict[str, Any]:
     """The spaces of one environment, and for a vector its size and its autoreset mode if it reports one."""
     if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
         raise ValueError(f"for_env needs a Gymnasium environment or vector, not a {type(env).__name__}.")
+    if callable(env.observation_space):
+        raise ValueError(
+            f"{type(env).__name__} has a space for each agent, as PettingZoo's environments do. Build a bank "
+            "for one: Bank(capacity, env.observation_space(agent), env.action_space(agent))."
+        )
     n_envs = getattr(env, "num_envs", None)
     if n_envs is None:
-        return {"observation_space": env.observation_space, "action_space": env.action_space}
+        inner = env
+        while isinstance(inner, Wrapper) and not isinstance(inner, Autoreset):
+            inner = inner.env
+        mode = NEXT_STEP if isinstance(inner, Autoreset) else None
+        return {
+            "observation_space": env.observation_space,
+            "action_space": env.action_space,
+            "autoreset": mode,
+        }
     # Gymnasium's vectors of one class share a `metadata` dict, so the mode in it may be another vector's.
-    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    if not isinstance(mode, AutoresetMode):
-        mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    reported = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
+    if not isinstance(reported, AutoresetMode):
+        reported = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
     is_gymnasium = hasattr(env, "single_observation_space")
     return {
         "observation_space": env.single_observation_space if is_gymnasium else env.observation_space,
         "action_space": env.single_action_space if is_gymnasium else env.action_space,
         "n_envs": n_envs,
-        "autoreset": mode if is_gymnasium else None,
+        "autoreset": reported if is_gymnasium else None,
     }
 
 

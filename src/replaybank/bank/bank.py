@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,17 +15,21 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, derived, files, reading, steps
-from replaybank.bank.disk import Reader, Writer
+from replaybank.bank import arguments, derived, loading, reading, steps
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.prefetch import batches
 from replaybank.bank.reading import Batch, Sequences
 from replaybank.bank.ring import Ring
-from replaybank.bank.schema import Schema
-from replaybank.storage import snapshot
+from replaybank.disk import snapshot
+from replaybank.disk.reader import Reader
+from replaybank.disk.writer import Writer
+from replaybank.schema.schema import Schema
+from replaybank.storage.columns import Damaged, Overwritten
+from replaybank.storage.piece import detached
 
 Path = str | os.PathLike[str]
 T = TypeVar("T")
+_BATCH_READS = 100  # the tries at reading a batch whose rows a writer keeps replacing
 
 
 class Bank:
@@ -73,37 +76,27 @@ class Bank:
         directory: Path | None = None,
     ) -> None:
         schema = arguments.schema(capacity, observation_space, action_space, n_envs, autoreset, fields)
-        self._build(schema, prioritized, alpha, seed, threads, directory)
+        self._build(schema, lambda ring: None, prioritized, alpha, seed, threads, directory)
 
     def _build(
         self,
         schema: Schema,
-        prioritized: bool,
-        alpha: float,
-        seed: int | None,
-        threads: int | None,
-        directory: Path | None,
-    ) -> Ring:
+        fill: Callable[[Ring], None],
+        prioritized: bool = False,
+        alpha: float = 0.6,
+        seed: int | None = None,
+        threads: int | None = None,
+        directory: Path | None = None,
+    ) -> Bank:
         alpha, seed = fraction("alpha", alpha), None if seed is None else whole_number("seed", seed, 0)
-        arguments.thread_count(threads)
         writer = None if directory is None else Writer(directory)
+        ring = Ring(schema, alpha if prioritized else None, seed, writer)
+        ring.set_threads(threads)
+        self._hold(ring)
         if writer is not None:
-            Ring(
-                replace(schema, capacity=schema.n_envs), None, 0
-            )  # so that a bad space leaves no folder behind
-            writer.claim(new=True)
-        try:
-            ring = Ring(schema, alpha if prioritized else None, seed, writer)
-            ring.set_threads(threads)
-            self._hold(ring)
-            if writer is not None:
-                writer.keep(ring, self._state)
-                writer.flush()
-        except BaseException:
-            if writer is not None:
-                writer.release()
-            raise
-        return ring
+            writer.keep(ring, self._state)
+        ring.create(partial(fill, ring))
+        return self
 
     def _hold(self, ring: Ring, owner: str | None = None) -> None:
         self._held, self._owner = ring, owner
@@ -112,11 +105,13 @@ class Bank:
     @property
     def _ring(self) -> Ring:
         """For a reader of a bank on disk, the ring as it was last flushed."""
-        keeper = self._held.keeper
-        if isinstance(keeper, Reader) and keeper.is_behind():
-            with files.loading(keeper.folder):
-                self._held = keeper.load(self._held)[1]
-        return self._held
+        ring = self._held
+        if ring.keeper is not None and ring.keeper.is_outdated():
+            ring = self._held = loading.latest(ring)
+        if ring.boundaries.flags:
+            with ring.lock:
+                ring.boundaries.read_flags(ring.count)
+        return ring
 
     @classmethod
     def for_env(cls, env: Any, capacity: int, **options: Any) -> Bank:
@@ -174,13 +169,23 @@ class Bank:
             )
         steps.add(self._held, obs, action, reward, next_obs, terminated, truncated, info, fields)
 
-    def sample(self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        normalize: str = "buffer",
+    ) -> Batch:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
 
         :param batch_size: the number of transitions
         :param n_steps: sum up to this many rewards, stopping at the episode's end and at the newest step
         :param gamma: the discount for each step
         :param beta: the exponent of the importance weights
+        :param normalize: scale the weights so that the largest is 1 in the whole `"buffer"`, or in the
+            `"batch"`
         :returns: a `Batch`, whose arrays are yours to change
         :raises ValueError: if the bank is empty, or an argument is out of range
 
@@ -188,7 +193,9 @@ class Bank:
 
             assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
         """
-        return read_from(self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
+        return read_from(
+            self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+        )()
 
     def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float = 0.99) -> Batch:
         """Read the transitions with these ids.
@@ -206,7 +213,13 @@ class Bank:
         return read_from(self, reading.get, ids, n_steps, gamma)()
 
     def sample_sequences(
-        self, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        cross_episodes: bool = False,
+        beta: float = 0.4,
+        normalize: str = "buffer",
     ) -> Sequences:
         """Draw sequences of consecutive steps, each from one environment.
 
@@ -216,6 +229,7 @@ class Bank:
         :param length: the number of steps in each
         :param cross_episodes: let a sequence continue from one episode into the next
         :param beta: the exponent of the importance weights
+        :param normalize: as in `sample`
         :returns: `Sequences`
         :raises ValueError: if there is no sequence of that length; the message names the longest
 
@@ -224,7 +238,13 @@ class Bank:
             assert bank.sample_sequences(16, 8).obs.shape == (16, 8, 4)
         """
         return read_from(
-            self, reading.sample_sequences, batch_size, length, cross_episodes=cross_episodes, beta=beta
+            self,
+            reading.sample_sequences,
+            batch_size,
+            length,
+            cross_episodes=cross_episodes,
+            beta=beta,
+            normalize=normalize,
         )()
 
     def batches(
@@ -286,7 +306,7 @@ class Bank:
         """The episodes that are held from their first step to their last, in the order that they began."""
         ring = self._ring
         with ring.lock:
-            key = ring.boundaries, ring.count, ring.boundaries.edits
+            key = ring, ring.base + ring.count, ring.boundaries.edits
             if self._episodes is None or self._episodes[0] != key:
                 self._episodes = key, Episodes.of(ring)
             return self._episodes[1]
@@ -348,7 +368,7 @@ class Bank:
 
             best = bank.select(lambda episode: episode.total_reward > 20)
         """
-        return self._derived(partial(derived.select, self._ring, keep), options)
+        return self._derived([self], lambda rings: derived.select(rings[0], keep, options))
 
     @classmethod
     def concatenate(cls, banks: Iterable[Bank], **options: Any) -> Bank:
@@ -365,7 +385,7 @@ class Bank:
 
             assert len(Bank.concatenate([bank, bank])) == 2 * len(bank)
         """
-        return cls._derived(partial(derived.concatenate, [ring_of(bank) for bank in banks]), options)
+        return cls._derived(list(banks), lambda rings: derived.concatenate(rings, options))
 
     def copy(self, **options: Any) -> Bank:
         """Copy the transitions, with new ids. A smaller copy keeps the newest.
@@ -381,17 +401,18 @@ class Bank:
 
             assert len(bank.copy(capacity=50)) == 50
         """
-        return self._derived(partial(derived.copy, self._ring), options)
+        return self._derived([self], lambda rings: derived.copy(rings[0], options))
 
     @classmethod
-    def _derived(cls, fill: Callable[..., Ring], options: Mapping[str, Any]) -> Bank:
-        bank = cls.__new__(cls)
-        fill(bank._build, options)
-        bank.flush()
-        return bank
+    def _derived(cls, sources: Sequence[Bank], plan: Callable[[list[Ring]], derived.Recipe]) -> Bank:
+        def build(rings: list[Ring]) -> Bank:
+            schema, options, fill = plan(rings)
+            return cls.__new__(cls)._build(schema, fill, **options)
+
+        return _read_all(sources, build)
 
     def _state(self) -> _saved.State:
-        return files.bank_state(self._ring)
+        return loading.bank_state(self._held)
 
     def save(self, path: Path) -> None:
         """Write a snapshot: one file, still compressed. A kill or a full disk leaves the old file.
@@ -403,9 +424,12 @@ class Bank:
 
             bank.save("cartpole.bank")
         """
-        ring = self._ring
-        with ring.lock:
-            snapshot.write(path, files.bank_state(ring))
+
+        def write(rings: list[Ring]) -> None:
+            with rings[0].writing, rings[0].lock:
+                snapshot.write(path, loading.bank_state(rings[0]))
+
+        _read_all([self], write)
 
     @classmethod
     def load(cls, path: Path) -> Bank:
@@ -419,8 +443,8 @@ class Bank:
 
             assert len(Bank.load("cartpole.bank")) == len(bank)
         """
-        with files.loading(path):
-            return bank_over(files.own_ring(files.read(path)), cls=cls)
+        with loading.naming(path):
+            return bank_over(loading.own_ring(loading.read(path)), cls=cls)
 
     @classmethod
     def open(cls, directory: Path, *, readonly: bool = False, seed: int | None = None) -> Bank:
@@ -441,27 +465,30 @@ class Bank:
                 batch = reader.sample(32)
         """
         rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
-        disk = Reader(directory) if readonly else Writer(directory)
-        with files.loading(directory):
-            state, ring = disk.load()
-        if readonly or seed is not None:
-            ring.rng = rng
-        bank = bank_over(ring, cls=cls)
-        if isinstance(disk, Writer):
-            if state["kind"] != files.KIND:
-                disk.release()
+        if readonly:
+            return bank_over(_read_only(directory, rng), cls=cls)
+        writer = Writer(directory)
+        try:
+            with loading.naming(directory):
+                state, ring = writer.open(Ring.from_state)
+            if state["kind"] != loading.KIND:
                 raise ValueError(
                     f"{directory} holds an SB3 buffer. Go on with it through CompressedReplayBuffer.open, or "
                     "read it with readonly=True."
                 )
-            disk.keep(ring, bank._state)
-        return bank
+            ring.rng = ring.rng if seed is None else rng
+            bank = bank_over(ring, cls=cls)
+            writer.keep(ring, bank._state)
+            return bank
+        except BaseException:
+            writer.abandon()
+            raise
 
     @property
     def directory(self) -> pathlib.Path | None:
         """The folder of a bank on disk, or None for one in memory."""
         keeper = self._held.keeper
-        return keeper.folder if isinstance(keeper, Reader | Writer) else None
+        return None if keeper is None else keeper.folder
 
     def flush(self) -> None:
         """For a bank on disk, make everything added so far survive a crash, and show it to readers.
@@ -487,25 +514,23 @@ class Bank:
 
     def __del__(self) -> None:
         if "_held" in vars(self) and not self._owner and self._held.keeper:
-            self._held.keeper.close(self._state)
+            self._held.keeper.drop(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
         others = {name: x for name, x in vars(self).items() if name not in ("_held", "_owner", "_episodes")}
-        if isinstance(self._held.keeper, Reader):
-            return {
-                "directory": str(self.directory),
-                "threads": self._held.asked_threads,
-                "attributes": others,
-            }
-        with self._held.lock:
-            return self._state() | {"attributes": others}
+        if (keeper := self._held.keeper) is not None and not keeper.is_writer:
+            place = {"directory": str(keeper.folder), "identity": keeper.identity}
+            return place | {"threads": self._held.asked_threads, "attributes": others}
+        ring = self._ring
+        with ring.writing, ring.lock:
+            return detached(self._state()) | {"attributes": others}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "directory" in state:
-            self._hold(Bank.open(state["directory"], readonly=True)._held)
+            self._hold(_read_only(state["directory"], np.random.default_rng(), state.get("identity")))
             self.threads = state["threads"]
         else:
-            self._hold(files.own_ring(state))
+            self._hold(loading.own_ring(state))
         vars(self).update(state["attributes"])
 
 
@@ -527,11 +552,41 @@ def ring_of(bank: Bank) -> Ring:
     return bank._ring
 
 
+def filled(fill: Callable[[Bank], None], schema: Schema, **options: Any) -> Bank:
+    """A new bank that `fill` has added to. If that fails, no bank is left on disk."""
+    bank = Bank.__new__(Bank)
+    return bank._build(schema, lambda ring: fill(bank), **options)
+
+
+def reader_of(bank: Bank) -> Bank:
+    """A read-only bank over the same folder. It pickles as its path, and is never another bank's."""
+    keeper = bank._held.keeper
+    assert keeper is not None
+    reader = bank_over(_read_only(keeper.folder, np.random.default_rng(), keeper.identity))
+    reader.threads = bank.threads
+    return reader
+
+
+def _read_only(directory: Path, rng: np.random.Generator, identity: str | None = None) -> Ring:
+    with loading.naming(directory):
+        _, ring = Reader(directory).load(Ring.from_state, identity)
+    ring.rng = rng
+    return ring
+
+
+def _read_all(banks: Sequence[Bank], read: Callable[[list[Ring]], T], tries: int = loading.WHOLE_READS) -> T:
+    """If a writer replaces rows while `read` runs, it starts again from that writer's last flush."""
+    rings = [ring_of(bank) for bank in banks]
+    try:
+        return read(rings)
+    except (Overwritten, Damaged):
+        if tries == 1 or not any(ring.keeper and ring.keeper.is_outdated() for ring in rings):
+            raise
+    return _read_all(banks, read, tries - 1)
+
+
 def read_from(bank: Bank, begin: Callable[..., T], *args: Any, **options: Any) -> T:
     """Call a function of `reading` on the bank's ring."""
-    while True:
-        ring = bank._ring
-        result = begin(ring, *args, **options)
-        # After a flush, the writer may reuse the slots in which this ring has its oldest fields.
-        if not (ring.fields and isinstance(ring.keeper, Reader) and ring.keeper.is_behind()):
-            return result
+    if bank._held.keeper is None:
+        return begin(bank._ring, *args, **options)
+    return _read_all([bank], lambda rings: begin(rings[0], *args, **options), _BATCH_READS)

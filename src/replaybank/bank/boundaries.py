@@ -4,8 +4,9 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.machine import kernel
-from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, UNFINISHED
+from replaybank.sampling.chain import BROKEN, CUT, DONE, ENDS, FIRST, NONE, TERMINATED, TRUNCATED, UNFINISHED
 from replaybank.storage import circular
+from replaybank.storage.columns import Column
 
 NOBODY = np.zeros(0, np.int64)
 _NARROW = np.iinfo(np.uint16).max
@@ -21,9 +22,11 @@ def _append(
     marks: np.ndarray,
     links: np.ndarray,
     newest: np.ndarray,
-) -> None:
+) -> int:
+    """Gives the number of episodes that it found to be broken off."""
+    broken = 0
     if newest[envs[-1]] >= first:  # this is a repeat, after an interrupt
-        return
+        return broken
     for i in range(len(envs)):
         number, before, mark = first + i, newest[envs[i]], flags[i]
         begins = before < max(number - len(marks), 0)  # with no transition before it, or none still held
@@ -31,6 +34,7 @@ def _append(
             slot = before % len(marks)
             if infer and not (follows[i] or marks[slot] & ENDS):
                 marks[slot] |= BROKEN
+                broken += 1
             begins = marks[slot] & ENDS != 0
             if len(links):
                 links[slot] = number - before
@@ -38,6 +42,24 @@ def _append(
         if len(links):
             links[number % len(marks)] = 0
         newest[envs[i]] = number
+    return broken
+
+
+@kernel
+def _copy_flags(
+    dones: np.ndarray, timeouts: np.ndarray, marks: np.ndarray, n_envs: int, start: int, count: int
+) -> bool:
+    """Make the marks of the transitions from `start` on agree with the flags. True if any changed."""
+    slot, changed = start % len(marks), False
+    for number in range(start, count):
+        flag = TRUNCATED if timeouts[slot] else TERMINATED if dones[slot] else 0
+        if flag != marks[slot] & DONE:
+            marks[slot], changed = marks[slot] & ~DONE | flag, True
+            if number + n_envs < count:
+                after = (slot + n_envs) % len(marks)
+                marks[after] = marks[after] & ~FIRST | (FIRST if marks[slot] & ENDS else 0)
+        slot = slot + 1 if slot + 1 < len(marks) else 0
+    return changed
 
 
 @kernel
@@ -59,13 +81,20 @@ def _find_envs(links: np.ndarray, oldest: int, envs: np.ndarray) -> None:
 
 class Boundaries:
     def __init__(self, capacity: int, n_envs: int) -> None:
-        self.everyone = np.arange(n_envs)
-        self.marks = np.zeros(capacity, np.uint8)
+        self.everyone, self._capacity = np.arange(n_envs), capacity
+        self.has_warned = False
+        self.edits = 0  # counts the changes other than `append`
+        self.flags: list[Column] = []  # SB3's `dones` and `timeouts`, once a program can write to them
+        self.clear()
+
+    def clear(self) -> None:
+        self.marks = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
-        self.newest = np.full(n_envs, NONE, np.int64)  # each environment's last transition
+        self.newest = np.full(len(self.everyone), NONE, np.int64)  # each environment's last transition
         self.resetting = NOBODY  # the environments whose next step is expected to be only a reset
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
-        self.edits = 0  # counts the changes other than `append`
+        self.games = NOBODY  # for ale-py, the frame at which each environment's game began
+        self.broken = 0  # the episodes that `append` has found to be broken off
 
     def prepare(self, first: int, envs: np.ndarray) -> None:
         """Allocate the links that these transitions will need, without changing any episode."""
@@ -90,7 +119,14 @@ class Boundaries:
         """With `infer`, work out FIRST and BROKEN. Otherwise `flags` are complete. A repeat does nothing."""
         if not self.chained:
             self.chained = _any_follows(envs, follows, self.newest)
-        _append(first, envs, flags, follows, infer, self.marks, self.links, self.newest)
+        self.broken += _append(first, envs, flags, follows, infer, self.marks, self.links, self.newest)
+
+    def read_flags(self, count: int, newest_only: bool = False) -> None:
+        """Take in whatever a program has written to `flags`."""
+        if self.flags:
+            (dones, timeouts), n_envs = self.flags, len(self.everyone)
+            start = max(count - (n_envs if newest_only else self._capacity), 0)
+            self.edits += _copy_flags(dones.array, timeouts.array, self.marks, n_envs, start, count)
 
     def cut(self, oldest: int) -> None:
         """End every episode that is still in progress."""
@@ -114,6 +150,13 @@ class Boundaries:
     def nbytes(self) -> int:
         return self.marks.nbytes + self.links.nbytes + self.newest.nbytes
 
+    def slot_arrays(self) -> list[circular.SlotArray]:
+        return [
+            circular.SlotArray(each, self.newest, self.edits)
+            for each in (self.marks, self.links)
+            if len(each)
+        ]
+
     def state(self, count: int) -> _saved.State:
         return {
             "marks": self.marks[:count],
@@ -121,6 +164,7 @@ class Boundaries:
             "newest": self.newest,
             "resetting": self.resetting,
             "chained": self.chained,
+            "games": self.games,
         }
 
     def restore(self, state: _saved.State, count: int) -> None:
@@ -129,6 +173,9 @@ class Boundaries:
         self.newest = _saved.array(state, "newest", np.int64, n_envs)
         self.resetting = _saved.array(state, "resetting", np.int64, None)
         self.chained = _saved.field(state, "chained", bool)
+        if "games" in state:
+            self.games = _saved.array(state, "games", np.int64, None)
+            _saved.expect(len(self.games) in (0, n_envs), "its record of games is not valid")
         started = self.newest[self.newest != NONE]
         valid = (
             self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED

@@ -103,7 +103,7 @@ def transfer(source: Ring, route: Route, target: Ring, convert: Callable[[Step],
         slots, masses = numbers % source.schema.capacity, None
         with source.lock:
             _refuse_gone(source, numbers)
-            pending = source.stores.fetch(2 * numbers[:, None] + np.arange(2), in_order=True)
+            pending = source.fetch(2 * numbers[:, None] + np.arange(2), in_order=True)
             values = [column.take(numbers, slots) for column in columns]
             if source.priorities is not None and target.priorities is not None:
                 alphas = source.priorities.alpha, target.priorities.alpha

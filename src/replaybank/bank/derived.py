@@ -1,22 +1,26 @@
-"""The rings that `copy`, `select` and `concatenate` make."""
+"""The banks that `copy`, `select` and `concatenate` make."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank.bank import arguments, copying
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.ring import Ring
-from replaybank.bank.schema import DISABLED, MAX_TRANSITIONS
+from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
 
-# Builds an empty ring from a schema and the other arguments of `Bank`.
-Builder = Callable[..., Ring]
 _OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "seed", "threads", "directory"
 
 
-def _like(source: Ring, build: Builder, capacity: int, options: Mapping[str, Any]) -> Ring:
+class Recipe(NamedTuple):
+    schema: Schema
+    options: dict[str, Any]  # the other arguments of `Bank`
+    fill: Callable[[Ring], None]
+
+
+def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callable[[Ring], None]) -> Recipe:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"A new bank made from another takes the options {_OPTIONS}, not {unknown[0]!r}.")
     old, priorities = source.schema, source.priorities
@@ -34,40 +38,48 @@ def _like(source: Ring, build: Builder, capacity: int, options: Mapping[str, Any
     sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields
     given.pop("n_envs", None)
     schema = replace(arguments.schema(*sizes), scaled_actions=old.scaled_actions)
-    return build(schema, **given)
+    return Recipe(schema, given, fill)
 
 
-def copy(source: Ring, build: Builder, options: Mapping[str, Any]) -> Ring:
-    target = _like(source, build, max(source.schema.held, source.schema.n_envs), options)
-    capacity = target.schema.capacity
-    if target.schema.n_envs != source.schema.n_envs:
-        copying.transfer(source, copying.end_to_end(source, *copying.newest_spans(source, capacity)), target)
-        return target
-    with source.lock:
-        route, resetting = copying.as_played(source, capacity), source.boundaries.resetting
-    copying.transfer(source, route, target)
-    if target.schema.autoreset == source.schema.autoreset:
-        target.boundaries.resetting = resetting
-    return target
+def copy(source: Ring, options: Mapping[str, Any]) -> Recipe:
+    def fill(target: Ring) -> None:
+        capacity = target.schema.capacity
+        if target.schema.n_envs != source.schema.n_envs:
+            copying.transfer(
+                source, copying.end_to_end(source, *copying.newest_spans(source, capacity)), target
+            )
+            return
+        with source.lock:
+            route, resetting = copying.as_played(source, capacity), source.boundaries.resetting
+        copying.transfer(source, route, target)
+        if target.schema.autoreset == source.schema.autoreset:
+            target.boundaries.resetting = resetting
+
+    return _like(source, max(source.schema.held, source.schema.n_envs), options, fill)
 
 
-def select(source: Ring, keep: Callable[[Episode], Any], build: Builder, options: Mapping[str, Any]) -> Ring:
+def select(source: Ring, keep: Callable[[Episode], Any], options: Mapping[str, Any]) -> Recipe:
     if not callable(keep):
         raise TypeError(
             "select takes a function of an episode, such as lambda episode: episode.total_reward > 0."
         )
     kept = [(episode.id[0] - source.base, len(episode)) for episode in Episodes.of(source) if keep(episode)]
     firsts, lengths = np.array(kept, np.int64).reshape(-1, 2).T
-    target = _like(source, build, max(source.schema.held, source.schema.n_envs), options)
-    copying.transfer(source, copying.end_to_end(source, firsts, lengths), target)
-    return target
+
+    def fill(target: Ring) -> None:
+        copying.transfer(source, copying.end_to_end(source, firsts, lengths), target)
+
+    return _like(source, max(source.schema.held, source.schema.n_envs), options, fill)
 
 
-def concatenate(sources: Sequence[Ring], build: Builder, options: Mapping[str, Any]) -> Ring:
+def concatenate(sources: Sequence[Ring], options: Mapping[str, Any]) -> Recipe:
     copying.refuse_differences(sources, "concatenate")
-    capacity = min(sum(source.schema.capacity for source in sources), MAX_TRANSITIONS)
-    target = _like(sources[0], build, capacity, options)
-    for source in sources:
-        spans = copying.newest_spans(source, target.schema.capacity)
-        copying.transfer(source, copying.end_to_end(source, *spans), target)
-    return target
+
+    def fill(target: Ring) -> None:
+        for source in sources:
+            spans = copying.newest_spans(source, target.schema.capacity)
+            copying.transfer(source, copying.end_to_end(source, *spans), target)
+
+    return _like(
+        sources[0], min(sum(each.schema.capacity for each in sources), MAX_TRANSITIONS), options, fill
+    )

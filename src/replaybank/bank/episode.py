@@ -9,11 +9,13 @@ from typing import Any, overload
 import numpy as np
 from gymnasium import spaces
 
+from replaybank.bank import copying
 from replaybank.bank.reading import actions_and_fields
 from replaybank.bank.ring import Ring
-from replaybank.bank.tree import Tree
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import TERMINATED
+from replaybank.schema.schema import Schema
+from replaybank.schema.tree import Tree
 
 
 def _refuse_gone(ring: Ring, first_id: int) -> None:
@@ -38,8 +40,31 @@ class Observations:
     def __iter__(self) -> Iterator[Any]:
         return (self[step] for step in range(len(self)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of this episode alone, in a ring of its own."""
+        source, steps = self._ring, len(self._ids)
+        old = source.schema
+        ring = Ring(
+            Schema(steps, old.observation_space, old.action_space, compression=old.compression), None, 0
+        )
+        with source.lock:
+            _refuse_gone(source, self._ids[0])
+            route = copying.end_to_end(source, self._ids[:1] - source.base, np.array([steps]))
+        copying.transfer(source, route, ring)
+        return Observations, (ring, np.arange(steps), self._space, self._path)
+
     def __repr__(self) -> str:
         return f"<{len(self)} observations of {self._space}>"
+
+    def _chosen(self, key: Any) -> np.ndarray:
+        """`np.arange(len(self))[key]`, in time that does not grow with the episode."""
+        size = len(self)
+        if isinstance(key, slice):
+            return np.arange(*key.indices(size))
+        if type(key) is not bool and (steps := np.asarray(key)).dtype.kind == "i":
+            np.broadcast_to(0, size)[steps]  # for NumPy's IndexError
+            return steps.astype(np.int64) % size
+        return np.arange(size)[key]
 
     def __getitem__(self, key: Any) -> Any:
         ring, depth = self._ring, len(self._path)
@@ -50,12 +75,12 @@ class Observations:
         steps, *rest = key if isinstance(key, tuple) else (key,)
         if steps is Ellipsis and rest:
             steps, rest = slice(None), [Ellipsis, *rest]
-        steps = np.arange(len(self))[steps]
+        steps = self._chosen(steps)
         with ring.lock:
             _refuse_gone(ring, self._ids[0])
             closing = steps == len(self._ids)
             places = (2 * (self._ids[steps - closing] - ring.base) + closing).reshape(-1, 1)
-            parts = zip(ring.observation.leaves, ring.stores.each, strict=True)
+            parts = zip(ring.observation.leaves, ring.stores, strict=True)
             pending = [store.fetch(places, True) for leaf, store in parts if leaf.path[:depth] == self._path]
         arrays = [decode(ring.threads)[0] for decode in pending]
         inside = (slice(None),) * steps.ndim + tuple(rest)
@@ -74,7 +99,7 @@ class Observations:
 class Episode:
     """One episode of T transitions, from its first step to its last. `len(episode)` is T.
 
-    Get one from `Bank.episodes`.
+    Get one from `Bank.episodes`. Its arrays are read-only: `Bank.update` changes what is stored.
 
     Example::
 
@@ -123,6 +148,12 @@ class Episodes(Sequence[Episode]):
     def __repr__(self) -> str:
         return f"<{len(self)} episodes>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A few episodes are copied one by one, and most of a bank's with the bank."""
+        if 2 * self._lengths.sum() < self._ring.count - self._ring.oldest:
+            return tuple, (list(self),)
+        return Episodes, (self._ring, self._first_ids, self._lengths)
+
     @overload
     def __getitem__(self, index: int) -> Episode: ...
     @overload
@@ -138,6 +169,8 @@ class Episodes(Sequence[Episode]):
             slots, ids = numbers % ring.schema.capacity, numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.columns]
             terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)
+        for array in (*taken, ids):
+            array.flags.writeable = False
         action, fields = actions_and_fields(ring, taken)
         return Episode(
             Observations(ring, ids, ring.observation.space), action, taken[0], ids, fields, terminated

@@ -19,13 +19,14 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
+from replaybank._saved import VERSION, check_version
 from replaybank.bank.indexed_ring import DEAD, IndexedRing
-from replaybank.bank.interrupts import run_to_completion
-from replaybank.bank.locks import new_lock
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS
-from replaybank.bank.versions import VERSION, check_version
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.base import Geometry, Pending
+from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.layout import as_bytes
+from replaybank.storage.locks import new_lock
+from replaybank.storage.piece import detached
 
 _UNWRITTEN, _MAIN, _FIRST_SPILL, _MAX_RINGS = 0, 1, 2, 64
 _SPILLS_PER_RING, _MIN_SPILL = 8, 64
@@ -64,7 +65,9 @@ class Indexed:
 
     def _start(self, geometry: Geometry) -> None:
         maps = {"_ring_of": np.zeros(self.size, np.uint8), "_slot_of": np.zeros(self.size, np.int32)}
-        vars(self).update(maps, _rings={_MAIN: IndexedRing(geometry)})  # one step that no interrupt splits
+        vars(self).update(
+            maps, _rings={_MAIN: IndexedRing(geometry, self._lock)}
+        )  # one step that no interrupt splits
 
     _rings: dict[int, IndexedRing]
     _ring_of: np.ndarray  # by index, a key of `_rings`
@@ -81,11 +84,11 @@ class Indexed:
             rings, slots = self._ring_of[indices], self._slot_of[indices]
             elsewhere = rings != _MAIN
             if not elsewhere.any():
-                return self._rings[_MAIN].fetch(slots, sides)
-            main, spilled = self._rings[_MAIN].fetch(slots, sides, elsewhere), []
+                return self._rings[_MAIN].fetch_slots(slots, sides)
+            main, spilled = self._rings[_MAIN].fetch_slots(slots, sides, elsewhere), []
             for name in set(rings[elsewhere].tolist()) - {_UNWRITTEN}:
                 at = np.flatnonzero(rings == name)
-                spilled.append((at, self._rings[name].fetch(slots[at], sides)))
+                spilled.append((at, self._rings[name].fetch_slots(slots[at], sides)))
 
         def finish(threads: int) -> list[np.ndarray]:
             found = main(threads)
@@ -184,10 +187,10 @@ class Indexed:
             name = next((k for k, r in self._rings.items() if k != _MAIN and r.count < r.capacity), None)
             if name is None:
                 name = next(key for key in count(_FIRST_SPILL) if key not in self._rings)
-                self._rings[name] = IndexedRing(self._spill_geometry())
+                self._rings[name] = IndexedRing(self._spill_geometry(), self._lock)
             ring = self._rings[name]
             moved = slots[next(ring.parts(len(slots)))][: ring.capacity - ring.count]
-            self._append(name, source.owners[moved], source.lanes[moved], source.read(moved))
+            self._append(name, source.owners[moved], source.lanes[moved], source.read_slots(moved))
             if ring.count == ring.capacity:
                 ring.seal()
             slots = slots[len(moved) :]
@@ -207,9 +210,9 @@ class Indexed:
             return
         if old.count > _QUICK_TO_REWRITE:
             lanes = min(max(lanes, 2 * old.geometry.n_envs), MAX_ENVS)
-        new, slots = IndexedRing(replace(old.geometry, n_envs=lanes)), self._live(_MAIN)
+        new, slots = IndexedRing(replace(old.geometry, n_envs=lanes), self._lock), self._live(_MAIN)
         for at in new.parts(len(slots)):
-            new.append(old.owners[slots[at]], old.lanes[slots[at]], old.read(slots[at]), lambda: None)
+            new.append(old.owners[slots[at]], old.lanes[slots[at]], old.read_slots(slots[at]), lambda: None)
 
         def swap() -> None:
             self._rings[_MAIN], self._slot_of[old.owners[slots]] = new, np.arange(len(slots))
@@ -229,7 +232,8 @@ class Indexed:
         return {"version": VERSION, "rings": rings} | form
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Indexed.from_state, (self.state(),)
+        with self._lock:
+            return Indexed.from_state, (detached(self.state()),)
 
     @classmethod
     def from_state(cls, state: _saved.State, lock: threading.RLock | None = None) -> Indexed:
@@ -245,7 +249,7 @@ class Indexed:
         held = 0
         for name, saved in enumerate(rings, _MAIN):
             geometry = indexed._rings[_MAIN].geometry if name == _MAIN else indexed._spill_geometry()
-            ring = indexed._rings[name] = IndexedRing.from_state(saved, geometry)
+            ring = indexed._rings[name] = IndexedRing.from_state(saved, geometry, indexed._lock)
             _saved.expect(name == _MAIN or ring.count <= ring.capacity, "a spill ring has wrapped")
             owners = ring.owners[: ring.count]
             _saved.expect(((owners >= DEAD) & (owners < size)).all(), "it holds an index past its size")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,32 +10,27 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank.interrupts import run_to_completion
-from replaybank.bank.schema import MAX_ENVS
-from replaybank.bank.versions import flat_store
+from replaybank.legacy.rows import flat_store
+from replaybank.schema.schema import MAX_ENVS
 from replaybank.storage import circular
 from replaybank.storage.base import NOWHERE, Geometry, Pending
-from replaybank.storage.piece import Piece
-from replaybank.storage.stores import Stores
+from replaybank.storage.observations import ObservationRing
 
 _CALL_TRANSITIONS, _CALL_BYTES = 256, 2 << 20  # the most that a store should be given at once
 DEAD = -1  # in a saved ring, the owner of a transition that has been overwritten
 
 
-def _without_pieces(state: Any) -> Any:
-    if isinstance(state, Piece):
-        return _without_pieces(state.contents())
-    if isinstance(state, dict):
-        return {name: _without_pieces(value) for name, value in state.items()}
-    return [_without_pieces(value) for value in state] if isinstance(state, list) else state
+def _opened(saved: Any) -> Any:
+    """A store's list of pieces as their contents."""
+    return [piece.contents() for piece in saved] if isinstance(saved, list) else saved
 
 
-class IndexedRing:
+class IndexedRing(ObservationRing):
     """Transition `n` lies in slot `n % capacity`. The owner of the ring knows which slots are still live."""
 
-    def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.capacity, self._stores = geometry, geometry.capacity, Stores([geometry])
-        self.count = self.live = 0
+    def __init__(self, geometry: Geometry, lock: threading.RLock | None = None) -> None:
+        super().__init__([geometry], lock=lock)
+        self.geometry, self.capacity, self.live = geometry, geometry.capacity, 0
         self.owners = np.zeros(self.capacity, np.int32)
         self.lanes = np.zeros(self.capacity, np.min_scalar_type(geometry.n_envs - 1))
         self._newest = np.full(geometry.n_envs, -1, np.int64)
@@ -53,37 +49,31 @@ class IndexedRing:
         self, indices: np.ndarray, lanes: np.ndarray, sides: Sequence[np.ndarray], then: Callable[[], None]
     ) -> None:
         """Add transitions and call `then`, or do neither. `then` must be safe to repeat."""
-        first, lanes = self.count, lanes.astype(np.int64) % self.geometry.n_envs
-        self._stores.prepare(first, lanes, [sides], self._newest)
+        lanes = lanes.astype(np.int64) % self.geometry.n_envs
+        self._append(lanes, [sides], self._newest, (indices, lanes, then))
 
-        def commit() -> None:
-            self._stores.commit(first, [sides])
-            circular.write(self.owners, first, indices)
-            circular.write(self.lanes, first, lanes)
-            self._newest[lanes] = np.arange(first, first + len(lanes))  # of repeated lanes, the last wins
-            self.count = first + len(lanes)
-            then()
+    def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
+        indices, lanes, then = rest
+        circular.write(self.owners, first, indices)
+        circular.write(self.lanes, first, lanes)
+        self._newest[lanes] = np.arange(first, first + len(lanes))  # of repeated lanes, the last wins
+        then()
 
-        run_to_completion(commit)
-
-    def fetch(self, slots: np.ndarray, sides: np.ndarray, missing: np.ndarray | None = None) -> Pending:
+    def fetch_slots(self, slots: np.ndarray, sides: np.ndarray, missing: np.ndarray | None = None) -> Pending:
         """Begin to read these sides of each slot. Slots that are marked as `missing` read as zeros."""
         last = self.count - 1
         numbers = last - (last - slots.astype(np.int64)) % self.capacity
         places = 2 * numbers[:, None] + sides
         if missing is not None:
             places[missing] = NOWHERE
-        return self._stores.fetch(places)[0]
+        return self.stores[0].fetch(places)
 
-    def read(self, slots: np.ndarray) -> list[np.ndarray]:
-        return self.fetch(slots, np.arange(self.geometry.sides))(1)
-
-    def seal(self) -> None:
-        self._stores.seal()
+    def read_slots(self, slots: np.ndarray) -> list[np.ndarray]:
+        return self.fetch_slots(slots, np.arange(self.geometry.sides))(1)
 
     @property
     def nbytes(self) -> int:
-        return self._stores.memory().total() + self.owners.nbytes + self.lanes.nbytes + self._newest.nbytes
+        return self.memory().total() + self.owners.nbytes + self.lanes.nbytes + self._newest.nbytes
 
     def state(self, live_slots: np.ndarray) -> _saved.State:
         owners = np.full(min(self.count, self.capacity), DEAD, np.int32)
@@ -93,19 +83,19 @@ class IndexedRing:
             "n_lanes": self.geometry.n_envs,
             "owners": owners,
             "lanes": self.lanes[: self.count],
-            "store": _without_pieces(self._stores.state(self.count)[0]),
+            "store": {name: _opened(value) for name, value in self.store_states(self.count)[0].items()},
         }
 
     @classmethod
-    def from_state(cls, state: _saved.State, geometry: Geometry) -> IndexedRing:
+    def from_state(cls, state: _saved.State, geometry: Geometry, lock: threading.RLock) -> IndexedRing:
         """The owners of overwritten transitions come back as DEAD."""
-        ring = cls(replace(geometry, n_envs=_saved.integer(state, "n_lanes", 1, MAX_ENVS)))
+        ring = cls(replace(geometry, n_envs=_saved.integer(state, "n_lanes", 1, MAX_ENVS)), lock)
         ring.count = count = _saved.integer(state, "count", 0, 1 << 60)
         ring.owners = circular.restored(state, "owners", ring.owners, count)
         ring.lanes = circular.restored(state, "lanes", ring.lanes, count)
         _saved.expect(ring.lanes.max() < ring.geometry.n_envs, "a transition is in a lane that is not there")
         oldest = max(count - ring.capacity, 0)
-        ring._stores.restore([_saved.field(state, "store", dict)], oldest, count)
+        ring.restore_stores([_saved.field(state, "store", dict)], oldest, count)
         np.maximum.at(ring._newest, ring.lanes[ring.written()], np.arange(oldest, count))
         return ring
 
@@ -120,5 +110,5 @@ class IndexedRing:
         rows, lanes, shape, dtype, sides = form
         ring = cls(Geometry(rows * lanes, lanes, shape, dtype, sides))
         ring.count = count = written * lanes
-        ring._stores.restore([flat_store(state, ring.geometry)], max(count - ring.capacity, 0), count)
+        ring.restore_stores([flat_store(state, ring.geometry)], max(count - ring.capacity, 0), count)
         return ring

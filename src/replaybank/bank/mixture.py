@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaybank._arguments import whole_number
-from replaybank.bank import reading, values
+from replaybank.bank import reading
 from replaybank.bank.bank import Bank, read_from, ring_of
 from replaybank.bank.copying import refuse_differences
 from replaybank.bank.prefetch import batches
 from replaybank.bank.reading import Batch, Sequences
+from replaybank.schema import values
 
 
 def _joined(parts: Sequence[Any]) -> Any:
@@ -79,20 +80,37 @@ class Mixture:
                 ) from error
         return lambda: _joined([finish() for finish in pending])
 
-    def sample(self, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        normalize: str = "buffer",
+    ) -> Batch:
         """Draw each bank's share of a batch of transitions.
 
         :param batch_size: the number of transitions in all
         :param n_steps: as in `Bank.sample`
         :param gamma: as in `Bank.sample`
         :param beta: as in `Bank.sample`
+        :param normalize: as in `Bank.sample`, for each bank's share on its own
         :returns: a `Batch`
         :raises ValueError: if a bank that has a share is empty
         """
-        return self._begin(reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta)()
+        return self._begin(
+            reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+        )()
 
     def sample_sequences(
-        self, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        cross_episodes: bool = False,
+        beta: float = 0.4,
+        normalize: str = "buffer",
     ) -> Sequences:
         """Draw each bank's share of a batch of sequences. A sequence comes from one bank.
 
@@ -100,10 +118,11 @@ class Mixture:
         :param length: as in `Bank.sample_sequences`
         :param cross_episodes: as in `Bank.sample_sequences`
         :param beta: as in `Bank.sample_sequences`
+        :param normalize: as in `sample`
         :returns: `Sequences`
         :raises ValueError: if a bank that has a share has no sequence of that length
         """
-        options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta}
+        options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta, "normalize": normalize}
         return self._begin(reading.sample_sequences, batch_size, length, **options)()
 
     def batches(

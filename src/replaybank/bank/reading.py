@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import values
 from replaybank.bank.arguments import Size
 from replaybank.bank.ring import Ring
 from replaybank.codec.machine import kernel
 from replaybank.sampling import sequences, windows
 from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
+from replaybank.schema import values
 
 
 class Batch(NamedTuple):
@@ -112,7 +112,7 @@ def _transitions(
     ring: Ring, numbers: np.ndarray, weights: np.ndarray | None, n_steps: int, gamma: float
 ) -> Callable[[], Batch]:
     found = windows.follow(numbers, ring.chain, ENDS, ring.rewards.array, n_steps, gamma)
-    pending = ring.stores.fetch(found.places)
+    pending = ring.fetch(found.places)
     taken = [found.rewards]
     for column in ring.columns[1:]:
         taken.append(column.take(numbers, found.slots))
@@ -134,11 +134,23 @@ def _window(n_steps: Any, gamma: Any) -> tuple[int, float]:
     return whole_number("n_steps", n_steps, 1, windows.MAX_STEPS), fraction("gamma", gamma)
 
 
+def _is_within_batch(normalize: Any) -> bool:
+    if type(normalize) is not str or normalize not in ("buffer", "batch"):
+        raise ValueError(f'normalize must be "buffer" or "batch", not {normalize!r}.')
+    return normalize == "batch"
+
+
 def sample(
-    ring: Ring, batch_size: int, *, n_steps: int = 1, gamma: float = 0.99, beta: float = 0.4
+    ring: Ring,
+    batch_size: int,
+    *,
+    n_steps: int = 1,
+    gamma: float = 0.99,
+    beta: float = 0.4,
+    normalize: str = "buffer",
 ) -> Callable[[], Batch]:
     (n_steps, gamma), beta = _window(n_steps, gamma), fraction("beta", beta)
-    size = ring.batch_size(batch_size)
+    size, within_batch = ring.batch_size(batch_size), _is_within_batch(normalize)
     with ring.lock:
         _refuse_empty(ring)
         if ring.priorities is None:
@@ -146,9 +158,10 @@ def sample(
                 ring, ring.rng.integers(ring.oldest, ring.count, Size(size)), None, n_steps, gamma
             )
         ring.priorities.note_batch()
-        return _transitions(
-            ring, *ring.priorities.draw(ring.rng.random(size), beta, ring.count), n_steps, gamma
-        )
+        numbers, weights = ring.priorities.draw(ring.rng.random(size), beta, ring.count)
+        if within_batch:
+            weights = ring.priorities.weights(numbers, beta, within_batch)
+        return _transitions(ring, numbers, weights, n_steps, gamma)
 
 
 def get(ring: Ring, ids: Any, n_steps: int, gamma: float) -> Callable[[], Batch]:
@@ -166,9 +179,16 @@ def get(ring: Ring, ids: Any, n_steps: int, gamma: float) -> Callable[[], Batch]
 
 
 def sample_sequences(
-    ring: Ring, batch_size: int, length: int, *, cross_episodes: bool = False, beta: float = 0.4
+    ring: Ring,
+    batch_size: int,
+    length: int,
+    *,
+    cross_episodes: bool = False,
+    beta: float = 0.4,
+    normalize: str = "buffer",
 ) -> Callable[[], Sequences]:
     length, beta = whole_number("length", length), fraction("beta", beta)
+    within_batch = _is_within_batch(normalize)
     shape = ring.batch_size(batch_size, steps=min(length, 2 * ring.schema.capacity)), length
     with ring.lock:
         _refuse_empty(ring)
@@ -183,11 +203,13 @@ def sample_sequences(
         places = sequences.draw(ring.chain, *shape, bool(cross_episodes), ring.rng, *by_priority)
         numbers, closing = places >> 1, places & 1 != 0
         slots = numbers % ring.schema.capacity
-        pending = ring.stores.fetch(places.reshape(-1, 1), in_order=True)
+        pending = ring.fetch(places.reshape(-1, 1), in_order=True)
         taken = [column.take(numbers, slots) for column in ring.columns]
         marks, ids = ring.boundaries.marks[slots], np.where(closing, NONE, numbers + ring.base)
         weights = (
-            np.ones(shape[0], np.float32) if priorities is None else priorities.weights(numbers[:, 0], beta)
+            np.ones(shape[0], np.float32)
+            if priorities is None
+            else priorities.weights(numbers[:, 0], beta, within_batch)
         )
 
     def finish() -> Sequences:

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import values
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import NOBODY, Boundaries
-from replaybank.bank.columns import Column, Rewards
-from replaybank.bank.interrupts import run_to_completion
-from replaybank.bank.locks import new_lock
-from replaybank.bank.schema import Schema
-from replaybank.bank.tree import MAX_ELEMENTS, Leaf, Tree
+from replaybank.disk.reader import Reader
 from replaybank.sampling.chain import NONE, Chain
 from replaybank.sampling.priorities import Priorities
+from replaybank.schema import values
+from replaybank.schema.schema import Schema
+from replaybank.schema.tree import Tree, observation_tree
 from replaybank.storage.base import Geometry
-from replaybank.storage.stores import Stores
+from replaybank.storage.circular import SlotArray
+from replaybank.storage.columns import Column, Rewards
+from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.observations import ObservationRing
+from replaybank.storage.piece import detached
 
 _MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
 
@@ -35,51 +37,26 @@ class Step(NamedTuple):
     columns: Sequence[Any]  # in the order of `Ring.columns`
     flags: np.ndarray  # TERMINATED and TRUNCATED
     resetting: np.ndarray = NOBODY  # the environments whose next step will be only a reset
+    games: np.ndarray = NOBODY  # for `Boundaries.games`
     copied: bool = False  # from another ring: `flags` are then complete marks
     masses: np.ndarray | None = None  # `priority ** alpha`
 
 
-Changes = Sequence[tuple[Column, np.ndarray]]
-
-
-class Keeper(Protocol):
-    """Keeps a ring on disk."""
-
-    def column(self, schema: Schema, position: int, leaf: Leaf) -> Column | None:
-        """The column for an array of a field, if that is not to be in memory."""
-
-    def refuse_changes(self) -> None: ...
-
-    def before_add(self, ring: Ring, step: Step) -> None: ...
-
-    def updating(self, ring: Ring, numbers: np.ndarray, changes: Changes) -> AbstractContextManager[None]: ...
-
-    def close(self, describe: Callable[[], Any] | None = None) -> None:
-        """Stop writing. An owner's `__del__` calls it, perhaps after Python has emptied our modules."""
-
-
-def observation_tree(space: Any) -> Tree:
-    tree = Tree(space, "the observation space")
-    if not tree.elements:
-        raise ValueError(f"An observation must have 1 to {MAX_ELEMENTS:,} elements, but {space} has none.")
-    return tree
-
-
-class Ring:
-    """Owns the position, the episode boundaries and the lock. Hold `lock` to read any of its parts.
+class Ring(ObservationRing):
+    """Adds the rest of each transition to the ring of observations: its columns, episode and priority.
 
     Transitions are numbered from 0, and those from `oldest` to `count` are held. Callers see the id
     `base + number`; `clear` moves `base` on, so that no id is used twice.
 
     :param alpha: the exponent of the priorities, or None for no priorities
+    :param keeper: reads the ring from a folder, or writes it there
     """
 
     def __init__(
-        self, schema: Schema, alpha: float | None, seed: int | None, keeper: Keeper | None = None
+        self, schema: Schema, alpha: float | None, seed: int | None, keeper: Reader | None = None
     ) -> None:
         capacity = schema.capacity
-        self.schema, self.lock = schema, new_lock()
-        self.base = self.count = 0
+        self.schema, self.base = schema, 0
         self.rng = np.random.Generator(np.random.PCG64(seed))
         self.keeper = keeper
         self.set_threads(None)
@@ -88,7 +65,7 @@ class Ring:
         self.action = Tree(schema.action_space, "the action space")
         self.fields = {name: Tree(space, f"the space of {name}") for name, space in schema.fields.items()}
         geometries = [Geometry(capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
-        self.stores = Stores(geometries, schema.compression, schema.one_array, keeper is not None)
+        super().__init__(geometries, schema.compression, schema.one_array, keeper is not None)
         self.boundaries = Boundaries(capacity, schema.n_envs)
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
@@ -101,10 +78,11 @@ class Ring:
         item_bytes = 2 * self.observation.nbytes + sum(t.nbytes for t in (self.action, *self.fields.values()))
         self._max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
 
-    def _add_columns(self, tree: Tree, keeper: Keeper | None) -> slice:
+    def _add_columns(self, tree: Tree, keeper: Reader | None) -> slice:
         start = len(self.columns)
         for leaf in tree.leaves:
-            on_disk = keeper and keeper.column(self.schema, len(self.columns), leaf)
+            sizes = self.schema.capacity, self.schema.n_envs, leaf.shape, leaf.dtype
+            on_disk = keeper and keeper.column(len(self.columns), *sizes)
             self.columns.append(
                 on_disk or Column(self.schema.capacity, leaf.shape, leaf.dtype, leaf.narrowest)
             )
@@ -124,46 +102,59 @@ class Ring:
             self.boundaries.marks, self.boundaries.links, self.schema.n_envs, self.oldest, self.count
         )
 
+    def create(self, fill: Callable[[], None] = lambda: None) -> None:
+        """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
+        fill() if self.keeper is None else self.keeper.create(fill)
+
     def add(self, step: Step) -> None:
         """Store all of the step or none of it, even if an exception such as KeyboardInterrupt arrives."""
-        with self.lock:
-            first = self.count
+        with self.writing:
             if self.keeper is not None:
-                self.keeper.before_add(self, step)
-            self.boundaries.prepare(first, step.envs)
-            self.rewards.make_room(step.columns[0], first)
-            follows = self.stores.prepare(first, step.envs, step.sides, self.boundaries.newest)
-            run_to_completion(self._commit, first, step, follows)
+                self.keeper.before_add(len(step.envs), step.columns)
+            with self.lock:
+                self._append(step.envs, step.sides, self.boundaries.newest, step)
 
-    def _commit(self, first: int, step: Step, follows: np.ndarray) -> None:
-        self.stores.commit(first, step.sides)
+    def _make_room(self, first: int, step: Step) -> None:
+        self.boundaries.prepare(first, step.envs)
+        self.rewards.make_room(step.columns[0], first)
+
+    def _record(self, first: int, follows: np.ndarray, step: Step) -> None:
         for number, column in enumerate(self.columns):
             column.write(first, step.columns[number])
         if self.priorities is not None:
             self.priorities.add(first, len(follows), step.masses)
         self.boundaries.append(first, step.envs, step.flags, follows, not step.copied)
-        self.boundaries.resetting = step.resetting
-        self.count = first + len(follows)
+        self.boundaries.resetting, self.boundaries.games = step.resetting, step.games
 
-    def update(self, numbers: np.ndarray, changes: Changes) -> None:
-        """Write new values for these transitions, in all the columns given or in none. Hold the lock."""
+    def updating(self) -> threading.RLock:
+        """What to hold for `update`, before `lock`. On disk, an update may have to flush."""
+        return self.lock if self.keeper is None else self.writing
+
+    def update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
+        """Write new values in all the columns given or in none. Of a repeated number, the last one counts."""
+        if self.keeper is not None:
+            numbers, from_the_end = np.unique(numbers[::-1], return_index=True)
+            changes = [(column, array[len(array) - 1 - from_the_end]) for column, array in changes]
+            self.keeper.before_update(numbers, changes)
 
         def write() -> None:
             for column, array in changes:
                 column.update(numbers, array)
 
-        with self.keeper.updating(self, numbers, changes) if self.keeper else nullcontext():
-            run_to_completion(write)
+        run_to_completion(write)
 
     def clear(self) -> None:
-        with self.lock:
+        with self.writing, self.lock:
             if self.keeper is not None and self.count:
                 self.keeper.refuse_changes()
             capacity = self.schema.capacity
-            self.base, self.count = self.base + -(-self.count // capacity) * capacity, 0
-            self.boundaries = Boundaries(capacity, self.schema.n_envs)
-            for part in (self.stores, *self.columns, *[self.priorities] * (self.priorities is not None)):
-                part.clear()  # type: ignore[union-attr]
+            run_to_completion(self._clear, self.base + -(-self.count // capacity) * capacity)
+
+    def _clear(self, base: int) -> None:
+        self.base = base
+        super().clear()
+        for part in (self.boundaries, *self.columns, *[self.priorities] * (self.priorities is not None)):
+            part.clear()  # type: ignore[union-attr]
 
     def batch_size(self, size: Any, name: str = "batch_size", steps: int = 1) -> int:
         """Check the size of a batch whose items each have `steps` steps."""
@@ -194,9 +185,9 @@ class Ring:
             raise ValueError("There are no priorities to update. Build this with prioritized=True.")
         new = values.numeric("priorities", priorities).astype(np.float64, copy=False).ravel()
         with self.lock:
-            if self.keeper is not None:
-                self.keeper.refuse_changes()
             numbers = self.numbers(name, ids, lowest).ravel()
+            if self.keeper is not None:
+                self.keeper.touch([self.priorities.slot_array().array], numbers)
             if len(numbers) != len(new):
                 raise ValueError(
                     f"update_priorities needs one priority for each of the {name}, but got {len(numbers)} "
@@ -212,10 +203,20 @@ class Ring:
             parts["fields"] = sum(sizes[self.action_columns.stop : self._saved_columns])
             parts["episodes"] = self.boundaries.nbytes + sum(sizes[self._saved_columns :])
             parts["priorities"] = self.priorities.nbytes if self.priorities else 0
-            return self.stores.memory() + parts
+            return super().memory() + parts
+
+    def slot_arrays(self) -> list[SlotArray]:
+        """The arrays of `state` whose changes are known, so that a flush need not read them whole."""
+        arrays = [each for store in self.stores for each in store.slot_arrays(self.count)]
+        arrays += [each for part in self.columns for each in part.slot_arrays()]
+        return (
+            arrays
+            + self.boundaries.slot_arrays()
+            + ([self.priorities.slot_array()] if self.priorities else [])
+        )
 
     def state(self) -> _saved.State:
-        """Its arrays are the ring's own, so hold the lock until they have been written."""
+        """Its arrays are the ring's own, so hold both locks until they have been written."""
         count = self.count
         return {
             "schema": self.schema.state(),
@@ -223,17 +224,18 @@ class Ring:
             "count": count,
             "generator": self.rng.bit_generator.state,
             "threads": self.asked_threads,
-            "observations": self.stores.state(count),
+            "observations": self.store_states(count),
             "columns": [column.state(count) for column in self.columns[: self._saved_columns]],
             "episodes": self.boundaries.state(count),
             "priorities": self.priorities and self.priorities.state(count),
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ring.from_state, (self.state(),)
+        with self.writing, self.lock:
+            return Ring.from_state, (detached(self.state()),)
 
     @classmethod
-    def from_state(cls, state: _saved.State, keeper: Keeper | None = None) -> Ring:
+    def from_state(cls, state: _saved.State, keeper: Reader | None = None) -> Ring:
         schema, count = (
             Schema.from_state(_saved.field(state, "schema", dict)),
             _saved.integer(state, "count", 0, 1 << 60),
@@ -251,7 +253,7 @@ class Ring:
             ring.rng.bit_generator.state = _saved.field(state, "generator", dict)
         except (TypeError, KeyError, OverflowError, IndexError) as error:
             raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
-        ring.stores.restore(_saved.field(state, "observations", list), ring.oldest, count)
+        ring.restore_stores(_saved.field(state, "observations", list), ring.oldest, count)
         ring.boundaries.restore(episodes, count)
         saved = _saved.field(state, "columns", list)
         _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")

@@ -1,16 +1,16 @@
 """Checking and storing the arguments of `Bank.add`, in each autoreset mode, and of `Bank.update`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from replaybank.bank import values
+from replaybank.bank import resets
 from replaybank.bank.boundaries import NOBODY
 from replaybank.bank.ring import Ring, Step
-from replaybank.bank.schema import NEXT_STEP, SAME_STEP
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
-from replaybank.storage.layout import as_bytes
+from replaybank.schema import values
+from replaybank.schema.schema import NEXT_STEP, SAME_STEP
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _SINGLE_FLAGS = {
@@ -71,42 +71,6 @@ def _fields(ring: Ring, given: Mapping[str, Any], lead: tuple[int, ...]) -> list
     return [array for name, tree in ring.fields.items() for array in tree.check(name, given[name], lead)]
 
 
-def _with_final_obs(ring: Ring, next_obs: list[np.ndarray], ended: np.ndarray, info: Any) -> list[np.ndarray]:
-    final = info.get("final_obs") if isinstance(info, Mapping) else None
-    name, n_envs = 'info["final_obs"]', ring.schema.n_envs
-    # Gymnasium gives an array of objects, one for each environment. ale-py gives a whole batch.
-    one_each = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
-    if final is None or (one_each and (len(final) != n_envs or any(final[env] is None for env in ended))):
-        raise ValueError(
-            f'An episode ended, and with autoreset="same_step" its last observation must be in {name}. '
-            'Pass the step\'s info to add. If next_obs already holds it, use autoreset="disabled".'
-        )
-    patched = [array.copy() for array in next_obs]
-    if one_each:
-        for env in ended.tolist():
-            for array, last in zip(
-                patched, ring.observation.check(f"{name}[{env}]", final[env], ()), strict=True
-            ):
-                array[env] = last[0]
-    else:  # the other environments' entries may be anything
-        parts = zip(patched, ring.observation.leaves, ring.observation.split(name, final), strict=True)
-        for array, leaf, batch in parts:
-            batch = values.numeric(name, batch)
-            if batch.shape[:1] != (n_envs,):
-                raise ValueError(f"{name} has shape {batch.shape}, but needs an entry for each environment.")
-            array[ended] = leaf.check(name, batch[ended], (len(ended),))
-    return patched
-
-
-def _real_steps(ring: Ring, obs: Sequence[np.ndarray]) -> np.ndarray:
-    """The environments for which this step is a transition, and not the reset after an episode."""
-    resetting = ring.boundaries.resetting
-    unchanged = np.ones(len(resetting), bool)
-    for array, last in zip(obs, ring.stores.read(2 * ring.boundaries.newest[resetting] + 1), strict=True):
-        unchanged &= (as_bytes(array[resetting]) == as_bytes(last)).all(axis=1)
-    return np.delete(ring.boundaries.everyone, resetting[unchanged])
-
-
 def add(
     ring: Ring,
     obs: Any,
@@ -129,12 +93,12 @@ def add(
         columns += _fields(ring, fields, lead)
     flags = _flags(terminated, truncated, lead)
     has_ends = flags.tobytes() != bytes(len(flags))
-    if has_ends and schema.autoreset == SAME_STEP:
-        after = _with_final_obs(ring, after, np.flatnonzero(flags), info)
-    with ring.lock:
-        envs = ring.boundaries.everyone
+    with ring.writing:
+        envs, games = ring.boundaries.everyone, NOBODY if info is None else resets.games(info, schema.n_envs)
+        if has_ends and schema.autoreset == SAME_STEP:
+            after = resets.with_final_obs(ring, after, flags, info, games)
         if len(ring.boundaries.resetting):
-            envs = _real_steps(ring, before)
+            envs = resets.real_steps(ring, before, flags, games)
             if not len(envs):
                 ring.boundaries.resetting = NOBODY
                 return
@@ -144,7 +108,9 @@ def add(
             flags = flags[envs]
         resetting = envs[flags != 0] if has_ends and schema.autoreset == NEXT_STEP else NOBODY
         sides = [(before[0], after[0])] if len(before) == 1 else list(zip(before, after, strict=True))
-        ring.add(Step(envs, sides, columns, flags, resetting))
+        ring.add(Step(envs, sides, columns, flags, resetting, games))
+        if ring.boundaries.broken:
+            resets.warn_if_unchained(ring)
 
 
 def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
@@ -155,7 +121,7 @@ def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
             f"{fixed[0]} cannot be changed once it is stored. Only the fields can: {list(ring.fields)}."
         )
     _refuse_unknown_fields(ring, fields)
-    with ring.lock:
+    with ring.updating(), ring.lock:
         numbers = ring.numbers("ids", ids)
         held = (numbers >= ring.oldest).ravel()
         changes = []

@@ -10,35 +10,16 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import values, versions
-from replaybank.bank.columns import Column
 from replaybank.bank.ring import Ring, Step
 from replaybank.buffers import checks
 from replaybank.buffers.rows import gap_marks, shared_places
-from replaybank.codec.machine import kernel
 from replaybank.sampling import windows
-from replaybank.sampling.chain import ENDS, FIRST, TERMINATED, TRUNCATED
+from replaybank.sampling.chain import DONE, TRUNCATED, sb3_marks
+from replaybank.schema import values
+from replaybank.storage.columns import Column
 
 _FLOAT = np.dtype(np.float32)
-_DONE = TERMINATED | TRUNCATED
 FLAGS = "dones", "timeouts"
-
-
-@kernel
-def _copy_flags(
-    dones: np.ndarray, timeouts: np.ndarray, marks: np.ndarray, n_envs: int, start: int, count: int
-) -> bool:
-    """Make the marks of the transitions from `start` on agree with SB3's flags. True if any changed."""
-    slot, changed = start % len(marks), False
-    for number in range(start, count):
-        flag = TRUNCATED if timeouts[slot] else TERMINATED if dones[slot] else 0
-        if flag != marks[slot] & _DONE:
-            marks[slot], changed = marks[slot] & ~_DONE | flag, True
-            if number + n_envs < count:
-                after = (slot + n_envs) % len(marks)
-                marks[after] = marks[after] & ~FIRST | (FIRST if marks[slot] & ENDS else 0)
-        slot = slot + 1 if slot + 1 < len(marks) else 0
-    return changed
 
 
 def _marks_suffice(dones: np.ndarray, timeouts: np.ndarray) -> bool:
@@ -49,7 +30,7 @@ class Sb3Arrays:
     def __init__(self, ring: Ring, action_dim: int, action_dtype: np.dtype) -> None:
         self._ring, self._n_envs = ring, ring.schema.n_envs
         self._rewards, self._actions = ring.columns
-        self._flags: list[Column] = []  # `dones` and `timeouts`, once they exist
+        self._flags = ring.boundaries.flags  # `dones` and `timeouts`, once they exist
         self._shape = ring.schema.capacity // self._n_envs, self._n_envs
         self._action_shape, self._action_dtype = (self._n_envs, action_dim), action_dtype
         kept = self._actions.array.dtype
@@ -74,10 +55,9 @@ class Sb3Arrays:
         with ring.lock:
             if not self._flags:
                 flags = [Column(ring.schema.capacity, (), _FLOAT) for _ in FLAGS]
-                for column, bits in zip(flags, (_DONE, TRUNCATED), strict=True):
+                for column, bits in zip(flags, (DONE, TRUNCATED), strict=True):
                     column.array[: ring.count] = ring.boundaries.marks[: ring.count] & bits != 0
-                ring.columns[2:] = flags
-                self._flags = flags
+                ring.columns[2:] = self._flags[:] = flags
             return self._flags
 
     def _column(self, name: str) -> Column:
@@ -91,7 +71,9 @@ class Sb3Arrays:
         return self._make_flags()[FLAGS.index(name)]
 
     def get(self, name: str) -> np.ndarray:
-        return self._column(name).array.reshape(self._shape + self._action_shape[1:] * (name == "actions"))
+        column = self._column(name)
+        column.is_lent = True
+        return column.array.reshape(self._shape + self._action_shape[1:] * (name == "actions"))
 
     def set(self, name: str, value: Any) -> None:
         """Take over another array of the same shape."""
@@ -108,7 +90,7 @@ class Sb3Arrays:
     def gaps(self) -> np.ndarray:
         self.sync()
         marks = self._ring.boundaries.marks
-        return ((marks & gap_marks(self._ring) != 0) & (marks & _DONE == 0)).reshape(self._shape)
+        return ((marks & gap_marks(self._ring) != 0) & (marks & DONE == 0)).reshape(self._shape)
 
     @property
     def plain_bytes(self) -> int:
@@ -118,13 +100,8 @@ class Sb3Arrays:
     def sync(self, newest_only: bool = False) -> None:
         """Tell the ring of whatever a program has written to `dones` and `timeouts`."""
         if self._flags:
-            ring, (dones, timeouts) = self._ring, self._flags
-            with ring.lock:
-                start = max(ring.count - (self._n_envs if newest_only else ring.schema.capacity), 0)
-                marks = ring.boundaries.marks
-                ring.boundaries.edits += _copy_flags(
-                    dones.array, timeouts.array, marks, self._n_envs, start, ring.count
-                )
+            with self._ring.lock:
+                self._ring.boundaries.read_flags(self._ring.count, newest_only)
 
     def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Step:
         """Check the rest of a step, and make room for its values. What is stored stays as it is."""
@@ -145,7 +122,7 @@ class Sb3Arrays:
         flags = self._no_flags
         if any(done.tolist()) or any(timeouts):
             done, timed_out = done.astype(_FLOAT), np.array(timeouts)
-            flags = versions.sb3_marks(done, timed_out)
+            flags = sb3_marks(done, timed_out)
             if not _marks_suffice(done, timed_out):
                 self._make_flags()
         if self._flags:
@@ -159,16 +136,17 @@ class Sb3Arrays:
         ring, rewards, gaps = self._ring, self._rewards.array, gap_marks(self._ring)
         if not self._flags:
             found = windows.follow(
-                numbers, ring.chain, _DONE | gaps, rewards, n_steps, gamma, normalize=normalize
+                numbers, ring.chain, DONE | gaps, rewards, n_steps, gamma, normalize=normalize
             )
         else:
             (dones, timeouts), capacity = (column.array for column in self._flags), ring.schema.capacity
-            slots = (numbers[:, None] + self._n_envs * np.arange(n_steps)) % capacity
-            stops = (dones[slots] != 0) | (timeouts[slots] != 0)
-            stops[:, -1] = True
-            found = windows.follow(
-                numbers, ring.chain, gaps, rewards, n_steps, gamma, stops.argmax(1) + 1, normalize
-            )
+            limits = np.ones(len(numbers), np.int64)
+            for part in windows.parts(len(numbers), n_steps):
+                slots = (numbers[part, None] + self._n_envs * np.arange(n_steps)) % capacity
+                stops = (dones[slots] != 0) | (timeouts[slots] != 0)
+                stops[:, -1] = True
+                limits[part] += stops.argmax(1)
+            found = windows.follow(numbers, ring.chain, gaps, rewards, n_steps, gamma, limits, normalize)
             last = np.where(numbers < 0, numbers, found.places[:, 1] >> 1) % capacity
             found.terminal[:, 0] = dones[last] * (1 - timeouts[last])
         if ring.schema.one_array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank.values import cast, numeric, survives
+from replaybank.schema.values import cast, numeric, survives
 
 
 def observation(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

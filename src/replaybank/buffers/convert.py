@@ -66,6 +66,11 @@ def from_sb3(
     inherited = {name: getattr(source, name) for name in _COMMON + particular}
     size = source.buffer_size * source.n_envs
     buffer = cls(size, device=source.device if device is None else device, **inherited | options)
+    ring_of(buffer.bank).create(lambda: _fill(source, buffer))
+    return buffer
+
+
+def _fill(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     _copy_rows(source, buffer)
     if source.full:  # nothing shows whether the oldest row began an episode
         boundaries, start = ring_of(buffer.bank).boundaries, source.pos * source.n_envs
@@ -74,7 +79,6 @@ def from_sb3(
     if isinstance(buffer, HerReplayBuffer):
         for name in ("ep_start", "ep_length", "_current_ep_start", *["infos"] * buffer.copy_info_dict):
             setattr(buffer, name, copy.deepcopy(getattr(source, name)))
-    return buffer
 
 
 def _unpickled(path: str) -> ReplayBuffer:

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from replaybank._arguments import whole_number
 from replaybank.bank import copying
 from replaybank.bank.ring import Ring, Step
-from replaybank.bank.schema import MAX_ENVS
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
+from replaybank.schema.schema import MAX_ENVS
 
 
 def arguments(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,10 +56,10 @@ def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
         warnings.warn(
             f"{held:,} transitions do not divide among {n_envs} environments, so the oldest {held % n_envs} "
             "are left out.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if source.fields:
-        warnings.warn(f"An SB3 buffer has no fields, so {list(source.fields)} are left out.", stacklevel=3)
+        warnings.warn(f"An SB3 buffer has no fields, so {list(source.fields)} are left out.", stacklevel=4)
     kept, actions = source.columns[1].array.dtype, target.columns[1]
     if actions.array.dtype.kind != "f":
         actions.keep_as(np.promote_types(kept, actions.array.dtype), 0)

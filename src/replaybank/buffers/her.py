@@ -13,11 +13,11 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
 from replaybank import _saved
 from replaybank._arguments import whole_number
-from replaybank.bank.interrupts import run_to_completion
 from replaybank.bank.ring import Ring
 from replaybank.buffers import attributes, checks, compat, infos_state
 from replaybank.buffers.replay import CompressedDictReplayBuffer
 from replaybank.storage import circular
+from replaybank.storage.interrupts import run_to_completion
 
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
 _MAX_INFOS = 1 << 24  # their slots, unlike the other arrays, take memory before they are written
@@ -110,7 +110,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         if self.copy_info_dict and (isinstance(infos, dict) or len(infos) != self.n_envs):
             checks.refuse_infos(infos, self.n_envs)
         ring = self._ring
-        with ring.lock:
+        with ring.writing, ring.lock:
             step = self._checked(obs, next_obs, action, reward, done, infos)
             count, pos = ring.count, self.pos
             before = (

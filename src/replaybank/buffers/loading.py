@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from replaybank import _saved
-from replaybank.bank import files
+from replaybank.bank import loading
 from replaybank.bank.bank import bank_over
 
 if TYPE_CHECKING:
@@ -55,10 +55,12 @@ def load(
         from replaybank.storage.device.transfer import find_device
 
         storage_device = find_device(storage_device)
-    with files.loading(path):
-        state = files.read(path)
+    with loading.naming(path):
+        state = loading.read(path)
         buffer = (
-            bank_over(files.own_ring(state)) if state["kind"] == files.KIND else _sb3_buffer(state, device)
+            bank_over(loading.own_ring(state))
+            if state["kind"] == loading.KIND
+            else _sb3_buffer(state, device)
         )
     if storage_device is not None:
         if not hasattr(buffer, "storage_device"):

@@ -42,13 +42,13 @@ class Part:
     def __init__(self, ring: Ring | FrameRing, number: int) -> None:
         leaf = ring.observation.leaves[number]
         self._ring, self._number, self.label = ring, number, leaf.label
-        self.geometry = ring.stores.each[number].geometry
+        self.geometry = ring.stores[number].geometry
         self.shape = (1,) if isinstance(leaf.space, spaces.Discrete) else leaf.shape
 
     @property
     def nbytes(self) -> int:
         with self._ring.lock:
-            return self._ring.stores.each[self._number].memory().total()
+            return self._ring.stores[self._number].memory().total()
 
     def places(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
         """A column of places. Hold the ring's lock until they have been fetched."""
@@ -60,14 +60,15 @@ class Part:
 
     def read(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
         with self._ring.lock:
-            pending = self._ring.stores.each[self._number].fetch(self.places(rows, envs, side))
+            pending = self._ring.stores[self._number].fetch(self.places(rows, envs, side))
         return pending(self._ring.threads)[0]
 
     def as_array(self, side: int, writable: bool) -> np.ndarray | ObservationView:
         """One side as SB3's array: the array itself where there is one."""
-        store, geometry = self._ring.stores.each[self._number], self.geometry
+        store, geometry = self._ring.stores[self._number], self.geometry
         if not (isinstance(store, PlainStore) and side < len(store.arrays)):
             return ObservationView(self, side)
+        store.is_lent |= writable
         array = store.arrays[side].reshape(geometry.capacity // geometry.n_envs, geometry.n_envs, *self.shape)
         return array if writable else np.broadcast_to(array, array.shape)
 
@@ -125,7 +126,7 @@ class Observations:
 
     def place(self, device: th.device | str | None) -> None:
         """Keep a copy on `device` from now on, or none."""
-        self.mirrors = None if device is None else Mirrors(self._ring.stores.each, find_device(device))
+        self.mirrors = None if device is None else Mirrors(self._ring.stores, find_device(device))
 
     def place_again(self, device: str | None) -> None:
         """After unpickling, perhaps on another machine."""
@@ -136,7 +137,7 @@ class Observations:
             warnings.warn(message, stacklevel=2)
 
     def clear(self) -> None:
-        with self._ring.lock:
+        with self._ring.writing, self._ring.lock:
             self._ring.clear()
             if self.mirrors is not None:
                 self.mirrors.clear()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,16 +11,19 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from replaybank import _arguments, _saved
 from replaybank._arguments import whole_number
-from replaybank.bank.interrupts import run_to_completion
-from replaybank.bank.schema import MAX_TRANSITIONS
-from replaybank.bank.tree import MAX_ELEMENTS
-from replaybank.bank.values import numeric
-from replaybank.bank.versions import VERSION, check_version
+from replaybank._saved import VERSION, check_version
 from replaybank.buffers import attributes, checks
 from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.observations import Part
 from replaybank.buffers.view import ObservationView
-from replaybank.storage import circular, snapshot
+from replaybank.disk import snapshot
+from replaybank.schema.schema import MAX_TRANSITIONS
+from replaybank.schema.tree import MAX_ELEMENTS
+from replaybank.schema.values import numeric
+from replaybank.storage import circular
+from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.locks import new_lock
+from replaybank.storage.piece import detached
 
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
@@ -43,6 +47,7 @@ class BaseRecordBuffer:
     features: Any = None
     _count = 0
     _ring: FrameRing | None = None
+    _writing: AbstractContextManager[Any] = nullcontext()
 
     def add(self, frame: Any, reward: Any, action: Any, features: Any = None) -> None:
         """Record one step, whole or not at all.
@@ -63,7 +68,7 @@ class BaseRecordBuffer:
 
         :returns: the bytes of each part, by a name that may change between releases
         """
-        return dict(self._ring.stores.memory() if self._ring else {}) | attributes.array_bytes(self)
+        return dict(self._ring.memory() if self._ring else {}) | attributes.array_bytes(self)
 
     @property
     def nbytes(self) -> int:
@@ -73,9 +78,7 @@ class BaseRecordBuffer:
     @property
     def plain_nbytes(self) -> int:
         """What a record of this size takes as plain arrays."""
-        return (self._ring.stores.plain_bytes if self._ring else 0) + sum(
-            attributes.array_bytes(self).values()
-        )
+        return (self._ring.plain_bytes if self._ring else 0) + sum(attributes.array_bytes(self).values())
 
     def _state(self) -> _saved.State:
         return {"version": VERSION, "kind": self.KIND, "count": self._count}
@@ -89,10 +92,12 @@ class BaseRecordBuffer:
         :param path: the file to write or replace
         :raises OSError: if it cannot be written
         """
-        snapshot.write(path, self._state())
+        with self._writing:
+            snapshot.write(path, self._state())
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._state() | {"attributes": attributes.foreign(self)}
+        with self._writing:
+            return detached(self._state()) | {"attributes": attributes.foreign(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
@@ -164,7 +169,7 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             space = spaces.Box(0, 1, (self.ch_num, *self.res), np.dtype(self._dtypes[0]).type)
             self._ring = FrameRing(space, size, 1)
             self.frames = ObservationView(Part(self._ring, 0), flat=True)
-        self._count = 0
+        self._count, self._writing = 0, self._ring.writing if self._ring else new_lock()
         attributes.note_own(self, foreign)
 
     def __len__(self) -> int:
@@ -224,7 +229,8 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             self._count = count + 1
 
         if self._ring is None:
-            run_to_completion(store_the_rest)
+            with self._writing:
+                run_to_completion(store_the_rest)
             return
         frame, shape = numeric("frame", frame), (*self.res, self.ch_num)
         if frame.shape != shape:

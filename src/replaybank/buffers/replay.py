@@ -17,20 +17,22 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _arguments, _saved
-from replaybank.bank import files, versions
+from replaybank.bank import loading
 from replaybank.bank.bank import Bank, bank_over, ring_of
-from replaybank.bank.disk import Reader, Writer
 from replaybank.bank.ring import Ring, Step
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
 from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving, tensors
 from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Observations, refuse_other_spaces
 from replaybank.buffers.rows import numbers_at
 from replaybank.buffers.samples import PrioritizedSamples
-from replaybank.storage import snapshot
+from replaybank.disk import snapshot
+from replaybank.disk.reader import Reader
+from replaybank.disk.shelf import Shelf
+from replaybank.disk.writer import Writer
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
 from replaybank.storage.base import NEXT, OBS
-from replaybank.storage.shelf import Shelf
+from replaybank.storage.piece import detached
 
 
 def _sb3_array(name: str) -> Any:
@@ -196,7 +198,6 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def bank(self) -> Bank:
         """The same transitions as a `Bank`, for reading. Its actions are as SB3 stored them."""
-        self._arrays.sync()
         return self._bank
 
     @property
@@ -249,7 +250,7 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def plain_nbytes(self) -> int:
         """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
-        observations = self._ring.stores.plain_bytes // (2 if self.optimize_memory_usage else 1)
+        observations = self._ring.plain_bytes // (2 if self.optimize_memory_usage else 1)
         return observations + self._arrays.plain_bytes + sum(attributes.array_bytes(self).values())
 
     def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Step:
@@ -282,7 +283,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def mark_gap(self) -> None:
         """Say that the next step added does not continue the newest one. n-step returns stop there."""
-        with self._ring.lock:
+        with self._ring.writing, self._ring.lock:
             self._arrays.sync(newest_only=True)
             self._ring.boundaries.cut(0)
 
@@ -307,7 +308,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         size = ring.batch_size(batch_size)
         is_overridden = type(self)._get_samples is not CompressedReplayBuffer._get_samples
         with ring.lock:
-            if not ring.count or (self._claimed and not self.size()):
+            if not (self.size() if self._claimed and ring.priorities is None else ring.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
             if ring.priorities is None:
                 rows = samples.draw_rows(self, size)
@@ -388,9 +389,9 @@ class CompressedReplayBuffer(ReplayBuffer):
         return self._stored.each(lambda part: np.array(part.as_array(NEXT, False)[idx, env_idx]))
 
     def _state(self, for_pickle: bool = False) -> _saved.State:
-        with self._ring.lock:
-            own = {"options": saving.options(self), "initial_beta": self._initial_beta} | self._arrays.state()
-            return {"version": versions.VERSION, "kind": self.KIND, "bank": self._ring.state()} | own
+        """Hold both of the ring's locks until its arrays have been used."""
+        own = {"options": saving.options(self), "initial_beta": self._initial_beta} | self._arrays.state()
+        return {"version": _saved.VERSION, "kind": self.KIND, "bank": self._ring.state()} | own
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file.
@@ -405,7 +406,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             buffer.save("cartpole.buffer")
             model.replay_buffer = replaybank.load("cartpole.buffer", model.device)
         """
-        with self._ring.lock:
+        with self._ring.writing, self._ring.lock:
             snapshot.write(path, self._state())
 
     @classmethod
@@ -433,8 +434,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             )
         source = ring_of(bank)
         buffer = cls(**from_bank.arguments(source, options))
-        from_bank.fill(source, buffer._ring, buffer.handle_timeout_termination)
-        buffer.bank.flush()
+        buffer._ring.create(partial(from_bank.fill, source, buffer._ring, buffer.handle_timeout_termination))
         return buffer
 
     @classmethod
@@ -457,7 +457,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def __del__(self) -> None:
         if "_bank" in vars(self) and self._ring.keeper:
-            self._ring.keeper.close(self._state)
+            self._ring.keeper.drop(self._state)
 
     def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
         """Call our own `__init__`: that of a user's subclass may take other arguments."""
@@ -465,21 +465,23 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def _restore(self, state: _saved.State, device: th.device, ring: Ring | None = None) -> None:
         """Become the buffer that was saved, in place of `__init__`."""
-        ring = ring or versions.saved_ring(state)
+        ring = ring or loading.saved_ring(state)
         self._rebuild(state, saving.arguments(state, ring) | {"device": device})
         self._hold(ring)
         self._arrays.restore(state)
         self._initial_beta = _arguments.fraction("initial_beta", _saved.field(state, "initial_beta", float))
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._state(for_pickle=True) | {
+        with self._ring.writing, self._ring.lock:
+            state = detached(self._state(for_pickle=True))
+        state |= {
             "device": str(self.device),
             "attributes": attributes.foreign(self),
         }
         return state | {"storage_device": self.storage_device and str(self.storage_device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        versions.check_version(state)
+        _saved.check_version(state)
         self._restore(state, attributes.present_device(state["device"]))
         vars(self).update(state["attributes"])
         self._stored.place_again(state.get("storage_device"))
@@ -517,14 +519,14 @@ def continued(
 ) -> Any:
     """Open the buffer on disk in `directory`, rolled back to a `checkpoint` from `save_folder` if given."""
     writer = Writer(directory)
-    with files.loading(checkpoint or directory):
-        state, ring = writer.load(Reader(checkpoint) if checkpoint else None)
+    with loading.naming(checkpoint or directory):
         try:
+            state, ring = writer.open(Ring.from_state, Reader(checkpoint) if checkpoint else None)
             if state["kind"] not in classes:
                 raise ValueError(f"It holds a {state['kind']!r}. Open it with the class that wrote it.")
             return restored(classes[state["kind"]], state, device, ring)
         except BaseException:
-            writer.release()
+            writer.abandon()
             raise
 
 
@@ -532,6 +534,6 @@ def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[
     """Save a buffer as a folder of pieces. Those that an `earlier` folder has are linked, not written."""
     ring = buffer._ring
     folder.mkdir()
-    with ring.lock:
+    with ring.writing, ring.lock:
         identity = ring.keeper.identity if isinstance(ring.keeper, Writer) else ""
         Shelf(folder, earlier).write(buffer._state() | {"identity": identity}, split_growing=True)

@@ -11,14 +11,15 @@ from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, Roll
 
 from replaybank import _arguments
 from replaybank._arguments import whole_number
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS
-from replaybank.bank.versions import VERSION, check_version
+from replaybank._saved import VERSION, check_version
 from replaybank.buffers import attributes, checks, compat, options
 from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.observations import Observations, refuse_other_spaces
 from replaybank.buffers.view import ObservationView
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.base import OBS
 from replaybank.storage.device.transfer import upload
+from replaybank.storage.piece import detached
 
 _FLOAT = np.dtype(np.float32)
 
@@ -81,7 +82,7 @@ class CompressedRollouts(RolloutBuffer):
 
         :returns: the bytes of each part, by a name that may change between releases
         """
-        return dict(self._ring.stores.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
+        return dict(self._ring.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
 
     @property
     def nbytes(self) -> int:
@@ -91,7 +92,7 @@ class CompressedRollouts(RolloutBuffer):
     @property
     def plain_nbytes(self) -> int:
         """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
-        return self._ring.stores.plain_bytes + sum(attributes.array_bytes(self).values())
+        return self._ring.plain_bytes + sum(attributes.array_bytes(self).values())
 
     def _show_observations(self) -> None:
         self.obs_shape = self._stored.each(lambda part: part.shape)
@@ -108,9 +109,10 @@ class CompressedRollouts(RolloutBuffer):
             self._show_observations()
 
     def reset(self) -> None:
-        self._stored.clear()
-        with self._without_observations():
-            super().reset()
+        with self._ring.writing:
+            self._stored.clear()
+            with self._without_observations():
+                super().reset()
 
     def add(
         self, obs: Any, action: Any, reward: Any, episode_start: Any, value: Any, log_prob: Any, **others: Any
@@ -125,16 +127,17 @@ class CompressedRollouts(RolloutBuffer):
         value = th.from_numpy(checks.column("value", value, row, _FLOAT))
         log_prob = th.from_numpy(checks.column("log_prob", log_prob, row, _FLOAT))
         # The step counts once the parent has moved `pos` on. Until then, the next add replaces this row.
-        self._ring.write(self.pos, obs)
-        try:
-            with self._without_observations() as nothing:
-                super().add(nothing, action, reward, episode_start, value, log_prob, **others)
-        except BaseException:
-            self.full = self.pos == self.buffer_size
-            self._show_observations()
-            raise
+        with self._ring.writing:
+            self._ring.write(self.pos, obs)
+            try:
+                with self._without_observations() as nothing:
+                    super().add(nothing, action, reward, episode_start, value, log_prob, **others)
+            except BaseException:
+                self.full = self.pos == self.buffer_size
+                self._show_observations()
+                raise
         if self.full:
-            self._ring.stores.seal()
+            self._ring.seal()
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
@@ -170,9 +173,13 @@ class CompressedRollouts(RolloutBuffer):
         return self._stored.each(lambda part: self.to_torch(ObservationView(part, flat=True)[idx]))
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: x for name, x in vars(self).items() if name not in ("_ring", "_stored", "observations")}
-        kept["device"] = str(self.device)
-        state = {"version": VERSION, "attributes": kept, "observations": self._ring.state(self.pos)}
+        with self._ring.writing, self._ring.lock:
+            kept = {
+                name: x for name, x in vars(self).items() if name not in ("_ring", "_stored", "observations")
+            }
+            kept |= {name: x.copy() for name, x in kept.items() if type(x) is np.ndarray}
+            kept["device"], observations = str(self.device), detached(self._ring.state(self.pos))
+        state = {"version": VERSION, "attributes": kept, "observations": observations}
         return state | {"storage_device": self.storage_device and str(self.storage_device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

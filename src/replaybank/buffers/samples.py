@@ -53,9 +53,7 @@ def begin(
 ) -> Callable[[], Any]:
     """Call it under the ring's lock. It gives the function that decodes the batch, which needs no lock."""
     on_device = stored.mirrors is not None and leaves_observations(env)
-    sides: list[Any] = (
-        stored.decode(found.places, buffer.device) if on_device else ring.stores.fetch(found.places)
-    )
+    sides: list[Any] = stored.decode(found.places, buffer.device) if on_device else ring.fetch(found.places)
 
     def finish() -> Any:
         tensor = tensors.converter(buffer.device, stored.mirrors is not None)

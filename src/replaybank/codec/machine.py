@@ -4,8 +4,11 @@ Every operation takes a C-contiguous array and a byte offset into it, and checks
 NUMBA_BOUNDSCHECK=1, as Numba's own indexing does.
 """
 
+import signal
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numba
@@ -23,9 +26,30 @@ _CHECKED = bool(config.BOUNDSCHECK)  # type: ignore[attr-defined]
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
+def _refuse_to_run(*args: Any) -> None:
+    raise RuntimeError("replaybank runs only compiled, and NUMBA_DISABLE_JIT is set. Unset it.")
+
+
+def _undisturbed(compile: Callable[..., Any], *args: Any) -> Any:
+    """Hold Ctrl-C back until Numba is done: an interrupt can leave it half set up for good."""
+    handler, waiting = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return compile(*args)
+    try:
+        signal.signal(signal.SIGINT, lambda *call: waiting.append(call))
+        return compile(*args)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if waiting:
+            handler(*waiting[0])
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, and cache the result. A kernel runs without the GIL."""
+    if config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return _refuse_to_run
     compiled: Any = numba.njit(function, **_OPTIONS)
+    compiled._compile_for_args = partial(_undisturbed, compiled._compile_for_args)
     with suppress(RuntimeError, OSError):  # no folder is writable, or the source is not in a file
         compiled._cache = KernelCache(function)
     return compiled

@@ -7,10 +7,10 @@ from typing import Any
 
 from replaybank.bank.bank import Bank
 from replaybank.buffers.loading import load
+from replaybank.disk import shelf
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import saved_buffer
 from replaybank.runs.folder import RunFolder
-from replaybank.storage import shelf
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import files
+from replaybank.bank import loading
 from replaybank.bank.bank import Bank, ring_of
 from replaybank.inspection.sources import Source
 from replaybank.inspection.timeline import Timeline
@@ -79,10 +79,10 @@ def _memory(report: Mapping[str, int], plain: int, transitions: int, capacity: i
 def _of_bank(bank: Bank) -> dict[str, Any]:
     ring = ring_of(bank)
     step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (ring.action, *ring.fields.values()))
-    plain = ring.stores.plain_bytes + bank.capacity * step_bytes
+    plain = ring.plain_bytes + bank.capacity * step_bytes
     fields = {name: _one_line(space) for name, space in bank.fields.items()}
     own: dict[str, Any] = {
-        "kind": files.KIND,
+        "kind": loading.KIND,
         "fields": fields,
         "options": {"prioritized": ring.priorities is not None},
     }

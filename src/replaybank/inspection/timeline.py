@@ -89,7 +89,7 @@ class BankTimeline(Timeline):
         return self._played[self._offsets[episode] :][: self.episodes.lengths[episode]]
 
     def observations(self, label: str, positions: np.ndarray, following: bool = False) -> np.ndarray:
-        store = self._ring.stores.each[list(self.observation_shapes).index(label)]
+        store = self._ring.stores[list(self.observation_shapes).index(label)]
         with self._ring.lock:
             return store.read(2 * (self._oldest + positions) + following)
 

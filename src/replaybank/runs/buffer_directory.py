@@ -9,9 +9,9 @@ from typing import Any
 
 from stable_baselines3.common.utils import get_device
 
-from replaybank.bank import files as saved_files
+from replaybank.bank import loading
 from replaybank.bank.bank import ring_of
-from replaybank.bank.disk import Reader, Writer
+from replaybank.bank.ring import Ring
 from replaybank.buffers.her import CompressedHerReplayBuffer
 from replaybank.buffers.replay import (
     CompressedDictReplayBuffer,
@@ -20,9 +20,11 @@ from replaybank.buffers.replay import (
     restored,
     save_folder,
 )
+from replaybank.disk.reader import Reader
+from replaybank.disk.shelf import MANIFEST
+from replaybank.disk.writer import Writer
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import files
-from replaybank.storage.shelf import MANIFEST
 
 _NOTE, _NOTE_VERSION = "buffer.json", 1
 _CLASSES: dict[str, type[CompressedReplayBuffer]] = {
@@ -36,8 +38,8 @@ def of(buffer: Any) -> Path | None:
 
 def mapped(snapshot: Path) -> Any:
     """A read-only buffer over a folder of pieces."""
-    with saved_files.loading(snapshot):
-        state, ring = Reader(snapshot).load()
+    with loading.naming(snapshot):
+        state, ring = Reader(snapshot).load(Ring.from_state)
         if state["kind"] not in _CLASSES:
             raise ValueError(f"It holds a {state['kind']!r}, and not a replay buffer.")
         return restored(_CLASSES[state["kind"]], state, get_device("cpu"), ring)

@@ -74,7 +74,7 @@ def for_reading(checkpoint: Path, manifest: dict[str, Any]) -> Any:
 
 
 def _comparable(space: spaces.Space) -> Any:
-    """To Gymnasium, `MultiBinary(3)` is not `MultiBinary([3])`, but a snapshot keeps only the shape."""
+    """To Gymnasium, `MultiBinary(3)` is not `MultiBinary([3])`, but old snapshots keep only the shape."""
     if isinstance(space, spaces.Dict):
         return {key: _comparable(part) for key, part in space.items()}
     return spaces.MultiBinary(list(space.shape)) if isinstance(space, spaces.MultiBinary) else space

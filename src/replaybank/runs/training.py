@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm import tqdm
 
 from replaybank._files import remove_leftovers, replacing
-from replaybank.bank.folder import refuse_unless_new
+from replaybank.disk.folder import refuse_unless_new
 from replaybank.runs import arguments, building, config, environments, files, logs, recipes, scoring, values
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
 from replaybank.runs.checkpoints import ResumeCallback

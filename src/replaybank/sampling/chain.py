@@ -16,8 +16,14 @@ TERMINATED, TRUNCATED = 2, 4  # as the environment said
 CUT = 8  # the caller said that what follows is unrelated
 BROKEN = 16  # the environment's next observation was not this transition's `next_obs`
 UNFINISHED = 32  # with CUT: it was cut when it was copied, so its episode is not whole
-ENDS = TERMINATED | TRUNCATED | CUT | BROKEN
+DONE = TERMINATED | TRUNCATED
+ENDS = DONE | CUT | BROKEN
 NONE = -1
+
+
+def sb3_marks(dones: np.ndarray, timeouts: np.ndarray) -> np.ndarray:
+    """The marks that SB3's `dones` and `timeouts` stand for."""
+    return np.where(timeouts != 0, TRUNCATED, np.where(dones != 0, TERMINATED, 0)).astype(np.uint8)
 
 
 class Chain(NamedTuple):

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.machine import inline, kernel, prefetch
+from replaybank.storage.circular import SlotArray
 
 _FAN = 16  # a node's children fill one cache line of leaves, and a million leaves are five levels deep
 _SUM, _LEAST = 0, 1
@@ -116,7 +117,7 @@ class Priorities:
 
     def __init__(self, capacity: int, alpha: float) -> None:
         self.capacity, self.alpha = capacity, alpha
-        self._patience = _PATIENCE
+        self._patience, self._rescalings = _PATIENCE, 0
         self.clear()
 
     def clear(self) -> None:
@@ -145,11 +146,11 @@ class Priorities:
         """`priority ** alpha` of these transitions."""
         return self._leaves[numbers % self.capacity]
 
-    def weights(self, numbers: np.ndarray, beta: float) -> np.ndarray:
-        _, nodes, levels = self._tree
-        return ((nodes[levels[-1], _LEAST] / self.masses(numbers).astype(np.float64)) ** beta).astype(
-            np.float32
-        )
+    def weights(self, numbers: np.ndarray, beta: float, within_batch: bool = False) -> np.ndarray:
+        """Importance weights, scaled so that the largest of all the transitions', or of these, is 1."""
+        (_, nodes, levels), masses = self._tree, self.masses(numbers).astype(np.float64)
+        least = masses.min(initial=np.inf) if within_batch else nodes[levels[-1], _LEAST]
+        return ((least / masses) ** beta).astype(np.float32)
 
     def draw(self, noise: np.ndarray, beta: float, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Transitions and their importance weights: one from each of as many equal strata as `noise` has
@@ -181,7 +182,7 @@ class Priorities:
 
     def set_alpha(self, alpha: float) -> None:
         if alpha != self.alpha:
-            held = self._leaves > 0
+            held, self._rescalings = self._leaves > 0, self._rescalings + 1
             self._leaves[held] = rescaled(self._leaves[held], self.alpha, alpha)
             self._highest[0] = max(rescaled(self._highest, self.alpha, alpha)[0], self._leaves.max())
             _refresh_range(*self._tree, 0, self.capacity - 1)
@@ -190,6 +191,9 @@ class Priorities:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._tree)
+
+    def slot_array(self) -> SlotArray:
+        return SlotArray(self._leaves[: self.capacity], version=self._rescalings)
 
     def state(self, count: int) -> _saved.State:
         leaves = self._leaves[: min(count, self.capacity)]

@@ -10,6 +10,7 @@ from replaybank.codec.machine import kernel
 from replaybank.sampling.chain import FIRST, NONE, TERMINATED, Chain, successor
 
 MAX_STEPS = 1 << 16
+_MOST_AT_ONCE = 1 << 18  # steps of all the windows that are worked on together
 _NO_LIMITS = np.zeros(0, np.int64)
 
 
@@ -66,6 +67,12 @@ def _powers(gamma: float, n_steps: int) -> np.ndarray:
     return float(gamma) ** np.arange(n_steps + 1, dtype=np.float32)
 
 
+def parts(size: int, n_steps: int) -> list[slice]:
+    """A batch of windows, cut so that an array with every step of one part stays small."""
+    most = _MOST_AT_ONCE // n_steps
+    return [slice(start, start + most) for start in range(0, size, most)]
+
+
 def follow(
     numbers: np.ndarray,
     chain: Chain,
@@ -81,6 +88,12 @@ def follow(
     A negative number stands for a slot that has not been written. `limits` can shorten each window further.
     """
     powers, size = _powers(gamma, n_steps), len(numbers)
+    if size * n_steps > _MOST_AT_ONCE:
+        found = [
+            follow(numbers[part], chain, stops, rewards, n_steps, gamma, limits[part], normalize)
+            for part in parts(size, n_steps)
+        ]
+        return Windows(*map(np.concatenate, zip(*found, strict=True)))
     places, slots, endings = np.empty((size, 2), np.int64), np.empty(size, np.int64), np.empty(size, np.uint8)
     sums = np.zeros((size, n_steps), np.float32)
     terminal, discounts = np.empty((size, 1), np.float32), np.empty((size, 1), np.float32)

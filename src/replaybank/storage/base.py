@@ -14,6 +14,7 @@ from math import prod
 import numpy as np
 
 from replaybank._saved import State
+from replaybank.storage.circular import SlotArray
 
 OBS, NEXT = 0, 1  # the two sides of a transition
 NOWHERE = -1  # a place that reads as zeros
@@ -93,6 +94,10 @@ class Store(ABC):
     @abstractmethod
     def restore(self, state: State, oldest: int, count: int) -> None:
         """Fill an empty store from a `state`, which must hold the transitions from `oldest` to `count`."""
+
+    def slot_arrays(self, count: int) -> list[SlotArray]:
+        """Those of the arrays in its `state` that only `commit` changes."""
+        return []
 
     def read(self, places: np.ndarray) -> np.ndarray:
         """The observations at a vector of places."""

@@ -1,8 +1,18 @@
 """Arrays in which entry `n` lies at `n % len(array)`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from replaybank import _saved
+
+
+class SlotArray(NamedTuple):
+    """An array whose old entries change only when their owner says so. A flush relies on that."""
+
+    array: np.ndarray
+    unsettled: np.ndarray = np.zeros(0, np.int64)  # the transitions whose entries the next adds may change
+    version: object = 0  # changes when any entry may have
 
 
 def write(array: np.ndarray, first: int, values: np.ndarray) -> None:
@@ -21,5 +31,8 @@ def restored(state: _saved.State, name: str, array: np.ndarray, count: int) -> n
     saved = _saved.array(state, name, array.dtype, written, *array.shape[1:])
     if written == len(array):
         return saved
+    whole = saved.base  # a folder's reader leaves the room that is needed here
+    if isinstance(whole, np.ndarray) and (whole.shape, whole.dtype) == (array.shape, array.dtype):
+        return whole
     array[:written] = saved
     return array

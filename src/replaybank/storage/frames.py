@@ -175,6 +175,18 @@ class FrameStore(Store):
             self._forget()
             self._replace(self._closed(count, shelve=True))
 
+    def shelve_newest(self, count: int) -> None:
+        """Write the open segment's new rows as an instalment, merged with earlier ones no larger."""
+        segment = self.segments[-1] if self.segments else None
+        if self.shelve and isinstance(segment, Segment) and segment.is_open and segment.first < count:
+            kept = list(segment.instalments)
+            start = kept[-1].first + kept[-1].rows if kept else segment.first
+            if start < count:
+                while kept and kept[-1].rows <= count - start:
+                    start = kept.pop().first
+                piece = segment.closed(start - segment.first, count - segment.first).piece
+                segment.instalments = (*kept, Unread.of(self.shelve(piece)))
+
     def lookup(self, places: np.ndarray) -> Lookup | None:
         """What finds these places, or None if they need no segment. It is new when the segments change."""
         if self._index is None or self._index.segments is not self.segments:
@@ -201,6 +213,9 @@ class FrameStore(Store):
         return parts
 
     def state(self, count: int) -> _saved.State:
+        parts = self.segments[-1].instalments if self.segments else ()
+        if parts and parts[-1].first + parts[-1].rows == count:
+            return {"segments": [segment.piece for segment in (*self.segments[:-1], *parts)]}
         segments = self._closed(count, shelve=False)
         if segments and not any(each is segments[-1] for each in self.segments):
             segments[-1].piece.is_growing = True
@@ -210,6 +225,11 @@ class FrameStore(Store):
         if not isinstance(saved, Piece):
             return Segment.from_state(saved, self.geometry)
         return Unread.of(saved) if saved.path else Unread.of(saved).read(self.geometry)
+
+    def reuse_segments(self, earlier: "FrameStore") -> None:
+        """Take over those of another store's segments that it has read, and checked, from the same files."""
+        checked = {each.piece: each for each in earlier.segments if isinstance(each, Segment)}
+        self._replace(tuple(checked.get(each.piece, each) for each in self.segments))
 
     def restore(self, state: _saved.State, oldest: int, count: int) -> None:
         segments = tuple(map(self._restored, _saved.field(state, "segments", list)))

@@ -38,6 +38,8 @@ def _compare(
 class PlainStore(Store):
     """One array for each side, indexed by a transition's number modulo the capacity."""
 
+    is_lent = False  # whether a user holds `arrays`, and may write to them at any time
+
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
         self.clear()
@@ -88,6 +90,9 @@ class PlainStore(Store):
         arrays = sum(array.nbytes for array in self.arrays)
         return Counter({"plain observations": arrays, "working memory": self._latest.nbytes})
 
+    def slot_arrays(self, count: int) -> list[circular.SlotArray]:
+        return [] if self.is_lent else list(map(circular.SlotArray, self.arrays))
+
     def state(self, count: int) -> _saved.State:
         return {name: array[:count] for name, array in zip(NAMES, self.arrays, strict=False)}
 
@@ -136,6 +141,9 @@ class OneArrayStore(PlainStore):
 
     def memory(self) -> Counter[str]:
         return super().memory() + Counter(frames=len(self._aside) * self.geometry.obs_bytes)
+
+    def slot_arrays(self, count: int) -> list[circular.SlotArray]:
+        return []  # it is written ahead of the count
 
     def state(self, count: int) -> _saved.State:
         geometry = self.geometry

@@ -89,6 +89,7 @@ class Segment:
         self.first, self.layout, self.log, self.ends, self.sides = first, layout, log, ends, sides
         self.rows = len(ends)
         self.is_open = False
+        self.instalments: tuple[Unread, ...] = ()  # while it is open: its first rows, as files
 
     @classmethod
     def opened(cls, first: int, layout: Layout, log: FrameLog, sides: int) -> Segment:
@@ -174,7 +175,7 @@ class Segment:
         log = codecs[name](geometry.n_envs, height, width)
         log.restore(state)
 
-        ends, sides = _saved.array(state, "ends", np.uint16, None, None), geometry.sides
+        ends, sides = _saved.array(state, "ends", np.uint16, None, None, written=False), geometry.sides
         _saved.expect(len(ends) and ends.shape[1] in (sides, sides + 1), f"'ends' has the shape {ends.shape}")
         segment = cls(_saved.integer(state, "first", 0, 1 << 61), layout, log, ends, sides)
         lanes = segment.lanes(0, len(ends))
@@ -197,7 +198,7 @@ class Unread:
     piece: Piece
     first: int
     rows: int
-    is_open = False
+    is_open, instalments = False, ()
 
     @classmethod
     def of(cls, piece: Piece) -> Unread:

@@ -10,9 +10,9 @@ from tqdm import tqdm
 from replaybank import _arguments
 from replaybank.adapters.minari import datasets
 from replaybank.adapters.minari.datasets import minari, row
-from replaybank.bank.bank import Bank, ring_of
-from replaybank.bank.disk import Writer
-from replaybank.bank.schema import MAX_TRANSITIONS
+from replaybank.bank import arguments
+from replaybank.bank.bank import Bank, filled
+from replaybank.schema.schema import MAX_TRANSITIONS
 
 
 def import_dataset(
@@ -55,26 +55,17 @@ def import_dataset(
         described = dataset.storage.metadata.get(datasets.FIELDS, {})
         fields = {name: minari.serialization.deserialize_space(space) for name, space in described.items()}
     observed = _observation_space(dataset.observation_space, observation_keys)
-    bank = Bank(capacity, observed, dataset.action_space, fields=fields, **options)
-    try:
+
+    def fill(bank: Bank) -> None:
         for episode in tqdm(dataset, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
             try:
                 _add(bank, episode)
             except ValueError as error:
                 raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
-        bank.flush()
-    except BaseException:
-        _discard(bank)
-        raise
-    return bank
 
-
-def _discard(bank: Bank) -> None:
-    """Empty a half-filled bank's folder, which would pass for the dataset. It held no other files."""
-    if isinstance(writer := ring_of(bank).keeper, Writer):
-        for path in writer.folder.iterdir():
-            path.unlink()
-        writer.release()
+    return filled(
+        fill, arguments.schema(capacity, observed, dataset.action_space, None, None, fields), **options
+    )
 
 
 def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spaces.Space:

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank.bank.bank import Bank, ring_of
-from replaybank.bank.schema import is_scaled_by_sb3
+from replaybank.schema.schema import is_scaled_by_sb3
 
 # Unscaling an action and scaling it again can change its last bit, so an export keeps what the buffer held.
 EXACT_ACTIONS = "replaybank_scaled_action"

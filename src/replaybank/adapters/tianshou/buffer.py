@@ -20,8 +20,8 @@ from replaybank.adapters.tianshou.observations import (
     leaves,
     without_observations,
 )
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS
-from replaybank.bank.values import numeric
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.schema.values import numeric
 
 
 class _Parts(UserDict[Path, Any]):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._saved import check_version
 from replaybank.bank.indexed_ring import IndexedRing
-from replaybank.bank.versions import check_version
 
 
 class Lanes:
@@ -29,9 +29,9 @@ class Lanes:
         """Every side of the transitions at a vector of indices."""
         places, lanes = self._places[indices].astype(np.int64), indices // self._rows
         missing = (places < 0) | (places >= self._rows)
-        sides = self._shared.fetch(places * self._lanes + lanes, np.arange(self.sides), missing)(1)
+        sides = self._shared.fetch_slots(places * self._lanes + lanes, np.arange(self.sides), missing)(1)
         for lane, own in self._own.items():
             if len(moved := np.flatnonzero((places >= self._rows) & (lanes == lane))):
-                for side, values in zip(sides, own.read(places[moved] - self._rows), strict=True):
+                for side, values in zip(sides, own.read_slots(places[moved] - self._rows), strict=True):
                     side[moved] = values
         return sides

@@ -11,7 +11,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from tianshou.data import Batch
 
 from replaybank.bank.indexed import Indexed
-from replaybank.bank.values import cast, numeric
+from replaybank.schema.values import cast, numeric
 
 SIDES = ("obs", "obs_next")
 Path = tuple[str, ...]  # the keys that lead to an array in a nested Batch

@@ -10,7 +10,7 @@ from tianshou.data.utils.converter import from_hdf5, to_hdf5
 
 from replaybank._files import replacing
 from replaybank.adapters.tianshou.observations import Path, exactly, leaves
-from replaybank.bank.values import numeric
+from replaybank.schema.values import numeric
 
 _GUARD = "opens_with_replaybank"  # an entry of our files
 _COPIED_AT_ONCE = 256  # transitions

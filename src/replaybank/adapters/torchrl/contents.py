@@ -16,9 +16,9 @@ from replaybank.adapters.torchrl.layout import Key, Layout, label
 from replaybank.adapters.torchrl.lazy import Deferred, View
 from replaybank.adapters.torchrl.positions import window
 from replaybank.bank.indexed import Indexed, last_of_each
-from replaybank.bank.interrupts import run_to_completion
-from replaybank.bank.locks import new_lock
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.locks import new_lock
 
 _MIN_IMAGE_BYTES = 256
 

@@ -17,14 +17,14 @@ from torch.utils._pytree import tree_map_only
 from torchrl.data import Storage, TensorDictRoundRobinWriter, TensorStorage
 
 from replaybank import _arguments, _saved
+from replaybank._saved import VERSION, check_version
 from replaybank.adapters.torchrl.contents import Contents
 from replaybank.adapters.torchrl.images import refuse_other_processes
 from replaybank.adapters.torchrl.layout import Layout
 from replaybank.adapters.torchrl.positions import is_integer_array, positions
-from replaybank.bank import files
-from replaybank.bank.schema import MAX_TRANSITIONS
-from replaybank.bank.versions import VERSION, check_version
-from replaybank.storage import snapshot
+from replaybank.bank import loading
+from replaybank.disk import snapshot
+from replaybank.schema.schema import MAX_TRANSITIONS
 
 _KIND, _FILE, _MAX_NDIM = "torchrl", "storage.safetensors", 8
 
@@ -225,9 +225,9 @@ class CompressedStorage(TensorStorage):
 
         :raises ValueError: if the file is damaged, or is another storage's. Nothing is changed.
         """
-        with files.loading(path):
+        with loading.naming(path):
             is_foreign = any(Path(path).iterdir()) and not (Path(path) / _FILE).exists()
-            self._restore({} if is_foreign else files.read(Path(path) / _FILE))
+            self._restore({} if is_foreign else loading.read(Path(path) / _FILE))
 
     def _refuse_other_formats(self, *_: Any) -> NoReturn:
         raise ValueError("CompressedStorage saves in its own format. It takes no checkpointer and no hooks.")

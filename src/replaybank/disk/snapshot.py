@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from replaybank._files import replacing
 from replaybank._saved import State, expect
-from replaybank.storage.piece import Piece
+from replaybank.storage.piece import Live, Piece
 
 _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
 _DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} | {
@@ -37,10 +37,13 @@ class Packed(NamedTuple):
     checksum: str
 
 
-def pack(state: State) -> Packed:
+def pack(state: State, scratch: Path | None = None) -> Packed:
+    """`scratch` is a folder for the temporary files of what may not fit in memory."""
     arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(value: np.ndarray | Piece) -> State:
+    def set_aside(value: np.ndarray | Piece | Live) -> State:
+        if isinstance(value, Live):
+            return value.contents(scratch)
         if isinstance(value, Piece):
             return value.contents()
         name = str(len(arrays))
@@ -52,7 +55,6 @@ def pack(state: State) -> Packed:
 
 
 def write_packed(path: str | os.PathLike[str], packed: Packed) -> None:
-    Path(path).resolve().parent.mkdir(parents=True, exist_ok=True)
     try:
         with replacing(path) as partial:
             save_file(packed.arrays, partial, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
@@ -64,12 +66,15 @@ def write_packed(path: str | os.PathLike[str], packed: Packed) -> None:
 
 def write(path: str | os.PathLike[str], state: State) -> None:
     """Write beside `path`, flush, then rename: a kill or a full disk leaves the file that was there."""
-    write_packed(path, pack(state))
+    (folder := Path(path).resolve().parent).mkdir(parents=True, exist_ok=True)
+    write_packed(path, pack(state, folder))
+
+
+def _verify(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> None:
+    expect(metadata.get(_CHECKSUM) == _checksum(metadata[_MANIFEST], arrays), "its checksum does not match")
 
 
 def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray], resolve: Resolver | None) -> Any:
-    expect(metadata.get(_CHECKSUM) == _checksum(metadata[_MANIFEST], arrays), "its checksum does not match")
-
     def fetch(node: dict[str, Any]) -> Any:
         # Each array serves once, so that the work of loading is bounded by the size of the file.
         return arrays.pop(node[_ARRAY]) if _ARRAY in node else resolve(node) if resolve else node
@@ -80,7 +85,7 @@ def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray], resolve: Re
         raise ValueError(f"The saved buffer is damaged: its manifest cannot be read ({error!r}).") from error
 
 
-def parse(data: np.ndarray) -> tuple[Any, str]:
+def parse(data: np.ndarray, is_verified: bool = False) -> tuple[Any, str]:
     """The tree and checksum in a snapshot's bytes. Its arrays are views, which safetensors cannot give."""
     try:
         start = 8 + int.from_bytes(data[:8].tobytes(), "little")
@@ -94,6 +99,8 @@ def parse(data: np.ndarray) -> tuple[Any, str]:
         expect(isinstance(metadata[_MANIFEST], str), "its manifest is not text")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError("The file is cut off or damaged.") from error
+    if not is_verified:
+        _verify(metadata, arrays)
     return _unpack(metadata, arrays, None), metadata[_CHECKSUM]
 
 
@@ -123,4 +130,5 @@ def read(path: str | os.PathLike[str], resolve: Resolver | None = None) -> Any:
         raise ValueError(
             f"The file is cut off or damaged, or is not a replaybank snapshot: {error}."
         ) from error
+    _verify(metadata, arrays)
     return _unpack(metadata, arrays, resolve)

@@ -1,9 +1,12 @@
 """Turning what callers pass into arrays of a given dtype, without silently changing a value."""
 
+import re
 from typing import Any
 
 import numpy as np
 
+_SHORT_FLOATS = re.compile("bfloat16|float8")  # NumPy has none of them, and float32 holds them all exactly
+_FROM_A_LIBRARY = 2
 _FEW = 16  # up to this many values, Python compares them faster than NumPy does
 _ANY_FLOAT_HOLDS = 2048  # every whole number up to here
 
@@ -12,11 +15,13 @@ def numeric(name: str, value: Any) -> np.ndarray:
     """`value`, which may be a torch tensor on any device, as an array of real numbers."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+        value = (value.float() if _SHORT_FLOATS.search(str(value.dtype)) else value).numpy()
     try:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not an array: its parts have different shapes.") from error
+    if array.dtype.isbuiltin == _FROM_A_LIBRARY and _SHORT_FLOATS.search(array.dtype.name):
+        return array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         found = (
             f"has dtype {array.dtype}" if isinstance(value, np.ndarray) else f"is a {type(value).__name__}"

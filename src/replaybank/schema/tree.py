@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank import values
+from replaybank.schema import values
 
 MAX_ELEMENTS = 1 << 25  # in a whole space
 MAX_NESTING = 16
@@ -97,6 +97,11 @@ def _leaves(space: Any, path: tuple[Any, ...], owner: str) -> Iterator[Leaf]:
     elif isinstance(space, spaces.Dict) and all(type(key) in (str, int) for key in space.spaces):
         for key, inner in space.spaces.items():
             yield from _leaves(inner, (*path, key), owner)
+    elif type(space).__module__.partition(".")[0] == "gym":
+        raise ValueError(
+            f"Cannot store {owner}: its {type(space).__name__} is from the old gym package. Build it from "
+            "gymnasium.spaces, or wrap the environment with shimmy's GymV21CompatibilityV0."
+        )
     else:
         raise ValueError(
             f"Cannot store {owner}, which holds {space!r}. Use Gymnasium's Box, Discrete, MultiDiscrete or "
@@ -165,3 +170,10 @@ class Tree:
 
     def join(self, parts: Sequence[Any]) -> Any:
         return parts[0] if self.is_flat else _joined(self.space, iter(parts))
+
+
+def observation_tree(space: Any) -> Tree:
+    tree = Tree(space, "the observation space")
+    if not tree.elements:
+        raise ValueError(f"An observation must have 1 to {MAX_ELEMENTS:,} elements, but {space} has none.")
+    return tree

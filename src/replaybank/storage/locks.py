@@ -15,7 +15,8 @@ from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_outer: weakref.WeakSet[Any] = weakref.WeakSet()
+_inner: weakref.WeakSet[Any] = weakref.WeakSet()
 _registry = threading.RLock()
 _held: list[ExitStack] = []
 
@@ -24,7 +25,7 @@ def _acquire_all() -> None:
     stack = ExitStack()
     stack.enter_context(_registry)
     _held.append(stack)
-    for lock in (*_locks, global_compiler_lock):
+    for lock in (*_outer, *_inner, global_compiler_lock):
         stack.enter_context(lock)
 
 
@@ -38,10 +39,10 @@ def _watch_forks() -> None:
         os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)
 
 
-def new_lock() -> threading.RLock:
-    """A re-entrant lock. Never wait for one, or make one, while holding another."""
+def new_lock(outer: bool = False) -> threading.RLock:
+    """A re-entrant lock. While holding one, make no other; and wait for no other unless it is `outer`."""
     lock = threading.RLock()
     with _registry:
         _watch_forks()
-        _locks.add(lock)
+        (_outer if outer else _inner).add(lock)
     return lock

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from gymnasium import spaces
 
 from replaybank import _saved
-from replaybank.bank.saved_spaces import space_from_state, space_state
+from replaybank.schema.saved_spaces import space_from_state, space_state
 
 MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESETS = "next_step", "same_step", "disabled"

@@ -1,39 +1,24 @@
-"""The version of the saved formats, and reading the older ones. docs/formats.md specifies them all.
+"""Reading format versions 1 and 2, which hold rows, each with one transition of every environment."""
 
-Versions 1 and 2 hold rows, each with one transition of every environment. Version 3 holds transitions.
-Version 4 adds two codecs, wide tile ids and scaled floats.
-"""
-
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import spaces
 
 from replaybank import _saved
-from replaybank.bank.ring import Ring, observation_tree
-from replaybank.bank.saved_spaces import space_from_state
-from replaybank.bank.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
-from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
-from replaybank.storage.base import NEXT, Geometry
+from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, Chain, sb3_marks
+from replaybank.schema.saved_spaces import space_from_state
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
+from replaybank.schema.tree import observation_tree
+from replaybank.storage.base import NEXT, Geometry, Store
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.layout import as_bytes
+from replaybank.storage.observations import MAX_BYTES
 from replaybank.storage.plain import NAMES
 from replaybank.storage.segment import Segment
-from replaybank.storage.stores import MAX_BYTES
 
-VERSION = 4
 FIRST_FLAT_VERSION = 3
 _DECODED_BYTES = 8 << 20
-
-
-def check_version(state: Any) -> int:
-    version = _saved.integer(state, "version", 1, 1 << 31)
-    if version > VERSION:
-        raise ValueError(
-            f"This buffer was saved in format version {version} by a newer replaybank, and this one "
-            f"reads up to version {VERSION}. Upgrade replaybank to open it."
-        )
-    return version
 
 
 def _flat(state: _saved.State, name: str, n_envs: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -77,18 +62,21 @@ def _two_sided(state: _saved.State, geometry: Geometry, count: int) -> _saved.St
     return new.state(count)
 
 
-def _find_resets(ring: Ring) -> None:
-    """Mark the episodes that were left with no flag, which old versions noted only for n-step returns."""
-    n_envs, capacity, marks = ring.schema.n_envs, ring.schema.capacity, ring.boundaries.marks
-    numbers = np.arange(ring.oldest, max(ring.count - n_envs, ring.oldest))
+def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
+    """Mark the episodes that were left with no flag, which these versions noted only for n-step returns.
+
+    Gives whether any observation continues the one before it.
+    """
+    n_envs, capacity, marks = chain.n_envs, len(chain.marks), chain.marks
+    numbers = np.arange(chain.oldest, max(chain.count - n_envs, chain.oldest))
     running = marks[numbers % capacity] & ENDS == 0
     broken = np.zeros(len(numbers), bool)
-    for store in ring.stores.each:
+    for store in stores:
         doubtful = running & ~broken
         for segment in store.segments if isinstance(store, FrameStore) else ():
             if isinstance(segment, Segment):  # two observations that end at the same frame are equal
                 rows = np.flatnonzero(segment.ends[:-n_envs, NEXT] == segment.ends[n_envs:, 0])
-                rows += segment.first - ring.oldest
+                rows += segment.first - chain.oldest
                 doubtful[rows[rows >= 0]] = False
         at, stride = np.flatnonzero(doubtful), max(_DECODED_BYTES // max(store.geometry.obs_bytes, 1), 1)
         for start in range(0, len(at), stride):
@@ -97,18 +85,13 @@ def _find_resets(ring: Ring) -> None:
             broken[part] = (as_bytes(ended) != as_bytes(began)).any(axis=1)
     marks[numbers[broken] % capacity] |= BROKEN
     marks[(numbers + n_envs) % capacity] |= (marks[numbers % capacity] & ENDS != 0).astype(np.uint8) * FIRST
-    if ring.count and ring.oldest == 0:
+    if chain.count and chain.oldest == 0:
         marks[:n_envs] |= FIRST
-    ring.boundaries.chained |= bool((running & ~broken).any())
+    return bool((running & ~broken).any())
 
 
-def sb3_marks(dones: np.ndarray, timeouts: np.ndarray) -> np.ndarray:
-    """The marks that SB3's `dones` and `timeouts` stand for."""
-    return np.where(timeouts != 0, TRUNCATED, np.where(dones != 0, TERMINATED, 0)).astype(np.uint8)
-
-
-def ring_from_rows(state: _saved.State) -> Ring:
-    """The ring of a replay buffer that was saved in version 1 or 2."""
+def flat_ring(state: _saved.State) -> _saved.State:
+    """A replay buffer's ring as version 3 has it, but for the marks that `find_resets` adds."""
     n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
     capacity = _saved.integer(state, "rows", 1, MAX_TRANSITIONS // n_envs) * n_envs
     count = _saved.integer(state, "count", 0, (1 << 60) // n_envs) * n_envs
@@ -152,17 +135,8 @@ def ring_from_rows(state: _saved.State) -> Ring:
         "chained": _saved.field(state, "chained", bool),
     }
     actions = _flat(state, "actions", n_envs, schema.action_space.shape or ())
-    ring = Ring.from_state(
+    return (
         {"schema": schema.state(), "base": base, "count": count, "generator": np.random.PCG64(0).state}
         | {"observations": stores, "columns": [{"values": rewards}, {"values": actions}]}
         | {"episodes": episodes, "priorities": priorities}
     )
-    _find_resets(ring)
-    return ring
-
-
-def saved_ring(state: _saved.State) -> Ring:
-    """The ring of a saved bank or replay buffer, of any version."""
-    if check_version(state) < FIRST_FLAT_VERSION:
-        return ring_from_rows(state)
-    return Ring.from_state(_saved.field(state, "bank", dict))

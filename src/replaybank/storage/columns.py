@@ -2,17 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from pathlib import Path
+
 import numpy as np
 
 from replaybank import _saved
 from replaybank.storage import circular
+from replaybank.storage.piece import Live
 
 _REWARD, _SMALL_REWARD = np.dtype(np.float32), np.dtype(np.int8)
 _SMALL_REWARD_BITS = frozenset(np.arange(-128, 128, dtype=_REWARD).view(np.uint32).tolist())
 
 
+class Overwritten(KeyError):
+    """A column's file no longer has the row that was asked for."""
+
+    def __init__(self, number: object, path: Path | None = None) -> None:
+        super().__init__(
+            f"The bank's writer has since replaced the row of transition {number} in {path}. Read from a "
+            "bank opened with readonly=True, and take its ids or episodes again; or pause the writer."
+            if path
+            else number  # the message, when it is unpickled
+        )
+
+
+class Damaged(ValueError):
+    """A row in a column's file does not match its checksum."""
+
+
+def blocks(start: int, stop: int, row_bytes: int, capacity: int) -> Iterator[np.ndarray]:
+    """The numbers from `start` to `stop`, in runs of a few megabytes that do not wrap round the ring."""
+    while start < stop:
+        end = min(start + max((8 << 20) // row_bytes, 1), stop, start - start % capacity + capacity)
+        yield np.arange(start, end)
+        start = end
+
+
 class Column:
     """Values of `dtype`, in an `array` that may have a narrower one. Transition `n` is at `n % capacity`."""
+
+    is_lent = False  # whether a user holds `array`, and may write to it at any time
 
     def __init__(self, capacity: int, shape: tuple[int, ...], dtype: np.dtype, kept: np.dtype | None = None):
         self.capacity, self.shape, self.dtype = capacity, shape, dtype
@@ -24,6 +54,9 @@ class Column:
 
     def write(self, first: int, values: np.ndarray) -> None:
         circular.write(self.array, first, values)
+
+    def prepare_update(self, numbers: np.ndarray, values: np.ndarray) -> None:
+        """Do the part of `update` that may fail, without changing what can be read. `numbers` rise."""
 
     def update(self, numbers: np.ndarray, values: np.ndarray) -> None:
         self.array[numbers % self.capacity] = values
@@ -42,13 +75,16 @@ class Column:
     def clear(self) -> None:
         self.array = np.zeros(self.array.shape, self.array.dtype)
 
-    def state(self, count: int) -> _saved.State:
+    def slot_arrays(self) -> list[circular.SlotArray]:
+        return [] if self.is_lent else [circular.SlotArray(self.array)]
+
+    def state(self, count: int) -> _saved.State | Live:
         return {"values": self.array[:count]}
 
     def restore(self, state: _saved.State, count: int) -> None:
         saved = _saved.field(state, "values", np.ndarray)
         _saved.expect(saved.dtype.kind in "biuf", "a column does not hold numbers")
-        if "slots" in state:  # saved from a file with more slots than the capacity
+        if "slots" in state:  # saved by version 3 or 4, from a file with more slots than the capacity
             slots = _saved.integer(state, "slots", self.capacity, 1 << 32)
             saved = _saved.array(state, "values", saved.dtype, min(count, slots), *self.shape)
             numbers = np.arange(min(count, self.capacity))

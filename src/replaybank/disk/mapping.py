@@ -9,9 +9,10 @@ import mmap
 import os
 import weakref
 from functools import cache
-from pathlib import Path
 
 import numpy as np
+
+from replaybank._files import Descriptor
 
 _FAILED = ctypes.c_void_p(-1).value
 
@@ -28,7 +29,7 @@ def _libc() -> ctypes.CDLL:
 class _Mapping:
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {
-            "data": (address, False),
+            "data": (address, True),
             "shape": (size,),
             "typestr": "|u1",
             "version": 3,
@@ -36,17 +37,13 @@ class _Mapping:
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
 
-def map_file(path: Path) -> np.ndarray:
-    """A file's bytes. They stay readable if it is deleted, and writing to them does not change it."""
-    if os.name != "posix":  # Windows cannot delete a file that is mapped
-        return np.fromfile(path, np.uint8)
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        if not (size := os.fstat(descriptor).st_size):
-            return np.zeros(0, np.uint8)
-        address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
-    finally:
-        os.close(descriptor)
-    if address == _FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-    return np.asarray(_Mapping(address, size))
+def map_file(path: str | os.PathLike[str]) -> tuple[np.ndarray, os.stat_result]:
+    """A file's bytes, read-only, and its status. They stay readable if it is deleted."""
+    with Descriptor() as file:
+        status = os.fstat(file.open(path, os.O_RDONLY))
+        if os.name != "posix" or not status.st_size:  # Windows cannot delete a file that is mapped
+            return np.fromfile(path, np.uint8), status
+        address = _libc().mmap(None, status.st_size, mmap.PROT_READ, mmap.MAP_SHARED, file.number, 0)
+        if address == _FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
+        return np.asarray(_Mapping(address, status.st_size)), status

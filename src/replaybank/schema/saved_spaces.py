@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank import _saved
-from replaybank.bank.tree import MAX_ELEMENTS, MAX_NESTING
+from replaybank.schema.tree import MAX_ELEMENTS, MAX_NESTING
 
 
 def _squeezed(array: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ def space_state(space: spaces.Space) -> _saved.State:
     if isinstance(space, spaces.MultiDiscrete):
         return {"type": "MultiDiscrete", "n": space.nvec.ravel(), "start": space.start.ravel()} | shape
     assert isinstance(space, spaces.MultiBinary)
-    return {"type": "MultiBinary"} | shape
+    return {"type": "MultiBinary", "is_list": isinstance(space.n, tuple)} | shape
 
 
 def _shape(state: _saved.State) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ def _leaf(state: _saved.State) -> spaces.Space:
     saved = [_saved.field(state, name, np.ndarray) for name in names]
     try:
         if kind == "MultiBinary":
-            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 and not state.get("is_list") else shape)
         a, b = (np.broadcast_to(array, prod(shape)).reshape(shape) for array in saved)
         if kind == "Box":
             return spaces.Box(a, b, shape, a.dtype.type)

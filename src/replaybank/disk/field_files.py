@@ -1,0 +1,302 @@
+"""The large fields of a bank on disk. Each is a file of rows, which readers map.
+
+A row says whose it is, and has a checksum. `take` checks both after copying it out, so a row that is stale,
+torn or damaged is caught whoever reads it.
+
+A writer never touches a row that the manifest counts on. A file has more slots than the bank has room for, so
+a new row takes the place of one that is gone. An update goes to the same slot of a second file, or back to
+the first, and `copies` says which is current. A flush thus shows all the updates before it in one step.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import numpy as np
+
+from replaybank import _files, _saved
+from replaybank.codec.machine import copy, inline, kernel, load64, store64
+from replaybank.storage.circular import SlotArray, restored
+from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
+from replaybank.storage.piece import Live
+
+NAMES = re.compile(r"[0-9]+\.(rows|spare)")
+_CHECKSUM, _NUMBER, _SESSION, _HEADER = range(0, 32, 8)  # the offsets in a row
+_SOUND, _OTHER, _BROKEN = range(3)
+_MIX, _STEP = 0x2545F4914F6CDD1D, 0x3C6EF372FE94F82B
+_REREADS, _PAUSE = 100, 0.002  # another process may be in the middle of writing a row
+_MOST_IN_MEMORY = 64 << 20  # bytes of a field, while it is saved
+_NO_FILE = np.frombuffer(b"", np.uint8)
+_NONE = np.zeros(0, np.int64)
+
+
+@inline
+def _mixed(word: int, position: int) -> int:
+    product = (word ^ (position * _STEP)) * _MIX
+    return product ^ ((product >> 32) & 0xFFFFFFFF)
+
+
+@inline
+def _checksum(values: np.ndarray, at: int, size: int, number: int, session: int, salt: int) -> int:
+    """Each word is mixed one to one, so a change within any single word changes the sum."""
+    total, last = _mixed(salt, 1) + _mixed(number, 2) + _mixed(session, 3), 0
+    for word in range(size >> 3):
+        total += _mixed(load64(values, at + 8 * word), word + 5)
+    for byte in range(size & 7):
+        last |= np.int64(values[at + (size & ~7) + byte]) << 8 * byte  # type: ignore[assignment]
+    return total + _mixed(last, 4)
+
+
+@kernel
+def _pack(values: np.ndarray, numbers: np.ndarray, session: int, salt: int, rows: np.ndarray) -> None:
+    size = rows.shape[1] - _HEADER
+    for i in range(len(numbers)):
+        row = rows[i]
+        copy(row, _HEADER, values, i * size, size)
+        store64(row, _CHECKSUM, _checksum(row, _HEADER, size, numbers[i], session, salt))
+        store64(row, _NUMBER, numbers[i])
+        store64(row, _SESSION, session)
+
+
+@kernel
+def _unpack(
+    first: np.ndarray,
+    second: np.ndarray,
+    copies: np.ndarray,
+    numbers: np.ndarray,
+    session: int,
+    salt: int,
+    values: np.ndarray,
+    states: np.ndarray,
+) -> int:
+    """Copy out rows and check the copies. Gives the number that are not sound."""
+    size, faults = values.shape[1], 0
+    for i in range(len(numbers)):
+        slot = numbers[i] % (len(first) // (_HEADER + size))
+        file, at = second if len(copies) and copies[slot] else first, slot * (_HEADER + size)
+        number, written = load64(file, at + _NUMBER), load64(file, at + _SESSION)
+        copy(values, i * size, file, at + _HEADER, size)
+        if load64(file, at + _CHECKSUM) != _checksum(values[i], 0, size, number, written, salt):
+            states[i] = _BROKEN
+        else:
+            states[i] = _SOUND if number == numbers[i] and written <= session else _OTHER
+        faults += states[i] != _SOUND
+    return faults
+
+
+class FieldFile(Column):
+    """Transition `n` is in slot `n % slots`. `array` is not used.
+
+    :param identity: the bank's, so that another bank's rows do not pass for its own
+    :param session: rises with each writer. After a crash, a later one gives the same numbers to other rows.
+    :param check: raises if the folder may not be written
+    """
+
+    def __init__(
+        self,
+        stem: Path,
+        capacity: int,
+        slots: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        identity: str,
+        session: int,
+        check: Callable[[], None],
+    ) -> None:
+        super().__init__(0, shape, dtype)
+        self.capacity, self._slots, self._size = capacity, slots, prod(shape) * dtype.itemsize
+        self._paths, self._check = (stem.with_suffix(".rows"), stem.with_suffix(".spare")), check
+        self._seal = session, int.from_bytes(identity.encode()[:8], "little", signed=True)
+        self._files = [_NO_FILE, _NO_FILE]
+        # By slot, the file with its row: now, and in the manifest. Empty until the second file is needed.
+        self._copies = self._flushed_copies = np.zeros(0, np.uint8)
+        self._flushed, self._moved = 0, list[np.ndarray]()  # the manifest's count, and the slots moved since
+        self._unsynced: set[Path] = set()
+        self._targets: np.ndarray | None = None  # the files that the prepared rows went to
+        self._undo: tuple[np.ndarray, np.ndarray] | None = None  # rows that a failed update wrote over
+        self._rows(_NONE, np.zeros((0, *shape), dtype))  # compiles
+        self._read(_NONE)
+
+    @property
+    def nbytes(self) -> int:
+        return self._copies.nbytes + self._flushed_copies.nbytes
+
+    def _map(self, which: int) -> None:
+        path = self._paths[which]
+        if not (path.exists() and path.stat().st_size == self._slots * (_HEADER + self._size)):
+            raise ValueError(f"The file {path} is missing or has the wrong size. Put it back from a copy.")
+        self._files[which] = np.asarray(np.memmap(path, np.uint8, "r"))
+
+    def create(self, which: int = 0) -> None:
+        self._check()
+        self._paths[which].unlink(missing_ok=True)  # a reader may have mapped what an earlier writer left
+        with _files.Descriptor() as file:
+            file.open(self._paths[which], os.O_WRONLY | os.O_CREAT)
+            os.ftruncate(file.number, self._slots * (_HEADER + self._size))
+        self._unsynced.add(self._paths[which])
+        self._map(which)
+
+    def _rows(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(numbers), _HEADER + self._size), np.uint8)
+        _pack(
+            np.require(values, self.dtype, ["C", "W"]).reshape(-1).view(np.uint8), numbers, *self._seal, rows
+        )
+        return rows
+
+    def _put(self, numbers: np.ndarray, values: np.ndarray, which: int) -> None:
+        """Write through the file, where a full disk is an error. Through a mapping it would be a crash."""
+        self._check()
+        self._unsynced.add(self._paths[which])
+        rows, slots = self._rows(numbers, values), numbers % self._slots
+        starts = [0] if len(slots) == 1 else [0, *(np.flatnonzero(slots[1:] != slots[:-1] + 1) + 1).tolist()]
+        with _files.Descriptor() as file:
+            file.open(self._paths[which], os.O_WRONLY)
+            for start, stop in zip(starts, [*starts[1:], len(slots)], strict=True):
+                file.write_at(slots.item(start) * rows.shape[1], rows[start:stop].reshape(-1).data)
+
+    def _write(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+        """Write rows, by rising number, where the manifest has none. Gives each one's file, or None for 0."""
+        oldest = max(self._flushed - self.capacity, 0)
+        if not len(numbers):
+            return None
+        if numbers[0] >= self._flushed and numbers[-1] < oldest + self._slots:
+            self._put(numbers, values, 0)
+            return None
+        targets = (numbers - oldest) % self._slots < self._flushed - oldest
+        if len(self._copies):
+            targets &= self._flushed_copies[numbers % self._slots] == 0
+        elif targets.any():
+            self.create(1)
+            self._copies, self._flushed_copies = (np.zeros(self._slots, np.uint8) for _ in range(2))
+        for which in np.unique(targets).tolist():
+            self._put(numbers[targets == which], values[targets == which], which)
+        return targets
+
+    def _repair(self) -> None:
+        if self._undo is not None:
+            self._write(*self._undo)
+            self._undo = None
+
+    def _move(self, numbers: np.ndarray) -> None:
+        if len(self._copies):
+            slots, targets = numbers % self._slots, 0 if self._targets is None else self._targets
+            if len(moved := slots[self._copies[slots] != targets]):
+                self._moved.append(moved)
+            self._copies[slots] = targets
+
+    def prepare(self, first: int, values: np.ndarray) -> None:
+        self._repair()
+        self._targets = self._write(np.arange(first, first + len(values)), values)
+
+    def write(self, first: int, values: np.ndarray) -> None:
+        if len(self._copies):
+            self._move(np.arange(first, first + len(values)))
+
+    def prepare_update(self, numbers: np.ndarray, values: np.ndarray) -> None:
+        """A row that has changed since the last flush is written over, so its old value is kept aside."""
+        self._repair()
+        at_risk = numbers >= self._flushed
+        if len(self._copies):
+            slots = numbers % self._slots
+            at_risk |= self._copies[slots] != self._flushed_copies[slots]
+        if at_risk.any():
+            self._undo = numbers[at_risk], self.take(numbers[at_risk], _NONE)
+        self._targets = self._write(numbers, values)
+
+    def update(self, numbers: np.ndarray, values: np.ndarray) -> None:
+        self._move(numbers)
+        self._undo = None
+
+    def sync(self) -> None:
+        """Put on the disk all that the next manifest will count on."""
+        self._repair()
+        for path in list(self._unsynced):
+            _files.sync_file(path)
+            self._unsynced.remove(path)
+
+    def note_flush(self, count: int) -> None:
+        """The manifest now has this many transitions, and today's `copies`."""
+        for slots in self._moved:
+            self._flushed_copies[slots] = self._copies[slots]
+        self._flushed, self._moved = count, []
+
+    def _read(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        values, states = np.empty((len(numbers), self._size), np.uint8), np.empty(len(numbers), np.uint8)
+        faults = _unpack(*self._files, self._copies, numbers, *self._seal, values, states)
+        if self._undo is not None:
+            kept, old = self._undo
+            at = np.minimum(kept.searchsorted(numbers), len(kept) - 1)
+            here = kept[at] == numbers
+            values[here], states[here] = old.reshape(len(old), -1).view(np.uint8)[at[here]], _SOUND
+            faults = states.any()
+        return values, states if faults else None
+
+    def take(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        wanted = numbers.ravel()
+        values, states = self._read(wanted)
+        for _ in range(_REREADS):
+            if states is None or (states == _OTHER).any():
+                break
+            time.sleep(_PAUSE)
+            again = np.flatnonzero(states)
+            values[again], now = self._read(wanted[again])
+            states[again] = _SOUND if now is None else now
+            states = None if now is None else states
+        if states is not None:
+            raise self._fault(wanted, states)
+        return np.ndarray(numbers.shape + self.shape, self.dtype, values)
+
+    def _fault(self, numbers: np.ndarray, states: np.ndarray) -> Exception:
+        is_other = (states == _OTHER).any()
+        number = numbers[states == (_OTHER if is_other else _BROKEN)][0]
+        path = self._paths[self._copies[number % self._slots] if len(self._copies) else 0]
+        if is_other:
+            return Overwritten(number, path)
+        return Damaged(f"The file {path} is damaged at transition {number}. Put it back from a copy.")
+
+    def _in_slot_order(self, count: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Runs of rows, oldest first, each with its first slot in a plain column."""
+        for numbers in blocks(max(count - self.capacity, 0), count, self._size, self.capacity):
+            yield numbers.item(0) % self.capacity, self.take(numbers, _NONE)
+
+    def _contents(self, count: int, scratch: Path | None) -> _saved.State:
+        shape = min(count, self.capacity), *self.shape
+        if scratch is None or shape[0] * self._size <= _MOST_IN_MEMORY:
+            values = np.empty(shape, self.dtype)
+            for slot, rows in self._in_slot_order(count):
+                values[slot : slot + len(rows)] = rows
+            return {"values": values}
+        with TemporaryFile(dir=scratch) as file:
+            for slot, rows in self._in_slot_order(count):
+                file.seek(slot * self._size)
+                file.write(rows.data)
+            file.flush()
+            return {"values": np.asarray(np.memmap(file, self.dtype, "r", shape=shape))}
+
+    def slot_arrays(self) -> list[SlotArray]:
+        return [SlotArray(self._copies)] if len(self._copies) else []
+
+    def state(self, count: int) -> Live:
+        listing = {"slots": self._slots, "copies": self._copies[:count] if len(self._copies) else None}
+        return Live(listing, partial(self._contents, count))
+
+    def restore(self, state: _saved.State, count: int) -> None:
+        _saved.expect(_saved.field(state, "slots", int) == self._slots, "a field's file has other slots")
+        self._map(0)
+        if state.get("copies") is not None:
+            self._map(1)
+            self._copies = restored(state, "copies", np.zeros(self._slots, np.uint8), count)
+            _saved.expect(self._copies.max() <= 1, "a row is in a file that does not exist")
+            self._flushed_copies = self._copies.copy()
+        self._flushed = count
+
+    def fill(self, source: Column, count: int) -> None:
+        """Make the file, with the rows of another column."""
+        self.create()
+        for numbers in blocks(max(count - self.capacity, 0), count, self._size, self.capacity):
+            self._put(numbers, source.take(numbers, numbers % self.capacity), 0)

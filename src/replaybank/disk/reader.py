@@ -1,0 +1,132 @@
+"""Reading the folder of a bank on disk, as it was at one flush."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.disk.field_files import FieldFile
+from replaybank.disk.mapping import map_file
+from replaybank.disk.shelf import MANIFEST, Shelf
+from replaybank.legacy import bare_fields
+from replaybank.legacy.bare_fields import BareField
+from replaybank.storage.columns import Column
+from replaybank.storage.observations import ON_DISK_BYTES
+
+T = TypeVar("T")
+_LEAST_SLACK = 256
+
+
+def slack(capacity: int, n_envs: int) -> int:
+    """The most transitions that are added between two flushes, and so the spare slots in a field's file."""
+    return max(capacity // 16, n_envs, _LEAST_SLACK)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+class Reader:
+    """The `keeper` of one ring. It maps files read-only, and a later flush takes another reader."""
+
+    is_writer = False
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.folder = Path(directory).resolve()
+        self._shelf, self._manifest = Shelf(self.folder), os.fspath(self.folder / MANIFEST)
+        self.identity = secrets.token_hex(16)  # tells this bank from another in the same place
+        self._version, self._session = _saved.VERSION, 0
+        self._stamp: tuple[int, ...] | None = None
+        self._pin: np.ndarray | None = None
+        self._bare: dict[int, BareField] = {}
+
+    def column(
+        self, position: int, capacity: int, n_envs: int, shape: tuple[int, ...], dtype: np.dtype
+    ) -> Column | None:
+        """The column for an array of a field, if that is not to be in memory."""
+        if np.prod(shape) * dtype.itemsize < ON_DISK_BYTES:
+            return None
+        form = self.folder / str(position), capacity, capacity + slack(capacity, n_envs), shape, dtype
+        if self._version <= bare_fields.LAST_VERSION:
+            self._bare[position] = BareField(*form, self.is_behind)
+            return self._bare[position]
+        return FieldFile(*form, self.identity, self._session, self.refuse_changes)
+
+    def is_behind(self) -> bool:
+        """Whether a writer has flushed since `load`."""
+        try:
+            return _stamp(os.stat(self._manifest)) != self._stamp
+        except FileNotFoundError:
+            return False
+
+    def is_outdated(self) -> bool:
+        """Whether its owner should move on to a `following` reader."""
+        return not self.is_writer and self.is_behind()
+
+    def _pin_manifest(self) -> None:
+        """While it is mapped, no later manifest can have its inode, however coarse the clock."""
+        try:
+            self._pin, status = map_file(self._manifest)
+            self._stamp = _stamp(status)
+        except (FileNotFoundError, NotADirectoryError):
+            self._stamp = None
+
+    def load(
+        self, build: Callable[[_saved.State, Any], T], identity: str | None = None
+    ) -> tuple[_saved.State, T]:
+        """The manifest, and what `build` makes of its ring. With `identity`, any other bank is refused."""
+        while True:
+            self._pin_manifest()
+            try:
+                state = self._shelf.read()
+                self._version, self._bare = _saved.check_version(state), {}
+                _saved.field(state, "kind", str)
+                self._note(state)
+                if identity not in (None, self.identity):
+                    raise ValueError(
+                        "The bank that was opened there has been replaced by another. Open the folder again "
+                        "to read the new one."
+                    )
+                ring = build(_saved.field(state, "bank", dict), self)
+                if self._bare:
+                    bare_fields.read_journal(self.folder, self._bare)
+                return state, ring
+            except (ValueError, FileNotFoundError):
+                if not self.is_behind():  # else the writer has just deleted what this manifest named
+                    raise
+
+    def _note(self, state: _saved.State) -> None:
+        self.identity = _saved.field(state, "identity", str)
+        self._session = _saved.integer(state, "session", 0, 1 << 62) if "session" in state else 0
+
+    def following(self) -> Reader:
+        """A reader for a later flush, which does not map or check again what this one has."""
+        reader = Reader(self.folder)
+        reader._shelf = self._shelf
+        return reader
+
+    def refuse_changes(self) -> None:
+        raise ValueError(
+            f"The bank in {self.folder} is read-only here. Open it without readonly=True to change it."
+        )
+
+    def create(self, fill: Callable[[], None]) -> None:
+        self.refuse_changes()
+
+    def before_add(self, size: int, values: Sequence[Any]) -> None:
+        self.refuse_changes()
+
+    def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
+        self.refuse_changes()
+
+    def touch(self, arrays: Sequence[Any], numbers: np.ndarray) -> None:
+        self.refuse_changes()
+
+    def drop(self, describe: Callable[[], Any] | None = None) -> None:
+        """The owner's `__del__` calls this, perhaps after Python has emptied our modules."""

@@ -1,0 +1,244 @@
+"""A state kept as a folder: a manifest, and pieces that are named by their checksums and never change.
+
+So writing a state again writes only what is new. docs/formats.md specifies the format.
+"""
+
+import os
+import re
+import shutil
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaybank import _files, _saved
+from replaybank.codec.machine import address_of
+from replaybank.disk import snapshot
+from replaybank.disk.ledger import INLINE_BYTES, PATCHED, Ledger
+from replaybank.disk.mapping import map_file
+from replaybank.storage.circular import SlotArray
+from replaybank.storage.piece import Live, Piece
+
+MANIFEST = "bank.manifest"
+PIECE = re.compile(r"[0-9a-f]{64}\.piece")
+_PIECE, _CHUNKS = "$piece", "$chunks"
+_MIN_CHUNK_BYTES, _MIN_CHUNKS = 16 << 10, 64
+_ODD, _CUT_BELOW = np.uint64(0x9E3779B97F4A7C15), np.uint64(1 << 48)  # a hash that cuts at one word in 65,536
+
+
+def _contents(path: Path, data: np.ndarray, is_verified: bool = False) -> _saved.State:
+    try:
+        state, checksum = snapshot.parse(data, is_verified)
+        _saved.expect(checksum == path.stem, "its checksum does not match its name")
+    except ValueError as error:
+        raise ValueError(f"Cannot read {path}. {error}") from error
+    return state
+
+
+def _chunks(array: np.ndarray) -> list[np.ndarray]:
+    """64 to 128 runs of rows. Their length is a power of two, so they stay the same while the array grows."""
+    rows = max(len(array) // _MIN_CHUNKS, _MIN_CHUNK_BYTES * len(array) // array.nbytes, 1)
+    rows = 1 << rows.bit_length() - 1
+    return [array[start : start + rows] for start in range(0, len(array), rows)]
+
+
+def _chunks_by_content(data: np.ndarray) -> list[np.ndarray]:
+    """Runs of bytes that end where the bytes say. A lane that grows moves later runs, but changes none."""
+    words = np.ndarray(len(data) - 7, np.uint64, data, strides=1)  # one begins at every byte
+    cuts, step = [0], 1 << 18
+    for start in range(0, len(words), step):
+        for place in np.flatnonzero((words[start : start + step] + _ODD) * _ODD < _CUT_BELOW).tolist():
+            if start + place - cuts[-1] >= _MIN_CHUNK_BYTES:
+                cuts.append(start + place)
+    return np.split(data, cuts[1:])
+
+
+class Shelf:
+    """:param lenders: other folders, whose pieces are hard-linked and not written again
+    :param check: called before each change to the folder, and raises to forbid it
+    """
+
+    def __init__(
+        self, folder: Path, lenders: Sequence[Path] = (), check: Callable[[], None] = lambda: None
+    ) -> None:
+        self.folder, self._lenders, self._check = folder, lenders, check
+        self._mapped: weakref.WeakValueDictionary[str, Piece] = weakref.WeakValueDictionary()
+        self._verified: set[str] = set()  # the pieces of arrays that the last `read` checked
+        self._ledgers: dict[int, Ledger] = {}  # by the address of the array
+        self._present: set[str] | None = None  # the folder's pieces, unless a failure may have left others
+
+    def _path(self, checksum: str) -> Path:
+        return self.folder / f"{checksum}.piece"
+
+    def _has(self, checksum: str, origin: Path | None) -> bool:
+        """Whether the piece is here, or could be brought here from a file that exists."""
+        if self._present is not None and checksum in self._present:
+            return True
+        path = self._path(checksum)
+        if path.exists():
+            return True
+        self._check()
+        for source in [folder / path.name for folder in self._lenders] + [origin] * (origin is not None):
+            if source is not None and source.exists():
+                try:
+                    os.link(source, path)
+                except OSError:  # another file system, or one without hard links
+                    with _files.replacing(path) as partial_path:
+                        shutil.copyfile(source, partial_path)
+                return True
+        return False
+
+    def _put(self, piece: Piece) -> str:
+        if piece.checksum is None or not self._has(piece.checksum, piece.path):
+            packed = snapshot.pack(piece.contents())
+            if not self._has(packed.checksum, None):
+                snapshot.write_packed(self._path(packed.checksum), packed)
+            piece.checksum = packed.checksum
+        if self._present is not None:
+            self._present.add(piece.checksum)
+        return piece.checksum
+
+    def _put_state(self, state: _saved.State) -> str:
+        return self._put(Piece(lambda: state, {}))
+
+    def _map(self, checksum: Any) -> tuple[Path, np.ndarray]:
+        _saved.expect(
+            type(checksum) is str and PIECE.fullmatch(f"{checksum}.piece"), "a piece has no valid name"
+        )
+        path = self._path(checksum)
+        try:
+            return path, map_file(path)[0]
+        except FileNotFoundError:
+            raise ValueError(f"The file {path} is missing. Put it back from a copy of the folder.") from None
+
+    def _get(self, checksum: Any, label: _saved.State) -> Piece:
+        if type(checksum) is not str or (piece := self._mapped.get(checksum)) is None:
+            path, data = self._map(checksum)
+            piece = self._mapped[checksum] = Piece(partial(_contents, path, data), label, checksum, path)
+        return piece
+
+    def shelve(self, piece: Piece) -> Piece:
+        """Write a piece, and give one that maps the file."""
+        try:
+            return self._get(self._put(piece), piece.label)
+        except BaseException:
+            self._present = None
+            raise
+
+    def settle(self, arrays: Sequence[SlotArray], count: int) -> None:
+        """After `read`: these arrays, of a ring with this many transitions, are as the folder has them."""
+        known, self._ledgers = self._ledgers, {}
+        for each in arrays:
+            if ledger := known.get(address := address_of(each.array)):
+                ledger.settle(each, count)
+                self._ledgers[address] = ledger
+
+    def touch(self, array: np.ndarray, numbers: np.ndarray) -> None:
+        if ledger := self._ledgers.get(address_of(array)):
+            ledger.touch(numbers)
+
+    def write(
+        self,
+        state: _saved.State,
+        arrays: Sequence[SlotArray] = (),
+        count: int = 0,
+        split_growing: bool = False,
+    ) -> None:
+        """Write the pieces, replace the manifest in one step, and delete the pieces it does not name.
+
+        `arrays` are those of the state that change only as transitions are added, of which there have been
+        `count`, or as `touch` says. Any other array is read whole to find what has changed.
+        With `split_growing`, the open segment is written in chunks. `read` then brings it into memory.
+        """
+        named, ledgers, tracked = set(), {}, {address_of(each.array): each for each in arrays}
+
+        def listed_array(array: np.ndarray, by_content: bool) -> _saved.State:
+            if each := tracked.get(address := address_of(array)):
+                ledger = ledgers[address] = self._ledgers.get(address) or Ledger(each.array)
+                entry = ledger.write(each, count, len(array), self._put_state)
+                named.update(ledger.names())
+                return entry
+            chunks = _chunks_by_content(array) if by_content else _chunks(array)
+            named.update(names := [self._put_state({"values": chunk}) for chunk in chunks])
+            return {_CHUNKS: names, "rows": len(array)}
+
+        def listed(node: Any, by_content: bool = False) -> Any:
+            if type(node) is Piece:
+                if node.is_growing and split_growing:
+                    return {key: listed(value, key == "data") for key, value in node.contents().items()}
+                named.add(checksum := self._put(node))
+                return {_PIECE: checksum, "label": node.label}
+            if isinstance(node, np.ndarray) and node.nbytes > INLINE_BYTES:
+                return listed_array(node, by_content)
+            if isinstance(node, dict):
+                return {key: listed(value) for key, value in node.items()}
+            if isinstance(node, Live):
+                return listed(node.listing)
+            return list(map(listed, node)) if isinstance(node, list) else node
+
+        try:
+            packed = snapshot.pack(listed(state))
+            self._check()
+            snapshot.write_packed(self.folder / MANIFEST, packed)
+            self._ledgers = ledgers
+            self._delete_all_but(named)
+        except BaseException:
+            self._present = None
+            raise
+
+    def _delete_all_but(self, named: set[str]) -> None:
+        self._check()
+        if self._present is None:
+            _files.remove_leftovers(self.folder)
+            self._present = {name[:64] for name in filter(PIECE.fullmatch, os.listdir(self.folder))}
+        for checksum in self._present - named:
+            self._path(checksum).unlink(missing_ok=True)
+        self._present = named
+
+    def _array(self, node: _saved.State, get: Callable[[Any], _saved.State]) -> np.ndarray:
+        rows, at, array = _saved.integer(node, "rows", 1, 1 << 32), 0, None
+        for checksum in _saved.field(node, _CHUNKS, list):
+            chunk = _saved.field(get(checksum), "values", np.ndarray)
+            array = np.empty((rows, *chunk.shape[1:]), chunk.dtype) if array is None else array
+            fits = chunk.ndim and (chunk.dtype, chunk.shape) == (
+                array.dtype,
+                array[at : at + len(chunk)].shape,
+            )
+            _saved.expect(fits, "the pieces of an array do not match")
+            array[at : at + len(chunk)], at = chunk, at + len(chunk)
+        _saved.expect(at == rows, "an array lacks some of its pieces")
+        assert array is not None
+        return array
+
+    def read(self) -> Any:
+        """The state. Its arrays are in memory; its other pieces are mapped, and checked when first used."""
+        verified, ledgers = set(), {}
+
+        def get(checksum: Any) -> _saved.State:
+            state = _contents(*self._map(checksum), checksum in self._verified)
+            verified.add(checksum)
+            return state
+
+        def resolved(node: _saved.State) -> Any:
+            if _PIECE in node:
+                return self._get(node[_PIECE], _saved.field(node, "label", dict))
+            if PATCHED in node:
+                ledger, array = Ledger.read(node, get)
+                ledgers[address_of(array)] = ledger
+                return array
+            return self._array(node, get) if _CHUNKS in node else node
+
+        state = self.manifest(resolved)
+        self._verified, self._ledgers = verified, ledgers
+        return state
+
+    def manifest(self, resolve: Callable[[_saved.State], Any] | None = None) -> _saved.State:
+        os.listdir(self.folder)  # for Python's own errors about the path
+        if not (self.folder / MANIFEST).exists():
+            raise ValueError(f"The folder has no {MANIFEST}, so it does not hold a bank.")
+        state = snapshot.read(self.folder / MANIFEST, resolve)
+        _saved.expect(isinstance(state, dict), "its manifest is not valid")
+        return state

@@ -1,0 +1,265 @@
+"""Keeping a ring in a folder.
+
+Closed segments are written as they close. Everything else is written by `flush`, which ends by replacing the
+manifest: what the manifest names is the bank, for a reader and after a crash.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.disk import folder as folders
+from replaybank.disk.field_files import FieldFile
+from replaybank.disk.reader import Reader, slack
+from replaybank.disk.shelf import MANIFEST, Shelf
+from replaybank.legacy import bare_fields
+from replaybank.storage.base import Store
+from replaybank.storage.circular import SlotArray
+from replaybank.storage.columns import Column
+from replaybank.storage.frames import FrameStore
+from replaybank.storage.observations import ON_DISK_BYTES
+from replaybank.storage.piece import Piece
+
+_FLUSH_SECONDS = 5
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+class Kept(Protocol):
+    """What a writer needs of its ring."""
+
+    writing: threading.RLock
+    lock: threading.RLock
+    count: int
+    base: int
+    stores: list[Store]
+    columns: list[Column]
+
+    def slot_arrays(self) -> list[SlotArray]: ...
+
+
+Ring = TypeVar("Ring", bound=Kept)
+
+
+def _drop_writers() -> None:
+    for writer in list(_writers):
+        writer.drop()
+
+
+@cache
+def _watch_exit() -> None:
+    atexit.register(_drop_writers)
+
+
+def _nothing() -> None:
+    return None
+
+
+class Writer(Reader):
+    """It flushes every few seconds while steps are added, when its owner is dropped, and at exit."""
+
+    is_writer = True
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        super().__init__(directory)
+        self._shelf, self._session = Shelf(self.folder, check=self.refuse_changes), time.time_ns()
+        self._claim: folders.Claim | None = None
+        self._describe: Callable[[], Callable[[], _saved.State] | None] = _nothing
+        self._ring: Callable[[], Kept | None] = _nothing
+        self._fields: dict[int, FieldFile] = {}
+        self._flushed, self._flushed_at, self._slack = 0, time.monotonic(), 0
+        self._is_new = False  # the folder held no bank when it was claimed
+        self._is_filling = False
+        self._is_unsure = True  # of which manifest the folder has, and so of which rows are free
+
+    def _take(self, new: bool) -> None:
+        if new:
+            folders.refuse_unless_new(self.folder)
+        claim = self._claim = folders.Claim(self.folder)
+        try:
+            claim.take()
+            if new:  # another process may have been quicker
+                folders.refuse_unless_new(self.folder)
+                self._is_new = True
+                folders.remove_files(self.folder)
+            _watch_exit()
+            _writers.add(self)
+        except BaseException:
+            self._claim = None
+            claim.undo(self._is_new)
+            raise
+
+    def create(self, fill: Callable[[], None]) -> None:
+        """Claim a new folder, and `fill` the ring. The folder holds no bank until all of that has worked."""
+        try:
+            self._is_filling = True
+            with self._writing():
+                self.refuse_changes()
+                for field in self._fields.values():
+                    field.create()
+            fill()
+            self.flush()
+        except BaseException:
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """After a failure: stop without flushing, and leave the folder as it was found."""
+        if self._claim is not None:
+            self._claim.undo(self._is_new)
+
+    def open(
+        self, build: Callable[[_saved.State, Any], Ring], checkpoint: Reader | None = None
+    ) -> tuple[_saved.State, Ring]:
+        """Open the bank in the folder, rolled back to a `checkpoint` if one is given. Or else `abandon`."""
+        exists = (self.folder / MANIFEST).exists()
+        if not exists and checkpoint is None:
+            self._shelf.read()  # raises its error before a lock file is made in the folder
+        self._take(new=not exists)
+        if checkpoint is not None:
+            state, _ = checkpoint.load(build)
+            if exists and self._shelf.manifest().get("identity") != checkpoint.identity:
+                raise ValueError(f"{self.folder} holds another bank. Delete it, or give another folder.")
+            self._shelf.write(state)
+        state, ring = self.load(build)
+        self._shelf.settle(ring.slot_arrays(), ring.count)
+        self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
+        self._version = _saved.VERSION
+        for position, bare in self._bare.items():  # the old files are the bank until the first flush
+            geometry = ring.stores[0].geometry
+            field = self.column(position, geometry.capacity, geometry.n_envs, bare.shape, bare.dtype)
+            assert isinstance(field, FieldFile)
+            with self._writing():
+                field.fill(bare, ring.count)
+            ring.columns[position] = field
+        self._bare = {}
+        return state, ring
+
+    def _note(self, state: _saved.State) -> None:
+        super()._note(state)
+        self._session = max(time.time_ns(), self._session + 1)
+
+    def column(
+        self, position: int, capacity: int, n_envs: int, shape: tuple[int, ...], dtype: np.dtype
+    ) -> Column | None:
+        if isinstance(column := super().column(position, capacity, n_envs, shape, dtype), FieldFile):
+            self._fields[position] = column
+        return column
+
+    def keep(self, ring: Kept, describe: Callable[[], _saved.State]) -> None:
+        """`describe` is a method of the ring's owner, and gives the state to write."""
+        for store in ring.stores:
+            if isinstance(store, FrameStore):
+                store.shelve = self._shelve
+            elif store.geometry.obs_bytes >= ON_DISK_BYTES:
+                raise ValueError("Only compressed observations of up to 64 MB can be kept in a directory.")
+        self._slack = slack(store.geometry.capacity, store.geometry.n_envs)
+        self._ring, self._describe = weakref.ref(ring), weakref.WeakMethod(describe)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error.__cause__, OSError) and str(error.strerror).startswith("Could not write to"):
+                raise
+            raise OSError(
+                error.errno or 0,
+                f"Could not write to {self.folder}: {error.strerror or error}. This call changed nothing. "
+                "If the disk is full, free some space and call it again.",
+            ) from error
+
+    def _shelve(self, piece: Piece) -> Piece:
+        with self._writing():
+            return self._shelf.shelve(piece)
+
+    def refuse_changes(self, quickly: bool = False) -> None:
+        if self._claim is None:
+            self._take(new=True)
+        elif not self._claim.is_held:
+            raise ValueError(
+                f"The bank in {self.folder} was closed, or belongs to the process that this one was forked "
+                "from. Open it again to change it."
+            )
+        elif self._claim.is_deleted() if quickly else self._claim.is_lost():
+            raise ValueError(
+                f"The folder {self.folder} has been deleted, moved or replaced since this bank was opened, "
+                "so nothing more is written there. To keep what the bank holds, call save(path) or copy()."
+            )
+
+    def before_add(self, size: int, values: Sequence[Any]) -> None:
+        """`size` transitions are about to be added. `values` has the newest of them, for each column."""
+        self.refuse_changes(quickly=True)
+        ring = self._ring()
+        assert ring is not None
+        is_due = ring.base + ring.count + size - self._flushed > self._slack
+        if (is_due or self._is_unsure or time.monotonic() - self._flushed_at > _FLUSH_SECONDS) and (
+            not self._is_filling
+        ):
+            self.flush()
+        if self._fields:
+            with ring.lock, self._writing():
+                for position, field in self._fields.items():
+                    field.prepare(ring.count + size - len(values[position]), values[position])
+
+    def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
+        """Hold both of the ring's locks."""
+        self.refuse_changes()
+        if self._is_unsure and self._fields:
+            self.flush()
+        with self._writing():
+            for column, values in changes:
+                column.prepare_update(numbers, values)
+        self.touch([each.array for column, _ in changes for each in column.slot_arrays()], numbers)
+
+    def touch(self, arrays: Sequence[Any], numbers: np.ndarray) -> None:
+        """These transitions' entries in these arrays are about to change."""
+        self.refuse_changes(quickly=True)
+        for array in arrays:
+            self._shelf.touch(array, numbers)
+
+    def flush(self, describe: Callable[[], _saved.State] | None = None, last: bool = False) -> None:
+        """The `last` flush writes the open segment whole, in place of its instalments."""
+        self.refuse_changes()
+        ring, describe = self._ring(), describe or self._describe()
+        if ring is None or describe is None:
+            return
+        with ring.writing:
+            for store in ring.stores:
+                if isinstance(store, FrameStore):
+                    store.seal() if last else store.shelve_newest(ring.count)
+            with ring.lock, self._writing():
+                was_unsure, self._is_unsure = self._is_unsure, True
+                for field in self._fields.values():
+                    field.sync()
+                state = describe() | {"identity": self.identity, "session": self._session}
+                self._shelf.write(state, ring.slot_arrays(), ring.count)
+                for field in self._fields.values():
+                    field.note_flush(ring.count)
+                if was_unsure:
+                    folders.remove_files(self.folder, bare_fields.NAMES)
+                self._flushed, self._flushed_at = ring.base + ring.count, time.monotonic()
+                self._is_filling = self._is_unsure = False
+
+    def close(self, describe: Callable[[], Any] | None = None) -> None:
+        """If the flush fails, the bank stays open."""
+        if self._claim is not None and self._claim.is_held:
+            self.flush(describe, last=True)
+            self._claim.release()
+
+    def drop(self, describe: Callable[[], Any] | None = None) -> None:
+        if self._claim is not None and self._claim.is_held:
+            if self._is_filling or self._claim.is_lost():
+                self.abandon()
+            else:
+                self.close(describe)

@@ -1,0 +1,129 @@
+"""The ring of observations under every buffer: a store for each array, a count, and the locks."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.storage.base import Geometry, Pending, Store
+from replaybank.storage.frames import FrameStore
+from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.locks import new_lock
+from replaybank.storage.plain import OneArrayStore, PlainStore
+
+# Below these sizes the time per call outweighs the bytes saved. Vectors seldom hold anything to share.
+_MIN_IMAGE_BYTES, _MIN_VECTOR_BYTES = 512, 4096
+# Smaller images are compressed too, in a store large enough to pay for its segments' own memory.
+_MIN_SMALL_IMAGE_BYTES, _MIN_PLAIN_BYTES = 64, 512 << 10
+MAX_BYTES = 64 << 20  # of a compressed observation: keeps offsets within a lane in 32 bits
+ON_DISK_BYTES = 256  # a bank on disk keeps any array in files whose entries are this large
+
+Sides = Sequence[Sequence[np.ndarray]]  # for each store: its observations, and perhaps its next observations
+
+
+def _gains(geometry: Geometry, on_disk: bool) -> bool:
+    if len(geometry.shape) > 1:
+        smallest = _MIN_SMALL_IMAGE_BYTES if geometry.plain_bytes >= _MIN_PLAIN_BYTES else _MIN_IMAGE_BYTES
+    else:
+        smallest = _MIN_VECTOR_BYTES
+    return (min(smallest, ON_DISK_BYTES) if on_disk else smallest) <= geometry.obs_bytes <= MAX_BYTES
+
+
+class ObservationRing:
+    """Transitions are numbered from 0, and the newest `capacity` of the `count` so far are held.
+
+    Hold `lock` to read. Hold `writing` to add: encoding needs only that, and takes `lock` just to commit.
+    Whoever needs both takes `writing` first. A subclass keeps the rest of a transition, in `_record`.
+
+    :param compression: "auto", "none", or "zstd" followed by a level
+    :param one_array: keep uncompressed observations as SB3's `optimize_memory_usage` does
+    :param lock: to serve as both, for an owner that guards other things with it too
+    """
+
+    def __init__(
+        self,
+        geometries: Sequence[Geometry],
+        compression: str = "auto",
+        one_array: bool = False,
+        on_disk: bool = False,
+        lock: "threading.RLock | None" = None,
+    ) -> None:
+        self._level = int(compression.removeprefix("zstd")) if compression.startswith("zstd") else None
+        self._one_array, self.count = one_array, 0
+        self.writing, self.lock = lock or new_lock(outer=True), lock or new_lock()
+        self.stores = [
+            self._new(each, compression != "none" and _gains(each, on_disk)) for each in geometries
+        ]
+
+    def _new(self, geometry: Geometry, compressed: bool) -> Store:
+        if compressed:
+            return FrameStore(geometry, self._level)
+        return OneArrayStore(geometry) if self._one_array else PlainStore(geometry)
+
+    def _append(self, envs: np.ndarray, sides: Sides, newest: np.ndarray, rest: Any) -> None:
+        """Add a transition for each of `envs`, or none, even if an interrupt arrives. Hold `writing`."""
+        first, stores = self.count, self.stores
+        follows = stores[0].prepare(first, envs, sides[0], newest)
+        for number in range(1, len(stores)):
+            follows &= stores[number].prepare(first, envs, sides[number], newest)
+        with self.lock:
+            self._make_room(first, rest)
+            run_to_completion(self._commit, first, sides, follows, rest)
+
+    def _commit(self, first: int, sides: Sides, follows: np.ndarray, rest: Any) -> None:
+        for number, store in enumerate(self.stores):
+            store.commit(first, sides[number])
+        self._record(first, follows, rest)
+        self.count = first + len(follows)
+
+    def _make_room(self, first: int, rest: Any) -> None:
+        """Do the part of `_record` that may fail, without changing what can be read."""
+
+    def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
+        """Store the `rest` of the transitions from `first` on. It must be safe to repeat."""
+
+    def fetch(self, places: np.ndarray, in_order: bool = False) -> list[Pending]:
+        """`Store.fetch`, for each store."""
+        return [store.fetch(places, in_order) for store in self.stores]
+
+    def read(self, places: np.ndarray) -> list[np.ndarray]:
+        return [store.read(places) for store in self.stores]
+
+    def clear(self) -> None:
+        with self.writing, self.lock:
+            self.count = 0
+            for store in self.stores:
+                store.clear()
+
+    def seal(self) -> None:
+        with self.writing:
+            for store in self.stores:
+                store.seal()
+
+    def memory(self) -> Counter[str]:
+        """The bytes held, by part."""
+        with self.lock:
+            return sum((store.memory() for store in self.stores), Counter())
+
+    @property
+    def plain_bytes(self) -> int:
+        return sum(store.geometry.plain_bytes for store in self.stores)
+
+    def store_states(self, count: int) -> list[_saved.State]:
+        """Hold both locks until their arrays have been used."""
+        return [store.state(count) for store in self.stores]
+
+    def restore_stores(self, states: list[_saved.State], oldest: int, count: int) -> None:
+        """Each store becomes the kind that was saved, whichever would be chosen today."""
+        _saved.expect(len(states) == len(self.stores), "the observations do not match their space")
+        for number, (store, state) in enumerate(zip(self.stores, states, strict=True)):
+            compressed, geometry = isinstance(state, dict) and "segments" in state, store.geometry
+            fits = geometry.shape and 0 < geometry.obs_bytes <= MAX_BYTES
+            _saved.expect(fits or not compressed, "it has compressed observations that cannot be")
+            if compressed != isinstance(store, FrameStore):
+                self.stores[number] = self._new(geometry, compressed)
+            self.stores[number].restore(state, oldest, count)
+        self.count = count
