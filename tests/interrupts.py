@@ -1,5 +1,6 @@
 """Raising KeyboardInterrupt between any two lines of our own code."""
 
+import itertools
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -33,3 +34,27 @@ def interrupted(call, line):
     finally:
         sys.settrace(before)
     return left < 0
+
+
+def first_runs(call, *folders):
+    """Run `call`, and give the numbers for `interrupted` at which each line of ours first runs.
+
+    With `folders`, only the lines in those folders of the package are given.
+    """
+    numbers, counter = {}, itertools.count()
+    wanted = tuple(str(Path(_PACKAGE, folder)) for folder in folders) or _PACKAGE
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            return None
+        if event == "line":
+            numbers.setdefault((frame.f_code.co_filename, frame.f_lineno), next(counter))
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return [number for (name, _), number in numbers.items() if name.startswith(wanted)]

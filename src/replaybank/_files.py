@@ -17,8 +17,10 @@ _REFUSED_FOR_FOLDERS = _UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, e
 class Descriptor:
     """A file descriptor that no interrupt can leak. It is closed by `close`, by `with`, or when dropped."""
 
+    _held: list[int] = []  # noqa: RUF012 (for `__del__`, if `__init__` was interrupted)
+
     def __init__(self) -> None:
-        self._held: list[int] = []
+        self._held = []
         self._close = map(os.close, iter(self._held.pop, None))
 
     def open(self, path: str | os.PathLike[str], flags: int) -> int:

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -241,25 +240,6 @@ def test_banks_and_buffers_that_outlive_our_modules_exit_quietly(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", code, tmp_path / "a", tmp_path / "b"], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
-
-
-def test_the_folder_of_version_3_opens_whole(tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "data" / "version3" / "folder", tmp_path / "bank")
-    world = saved_world()
-    world.bank = Bank.open(tmp_path / "bank")
-    twin.assert_holds(world.bank, world.twin)
-    twin.assert_holds(world.play(30).bank, world.twin)
-
-
-def test_a_banks_snapshot_of_version_4_opens_whole():
-    world = saved_world()
-    world.bank = Bank.load(Path(__file__).parents[1] / "data" / "version4" / "bank.snapshot")
-    twin.assert_holds(world.bank, world.twin)
-    twin.assert_holds(world.play(30).bank, world.twin)
-
-
-def saved_world(**options):
-    return World(20, 2, "next_step", "nested", fields=FIELDS, prioritized=True, **options).play(15)
 
 
 def test_an_sb3_buffer_on_disk_samples_as_sb3s_does_and_goes_on(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import DictRolloutBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
@@ -237,3 +238,36 @@ def test_the_banks_generator_follows_the_global_seed():
         Play().fill(50, buffer)
         drawn.append(buffer.bank.sample(9).id.tolist())
     assert drawn[0] == drawn[1] != drawn[2]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"optimize_memory_usage": True, "handle_timeout_termination": False}]
+)
+def test_a_new_buffer_that_is_said_to_be_full_samples_zeros(options):
+    play = Play(n_envs=2)
+    ours, theirs = (play.build(cls, 20, **options) for cls in (CompressedReplayBuffer, ReplayBuffer))
+    ours.full = theirs.full = True
+    assert_same_samples(ours, theirs)
+
+
+def test_a_bank_that_was_taken_earlier_sees_writes_to_dones():
+    play = Play()
+    buffer = play.build(CompressedReplayBuffer, 20)
+    play.fill(5, buffer)
+    bank = buffer.bank
+    for done in (1, 0):
+        buffer.dones[2], buffer.timeouts[2] = done, 0
+        assert bank.get([2]).terminated == done
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_buffer_that_is_given_both_n_steps_and_gamma_gets_no_warning():
+    options = {"n_steps": 4, "gamma": 0.95}
+    model = SAC(
+        "MlpPolicy",
+        "Pendulum-v1",
+        buffer_size=9,
+        replay_buffer_class=CompressedReplayBuffer,
+        replay_buffer_kwargs=options,
+    )
+    assert model.replay_buffer.gamma == 0.95 != model.gamma

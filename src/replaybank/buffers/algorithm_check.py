@@ -18,13 +18,14 @@ def _building_algorithm() -> OffPolicyAlgorithm | None:
 def warn_if_algorithm_differs(n_steps: int, gamma: float) -> None:
     """Call it from a replay buffer's constructor, with the buffer's own values."""
     model = _building_algorithm()
-    if model is None or model.n_steps == 1:  # then any n-step returns are the buffer's own business
+    if model is None or (model.n_steps == 1 and "gamma" in model.replay_buffer_kwargs):
         return
-    if (model.n_steps, model.gamma) != (n_steps, gamma):
+    wanted = model.n_steps if model.n_steps > 1 else n_steps
+    if wanted != n_steps or (n_steps > 1 and model.gamma != gamma):
         warnings.warn(
             f"{type(model).__name__} does not pass its n_steps={model.n_steps} and gamma={model.gamma} to a "
             f"custom replay buffer, so it will train on {n_steps}-step returns"
             + (f" with gamma={gamma}" if n_steps > 1 else "")
-            + f'. Pass replay_buffer_kwargs={{"n_steps": {model.n_steps}, "gamma": {model.gamma}}}.',
+            + f'. Pass replay_buffer_kwargs={{"n_steps": {wanted}, "gamma": {model.gamma}}}.',
             stacklevel=3,
         )
