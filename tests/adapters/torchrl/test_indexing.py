@@ -32,7 +32,7 @@ def test_every_kind_of_index_reads_the_same(ndim, length):
         lambda b: b[:].reshape(-1)[SOME],
         lambda b: b[:].clone(),
         lambda b: torch.cat([b[:2], b[1:3]]),
-        lambda b: torch.as_tensor(b["pixels"].numpy()),
+        lambda b: torch.tensor(b["pixels"].numpy()),
         lambda b: b.storage.flatten()[SOME],
         lambda b: b.storage[SOME,],
         lambda b: b.storage.contains(torch.tensor([0, 99])),

@@ -73,6 +73,32 @@ def test_a_writer_that_keeps_the_best_steps():
         twins.extend(data).check()
 
 
+@pytest.mark.parametrize("calls", ["extend add extend", "add extend add", "extend write-back extend"])
+def test_that_writer_sets_the_key_index_in_only_some_calls(calls, tmp_path):
+    twins = Twins(6, writer=TensorDictMaxValueWriter)
+
+    def write_back(buffer, data):
+        buffer[:1] = buffer.sample()[:1]
+
+    writes = {"extend": lambda b, x: b.extend(x), "add": lambda b, x: b.add(x[0]), "write-back": write_back}
+    for call in calls.split():
+        data = twins.steps(4)[0]
+        for buffer in (twins.ours, twins.theirs):
+            writes[call](buffer, data.clone())
+        if calls.startswith("add"):  # TorchRL leaves "index" uninitialised in the rows that `extend` writes.
+            twins.theirs.storage[:]["index"][1:5] = 0
+        twins.check(1)
+    twins.ours.storage.dumps(tmp_path)
+    (loaded := CompressedStorage(6)).loads(tmp_path)
+    assert_equal(loaded[:], twins.theirs[:])
+
+
+def test_a_tensordict_buffer_goes_on_with_the_storage_of_a_plain_one():
+    twins = Twins(12, cls=ReplayBuffer).play(12)
+    twins.ours, twins.theirs = twins.both(lambda buffer: buffer_over(buffer.storage))
+    twins.play(5).check(1)
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.bool], ids=str
 )

@@ -13,8 +13,9 @@ from tensordict import TensorDict
 from replaybank import _saved
 from replaybank.adapters.torchrl.images import Images, array_dtype, as_array
 from replaybank.adapters.torchrl.layout import Key, Layout, label
-from replaybank.adapters.torchrl.lazy import Deferred, View
+from replaybank.adapters.torchrl.lazy import Deferred, plain
 from replaybank.adapters.torchrl.positions import window
+from replaybank.adapters.torchrl.view import View
 from replaybank.bank.indexed import Indexed, last_of_each
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.interrupts import run_to_completion
@@ -69,6 +70,18 @@ class Contents:
         shape, dtype = self.layout.shapes[keys[0]], self.layout.dtypes[keys[0]]
         return Images(keys, dtype, Indexed(self._size, shape, array_dtype(dtype), len(keys), lock=self.lock))
 
+    def widen(self, layout: Layout) -> None:
+        """Take on a layout that has more tensors. They are zeros in the steps that are held."""
+        with self.lock:
+            added = {
+                key: np.zeros((self._size, *layout.shapes[key]), array_dtype(dtype))
+                for key, dtype in layout.dtypes.items()
+                if key not in self.layout.dtypes
+            }
+            vars(self).update(
+                layout=layout, _arrays=self._arrays | added
+            )  # one step that no interrupt splits
+
     def _tensor(self, key: Key, array: np.ndarray) -> torch.Tensor:
         tensor, dtype = torch.from_numpy(array), self.layout.dtypes[key]
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
@@ -80,6 +93,7 @@ class Contents:
 
         Steps that are not new are usually sampled ones written back, and their images are likely unchanged.
         """
+        tensors = {key: plain(each) for key, each in tensors.items()}
         if not isinstance(kept := last_of_each(at), slice):
             at, tensors = at[kept], {key: each[torch.from_numpy(kept)] for key, each in tensors.items()}
         arrays = {key: as_array(each) for key, each in tensors.items() if key in self._arrays}
@@ -110,6 +124,7 @@ class Contents:
     def take(self, at: np.ndarray, kept: int, defer: bool) -> TensorDict:
         """A copy of the steps at these positions, whose last `kept` dimensions are an item's own."""
         with self.lock:
+            layout = self.layout
             tensors = {key: self._tensor(key, array.take(at, 0)) for key, array in self._arrays.items()}
             fetched = [(images, images.fetch(at)) for images in self._images]
         for images, decode in fetched:
@@ -119,18 +134,19 @@ class Contents:
                     tensors[key] = Deferred(shape, images.dtype, partial(_side, once, side))
             else:
                 tensors.update(zip(images.keys, decode(), strict=True))
-        return self.layout.build(tensors, at.shape, kept)
+        return layout.build(tensors, at.shape, kept)
 
     def view(self, rows: int) -> TensorDict:
         """The first items, with nothing copied or decoded."""
-        shape, shown = (rows, *self.layout.batch), self.window[:rows]
+        layout, shape = self.layout, (rows, *self.layout.batch)
         tensors = {
             key: self._tensor(key, array[: prod(shape)].reshape(shape + array.shape[1:]))
             for key, array in self._arrays.items()
         }
         for images in self._images:
+            shown = window(self.shape + images.shape, images.dtype)[:rows]
             tensors.update({key: View(images, side, shown) for side, key in enumerate(images.keys)})
-        return self.layout.build(tensors, shape, len(self.layout.batch))
+        return layout.build(tensors, shape, len(layout.batch))
 
     @property
     def nbytes(self) -> int:

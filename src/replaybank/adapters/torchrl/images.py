@@ -47,6 +47,7 @@ class Images:
 
     def __init__(self, keys: tuple[Key, ...], dtype: torch.dtype, stored: Indexed) -> None:
         self.keys, self.dtype, self.shape, self.stored = keys, dtype, stored.shape, stored
+        self.image_nbytes = prod(self.shape) * dtype.itemsize
         self._lanes, self._owner, self._most_threads = Lanes(), os.getpid(), thread_count(None)
 
     def guess_lanes(self, tensors: Mapping[Key, torch.Tensor]) -> np.ndarray:

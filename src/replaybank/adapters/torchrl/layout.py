@@ -77,6 +77,9 @@ class Layout:
         shapes = {key: tuple(value.shape[data.ndim :]) for key, value in entries.items()}
         return cls(tuple(data.shape[skipped:]), tuple(data.names[skipped:]), shapes, dtypes)
 
+    def with_tensor(self, key: Key, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+        return Layout(self.batch, self.names, self.shapes | {key: shape}, self.dtypes | {key: dtype})
+
     def checked(
         self, data: TensorDictBase, batch: tuple[int, ...], is_whole: bool, ignored: Collection[Key] = ()
     ) -> dict[Key, torch.Tensor]:

@@ -11,13 +11,23 @@ import numpy as np
 import torch
 
 
-def window(shape: Sequence[int]) -> torch.Tensor:
-    return torch.empty(tuple(shape), dtype=torch.uint8, device="meta")
+def window(shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
 
 
 def is_basic(part: Any) -> bool:
     """Whether torch answers this part of an index with a view."""
     return part is None or (isinstance(part, int | np.integer | slice) and not isinstance(part, bool))
+
+
+def gives_view(index: Any) -> bool:
+    """Whether torch answers a whole index with a view. It takes a tensor of one integer as that integer."""
+    return all(
+        part.ndim == 0 and part.dtype not in (torch.bool, torch.uint8)
+        if isinstance(part, torch.Tensor)
+        else part is Ellipsis or is_basic(part)
+        for part in (index if isinstance(index, tuple) else (index,))
+    )
 
 
 def is_integer_array(part: Any) -> bool:

@@ -14,19 +14,20 @@ import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch.utils._pytree import tree_map_only
-from torchrl.data import Storage, TensorDictRoundRobinWriter, TensorStorage
+from torchrl.data import Storage, TensorDictMaxValueWriter, TensorDictRoundRobinWriter, TensorStorage
 
 from replaybank import _arguments, _saved
 from replaybank._saved import VERSION, check_version
 from replaybank.adapters.torchrl.contents import Contents
 from replaybank.adapters.torchrl.images import refuse_other_processes
-from replaybank.adapters.torchrl.layout import Layout
+from replaybank.adapters.torchrl.layout import Key, Layout
 from replaybank.adapters.torchrl.positions import is_integer_array, positions
 from replaybank.bank import loading
 from replaybank.disk import snapshot
 from replaybank.schema.schema import MAX_TRANSITIONS
 
 _KIND, _FILE, _MAX_NDIM = "torchrl", "storage.safetensors", 8
+_INDEX = ("index",)
 
 
 def _tensordict(data: Any) -> TensorDictBase:
@@ -97,10 +98,26 @@ class CompressedStorage(TensorStorage):
         refuse_other_processes(self._owner)
         data, skipped = _tensordict(batched_data if single_data is None else single_data), single_data is None
         layout = self._layout(data, int(skipped))
-        writers = (getattr(each, "writer", None) for each in self._attached_entities)
-        sets_index = any(isinstance(writer, TensorDictRoundRobinWriter) for writer in writers)
-        layout.checked(data, (*data.shape[:skipped], *layout.batch), True, [("index",)] * sets_index)
+        ignored = [_INDEX] if self._writer_sets_index() else []
+        layout.checked(data, (*data.shape[:skipped], *layout.batch), True, ignored)
         return self._rows(layout)
+
+    def _writer_sets_index(self) -> bool:
+        writers = (getattr(each, "writer", None) for each in self._attached_entities)
+        return any(isinstance(x, TensorDictRoundRobinWriter | TensorDictMaxValueWriter) for x in writers)
+
+    def _allowing_for_index(self, layout: Layout, data: TensorDictBase) -> tuple[Layout, list[Key]]:
+        """The layout to store `data` in, and the keys that it may lack.
+
+        The writer's key "index" comes and goes: `TensorDictMaxValueWriter` sets it only in `add`.
+        """
+        slots = data.get("index", None)
+        if (slots is None) == (_INDEX in layout.shapes) and self._writer_sets_index():
+            if slots is None:
+                return layout, [_INDEX]
+            if isinstance(slots, torch.Tensor):
+                return layout.with_tensor(_INDEX, tuple(slots.shape[data.ndim :]), slots.dtype), []
+        return layout, []
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Write at an index. Without `set_cursor`, as in `storage[index] = data`, keys may be left out."""
@@ -114,7 +131,11 @@ class CompressedStorage(TensorStorage):
         at = positions(contents.window, index)
         if not set_cursor and data.ndim < at.ndim and data.shape == at.shape[at.ndim - data.ndim :]:
             data = data.expand(at.shape)
-        tensors = contents.layout.checked(data, at.shape, is_whole=set_cursor)
+        layout, ignored = self._allowing_for_index(contents.layout, data)
+        tensors = layout.checked(data, at.shape, set_cursor, ignored)
+        if layout is not contents.layout:
+            contents.widen(layout)
+            self._hold(contents, length)
         if set_cursor:
             length = min(
                 length + at.size // prod(contents.shape[self.ndim :]), prod(contents.shape[: self.ndim])
