@@ -15,7 +15,11 @@ OF_STEPS = {
     "unflatten": lambda b: b[:8].unflatten(0, (2, 4)).unbind(1)[:2],
     "unsqueeze": lambda b: [b[3].unsqueeze(0), b[4:5].squeeze(0)],
     "no change": lambda b: [b[:2].detach(), b[2:4].contiguous(), b[4:6].cpu(), b[6:8].data],
-    "a tensor of one index": lambda b: [b[:][torch.tensor(3)], b.storage[torch.tensor(5)]],
+    "a tensor of one index": lambda b: [
+        b[:][torch.tensor(3)],
+        b.storage[torch.tensor(5)],
+        b[torch.tensor(7)],
+    ],
     "copies": lambda b: [
         b[::2].contiguous(),
         b[:].clone(),
@@ -30,6 +34,7 @@ OF_IMAGES = {
     "across images": lambda x: [x.flatten()[2000:7000:3], x.view(-1, 24)[90:100], x.flatten(0, 1)[::5]],
     "functions": lambda x: [torch.narrow(x, 0, 1, 2), torch.atleast_2d(x[5, 0, 0]), x[6].diagonal()],
     "no change": lambda x: [x[0].to("cpu"), x[1].byte(), x[2].type_as(x[2])],
+    "keywords": lambda x: [torch.squeeze(input=x[1:2]), x[np.array(3)]],
     "another dtype": lambda x: [x[4:].view(torch.int32)[1, 2:]],
     "copies": lambda x: [x.long(), x[:, 0].flatten(), x[[1, 2]], x[True]],
 }

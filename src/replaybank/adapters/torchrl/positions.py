@@ -20,14 +20,22 @@ def is_basic(part: Any) -> bool:
     return part is None or (isinstance(part, int | np.integer | slice) and not isinstance(part, bool))
 
 
+def _is_one_integer(part: Any) -> bool:
+    if isinstance(part, torch.Tensor):
+        return part.ndim == 0 and part.dtype not in (torch.bool, torch.uint8)
+    return isinstance(part, np.ndarray) and part.ndim == 0 and part.dtype.kind == "i"
+
+
 def gives_view(index: Any) -> bool:
-    """Whether torch answers a whole index with a view. It takes a tensor of one integer as that integer."""
-    return all(
-        part.ndim == 0 and part.dtype not in (torch.bool, torch.uint8)
-        if isinstance(part, torch.Tensor)
-        else part is Ellipsis or is_basic(part)
-        for part in (index if isinstance(index, tuple) else (index,))
-    )
+    """Whether torch answers a whole index with a view. It takes an array of one integer as that integer."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is Ellipsis or is_basic(part) or _is_one_integer(part) for part in parts)
+
+
+def with_integers(index: Any) -> tuple[Any, ...]:
+    """An index that gives a view, in a form that a window takes: it cannot read a NumPy array's value."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return tuple(int(part) if _is_one_integer(part) else part for part in parts)
 
 
 def is_integer_array(part: Any) -> bool:

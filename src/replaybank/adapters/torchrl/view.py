@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from replaybank.adapters.torchrl.images import Images
 from replaybank.adapters.torchrl.layout import CPU
 from replaybank.adapters.torchrl.lazy import Lazy
-from replaybank.adapters.torchrl.positions import gives_view, is_basic, positions, window
+from replaybank.adapters.torchrl.positions import gives_view, is_basic, positions, window, with_integers
 
 # These are tried on the window first, which decodes nothing. Any other view is noticed after decoding.
 _MAY_GIVE_VIEWS = {
@@ -114,7 +114,9 @@ class View(Lazy):
         return tree_map_only(torch.Tensor, lambda each: View(self._images, self._side, each), result)
 
     def shortcut(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name in _MAY_GIVE_VIEWS or (name == "__getitem__" and gives_view(args[0])):
+        if name == "__getitem__" and gives_view(args[0]):
+            return self._as_view(func, (with_integers(args[0]),), kwargs)
+        if name in _MAY_GIVE_VIEWS:
             return self._as_view(func, args, kwargs)
         if name in _RESHAPE_IN_PLACE:
             raise RuntimeError(f"{name} cannot reshape a view of stored images in place. Call clone() first.")
