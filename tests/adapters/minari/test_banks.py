@@ -56,7 +56,7 @@ def random_bank(observed=VECTOR, acted=TWO, fields=None):
     return bank
 
 
-def theirs(episodes, observed=VECTOR, acted=TWO):
+def theirs(episodes, observed=VECTOR, acted=TWO, **options):
     """A dataset that Minari itself wrote. An episode is its observations and any other members."""
     buffers = []
     for observations, others in episodes:
@@ -65,7 +65,7 @@ def theirs(episodes, observed=VECTOR, acted=TWO):
         members = {"actions": np.zeros(steps, int), "rewards": np.ones(steps)} | flags | others
         buffers.append(EpisodeBuffer(observations=observations, **members))
     both = {"observation_space": observed, "action_space": acted}
-    return minari.create_dataset_from_buffers("theirs-v0", buffers, jpeg_encoding=False, **both)
+    return minari.create_dataset_from_buffers("theirs-v0", buffers, jpeg_encoding=False, **both, **options)
 
 
 @pytest.mark.parametrize("kind", SPACES)

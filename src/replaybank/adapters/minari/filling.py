@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from tqdm import tqdm
 
-from replaybank.adapters.minari import datasets, scaling
+from replaybank.adapters.minari import datasets, episodes, scaling
 from replaybank.adapters.minari.datasets import row
 from replaybank.adapters.minari.sb3 import check_buffer
 
@@ -19,6 +19,14 @@ def _stacked(observations: list[Any]) -> Any:
     if isinstance(first, dict):
         return {key: np.stack([each[key] for each in observations]) for key in first}
     return np.stack(observations)
+
+
+def _as_declared(space: Any, wanted: Any) -> Any:
+    """Minari declares every `Discrete` as int64, so one that differs only in that is the buffer's own."""
+    if isinstance(space, spaces.Dict) and isinstance(wanted, spaces.Dict):
+        return spaces.Dict([(key, _as_declared(part, wanted.get(key))) for key, part in space.items()])
+    are_discrete = isinstance(space, spaces.Discrete) and isinstance(wanted, spaces.Discrete)
+    return wanted if are_discrete and (space.n, space.start) == (wanted.n, wanted.start) else space
 
 
 def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int:
@@ -31,7 +39,8 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on
     :returns: the number of transitions added
-    :raises ValueError: if the spaces do not fit, or the dataset is larger than the buffer
+    :raises ValueError: if the spaces do not fit, the dataset is larger than the buffer, or an episode is
+        incomplete. Nothing is added.
 
     Example::
 
@@ -43,10 +52,11 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
 
     check_buffer(buffer, "For a Bank, use import_dataset.")
     dataset = datasets.opened(dataset)
-    n_envs, space = buffer.n_envs, dataset.action_space
+    n_envs, space = buffer.n_envs, _as_declared(dataset.action_space, buffer.action_space)
+    observed = _as_declared(dataset.observation_space, buffer.observation_space)
     # The sink is given bounds that it will not scale by, because the actions reach it ready to store.
     as_stored = spaces.Box(-np.inf, np.inf, space.shape) if isinstance(space, spaces.Box) else space
-    sink = ReplaySink(buffer, n_envs, dataset.observation_space, as_stored)
+    sink = ReplaySink(buffer, n_envs, observed, as_stored)
     if scale := scale_actions and scaling.is_scalable(space):
         scaling.refuse_integers(space)
     rows, spare = divmod(dataset.total_steps, n_envs)
@@ -55,16 +65,19 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
             f"The dataset has {dataset.total_steps:,} steps, but the buffer holds {sink.capacity:,}. "
             "Build a larger buffer, or pass part of the dataset, from its filter_episodes."
         )
+    with_infos = getattr(buffer, "copy_info_dict", False)
+    # A buffer cannot take steps back, so every episode is read once before any is added.
+    checked = episodes.checked(dataset, observed, with_infos)
+    for _ in tqdm(checked, "Checking", len(dataset), leave=False, disable=None, unit="episode"):
+        pass
     if spare:
         warnings.warn(
             f"The dataset's last {spare} steps are left out: a buffer with n_envs={n_envs} takes {n_envs} at "
             "a time. One with n_envs=1 takes them all.",
             stacklevel=2,
         )
-    metadata = dataset.storage.get_episode_metadata(dataset.episode_indices)
-    starts = np.cumsum([0, *(episode["total_steps"] for episode in metadata)])
-    settings = scale, getattr(buffer, "copy_info_dict", False)
-    runs = [_run(dataset, starts, env * rows, rows, *settings) for env in range(n_envs)]
+    starts = np.cumsum([0, *episodes.lengths(dataset)])
+    runs = [_run(dataset, starts, env * rows, rows, scale, with_infos) for env in range(n_envs)]
     for steps in tqdm(zip(*runs, strict=True), "Importing", rows, leave=False, disable=None, unit="row"):
         obs, next_obs, actions, rewards, dones, infos = map(list, zip(*steps, strict=True))
         ended, unscored = np.array(dones), np.full(n_envs, np.nan)

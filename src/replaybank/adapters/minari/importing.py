@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 from tqdm import tqdm
 
 from replaybank import _arguments
 from replaybank.adapters.minari import datasets
 from replaybank.adapters.minari.datasets import minari, row
+from replaybank.adapters.minari.episodes import checked, field
 from replaybank.bank import arguments
 from replaybank.bank.bank import Bank, filled
 from replaybank.schema.schema import MAX_TRANSITIONS
@@ -32,7 +32,8 @@ def import_dataset(
         from a bank's fields
     :param options: `directory`, `prioritized`, `alpha`, `seed` or `threads`, as `Bank` takes them
     :returns: a bank of one environment, with actions as the environment took them
-    :raises ValueError: if the dataset is empty or larger than `capacity`, or a value does not fit its space
+    :raises ValueError: if the dataset is empty or larger than `capacity`, an episode is incomplete, or a
+        value does not fit its space
 
     Example::
 
@@ -57,7 +58,8 @@ def import_dataset(
     observed = _observation_space(dataset.observation_space, observation_keys)
 
     def fill(bank: Bank) -> None:
-        for episode in tqdm(dataset, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
+        episodes = checked(dataset, observed)
+        for episode in tqdm(episodes, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
             try:
                 _add(bank, episode)
             except ValueError as error:
@@ -80,26 +82,11 @@ def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spa
     return spaces.Dict([(key, part) for key, part in parts.items() if key in keys])
 
 
-def _field(name: str, space: spaces.Space, info: Any, steps: int) -> Any:
-    """An info's value at each step. It may or may not begin with that of the reset."""
-    if isinstance(space, spaces.Dict | spaces.Tuple) and not isinstance(info, dict):
-        raise ValueError(f"Its info {name!r} is missing, or is not nested as {space} is.")
-    if isinstance(space, spaces.Dict):
-        return {key: _field(name, part, info.get(key), steps) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):  # Minari reads a tuple among the infos back as a dict.
-        return tuple(
-            _field(name, part, info.get(f"_index_{i}"), steps) for i, part in enumerate(space.spaces)
-        )
-    if np.shape(info)[:1] not in ((steps,), (steps + 1,)):
-        raise ValueError(f"It has no info {name!r} with a value for each step. Leave that out of fields.")
-    return info[-steps:]
-
-
 def _add(bank: Bank, episode: Any) -> None:
     steps, observations, infos = len(episode.rewards), episode.observations, episode.infos or {}
     if isinstance(bank.observation_space, spaces.Dict):
         observations = {key: observations[key] for key in bank.observation_space.spaces}
-    fields = {name: _field(name, space, infos.get(name), steps) for name, space in bank.fields.items()}
+    fields = {name: field(name, space, infos.get(name), steps) for name, space in bank.fields.items()}
     for t in range(steps):
         terminated = bool(episode.terminations[t])
         truncated = bool(episode.truncations[t]) or (t == steps - 1 and not terminated)
