@@ -205,6 +205,30 @@ def test_a_bad_config_file(capsys, text, message):
     assert os.listdir() == ["file.yaml"]
 
 
+DEEP = 10_000
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        pytest.param("gamma", "{level: " * DEEP + "}" * DEEP, "nested too deeply", id="yaml"),
+        pytest.param("policy_kwargs", "dict(a=" * DEEP + "1" + ")" * DEEP, "Write it as YAML", id="python"),
+        pytest.param("wrappers", "f(" * DEEP + ")" * DEEP, "Write it as MODULE:NAME", id="class"),
+        pytest.param("gamma", "x" * DEEP, "must be a number", id="text"),
+        pytest.param("steps", str([1] * 999), "must be a whole number", id="long"),
+    ],
+)
+def test_a_huge_value_gets_a_short_error(capsys, name, value, message):
+    Path("file.yaml").write_text(f"{name}: {value}")
+    for words in (("--config", "file.yaml"), ("--set", f"{name}={value}")):
+        error = refusal(capsys, "train", NEVER, *words)
+        assert message in error and len(error) < 350
+
+
+def test_no_error_is_longer_than_a_screen(capsys):
+    assert len(refusal(capsys, "train", NEVER, "--set", "a" * DEEP + "=1")) < 1600
+
+
 def test_resume_refuses_a_changed_or_edited_value_by_name(capsys):
     assert command("train", COUNTER, "--prioritized", *SHORT) == 0
     for words, message in [

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,19 @@ from stable_baselines3 import DQN
 
 import replaybank
 from replaybank.envs.pixels import ChannelsFirst, needs_channel_axis
-from tests.cli.commands import COUNTER, DOT, STACK, Dot, command, figures, record, refusal, saved_buffer
+from replaybank.runs.value_checks import as_annotated
+from tests.cli.commands import (
+    COUNTER,
+    DOT,
+    PICTURE,
+    STACK,
+    Dot,
+    command,
+    figures,
+    record,
+    refusal,
+    saved_buffer,
+)
 from tests.scripted import Counter
 
 SHORT = "--steps", 12, "--eval-episodes", 1, "--set", "batch_size=2", "--out", "run"
@@ -94,6 +107,36 @@ def test_wrappers_apply_in_order_with_their_arguments():
     assert command("train", COUNTER, "--config", "file.yaml", "--env-arg", "reward=2", *SHORT) == 0
     assert saved_buffer("run").observations[:4, 0, 3].tolist() == [0, 1, 2, 0]
     assert record("run", "result.json")["scores"] == [6]
+
+
+def test_a_wrapper_that_wants_a_tuple_gets_one_on_resuming_too():
+    wrappers = "wrappers=[{gymnasium.wrappers:ResizeObservation: {shape: [40,40]}}]"
+    assert command("train", PICTURE, "--env-arg", "shape=[36,36,3]", "--set", wrappers, *SHORT) == 0
+    assert command("train", "--resume", "run", "--set", wrappers, "--steps", 14) == 0
+    assert saved_buffer("run").observation_space.shape[1:] == (40, 40)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "kind"),
+    [
+        (tuple, tuple),
+        (int | tuple[int, ...], tuple),
+        ("Optional[Tuple[List[int], Unknown]]", tuple),
+        ("np.floating | np.ndarray", np.ndarray),
+        (np.typing.NDArray[np.float32], np.ndarray),
+        (list[tuple[int, int]], list),
+        ("tuple[int, int] | Sequence[int]", list),
+        (Any, list),
+    ],
+)
+def test_a_list_becomes_what_its_annotation_asks_for(annotation, kind):
+    class Parent:
+        def __init__(self, size: annotation): ...
+
+    class Child(Parent):
+        def __init__(self, **kwargs): ...
+
+    assert type(as_annotated(Child, {"size": [1, 2]})["size"]) is kind
 
 
 def with_a_scalar(env):

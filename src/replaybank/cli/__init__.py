@@ -12,11 +12,13 @@ from typing import NoReturn
 import replaybank
 from replaybank.cli import collect, compare, evaluate, inspect, play, train
 from replaybank.cli.display import CommandError, printable, say, show_warning
+from replaybank.runs.settings import abridged
 
 __all__ = ["main"]
 
 # Each has `add_parser(commands)`, which sets the default `run` to a function of the arguments.
 _COMMANDS = (train, evaluate, play, compare, collect, inspect)
+_LONGEST_ERROR = 1500  # Other libraries quote the user's values whole.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = show_warning
             arguments.run(arguments)
     except CommandError as error:
-        print(f"replaybank {arguments.command}: error: {printable(error)}", file=sys.stderr)
+        message = abridged(printable(error), _LONGEST_ERROR)
+        print(f"replaybank {arguments.command}: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

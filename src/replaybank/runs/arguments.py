@@ -19,7 +19,7 @@ import replaybank
 from replaybank._extras import require
 from replaybank.runs import names
 from replaybank.runs.config import SETTING_NAMES
-from replaybank.runs.settings import Settings, suggestion
+from replaybank.runs.settings import Settings, shown, suggestion
 from replaybank.runs.value_checks import check, parameters
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
@@ -117,9 +117,9 @@ def _check_text(given: dict[str, Any]) -> None:
     """The arguments that take a few words in place of a number."""
     for name, pattern in (("ent_coef", r"auto(_\d*\.?\d+(e-?\d+)?)?"), ("target_entropy", "auto")):
         if isinstance(given.get(name), str) and not re.fullmatch(pattern, given[name]):
-            raise ValueError(f"{name} must be a number or auto, not {given[name]!r}.")
+            raise ValueError(f"{name} must be a number or auto, not {shown(given[name])}.")
     if isinstance(frequency := given.get("train_freq"), list) and frequency[1] not in ("step", "episode"):
-        raise ValueError(f"The unit of train_freq must be step or episode, not {frequency[1]!r}.")
+        raise ValueError(f"The unit of train_freq must be step or episode, not {shown(frequency[1])}.")
 
 
 def annotations(settings: Settings) -> dict[str, Any]:

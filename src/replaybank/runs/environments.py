@@ -19,7 +19,7 @@ from replaybank.envs.factory import make_env
 from replaybank.runs import names
 from replaybank.runs.recipes import suits_cnn
 from replaybank.runs.settings import Settings
-from replaybank.runs.value_checks import check, parameters
+from replaybank.runs.value_checks import as_annotated, check, parameters
 
 STORABLE = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _ZOO_ATARI_WRAPPER: Any = ("stable_baselines3.common.atari_wrappers.AtariWrapper", {})
@@ -42,7 +42,8 @@ def _wrappers(settings: Settings) -> list[tuple[str, Wrap]]:
         calls = [call for call in calls if call != _ZOO_ATARI_WRAPPER]
         if any(name.endswith("AtariWrapper") for name, _ in calls):
             raise ValueError("Atari games already have AtariWrapper. Use --resize and --action-repeat.")
-    return [(name, partial(names.find("--wrapper", name), **arguments)) for name, arguments in calls]
+    found = [(name, names.find("--wrapper", name), arguments) for name, arguments in calls]
+    return [(name, partial(wrap, **as_annotated(wrap, arguments))) for name, wrap, arguments in found]
 
 
 def check_names(settings: Settings) -> None:
@@ -89,7 +90,7 @@ def _make(settings: Settings, renders: bool) -> gym.Env:
         known = parameters(gym.make, ["id", "kwargs"]) | parameters(creator)
         check(dict.fromkeys(arguments), dict.fromkeys(known, Any), env_id)
     try:
-        env = gym.make(env_id, **arguments | rendering)
+        env = gym.make(env_id, **as_annotated(creator, arguments) | rendering)
     except (TypeError, KeyError, AssertionError) as error:
         if renders and "render_mode'" in str(error).partition(" was raised from")[0]:
             raise cannot_render from error

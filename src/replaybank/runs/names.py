@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from replaybank.runs.settings import suggestion
+from replaybank.runs.settings import shown, suggestion
 
 
 def find(setting: str, text: str, homes: tuple[str, ...] = ()) -> Any:
@@ -11,11 +11,11 @@ def find(setting: str, text: str, homes: tuple[str, ...] = ()) -> Any:
     module, _, name = text.rpartition(":" if ":" in text else ".")
     if "(" in text:
         raise ValueError(
-            f"{setting} needs Python to be evaluated, which replaybank never does: {text!r}. "
+            f"{setting} needs Python to be evaluated, which replaybank never does: {shown(text)}. "
             "Write it as MODULE:NAME."
         )
     if not all(part.isidentifier() for part in [name, *(module.split(".") if module or not homes else ())]):
-        raise ValueError(f"{setting} must be written MODULE:NAME, not {text!r}.")
+        raise ValueError(f"{setting} must be written MODULE:NAME, not {shown(text)}.")
     try:
         modules = [resolve_name(each) for each in ([module] if module else homes)]
     except (ImportError, AttributeError) as error:

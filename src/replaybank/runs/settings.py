@@ -56,6 +56,15 @@ def flag(name: str) -> str:
     return name if without_flag else _FLAGS.get(name, "--" + name.replace("_", "-"))
 
 
+def abridged(text: str, most: int = 120) -> str:
+    """For an error message, which must stay readable whatever it quotes."""
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-(most // 2) :]}"
+
+
+def shown(value: Any) -> str:
+    return abridged(repr(value))
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The sentence that follows "there is no `name`"."""
     lowered = {each.lower(): each for each in sorted(known, reverse=True)}
@@ -100,11 +109,13 @@ class Settings:
     def __post_init__(self) -> None:
         for field in fields(self):
             if type(value := getattr(self, field.name)) not in (kinds := get_args(field.type)):
-                raise ValueError(f"{flag(field.name)} must be {_KINDS[kinds[0]]}, not {value!r}.")
+                raise ValueError(f"{flag(field.name)} must be {_KINDS[kinds[0]]}, not {shown(value)}.")
         given = self.given()
         for name, choices in _CHOICES.items():
             if given.get(name, choices[0]) not in choices:
-                raise ValueError(f"{flag(name)} must be one of {', '.join(choices)}, not {given[name]!r}.")
+                raise ValueError(
+                    f"{flag(name)} must be one of {', '.join(choices)}, not {shown(given[name])}."
+                )
         for name, (low, high) in RANGES.items():
             if not low <= given.get(name, low) <= high:
                 raise ValueError(f"{flag(name)} must be from {low} to {high:,}, not {given[name]}.")
@@ -142,7 +153,7 @@ class Settings:
             )
             if not (isinstance(name, str) and isinstance(arguments, dict | None)):
                 raise ValueError(
-                    f"A wrapper is MODULE:NAME, alone or mapped to its arguments, not {entry!r}."
+                    f"A wrapper is MODULE:NAME, alone or mapped to its arguments, not {shown(entry)}."
                 )
             calls.append((name, arguments or {}))
         return calls

@@ -1,13 +1,16 @@
 """Checks a mapping of plain values against the names and type annotations of a constructor."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from replaybank.runs.settings import suggestion
+import numpy as np
+
+from replaybank.runs.settings import shown, suggestion
 
 Limit = tuple[Callable[[float], bool], str]
 _FRACTION: Limit = (lambda x: 0 <= x <= 1, "from 0 to 1")
@@ -47,6 +50,31 @@ def parameters(function: Callable[..., Any], skip: Sequence[str] = ()) -> dict[s
         for name, each in inspect.signature(function).parameters.items()
         if name not in skip and not name.startswith("_") and each.kind is not each.VAR_POSITIONAL
     }
+
+
+def as_annotated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with each list made a tuple or an array if `function` wants one. YAML has neither."""
+    known: dict[str, Any] = {}
+    for each in getattr(function, "__mro__", [function]):  # A subclass's **kwargs go to its parent.
+        with suppress(ValueError, TypeError):  # Compiled code may have no signature.
+            known = parameters(each) | known
+        if known.pop("**", None) is None:
+            break
+    return {name: _from_list(x, known.get(name)) if isinstance(x, list) else x for name, x in given.items()}
+
+
+def _from_list(value: list[Any], annotation: Any) -> Any:
+    # It is read as text, since a postponed annotation may name things that its module never imports.
+    text, count = str(annotation).lower(), 1
+    text = re.sub(r"\b(?:optional|union)\[", "", text)
+    while count:
+        text, count = re.subn(r"\[[^\[\]]*\]", "", text)
+    kinds = set(re.findall(r"\w+", text))
+    if kinds & {"list", "sequence", "iterable", "collection", "any"}:
+        return value
+    if "tuple" in kinds:
+        return tuple(value)
+    return np.array(value) if "ndarray" in kinds else value
 
 
 def _options(annotation: Any) -> tuple[Any, ...]:
@@ -107,7 +135,7 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         else _WORDS.get(get_origin(each) or each, "text")
         for each in _options(annotation)
     ]
-    raise ValueError(f"{name} must be {' or '.join(dict.fromkeys(words))}, not {value!r}.")
+    raise ValueError(f"{name} must be {' or '.join(dict.fromkeys(words))}, not {shown(value)}.")
 
 
 def check(given: Mapping[str, Any], known: dict[str, Any], owner: str, prefix: str = "") -> dict[str, Any]:

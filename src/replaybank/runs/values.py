@@ -9,7 +9,9 @@ from typing import Any
 
 import yaml
 
-_MOST_BYTES, _MOST_VALUES = 1 << 20, 10_000
+from replaybank.runs.settings import shown
+
+_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 1 << 20, 10_000, 20
 
 
 class _Loader(yaml.SafeLoader):
@@ -48,7 +50,9 @@ def _load(text: str | bytes, source: str) -> Any:
         mark = error.problem_mark
         line = f", line {mark.line + 1}," if mark and isinstance(text, bytes) else ""
         raise ValueError(f"{source}{line} is not plain YAML: {error.problem}.") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"{source} is nested too deeply. Use at most {_MOST_LEVELS} levels.") from None
+    except ValueError as error:
         raise ValueError(f"{source} is not plain YAML: {error}.") from error
 
 
@@ -57,8 +61,11 @@ def plain(name: str, value: Any) -> Any:
     counter = count()
 
     def copy(item: Any, depth: int) -> Any:
-        if next(counter) > _MOST_VALUES or depth > 20:
-            raise ValueError(f"{name} is too large, or contains itself.")
+        if next(counter) > _MOST_VALUES or depth > _MOST_LEVELS:
+            raise ValueError(
+                f"{name} is too large, is nested too deeply, or contains itself. Use at most "
+                f"{_MOST_VALUES:,} values, in {_MOST_LEVELS} levels."
+            )
         if isinstance(item, dict) and all(isinstance(key, str) for key in item):
             return {key: copy(each, depth + 1) for key, each in item.items()}
         if isinstance(item, list | tuple):
@@ -89,7 +96,7 @@ def assignments(flag: str, texts: Iterable[str]) -> dict[str, Any]:
     for text in texts:
         name, _, value = (part.strip() for part in text.partition("="))
         if not (name and value):
-            raise ValueError(f"{flag} needs NAME=VALUE, not {text!r}.")
+            raise ValueError(f"{flag} needs NAME=VALUE, not {shown(text)}.")
         found = merged(found, nested(name, plain(name, _load(value, f"The value of {flag} {name}"))))
     return found
 
@@ -128,7 +135,7 @@ def python_literal(name: str, text: str) -> Any:
         value = read(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise ValueError(
-            f"{name} needs Python to be evaluated, which replaybank never does: {text!r}. "
+            f"{name} needs Python to be evaluated, which replaybank never does: {shown(text)}. "
             "Write it as YAML, such as {net_arch: [64, 64], activation_fn: ReLU}."
         ) from None
     return plain(name, value)
