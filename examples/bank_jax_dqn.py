@@ -51,7 +51,7 @@ def main(argv=None):
     obs, _ = env.reset(seed=args.seed)
 
     bank = Bank.for_env(env, args.capacity, prioritized=True, seed=args.seed)
-    batches = bank.batches(32, n_steps=3, gamma=args.gamma, beta=0.5)  # draws nothing until the first `next`
+    batches = bank.batches(32, n_steps=3, gamma=args.gamma, beta=0.5, normalize="batch")
 
     network, optimizer = QNetwork(int(env.action_space.n)), optax.adam(5e-4)
     params = target = jax.jit(network.init)(jax.random.key(args.seed), obs[None])
