@@ -52,6 +52,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.scenes
 	$(BIN)/python -m benchmarks.bank
+	$(BIN)/python -m benchmarks.writers
 	$(BIN)/python -m benchmarks.options
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.envs

@@ -22,9 +22,10 @@ from replaybank import CompressedReplayBuffer, make_env, warm_up
 from replaybank.adapters.ray import Workers
 from replaybank.adapters.ray.connection import load_ray
 from replaybank.adapters.ray.policies import Weights
-from replaybank.adapters.ray.wire import Chunk, ChunkWriter
+from replaybank.adapters.ray.wire import Parcel, ParcelWriter
 from replaybank.adapters.ray.workers import CHUNK_LENGTH, SYNC_INTERVAL
 from replaybank.collection import Collector, open_sink
+from replaybank.collection.loop import store_coded
 
 BATCH, TRAIN_FREQ = 32, 4  # DQN's usual settings for Atari
 
@@ -51,7 +52,7 @@ def record(game, arguments):
     collector, runs, lz4_bytes, raw_bytes = Collector(env, None), [], 0, 0
     collector.reset(0)
     for _ in range(arguments.runs):
-        writer = ChunkWriter(collector)
+        writer = ParcelWriter(collector)
         for _ in range(CHUNK_LENGTH):
             writer.write(step := collector.step())
             sides = step.obs.tobytes(), step.next_obs.tobytes()
@@ -59,7 +60,7 @@ def record(game, arguments):
             raw_bytes += columns + sum(map(len, sides))
             lz4_bytes += columns + sum(len(lz4.frame.compress(side)) for side in sides)
         writer.end_run()
-        runs.append(Chunk(writer.parts, []))
+        runs.append(Parcel(writer.parts, []))
     env.close()
     ours = sum(len(pickle.dumps(run)) for run in runs)
     return runs, [size / (arguments.runs * CHUNK_LENGTH) for size in (ours, lz4_bytes, raw_bytes)]
@@ -107,9 +108,7 @@ def learner(workers, model, worker_rate, arguments):
 
     def take_in():
         for reference in waiting:
-            for step in ray.get(reference).steps():
-                sink.write(step)
-            sink.end_run()
+            store_coded(ray.get(reference).parts, [sink])
 
     def typical(function):
         function()
@@ -125,7 +124,7 @@ def learner(workers, model, worker_rate, arguments):
     table(
         ("measured", "value"),
         ("transitions a second from one worker that acts with DQN", worker_rate),
-        ("transitions a second that the learner fetches, decodes and stores", 1 / intake),
+        ("transitions a second that the learner fetches, checks and stores", 1 / intake),
         (f"milliseconds for a gradient step on {BATCH} transitions", f"{1000 * update:.1f}"),
         ("milliseconds to publish the weights", f"{1000 * publish:.1f}"),
         ("bytes of weights", float(weight_bytes)),

@@ -120,3 +120,11 @@ def test_the_jax_dqn_learns_and_sets_priorities(calls):
     bank, losses = run("bank_jax_dqn.py", "--steps 160 --learning-starts 100")
     assert len(losses) == len(updates) == 61 and np.mean(losses[-10:]) < np.mean(losses[:10]) / 2
     assert len(bank) == 160 and len(np.unique(bank.sample(256).weight)) > 10
+
+
+def test_three_actor_processes_feed_one_learner():
+    flags = ["--env", "ALE/Breakout-v5", "--steps", "1024", "--chunk-steps", "64", "--learning-starts", "960"]
+    lines = subprocess.check_output(
+        [sys.executable, EXAMPLES / "bank_actors.py", *flags], text=True
+    ).splitlines()
+    assert len(lines) > 1 and lines[-1] == f"1,024 transitions, {len(lines) - 1} whole episodes, 8 updates"

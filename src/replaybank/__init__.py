@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from replaybank.algorithms.qrdqn import PrioritizedQRDQN as PrioritizedQRDQN
     from replaybank.algorithms.sac import PrioritizedSAC as PrioritizedSAC
     from replaybank.bank.bank import Bank as Bank
+    from replaybank.bank.chunk import Chunk as Chunk
     from replaybank.bank.episode import Episode as Episode
     from replaybank.bank.mixture import Mixture as Mixture
     from replaybank.bank.reading import Batch as Batch
     from replaybank.bank.reading import Sequences as Sequences
+    from replaybank.bank.recorder import Recorder as Recorder
     from replaybank.buffers.compat import find_buffer_dtypes as find_buffer_dtypes
     from replaybank.buffers.contrib import (
         CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer,
@@ -50,6 +52,8 @@ _MODULES = {
     "algorithms.dqn": ["PrioritizedDQN"],
     "algorithms.sac": ["PrioritizedSAC"],
     "bank.bank": ["Bank"],
+    "bank.chunk": ["Chunk"],
+    "bank.recorder": ["Recorder"],
     "bank.episode": ["Episode"],
     "bank.mixture": ["Mixture"],
     "bank.reading": ["Batch", "Sequences"],

@@ -1,10 +1,11 @@
-"""The banks in tests/data. `python -m tests.bank.saved FOLDER` writes them with today's code."""
+"""The banks in tests/data. `python -m tests.bank.saved FOLDER NAME` writes one with today's code."""
 
 import sys
 from pathlib import Path
 
 import numpy as np
 
+from tests.bank.actors import Actor
 from tests.bank.twin import World
 
 
@@ -30,8 +31,24 @@ def patched(**options):
     return world.play(40)
 
 
+def with_actors(chunks=2):
+    """Its newest segment has a track for its own environments, and one for the chunks."""
+    world = World(90, 2, "next_step", "nested", fields=["mode"]).play(5)
+    actor, world.chunks = Actor(world.bank, 2, "no_final_obs", "nested", ["mode"], 1), []
+    for number in range(chunks):
+        actor.play(8).play_episode(2, {"number": number})
+        world.chunks.append(actor.send(world.bank, world.twin))
+    return world
+
+
 if __name__ == "__main__":
-    for build in (updated, patched):
-        folder = Path(sys.argv[1]) / build.__name__
-        build(directory=folder).bank.close()
-        (folder / "writer.lock").unlink()
+    folder, name = Path(sys.argv[1]), sys.argv[2]
+    folder.mkdir(exist_ok=True)
+    if name == "chunks":
+        for number, chunk in enumerate(with_actors().chunks):
+            (folder / f"{number}.chunk").write_bytes(chunk.to_bytes())
+    elif name == "with_actors":
+        with_actors().bank.save(folder / f"{name}.snapshot")
+    else:
+        globals()[name](directory=folder / name).bank.close()
+        (folder / name / "writer.lock").unlink()

@@ -91,7 +91,9 @@ def test_an_interrupted_copy_leaves_no_bank_and_can_be_repeated(tmp_path, name):
     moments = first_runs(lambda: whole.append(COPIES[name](source, tmp_path / "first")), "bank", "disk")
     whole.pop().close()
     for line in moments:
-        interrupted(lambda: COPIES[name](source, folder), line)
+        made = []
+        interrupted(lambda made=made: made.append(COPIES[name](source, folder)), line)
+        made.clear()
         if (folder / "bank.manifest").exists():  # only the return was interrupted
             whole.append(line)
             assert len(Bank.open(folder, readonly=True)) == 10

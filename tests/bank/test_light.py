@@ -110,6 +110,15 @@ def use_everything(folder):
         for other in reader, writer:
             assert_equal(other.get(other.ids).obs, bank.get(bank.ids).obs)
 
+    batch, other = bank.get(bank.ids[:8]), bank.copy(capacity=99)
+    steps = batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated
+    other.extend(*steps, **batch.fields)
+    recorder, episode = other.recorder(), bank.episodes[0]
+    for each in (other, recorder):
+        each.add_episode(episode.obs[:], episode.action, episode.reward, terminated=True, **episode.fields)
+    ids = other.add_chunk(replaybank.Chunk.from_bytes(recorder.take().to_bytes()))
+    assert_equal(other.get(ids).obs, batch.obs)
+
     unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in used]
     assert not unused, f"Add a use of {unused} to this test."
 

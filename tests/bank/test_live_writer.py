@@ -46,6 +46,10 @@ READS = {
 }
 GIVE_NO_VALUES = [
     "add",
+    "extend",
+    "add_episode",
+    "add_chunk",
+    "recorder",
     "update",
     "update_priorities",
     "flush",

@@ -37,9 +37,13 @@ def test_folders(tmp_path, name, build):
     assert not [*folder.glob("*.field"), *folder.glob("*.journal")]
 
 
-def test_a_snapshot_of_version_4():
-    world = saved.small()
-    world.bank = Bank.load(DATA / "version4" / "bank.snapshot")
+@pytest.mark.parametrize(
+    ("name", "build"), [("version4/bank", saved.small), ("version6/with_actors", saved.with_actors)]
+)
+def test_snapshots(name, build):
+    world = build()
+    world.bank = Bank.load(DATA / f"{name}.snapshot")
+    twin.assert_episodes(world.bank, world.twin.episodes())
     twin.assert_holds(world.bank, world.twin)
     twin.assert_holds(world.play(30).bank, world.twin)
 

@@ -1,6 +1,6 @@
 """A `Bank` written with plain lists, and scripted environments whose frames say where they come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from gymnasium import spaces
@@ -38,6 +38,7 @@ class Transition:
     fields: dict
     is_first: bool
     following: "Transition | None" = None
+    meta: dict = field(default_factory=dict)
 
     @property
     def is_last(self):
@@ -62,6 +63,10 @@ class Twin:
             before.following = new
         self.newest[env] = new
         self.all.append(new)
+
+    def cut(self, env):
+        if (before := self.newest.get(env)) and not before.is_last:
+            before.truncated = True
 
     @property
     def held(self):
@@ -125,6 +130,7 @@ def assert_episodes(bank, expected, ids=True):
     for episode, steps in zip(bank.episodes, expected, strict=True):
         assert not ids or episode.id.tolist() == [each.id for each in steps]
         assert (len(episode), episode.terminated) == (len(steps), steps[-1].terminated)
+        assert episode.meta == steps[-1].meta
         assert episode.reward.tolist() == [each.reward for each in steps]
         assert episode.total_reward == sum(each.reward for each in steps)
         assert_tree(
@@ -205,10 +211,11 @@ class World:
     def look(self, env):
         return self.observe(env, self.clock[env], self.start[env])
 
-    def step(self):
-        """The arguments of one `add`, and the true transitions in them."""
-        rows, real, final = [], [], np.full(len(self.clock), None, object)
-        for env in range(len(self.clock)):
+    def step(self, envs=None):
+        """The arguments of one `add`, and the true transitions in them. None in their place cuts an episode."""
+        envs = range(len(self.clock)) if envs is None else envs
+        rows, real, final = [], [], np.full(len(envs), None, object)
+        for place, env in enumerate(map(int, envs)):
             obs, action = self.look(env), self.action_space.sample()
             fields = {name: space.sample() for name, space in self.fields.items()}
             if self.ended[env]:
@@ -224,7 +231,12 @@ class World:
             elif any(flags):
                 self.reset(env)
                 if self.autoreset == "same_step":
-                    final[env], row[3] = row[3], self.look(env)
+                    final[place], row[3] = row[3], self.look(env)
+                elif self.autoreset == "no_final_obs":
+                    real[-1], row[3] = (
+                        ((env, *row[:3], obs, *flags), fields if flags[0] else None),
+                        self.look(env),
+                    )
             rows.append((*row, fields))
         if self.n_envs is None:
             return rows[0][:6], rows[0][6], real
@@ -240,7 +252,7 @@ class World:
 
     def record(self, real):
         for arguments, fields in real:
-            self.twin.add(*arguments, **fields)
+            self.twin.cut(arguments[0]) if fields is None else self.twin.add(*arguments, **fields)
 
     def play(self, steps):
         for _ in range(steps):

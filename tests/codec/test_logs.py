@@ -48,7 +48,7 @@ def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
     written(codec, frames, 2)  # compiles
     for moment in itertools.count(0, 13):
         log, steps = written(codec, frames[:30], 2), itertools.count()
-        reader = Reader([log])
+        reader = Reader([log.view])
 
         def trace(frame, event, arg, steps=steps, moment=moment):
             frame.f_trace_opcodes = True
@@ -66,7 +66,7 @@ def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
             sys.settrace(None)
         loaded = codec(2, *SHAPE)
         loaded.restore(log.closed()[0].state())
-        for source in (reader.current(), Reader([loaded])):
+        for source in (reader, reader.renewed([log.view]), Reader([loaded.view])):
             np.testing.assert_array_equal(read(source, [[[0, 1, 15]]], 15)[0, 0], frames[1:30:2])
     assert moment > 20
 
@@ -92,11 +92,10 @@ def test_the_bytes_copied_grow_in_proportion_to_the_lanes(codec, monkeypatch):
 def test_a_reader_keeps_its_frames_while_the_log_grows_and_after_it_is_gone(codec):
     frames = film(400)
     log = written(codec, frames[:10])
-    reader = Reader([log])
-    early = reader.current()
+    early = Reader([log.view])
     assert log.append(frames[10:], np.zeros(390, np.int64), 390)
-    late = reader.current()
-    del log, reader
+    late = early.renewed([log.view])
+    del log
     gc.collect()
     litter = [np.full(size, 255, np.uint8) for size in range(100, 20_000, 100)]
     np.testing.assert_array_equal(read(early, [[[0, 0, 10]]], 10)[0, 0], frames[:10])
@@ -109,13 +108,13 @@ def test_threads_read_while_another_appends(codec, monkeypatch):
     monkeypatch.setattr(threads_module, "BYTES_PER_THREAD", 1)
     frames, lock, wrong = film(600), threading.Lock(), []
     log = written(codec, frames[:8], 2)
-    reader = Reader([log])
+    reader = Reader([log.view])
 
     def check(rng):
         end = 0
         while end < 300:
             with lock:
-                current, end = reader.current(), int(log.counts[1])
+                current, end = reader.renewed([log.view]), int(log.counts[1])
             ends = rng.integers(1, end + 1, 30)
             found = read(current, [[[0, 1, each]] for each in ends], threads=2)[0, :, 0]
             wrong.append(not np.array_equal(found, frames[2 * ends - 1]))
@@ -140,7 +139,7 @@ def test_one_batch_from_every_codec_in_any_order_on_any_threads(monkeypatch, thr
     monkeypatch.setattr(threads_module, "BYTES_PER_THREAD", 1)
     films = [film(60, seed) for seed in range(len(CODECS))]
     logs = [written(codec, frames, 2) for codec, frames in zip(CODECS, films, strict=True)]
-    reader = Reader([log.closed()[0] for log in logs[:-1]] + logs[-1:])
+    reader = Reader([log.closed()[0].view for log in logs[:-1]] + [logs[-1].view])
     runs = [
         [[number, lane, end + side] for side in range(sides)]
         for number, lane, end in itertools.product(range(len(logs)), range(2), range(3, 30))
@@ -200,3 +199,25 @@ else:
 def test_the_pool_works_after_a_fork_and_while_python_exits():
     result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT], capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (0, "child\nat\nexit\n", "")
+
+
+@every_codec
+def test_runs_of_other_logs_are_grafted_whole(codec):
+    rng, target, expected = np.random.default_rng(0), None, []
+    for seed in range(6):
+        frames = film(600, seed) * (np.arange(600) < 20 + 580 * (seed != 3))[:, None].astype(np.uint8)
+        source = written(codec, frames, 2).closed()[0]
+        target = target or source.empty()
+        runs = np.array(
+            [
+                [lane, start, rng.integers(start, 300) + 1]
+                for lane, start in rng.integers([2, 300], size=(4, 2))
+            ]
+            + [[1, 0, 300]]
+        )
+        assert target.graft(source, runs)
+        expected += [frames[lane::2][start:stop] for lane, start, stop in runs]
+    loaded = codec(1, *SHAPE)
+    loaded.restore(target.closed()[0].state())
+    for log in (target, loaded):
+        np.testing.assert_array_equal(read_lane(log, 0, 1 << 20), np.concatenate(expected))

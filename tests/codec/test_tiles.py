@@ -75,7 +75,7 @@ def test_kernels_agree_with_their_twins(height, width, n_lanes, seed):
 @pytest.mark.parametrize("cls", [TileLog, RiceLog, PackedLog])
 def test_every_pair_of_runs(cls):
     frames = film(21, 30, 24, seed=1)
-    reader = Reader([written(cls, frames, np.zeros(24, np.int64))])
+    reader = Reader([written(cls, frames, np.zeros(24, np.int64)).view])
     ends = [(a, b) for a in range(3, 25) for b in range(3, 25)]
     size = frames[:3].size
     out, begin, stride = reader.read(np.array([[[0, 0, end] for end in pair] for pair in ends]), size)
@@ -92,7 +92,7 @@ def test_long_stills_and_long_blanks_pass_the_key_frame_distance(lead):
     frames = np.array([picture * 0] * lead + [picture] * 600 + [picture * 0] * 600 + [picture + 1])
     log = written(TileLog, frames, np.zeros(len(frames), np.int64))
     for end in range(1, len(frames) + 1):
-        out, begin, _ = Reader([log]).read(np.array([[[0, 0, end]]]), 256)
+        out, begin, _ = Reader([log.view]).read(np.array([[[0, 0, end]]]), 256)
         assert out[begin : begin + 256].tobytes() == frames[end - 1].tobytes()
 
 

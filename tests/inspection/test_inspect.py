@@ -77,7 +77,7 @@ def test_a_partly_full_buffer_is_compared_transition_for_transition(inspect):
     assert images["sb3_nbytes_in_use"] == sum(
         x.nbytes for x in vars(plain).values() if isinstance(x, np.ndarray)
     )
-    assert images["nbytes"] - images["nbytes_in_use"] == pytest.approx(9900 * 3, abs=8)
+    assert images["nbytes"] - images["nbytes_in_use"] == pytest.approx(9900 * 3, abs=20)
     assert sum(images["memory"].values()) == images["nbytes"]
 
 

@@ -58,8 +58,8 @@ def test_the_same_colour_frames_take_the_same_room_in_every_layout():
                 for step in range(300):
                     store.add(observations[step : step + 1], observations[step + 1 : step + 2])
                 assert_same(store.pairs(np.arange(300)), (observations[:-1], observations[1:]))
-                assert {segment.log.NAME for segment in store.segments} == {"matches"}
-                sizes.append(sum(segment.log.payload for segment in store.segments))
+                assert {segment.tracks[0].log.NAME for segment in store.segments} == {"matches"}
+                sizes.append(sum(segment.tracks[0].log.payload for segment in store.segments))
     assert max(sizes) < 1.1 * min(sizes) < frames.nbytes / 5
 
 
@@ -73,7 +73,7 @@ def test_floats_leave_their_scale_and_come_back_and_one_batch_holds_both(monkeyp
         for _ in range(steps):
             added.append([side.astype(np.float32) for side in play.step()[:2]])
             store.add(*added[-1])
-    scales = [segment.layout.scale for segment in store.segments]
+    scales = [segment.tracks[0].layout.scale for segment in store.segments]
     assert (scales[0], scales[-1]) == SCALES[:2]
     loaded = store_for(play, 2000)
     loaded.restore(pickle.loads(pickle.dumps(store.state(store.count))), 0, store.count)

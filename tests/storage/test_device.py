@@ -73,7 +73,7 @@ def test_tiles_decode_at_every_step_round_the_ring(options):
     for steps in [1] * 20 + [3, 17, 1, 1, 45, 2, 9, 30]:
         play.fill(steps, ours, theirs)
         assert_all_rows(ours, theirs)
-    assert any(isinstance(segment.log, TileLog) for segment in segments(ours))
+    assert any(isinstance(segment.tracks[0].log, TileLog) for segment in segments(ours))
 
 
 def test_places_and_ids_use_all_sixteen_bits():
@@ -85,7 +85,7 @@ def test_places_and_ids_use_all_sixteen_bits():
     step[1][0, 0, -400:] = play.rng.integers(0, 256, (400, 1456))
     for buffer in (ours, theirs):
         buffer.add(*step)
-    log = segments(ours)[0].log
+    log = segments(ours)[0].tracks[0].log
     assert min(len(log.base), *log.totals[:2]) > 1 << 15
     assert_all_rows(ours, theirs)
 
@@ -95,7 +95,10 @@ def test_scaled_floats_are_widened_on_the_device(options):
     play = ScaledPlay(**options)
     ours, theirs = pair(play, 40)
     play.fill(30, ours, theirs)
-    assert all(segment.layout.scale and isinstance(segment.log, TileLog) for segment in segments(ours))
+    assert all(
+        segment.tracks[0].layout.scale and isinstance(segment.tracks[0].log, TileLog)
+        for segment in segments(ours)
+    )
     assert_all_rows(ours, theirs)
 
 
@@ -107,7 +110,7 @@ def test_a_log_whose_ids_widen_while_the_device_has_a_copy(monkeypatch):
         play.fill(50, ours, theirs)
         assert_same_samples(ours, theirs, 20)
         (segment,) = segments(ours)
-        widths.add(segment.log.widths)
+        widths.add(segment.tracks[0].log.widths)
     assert widths == {(3, 16, 16), (3, 16, 20), (4, 20, 20)}
 
 
@@ -132,7 +135,9 @@ def test_batches_that_mix_codecs_and_layouts():
         for _ in range(steps // 100):
             play.fill(100, ours, theirs)
             assert_same_samples(ours, theirs, 200)
-            kinds |= {(segment.log.NAME, segment.layout.last_axis) for segment in segments(ours)}
+            kinds |= {
+                (segment.tracks[0].log.NAME, segment.tracks[0].layout.last_axis) for segment in segments(ours)
+            }
     assert_all_rows(ours, theirs)
     assert kinds >= {("tiles", False), ("tiles", True)} and {"rice", "zstd"} <= dict(kinds).keys()
 
@@ -182,7 +187,7 @@ def test_memory_levels_off_and_is_given_back():
     host = play.build(CompressedReplayBuffer, 200)
     assert buffer.nbytes == sum(buffer.memory_report().values()) and "device copy" not in host.memory_report()
 
-    oldest = weakref.ref(segments(buffer)[0].log)
+    oldest = weakref.ref(segments(buffer)[0].tracks[0].log)
     play.fill(200, buffer)
     gc.collect()
     assert oldest() is None
@@ -225,7 +230,7 @@ def test_sampling_never_needs_a_value_from_the_device():
         for play.kind in ["sprites"] * 3 + ["speckled"] * 5:
             play.fill(70, buffer)
             batch = buffer.sample(64)
-    assert {segment.log.NAME for segment in buffer._ring.stores[0].segments} == {"tiles", "zstd"}
+    assert {segment.tracks[0].log.NAME for segment in buffer._ring.stores[0].segments} == {"tiles", "zstd"}
     assert batch.observations["image"].is_meta and batch.observations["image"].shape == (64, 4, 64, 64)
     assert th.ops.aten.scatter_reduce_.two in recorder.operations
     waits = {th.Tag.data_dependent_output, th.Tag.dynamic_output_shape}

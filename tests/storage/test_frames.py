@@ -65,7 +65,9 @@ def test_finds_the_stack(frame, axis, depth, pad, kind):
     play = Play(frame, depth=depth, axis=axis, pad=pad, kind=kind, end=0.02)
     store = store_for(play, 400)
     fill(store, play, 400)
-    assert {(s.layout.depth, s.layout.last_axis) for s in store.segments} == {(depth, axis == -1)}
+    assert {(s.tracks[0].layout.depth, s.tracks[0].layout.last_axis) for s in store.segments} == {
+        (depth, axis == -1)
+    }
     assert store.nbytes < 400 * np.prod(frame) * (0.25 if kind == "sprites" else 1.4)
 
 
@@ -75,7 +77,7 @@ def test_chooses_again_when_the_data_changes():
     codecs = {"sprites": "tiles", "speckled": "zstd", "shaded": "rice", "noise": "raw"}
     for play.kind in ["sprites", "speckled", "sprites", "shaded", "noise", "shaded", "sprites"]:
         fill(store, play, 800)
-        assert codecs[play.kind] == store.segments[-1].log.NAME
+        assert codecs[play.kind] == store.segments[-1].tracks[0].log.NAME
 
 
 def test_finds_a_stack_that_begins_late():
@@ -83,7 +85,7 @@ def test_finds_a_stack_that_begins_late():
     fill(store, Play((4, 84, 84), depth=1), 300)
     fill(store, Play((4, 84, 21), axis=-1), 400)
     fill(store, Play(ATARI), 400)
-    assert [(s.layout.depth, s.layout.last_axis) for s in store.segments] == [
+    assert [(s.tracks[0].layout.depth, s.tracks[0].layout.last_axis) for s in store.segments] == [
         (1, False),
         (4, True),
         (4, False),
@@ -117,7 +119,7 @@ def test_a_lane_with_more_frames_than_sixteen_bits():
     play = Play((1, 8, 8), depth=60, end=1, pad="repeat")
     store = store_for(play, 40_000)
     fill(store, play, 1200)
-    assert store.segments[0].log.counts[0] > 65_000
+    assert store.segments[0].tracks[0].log.counts[0] > 65_000
 
 
 def test_nowhere_reads_as_zeros_and_a_place_not_held_is_refused():

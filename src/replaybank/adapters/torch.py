@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from replaybank.bank.bank import Bank, reader_of, ring_of
+from replaybank.bank.bank import Bank, reader_of
+from replaybank.bank.outline import facts
 from replaybank.bank.reading import Batch
 
 __all__ = ["Transitions"]
@@ -57,10 +58,9 @@ class Transitions(data.Dataset[Batch]):
     """
 
     def __init__(self, bank: Bank, *, n_steps: int = 1, gamma: float = 0.99) -> None:
-        ring = ring_of(bank)
+        ids = facts(bank).ids
         bank.get([], n_steps=n_steps, gamma=gamma)  # refuses bad options here, and not later in a worker
-        with ring.lock:
-            self._first_id, self._length = ring.base + ring.oldest, ring.count - ring.oldest
+        self._first_id, self._length = ids.start, len(ids)
         if bank.directory is not None:
             with suppress(ValueError):  # A closed bank cannot be flushed, and has no need to be.
                 bank.flush()

@@ -15,15 +15,17 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, derived, loading, reading, steps
+from replaybank.bank import arguments, arrivals, derived, loading, reading, steps, updates
+from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.prefetch import batches
 from replaybank.bank.reading import Batch, Sequences
+from replaybank.bank.recorder import Recorder, new_recorder
 from replaybank.bank.ring import Ring
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.writer import Writer
-from replaybank.schema.schema import Schema
+from replaybank.schema.schema import MAX_ENVS, Schema
 from replaybank.storage.columns import Damaged, Overwritten
 from replaybank.storage.piece import detached
 
@@ -36,7 +38,7 @@ class Bank:
     """A replay buffer for any training loop. It compresses observations, and returns them bit for bit.
 
     It takes what Gymnasium returns, and gives NumPy arrays. `len(bank)` is the number of transitions held.
-    One thread may add while others sample.
+    Threads may add and sample at once.
 
     :param capacity: the most transitions to hold, over all environments; the oldest go first
     :param observation_space: of one environment: `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, or a
@@ -45,12 +47,14 @@ class Bank:
     :param n_envs: with a number, every argument of `add` has that leading axis
     :param autoreset: what the vector does when an episode ends; required with `n_envs`. With `"next_step"`,
         the following step is only a reset and is not stored. With `"same_step"`, the last observation is in
-        `info["final_obs"]`. With `"disabled"`, `next_obs` is always the true one.
+        `info["final_obs"]`. With `"disabled"`, `next_obs` is always the true one. With
+        `"no_final_obs"`, the vector resets at once and gives no last observation.
     :param fields: a space for each other value to keep with a step, by name
     :param prioritized: draw transitions in proportion to `priority ** alpha`
     :param alpha: the exponent of the priorities, from 0 to 1
     :param seed: seeds the bank's own generator; NumPy's global one is not used
-    :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
+    :param threads: the most threads that one batch or one `add` may use; by default, up to 8 of the process's
+        cores
     :param directory: keep the bank on disk, in this new or empty folder; `Bank.open` opens it again
     :raises ValueError: if an argument is out of range, or a space is of another kind
 
@@ -138,8 +142,12 @@ class Bank:
         terminated: Any,
         truncated: Any,
         info: Mapping[str, Any] | None = None,
+        *,
+        env_ids: ArrayLike | None = None,
+        final_obs: Any = None,
+        priority: ArrayLike | None = None,
         **fields: Any,
-    ) -> None:
+    ) -> Any:
         """Store one step, whole or not at all. Values may be arrays, numbers or tensors.
 
         An `obs` that is not that environment's previous `next_obs` starts a new episode, and the one before
@@ -151,8 +159,12 @@ class Bank:
         :param next_obs: the observation that `step` returned
         :param terminated: whether the episode reached a terminal state
         :param truncated: whether the episode was cut short, as by a time limit
-        :param info: the step's info, which is read only for `final_obs` and is not stored
+        :param info: the step's info, which is read for an episode's last observation and is not stored
+        :param env_ids: the step is of these environments only, in this order
+        :param final_obs: for `"same_step"`, a batch of last observations, read only where an episode ended
+        :param priority: that of each new transition, in place of the highest so far
         :param fields: a value for each field of the bank
+        :returns: the id, or for a vector an array of them; -1 for a step that is left out
         :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
             hold; or if the bank is read-only
 
@@ -162,12 +174,129 @@ class Bank:
             next_obs, reward, terminated, truncated, info = env.step(1)
             bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
         """
+        return steps.add(
+            self._intake,
+            obs,
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            info,
+            env_ids,
+            final_obs,
+            priority,
+            fields,
+        )
+
+    @property
+    def _intake(self) -> Ring:
         if self._owner:
             raise ValueError(
                 f"This bank belongs to a {self._owner}. Add to that, or make a bank of your own with "
                 f"bank.copy()."
             )
-        steps.add(self._held, obs, action, reward, next_obs, terminated, truncated, info, fields)
+        return self._held
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        final_obs: Any = None,
+        priority: ArrayLike | None = None,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store many steps, as that many calls of `add` would. All are checked before any is stored.
+
+        It has the arguments and errors of `add`, each with a new first axis for the steps.
+
+        :returns: the ids, of the shape of `reward`
+
+        Example::
+
+            states, zeros = np.ones((3, 4), np.float32), np.zeros(3)
+            ids = bank.extend(states, zeros, zeros, states, zeros, zeros, value=zeros)
+        """
+        return steps.extend(
+            self._intake, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
+        )
+
+    def add_episode(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        *,
+        terminated: Any,
+        priority: ArrayLike | None = None,
+        meta: dict[str, Any] | None = None,
+        truncated: Any = False,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store one whole episode of T steps, or none of it. Episodes in progress are not disturbed.
+
+        :param obs: T + 1 observations, with no axis for environments
+        :param action: T actions
+        :param reward: T rewards
+        :param terminated: whether it reached a terminal state; if not, it counts as truncated
+        :param priority: one for each step, or one for all
+        :param meta: a dict of JSON values, of up to 64 kB as text. It comes back as `Episode.meta`.
+        :param truncated: for an episode that terminated, whether it also reached a time limit
+        :param fields: T values for each field of the bank
+        :returns: the T ids
+        :raises ValueError: as `add` does, if the lengths disagree, or if `meta` is not JSON or is too large
+
+        Example::
+
+            states = np.zeros((3, 4), np.float32)
+            bank.add_episode(states, [0, 1], [1.0, 1.0], terminated=True, meta={"seed": 7}, value=[0, 0])
+            assert bank.episodes[-1].meta == {"seed": 7}
+        """
+        return steps.add_episode(
+            self._intake, obs, action, reward, terminated, truncated, priority, meta, fields
+        )
+
+    def recorder(
+        self, *, n_envs: int | None = None, autoreset: str | AutoresetMode | None = None
+    ) -> Recorder:
+        """Make a `Recorder` with this bank's spaces and fields, for an actor elsewhere.
+
+        :param n_envs: as in `Bank`, for the actor's own environments; by default it has a single one
+        :param autoreset: as in `Bank`
+        :returns: an empty recorder
+        :raises ValueError: if an argument is out of range
+
+        Example::
+
+            recorder = bank.recorder(n_envs=8, autoreset="next_step")
+        """
+        ring = self._ring
+        own = ring.schema
+        spaces = own.observation_space, own.action_space
+        schema = arguments.schema(max(own.capacity, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
+        return new_recorder(schema, ring.is_prioritized, ring.keeper is not None, ring.threads)
+
+    def add_chunk(self, chunk: Chunk) -> np.ndarray:
+        """Take in a recorder's steps, all or none, without decoding them.
+
+        A recorder's chunks join up, whatever comes between them. After a missing one, the episodes that were
+        in progress count as truncated.
+
+        :param chunk: from `Recorder.take` or `Chunk.from_bytes`
+        :returns: the ids of its steps
+        :raises ValueError: if it is from other spaces, or the bank has taken it or a later one of its
+            recorder
+
+        Example::
+
+            assert len(bank.add_chunk(bank.recorder().take())) == 0
+        """
+        return arrivals.add_chunk(self._intake, contents_of(chunk))
 
     def sample(
         self,
@@ -279,7 +408,7 @@ class Bank:
 
             bank.update(bank.sample(32).id, value=np.ones(32))
         """
-        steps.update(self._held, ids, fields)
+        updates.update(self._held, ids, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Give new priorities to stored transitions.
@@ -306,7 +435,7 @@ class Bank:
         """The episodes that are held from their first step to their last, in the order that they began."""
         ring = self._ring
         with ring.lock:
-            key = ring, ring.base + ring.count, ring.boundaries.edits
+            key = ring, ring.base + ring.count, ring.boundaries.edits, ring.boundaries.cuts
             if self._episodes is None or self._episodes[0] != key:
                 self._episodes = key, Episodes.of(ring)
             return self._episodes[1]
@@ -544,14 +673,6 @@ def bank_over(ring: Ring, owner: str | None = None, cls: type[Bank] = Bank) -> B
     return bank
 
 
-def ring_of(bank: Bank) -> Ring:
-    if not isinstance(bank, Bank):
-        raise TypeError(
-            f"Expected a Bank, not a {type(bank).__name__}. Our SB3 buffers have theirs as .bank."
-        )
-    return bank._ring
-
-
 def filled(fill: Callable[[Bank], None], schema: Schema, **options: Any) -> Bank:
     """A new bank that `fill` has added to. If that fails, no bank is left on disk."""
     bank = Bank.__new__(Bank)
@@ -576,7 +697,9 @@ def _read_only(directory: Path, rng: np.random.Generator, identity: str | None =
 
 def _read_all(banks: Sequence[Bank], read: Callable[[list[Ring]], T], tries: int = loading.WHOLE_READS) -> T:
     """If a writer replaces rows while `read` runs, it starts again from that writer's last flush."""
-    rings = [ring_of(bank) for bank in banks]
+    if others := [type(bank).__name__ for bank in banks if not isinstance(bank, Bank)]:
+        raise TypeError(f"Expected a Bank, not a {others[0]}. Our SB3 buffers have theirs as .bank.")
+    rings = [bank._ring for bank in banks]
     try:
         return read(rings)
     except (Overwritten, Damaged):
@@ -586,7 +709,7 @@ def _read_all(banks: Sequence[Bank], read: Callable[[list[Ring]], T], tries: int
 
 
 def read_from(bank: Bank, begin: Callable[..., T], *args: Any, **options: Any) -> T:
-    """Call a function of `reading` on the bank's ring."""
-    if bank._held.keeper is None:
+    """Call a function on the bank's ring. It is called again if a writer elsewhere overtakes it."""
+    if isinstance(bank, Bank) and bank._held.keeper is None:
         return begin(bank._ring, *args, **options)
     return _read_all([bank], lambda rings: begin(rings[0], *args, **options), _BATCH_READS)

@@ -3,45 +3,51 @@
 import numpy as np
 
 from replaybank import _saved
+from replaybank.bank.streams import NOBODY, Streams
 from replaybank.codec.machine import kernel
 from replaybank.sampling.chain import BROKEN, CUT, DONE, ENDS, FIRST, NONE, TERMINATED, TRUNCATED, UNFINISHED
 from replaybank.storage import circular
 from replaybank.storage.columns import Column
 
-NOBODY = np.zeros(0, np.int64)
 _NARROW = np.iinfo(np.uint16).max
 
 
 @kernel
 def _append(
     first: int,
-    envs: np.ndarray,
+    streams: np.ndarray,
     flags: np.ndarray,
     follows: np.ndarray,
     infer: bool,
+    cuts: np.ndarray,
     marks: np.ndarray,
     links: np.ndarray,
     newest: np.ndarray,
+    running: np.ndarray,
 ) -> int:
     """Gives the number of episodes that it found to be broken off."""
     broken = 0
-    if newest[envs[-1]] >= first:  # this is a repeat, after an interrupt
+    if len(streams) and newest[streams[-1]] >= first:  # this is a repeat, after an interrupt
         return broken
-    for i in range(len(envs)):
-        number, before, mark = first + i, newest[envs[i]], flags[i]
-        begins = before < max(number - len(marks), 0)  # with no transition before it, or none still held
-        if not begins:
+    for stream in cuts:
+        if newest[stream] >= max(first - len(marks), 0) and not marks[newest[stream] % len(marks)] & ENDS:
+            marks[newest[stream] % len(marks)] |= CUT
+        running[stream] = False
+    for i, stream in enumerate(streams):
+        number, before, mark = first + i, newest[stream], flags[i]
+        begins = not running[stream]  # all that is known if the transition before is gone
+        if before >= max(number - len(marks), 0):
             slot = before % len(marks)
-            if infer and not (follows[i] or marks[slot] & ENDS):
+            if not (follows[i] or marks[slot] & ENDS):
                 marks[slot] |= BROKEN
-                broken += 1
+                broken += infer
             begins = marks[slot] & ENDS != 0
             if len(links):
                 links[slot] = number - before
         marks[number % len(marks)] = mark | FIRST if infer and begins else mark
         if len(links):
             links[number % len(marks)] = 0
-        newest[envs[i]] = number
+        newest[stream], running[stream] = number, not mark & ENDS
     return broken
 
 
@@ -63,6 +69,16 @@ def _copy_flags(
 
 
 @kernel
+def _reach(first: int, streams: np.ndarray, newest: np.ndarray, capacity: int) -> int:
+    """No link to these transitions will be longer."""
+    oldest = first
+    for stream in streams:
+        if newest[stream] >= max(first - capacity, 0):
+            oldest = min(oldest, newest[stream])
+    return first + len(streams) - oldest
+
+
+@kernel
 def _any_follows(envs: np.ndarray, follows: np.ndarray, newest: np.ndarray) -> bool:
     found = False
     for i in range(len(envs)):
@@ -72,54 +88,68 @@ def _any_follows(envs: np.ndarray, follows: np.ndarray, newest: np.ndarray) -> b
 
 @kernel
 def _find_envs(links: np.ndarray, oldest: int, envs: np.ndarray) -> None:
-    """Fill in `envs`, which comes with each environment's newest transition set."""
+    """Fill in `envs`, which comes with each stream's newest transition set."""
     for at in range(len(envs) - 1, -1, -1):
         step = np.int64(links[(oldest + at) % len(links)])
         if 0 < step < len(envs) - at:
             envs[at] = envs[at + step]
 
 
-class Boundaries:
+class Boundaries(Streams):
     def __init__(self, capacity: int, n_envs: int) -> None:
-        self.everyone, self._capacity = np.arange(n_envs), capacity
-        self.has_warned = False
-        self.edits = 0  # counts the changes other than `append`
+        self._capacity = capacity
+        self.edits = self.cuts = 0  # count the changes to any marks, and to those of the newest transitions
         self.flags: list[Column] = []  # SB3's `dones` and `timeouts`, once a program can write to them
-        self.clear()
+        super().__init__(n_envs)
 
     def clear(self) -> None:
+        super().clear()
         self.marks = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
-        self.newest = np.full(len(self.everyone), NONE, np.int64)  # each environment's last transition
-        self.resetting = NOBODY  # the environments whose next step is expected to be only a reset
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
-        self.games = NOBODY  # for ale-py, the frame at which each environment's game began
-        self.broken = 0  # the episodes that `append` has found to be broken off
 
-    def prepare(self, first: int, envs: np.ndarray) -> None:
+    def prepare(self, first: int, streams: np.ndarray) -> None:
         """Allocate the links that these transitions will need, without changing any episode."""
-        n_envs, capacity = len(self.newest), len(self.marks)
+        n_envs, capacity = len(self.everyone), self._capacity
         if not len(self.links):
-            if envs is self.everyone and first % n_envs == 0:
+            if streams is self.everyone and first % n_envs == 0:
                 return
-            if np.array_equal(envs, np.arange(first, first + len(envs)) % n_envs):
+            if np.array_equal(streams, np.arange(first, first + len(streams)) % n_envs):
                 return
             links = np.zeros(capacity, np.uint16 if n_envs <= _NARROW else np.uint32)
             links[:first] = n_envs
             links[self.newest[self.newest != NONE] % capacity] = 0
             self.links = links
-        if self.links.itemsize == 2 and capacity > _NARROW:
-            before = self.newest[envs]
-            if first + len(envs) - before[before != NONE].min(initial=first) > _NARROW:
-                self.links = self.links.astype(np.uint32)
+        if (
+            self.links.itemsize == 2
+            and capacity > _NARROW
+            and _reach(first, streams, self.newest, capacity) > _NARROW
+        ):
+            self.links = self.links.astype(np.uint32)
 
     def append(
-        self, first: int, envs: np.ndarray, flags: np.ndarray, follows: np.ndarray, infer: bool
+        self,
+        first: int,
+        streams: np.ndarray,
+        flags: np.ndarray,
+        follows: np.ndarray,
+        infer: bool,
+        cuts: np.ndarray,
     ) -> None:
-        """With `infer`, work out FIRST and BROKEN. Otherwise `flags` are complete. A repeat does nothing."""
+        """End the episodes of the streams in `cuts`, and then add transitions. A repeat does nothing.
+
+        With `infer`, work out FIRST. Otherwise `flags` have it.
+        """
         if not self.chained:
-            self.chained = _any_follows(envs, follows, self.newest)
-        self.broken += _append(first, envs, flags, follows, infer, self.marks, self.links, self.newest)
+            self.chained = _any_follows(streams, follows, self.newest)
+        self.cuts += len(cuts)
+        self.broken += _append(
+            first, streams, flags, follows, infer, cuts, self.marks, self.links, self.newest, self.running
+        )
+
+    def cut(self, count: int, streams: np.ndarray) -> None:
+        """End the episodes that are in progress in these streams."""
+        self.append(count, NOBODY, np.zeros(0, np.uint8), np.zeros(0, bool), False, streams)
 
     def read_flags(self, count: int, newest_only: bool = False) -> None:
         """Take in whatever a program has written to `flags`."""
@@ -128,27 +158,23 @@ class Boundaries:
             start = max(count - (n_envs if newest_only else self._capacity), 0)
             self.edits += _copy_flags(dones.array, timeouts.array, self.marks, n_envs, start, count)
 
-    def cut(self, oldest: int) -> None:
-        """End every episode that is still in progress."""
-        slots = self.newest[self.newest >= oldest] % len(self.marks)
-        self.overwrite(slots, np.where(self.marks[slots] & ENDS, 0, CUT) | self.marks[slots])
-
     def overwrite(self, slots: np.ndarray | slice, marks: np.ndarray) -> None:
         self.edits += 1
         self.marks[slots] = marks
 
-    def envs(self, oldest: int, count: int) -> np.ndarray:
-        """The environment of every transition held."""
+    def streams(self, oldest: int, count: int) -> np.ndarray:
+        """The stream of every transition held. Those of forgotten recorders count as `add_episode`'s."""
+        n_envs = len(self.everyone)
         if not len(self.links):
-            return (np.arange(oldest, count) % len(self.newest)).astype(np.uint16)
-        envs, held = np.zeros(count - oldest, np.uint16), self.newest >= oldest
-        envs[self.newest[held] - oldest] = self.everyone[held]
-        _find_envs(self.links, oldest, envs)
-        return envs
+            return (np.arange(oldest, count) % n_envs).astype(np.uint32)
+        streams, held = np.full(count - oldest, n_envs, np.uint32), np.flatnonzero(self.newest >= oldest)
+        streams[self.newest[held] - oldest] = held
+        _find_envs(self.links, oldest, streams)
+        return streams
 
     @property
     def nbytes(self) -> int:
-        return self.marks.nbytes + self.links.nbytes + self.newest.nbytes
+        return self.marks.nbytes + self.links.nbytes + self.newest.nbytes + self.running.nbytes
 
     def slot_arrays(self) -> list[circular.SlotArray]:
         return [
@@ -158,38 +184,25 @@ class Boundaries:
         ]
 
     def state(self, count: int) -> _saved.State:
-        return {
-            "marks": self.marks[:count],
-            "links": self.links[:count] if len(self.links) else None,
-            "newest": self.newest,
-            "resetting": self.resetting,
-            "chained": self.chained,
-            "games": self.games,
-        }
+        links = self.links[:count] if len(self.links) else None
+        return {"marks": self.marks[:count], "links": links, "chained": self.chained} | self.streams_state()
 
     def restore(self, state: _saved.State, count: int) -> None:
-        n_envs, capacity = len(self.newest), len(self.marks)
+        n_envs, capacity = len(self.everyone), self._capacity
         self.marks = circular.restored(state, "marks", self.marks, count)
-        self.newest = _saved.array(state, "newest", np.int64, n_envs)
-        self.resetting = _saved.array(state, "resetting", np.int64, None)
         self.chained = _saved.field(state, "chained", bool)
-        if "games" in state:
-            self.games = _saved.array(state, "games", np.int64, None)
-            _saved.expect(len(self.games) in (0, n_envs), "its record of games is not valid")
-        started = self.newest[self.newest != NONE]
+        self.restore_streams(state)
         valid = (
-            self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED
-            and self.newest.min() >= NONE
-            and self.newest.max() == count - 1
-            and len(np.unique(started)) == len(started)
-            and np.isin(self.resetting, self.everyone[self.newest != NONE]).all()
+            self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED and self.newest.max() == count - 1
         )
         if state.get("links") is None:
-            valid = (
-                valid
-                and (self.newest == np.maximum(count - 1 - (count - 1 - self.everyone) % n_envs, NONE)).all()
-            )
+            in_turn = np.maximum(count - 1 - (count - 1 - self.everyone) % n_envs, NONE)
+            valid = valid and (self.newest[:n_envs] == in_turn).all() and (self.newest[n_envs:] == NONE).all()
         else:
             dtype = np.uint16 if _saved.field(state, "links", np.ndarray).itemsize == 2 else np.uint32
             self.links = circular.restored(state, "links", np.zeros(capacity, dtype), count)
         _saved.expect(valid, "its record of episodes is not valid")
+        if "running" not in state:
+            self.running = (self.newest >= max(count - capacity, 0)) & (
+                self.marks[self.newest % capacity] & ENDS == 0
+            )

@@ -1,4 +1,4 @@
-"""Filling a new ring from others, a few transitions at a time."""
+"""Filling a new ring from others."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -6,20 +6,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.bank.ring import Ring, Step
+from replaybank.bank.intake import Foreign, Rows
+from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import CUT, ENDS, UNFINISHED
 from replaybank.sampling.priorities import rescaled
+from replaybank.storage.frames import FrameStore
+from replaybank.storage.segments import Coded
 
-MOST_AT_ONCE = 256  # transitions
+_MOST_ENCODED, _MOST_MOVED, _MOVED_BYTES = (
+    256,
+    1 << 16,
+    8 << 20,
+)  # at once: transitions, and their plain bytes
 _DECODED_BYTES = 2 << 20  # so that they are still in the cache when they are encoded again
 
 
 class Route(NamedTuple):
-    """For each transition to copy, in order: its number in the source, and its new environment and marks."""
+    """For each transition to copy, in order: its number in the source, and its new stream and marks."""
 
     numbers: np.ndarray
-    envs: np.ndarray
+    streams: np.ndarray
     marks: np.ndarray
 
 
@@ -33,11 +40,11 @@ def _close(marks: np.ndarray, lasts: np.ndarray) -> None:
 
 
 def as_played(ring: Ring, most: int) -> Route:
-    """The newest transitions, each in its own environment. Episodes in progress stay in progress."""
+    """The newest transitions, each in its own stream. Episodes in progress stay in progress."""
     with ring.lock:
         oldest = max(ring.oldest, ring.count - most)
         numbers = np.arange(oldest, ring.count)
-        return Route(numbers, ring.boundaries.envs(oldest, ring.count), _marks(ring, numbers))
+        return Route(numbers, ring.boundaries.streams(oldest, ring.count), _marks(ring, numbers))
 
 
 def newest_spans(ring: Ring, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -88,29 +95,68 @@ def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
         )
 
 
-def transfer(source: Ring, route: Route, target: Ring, convert: Callable[[Step], Step] | None = None) -> None:
-    """Add the route's transitions to `target`, each first passed through `convert`."""
-    size = min(
-        max(_DECODED_BYTES // (2 * source.observation.nbytes), 1), MOST_AT_ONCE, target.schema.capacity
-    )
-    size = target.schema.n_envs if target.schema.one_array else size
-    columns, fields = source.columns, source.field_columns
+def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any]) -> Rows:
+    """Hold the source's lock."""
+    numbers, streams, marks = (array[at] for array in route)
+    columns, fields, masses = source.columns, source.field_columns, None
     columns = columns[: source.action_columns.stop] + [
         c for name in target.fields for c in columns[fields[name]]
     ]
-    for start in range(0, len(route.numbers), size):
-        numbers, envs, marks = (array[start : start + size] for array in route)
-        slots, masses = numbers % source.schema.capacity, None
+    values = [column.take(numbers, numbers % source.schema.capacity) for column in columns]
+    if source.priorities is not None and target.priorities is not None:
+        masses = rescaled(source.priorities.masses(numbers), source.priorities.alpha, target.priorities.alpha)
+    return Rows(
+        streams.astype(np.int64), sides, values, marks, foreign=Foreign(masses, source.metas.of(numbers))
+    )
+
+
+def transfer(source: Ring, route: Route, target: Ring) -> None:
+    """Add the route's transitions to `target`. Frames stay compressed wherever they can."""
+    skipped = max(len(route.numbers) - target.schema.capacity, 0)
+    with source.writing, source.lock:
+        _refuse_gone(source, route.numbers)
+        frozen = [
+            store.frozen(source.count) if isinstance(store, FrameStore) else None for store in source.stores
+        ]
+    pairs = zip(source.stores, target.stores, strict=True)
+    plain = sum(
+        2 * ours.geometry.obs_bytes
+        for ours, theirs in pairs
+        if not (type(ours) is type(theirs) is FrameStore)
+    )
+    row_bytes = plain + sum(tree.nbytes for tree in (source.action, *source.fields.values()))
+    size = min(max(_MOVED_BYTES // (row_bytes + 1), 1), _MOST_MOVED)
+    for start in range(skipped, len(route.numbers), size):
+        at = slice(start, start + size)
         with source.lock:
-            _refuse_gone(source, numbers)
-            pending = source.fetch(2 * numbers[:, None] + np.arange(2), in_order=True)
-            values = [column.take(numbers, slots) for column in columns]
-            if source.priorities is not None and target.priorities is not None:
-                alphas = source.priorities.alpha, target.priorities.alpha
-                masses = rescaled(source.priorities.masses(numbers), *alphas)
-        sides = [decode(1) for decode in pending]
-        step = Step(envs.astype(np.int64), sides, values, marks, copied=True, masses=masses)
-        target.add(convert(step) if convert else step)
+            _refuse_gone(source, route.numbers[at])
+            sides = [
+                Coded(segments, route.numbers[start:])
+                if segments
+                else store.fetch(2 * route.numbers[at, None] + np.arange(2))(1)
+                for store, segments in zip(source.stores, frozen, strict=True)
+            ]
+            rows = _rows(source, route, at, target, sides)
+        assert rows.foreign is not None
+        target.add(rows._replace(foreign=rows.foreign._replace(skipped=skipped * (start == skipped))))
+
+
+def encode_again(source: Ring, route: Route, target: Ring, convert: Callable[[Rows], Rows]) -> None:
+    """Add the route's transitions to `target`'s environments, each decoded and passed through `convert`."""
+    size = min(
+        max(_DECODED_BYTES // (2 * source.observation.nbytes), 1), _MOST_ENCODED, target.schema.capacity
+    )
+    size = target.schema.n_envs if target.schema.one_array else size
+    for start in range(0, len(route.numbers), size):
+        at = slice(start, start + size)
+        with source.lock:
+            _refuse_gone(source, route.numbers[at])
+            rows = _rows(
+                source, route, at, target, source.fetch(2 * route.numbers[at, None] + np.arange(2), True)
+            )
+        assert rows.foreign is not None
+        sides, foreign = [decode(1) for decode in rows.sides], rows.foreign._replace(in_lanes=True)
+        target.add(convert(rows._replace(sides=sides, foreign=foreign)))
 
 
 def _layout(ring: Ring, name: str) -> dict[str, list[Any]]:

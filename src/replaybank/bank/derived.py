@@ -9,7 +9,10 @@ import numpy as np
 from replaybank.bank import arguments, copying
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.ring import Ring
+from replaybank.bank.streams import NOBODY
+from replaybank.sampling.chain import NONE
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
+from replaybank.storage.piece import detached
 
 _OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "seed", "threads", "directory"
 
@@ -38,7 +41,12 @@ def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callabl
     sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields
     given.pop("n_envs", None)
     schema = replace(arguments.schema(*sizes), scaled_actions=old.scaled_actions)
-    return Recipe(schema, given, fill)
+
+    def fill_and_seal(target: Ring) -> None:
+        fill(target)
+        target.seal()  # so that the next add looks up each environment's last observation
+
+    return Recipe(schema, given, fill_and_seal)
 
 
 def copy(source: Ring, options: Mapping[str, Any]) -> Recipe:
@@ -50,10 +58,16 @@ def copy(source: Ring, options: Mapping[str, Any]) -> Recipe:
             )
             return
         with source.lock:
-            route, resetting = copying.as_played(source, capacity), source.boundaries.resetting
+            route, streams = copying.as_played(source, capacity), detached(source.boundaries.streams_state())
+        # The streams begin empty, and where nothing of one is copied, it stays so.
+        own, nothing = (
+            target.boundaries,
+            {"newest": np.full_like(streams["newest"], NONE), "resetting": NOBODY},
+        )
+        own.restore_streams(streams | nothing)
         copying.transfer(source, route, target)
         if target.schema.autoreset == source.schema.autoreset:
-            target.boundaries.resetting = resetting
+            own.resetting = streams["resetting"]
 
     return _like(source, max(source.schema.held, source.schema.n_envs), options, fill)
 

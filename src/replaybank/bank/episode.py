@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank import copying
+from replaybank.bank import copying, metas
 from replaybank.bank.reading import actions_and_fields
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
@@ -51,6 +51,7 @@ class Observations:
             _refuse_gone(source, self._ids[0])
             route = copying.end_to_end(source, self._ids[:1] - source.base, np.array([steps]))
         copying.transfer(source, route, ring)
+        ring.metas.clear()
         return Observations, (ring, np.arange(steps), self._space, self._path)
 
     def __repr__(self) -> str:
@@ -119,6 +120,11 @@ class Episode:
     """The T values of each of the bank's fields, by name."""
     terminated: bool
     """False if it was truncated."""
+    meta: dict[str, Any] = field(default_factory=dict)
+    """What `add_episode` was given, or an empty dict."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"meta": {}} | state)
 
     @property
     def total_reward(self) -> float:
@@ -169,9 +175,16 @@ class Episodes(Sequence[Episode]):
             slots, ids = numbers % ring.schema.capacity, numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.columns]
             terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)
+            meta = ring.metas.of(numbers[-1:])
         for array in (*taken, ids):
             array.flags.writeable = False
         action, fields = actions_and_fields(ring, taken)
         return Episode(
-            Observations(ring, ids, ring.observation.space), action, taken[0], ids, fields, terminated
+            Observations(ring, ids, ring.observation.space),
+            action,
+            taken[0],
+            ids,
+            fields,
+            terminated,
+            metas.decoded(meta[0][1]) if meta else {},
         )

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from replaybank._arguments import whole_number
 from replaybank.bank import reading
-from replaybank.bank.bank import Bank, read_from, ring_of
+from replaybank.bank.bank import Bank, read_from
 from replaybank.bank.copying import refuse_differences
 from replaybank.bank.prefetch import batches
 from replaybank.bank.reading import Batch, Sequences
@@ -46,7 +46,7 @@ class Mixture:
 
     def __init__(self, banks: Sequence[Bank], weights: ArrayLike) -> None:
         self.banks = tuple(banks)
-        refuse_differences([ring_of(bank) for bank in self.banks], "mix")
+        refuse_differences([read_from(bank, lambda ring: ring) for bank in self.banks], "mix")
         given = values.numeric("weights", weights).astype(np.float64)
         if given.shape != (len(self.banks),) or not ((given >= 0).all() and 0 < given.sum() < np.inf):
             raise ValueError(

@@ -6,88 +6,121 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank.boundaries import NOBODY
-from replaybank.bank.ring import Ring
+from replaybank.bank.intake import Intake, Rows
+from replaybank.bank.streams import NOBODY
+from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import values
-from replaybank.storage.layout import as_bytes
+from replaybank.schema.schema import NEXT_STEP, NO_FINAL_OBS
 
 _ENOUGH_STEPS = 16  # of each environment, to judge a loop by
 
 
-def games(info: Any, n_envs: int) -> np.ndarray:
-    """For ale-py's own vector, the frame at which each game began.
+def games(intake: Intake, envs: np.ndarray, info: Any) -> np.ndarray:
+    """`Streams.games` after this step of ale-py's own vector.
 
-    With `life_loss_info` it sets `terminated` at a lost life and plays on. Nothing else shows that.
+    With `life_loss_info` it sets `terminated` at a lost life and plays on. Only the frame at which the game
+    began shows that.
     """
     if type(info) is not dict or "frame_number" not in info or "env_id" not in info or "_env_id" in info:
         return NOBODY
     began = np.subtract(info["frame_number"], info.get("episode_frame_number", 0), dtype=np.int64)
-    return began if began.shape == (n_envs,) else NOBODY
+    if began.shape != envs.shape or envs is intake.boundaries.everyone:
+        return began if began.shape == envs.shape else NOBODY
+    before = intake.boundaries.games
+    after = before.copy() if len(before) else np.full(intake.schema.n_envs, -1)
+    after[envs] = began
+    return after
 
 
-def _played_on(ring: Ring, envs: np.ndarray, began: np.ndarray) -> np.ndarray:
-    before = ring.boundaries.games
-    return began[envs] == before[envs] if len(began) and len(before) else np.zeros(len(envs), bool)
+def played_on(intake: Intake, envs: np.ndarray, games: np.ndarray) -> np.ndarray:
+    before = intake.boundaries.games
+    return games[envs] == before[envs] if len(games) and len(before) else np.zeros(len(envs), bool)
 
 
-def _final(info: Any) -> Any:
+def final_in(info: Any) -> Any:
     if isinstance(info, list | tuple):  # as under DictInfoToList
-        return [each.get("final_obs") if isinstance(each, Mapping) else None for each in info]
-    return info.get("final_obs") if isinstance(info, Mapping) else None
+        return [final_in(each) if isinstance(each, Mapping) else None for each in info]
+    return info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
 
 
-def with_final_obs(
-    ring: Ring, next_obs: list[np.ndarray], flags: np.ndarray, info: Any, began: np.ndarray
+def last_observations(
+    intake: Intake, name: str, final: Any, lead: tuple[int, ...], ended: np.ndarray
 ) -> list[np.ndarray]:
-    """`next_obs` of a same-step vector, with the last observation where an episode ended."""
-    ended = np.flatnonzero(flags)
-    ended, final = ended[~_played_on(ring, ended, began)], _final(info)
-    name, n_envs = 'info["final_obs"]', ring.schema.n_envs
+    """Each array of `final`, whose observations have the shape `lead`, at the flat positions `ended`."""
     # Gymnasium gives an array of objects, one for each environment. ale-py gives a whole batch.
-    one_each = isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
-    if final is None or (one_each and (len(final) != n_envs or any(final[env] is None for env in ended))):
+    one_each = len(lead) == 1 and (
+        isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+    )
+    if final is None or (one_each and (len(final) != lead[0] or any(final[at] is None for at in ended))):
         raise ValueError(
-            f'An episode ended, and with autoreset="same_step" its last observation must be in {name}. '
-            'Pass the step\'s info to add. If next_obs already holds it, use autoreset="disabled".'
+            'An episode ended, and with autoreset="same_step" its last observation must be in '
+            'info["final_obs"] or final_obs. If next_obs already holds it, use autoreset="disabled"; '
+            'if the simulator gives none, "no_final_obs".'
         )
-    patched = [array.copy() for array in next_obs]
+    tree, found = intake.observation, []
     if one_each:
-        for env in ended.tolist():
-            for array, last in zip(
-                patched, ring.observation.check(f"{name}[{env}]", final[env], ()), strict=True
-            ):
-                array[env] = last[0]
-    else:  # the other environments' entries may be anything
-        parts = zip(patched, ring.observation.leaves, ring.observation.split(name, final), strict=True)
-        for array, leaf, batch in parts:
-            batch = values.numeric(name, batch)
-            if batch.shape[:1] != (n_envs,):
-                raise ValueError(f"{name} has shape {batch.shape}, but needs an entry for each environment.")
-            array[ended] = leaf.check(name, batch[ended], (len(ended),))
-    return patched
+        checked = [tree.check(f"{name}[{at}]", final[at], ()) for at in ended.tolist()]
+        return list(map(np.concatenate, zip(*checked, strict=True)))
+    for leaf, part in zip(tree.leaves, tree.split(name, final), strict=True):
+        batch = values.numeric(name, part)
+        if batch.shape[: len(lead)] != lead:
+            raise ValueError(f"{name} has shape {batch.shape}, but needs an entry for each environment.")
+        found.append(
+            leaf.check(name, batch[np.unravel_index(ended, lead)], (len(ended),))
+        )  # the rest may be anything
+    return found
 
 
-def real_steps(ring: Ring, obs: Sequence[np.ndarray], flags: np.ndarray, began: np.ndarray) -> np.ndarray:
-    """The environments for which this step is a transition, and not the reset after an episode."""
-    resetting = ring.boundaries.resetting
-    is_reset = (flags[resetting] == 0) & ~_played_on(ring, resetting, began)
-    with ring.lock:
-        lasts = ring.read(2 * ring.boundaries.newest[resetting] + 1)
-    for array, last in zip(obs, lasts, strict=True):  # else the caller has reset it
-        is_reset &= (as_bytes(array[resetting]) == as_bytes(last)).all(axis=1)
-    return np.delete(ring.boundaries.everyone, resetting[is_reset])
+def patched(arrays: Sequence[np.ndarray], at: np.ndarray, new: Sequence[np.ndarray]) -> list[np.ndarray]:
+    copies = [array.copy() for array in arrays]
+    for array, entries in zip(copies, new, strict=True):
+        array[at] = entries
+    return copies
 
 
-def warn_if_unchained(ring: Ring) -> None:
+def transitions(intake: Intake, rows: Rows, games: np.ndarray) -> tuple[Rows, np.ndarray | None]:
+    """The rows of one step that are transitions, and a mask of them unless that is all."""
+    envs, flags, mode, resetting = (
+        rows.streams,
+        rows.flags,
+        intake.schema.autoreset,
+        intake.boundaries.resetting,
+    )
+    real = None
+    if mode == NEXT_STEP:
+        is_due = np.zeros(intake.schema.n_envs, bool)
+        is_due[resetting] = True
+        if len(at := np.flatnonzero(is_due[envs] & (flags == 0))):
+            at = at[~played_on(intake, envs[at], games)]
+        if len(at):  # if the observation is another, the caller has reset the environment
+            real = np.ones(len(envs), bool)
+            real[at] = ~intake.continues(envs[at], [obs[at] for obs, _ in rows.sides])
+        is_due[envs] = flags != 0
+        resetting = np.flatnonzero(is_due)
+    elif mode == NO_FINAL_OBS:
+        real = flags != TRUNCATED
+        if len(at := np.flatnonzero(flags & TERMINATED)):
+            sides = [(obs, *patched([next_obs], at, [obs[at]])) for obs, next_obs in rows.sides]
+            rows = rows._replace(sides=sides)
+        rows = rows._replace(cuts=envs[~real])
+    if real is None or real.all():
+        return rows._replace(waiting=(resetting, games)), None
+    sides = [(obs[real], next_obs[real]) for obs, next_obs in rows.sides]
+    columns, priorities = [column[real] for column in rows.columns], rows.priorities
+    kept = None if priorities is None else priorities[real]
+    return Rows(envs[real], sides, columns, flags[real], (resetting, games), rows.cuts, kept), real
+
+
+def warn_if_unchained(intake: Intake) -> None:
     """Warn once if most steps do not continue the step before them."""
-    boundaries = ring.boundaries
-    if not boundaries.has_warned and boundaries.broken >= max(
-        _ENOUGH_STEPS * ring.schema.n_envs, ring.count / 2
+    streams = intake.boundaries
+    if not streams.has_warned and streams.broken >= max(
+        _ENOUGH_STEPS * intake.schema.n_envs, intake.count / 2
     ):
-        boundaries.has_warned = True
+        streams.has_warned = True
         warnings.warn(
             "In most steps, obs is not the previous step's next_obs. So each is stored as an episode of its "
             "own, and a vector's reset steps cannot be left out. Store observations before normalizing them, "
             "and if the environment reuses one array, copy obs before calling step.",
-            stacklevel=4,
+            stacklevel=5,
         )

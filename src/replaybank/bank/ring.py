@@ -5,41 +5,55 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank.bank.arguments import thread_count
-from replaybank.bank.boundaries import NOBODY, Boundaries
+from replaybank.bank.boundaries import Boundaries
+from replaybank.bank.chunk import spaces_digest
+from replaybank.bank.intake import Rows
+from replaybank.bank.metas import Metas
 from replaybank.disk.reader import Reader
-from replaybank.sampling.chain import NONE, Chain
+from replaybank.sampling.chain import FIRST, NONE, Chain
 from replaybank.sampling.priorities import Priorities
 from replaybank.schema import values
 from replaybank.schema.schema import Schema
-from replaybank.schema.tree import Tree, observation_tree
+from replaybank.schema.tree import Tree
 from replaybank.storage.base import Geometry
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column, Rewards
 from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.layout import as_bytes
 from replaybank.storage.observations import ObservationRing
 from replaybank.storage.piece import detached
+from replaybank.storage.segments import Coded
 
 _MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
 
 
-class Step(NamedTuple):
-    """Transitions, already checked. Every array has an entry for each of `envs`."""
-
-    envs: np.ndarray
-    sides: Sequence[Sequence[np.ndarray]]  # for each array of the observation: `obs` and `next_obs`
-    columns: Sequence[Any]  # in the order of `Ring.columns`
-    flags: np.ndarray  # TERMINATED and TRUNCATED
-    resetting: np.ndarray = NOBODY  # the environments whose next step will be only a reset
-    games: np.ndarray = NOBODY  # for `Boundaries.games`
-    copied: bool = False  # from another ring: `flags` are then complete marks
-    masses: np.ndarray | None = None  # `priority ** alpha`
+def _newest(rows: Rows, most: int) -> Rows:
+    """The last of some foreign rows. The others still count."""
+    assert rows.foreign is not None
+    foreign, skipped = rows.foreign, len(rows.streams) - most
+    sides = [
+        each._replace(numbers=each.numbers[skipped:])
+        if isinstance(each, Coded)
+        else [x[skipped:] for x in each]
+        for each in rows.sides
+    ]
+    metas = [(row - skipped, text) for row, text in foreign.metas if row >= skipped]
+    return rows._replace(
+        streams=rows.streams[skipped:],
+        sides=sides,
+        columns=[column[skipped:] for column in rows.columns],
+        flags=rows.flags[skipped:],
+        priorities=None if rows.priorities is None else rows.priorities[skipped:],
+        foreign=foreign._replace(metas=metas, skipped=foreign.skipped + skipped, infers=False),
+    )
 
 
 class Ring(ObservationRing):
@@ -59,14 +73,11 @@ class Ring(ObservationRing):
         self.schema, self.base = schema, 0
         self.rng = np.random.Generator(np.random.PCG64(seed))
         self.keeper = keeper
-        self.set_threads(None)
-
-        self.observation = observation_tree(schema.observation_space)
-        self.action = Tree(schema.action_space, "the action space")
-        self.fields = {name: Tree(space, f"the space of {name}") for name, space in schema.fields.items()}
+        self.observation, self.action, self.fields = schema.trees()
         geometries = [Geometry(capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
         super().__init__(geometries, schema.compression, schema.one_array, keeper is not None)
-        self.boundaries = Boundaries(capacity, schema.n_envs)
+        self.set_threads(None)
+        self.boundaries, self.metas = Boundaries(capacity, schema.n_envs), Metas()
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
         # The reward, then each array of the action, then each array of each field.
@@ -91,6 +102,8 @@ class Ring(ObservationRing):
     def set_threads(self, threads: int | None) -> None:
         self.threads = thread_count(threads)
         self.asked_threads = None if threads is None else self.threads
+        for store in self.stores:
+            store.threads = self.threads
 
     @property
     def oldest(self) -> int:
@@ -98,33 +111,91 @@ class Ring(ObservationRing):
 
     @property
     def chain(self) -> Chain:
+        marks, links = self.boundaries.marks, self.boundaries.links
         return Chain(
-            self.boundaries.marks, self.boundaries.links, self.schema.n_envs, self.oldest, self.count
+            marks,
+            links,
+            len(self.boundaries.newest) if len(links) else self.schema.n_envs,
+            self.oldest,
+            self.count,
         )
+
+    @property
+    def is_prioritized(self) -> bool:
+        return self.priorities is not None
+
+    @cached_property
+    def spaces_digest(self) -> str:
+        return spaces_digest(self.schema)
+
+    def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
+        """As `Intake` has it. Where that transition is gone, the answer is yes."""
+        newest, same = self.boundaries.newest[envs], np.ones(len(envs), bool)
+        with self.lock:
+            pending = self.fetch(np.where(gone := newest < self.oldest, NONE, 2 * newest + 1)[:, None])
+        for array, decode in zip(obs, pending, strict=True):
+            same &= (as_bytes(array) == as_bytes(decode(1)[0])).all(axis=1)
+        return same | gone
 
     def create(self, fill: Callable[[], None] = lambda: None) -> None:
         """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
         fill() if self.keeper is None else self.keeper.create(fill)
 
-    def add(self, step: Step) -> None:
-        """Store all of the step or none of it, even if an exception such as KeyboardInterrupt arrives."""
+    def add(self, rows: Rows) -> int:
+        """Store all of them or none, even if KeyboardInterrupt arrives. Gives the first one's id."""
         with self.writing:
+            first, foreign, size = self.count, rows.foreign, len(rows.streams)
+            if foreign is not None and size > self.schema.capacity:
+                rows = _newest(rows, self.schema.capacity)
+                foreign = rows.foreign
+            skipped = foreign.skipped if foreign else 0
             if self.keeper is not None:
-                self.keeper.before_add(len(step.envs), step.columns)
-            with self.lock:
-                self._append(step.envs, step.sides, self.boundaries.newest, step)
+                self.keeper.before_add(skipped + len(rows.streams), rows.columns)
+            if not size:
+                with self.lock:
+                    run_to_completion(self._record_streams, first, np.zeros(0, bool), rows)
+            elif foreign is None or foreign.in_lanes:
+                self._append(rows.streams, rows.sides, self.boundaries.newest, rows)
+            else:
+                self._append_foreign(rows.sides, rows.flags & FIRST == 0, rows, skipped)
+            return self.base + first
 
-    def _make_room(self, first: int, step: Step) -> None:
-        self.boundaries.prepare(first, step.envs)
-        self.rewards.make_room(step.columns[0], first)
+    def _make_room(self, first: int, rows: Rows) -> None:
+        self.boundaries.prepare(first, rows.streams)
+        self.rewards.make_room(rows.columns[0], self.count)
+        self._masses = rows.foreign.masses if rows.foreign else None
+        if rows.priorities is not None and self.priorities is not None:
+            self._masses = self.priorities.masses_for(rows.priorities)
 
-    def _record(self, first: int, follows: np.ndarray, step: Step) -> None:
+    def _record(self, first: int, follows: np.ndarray, rows: Rows) -> None:
         for number, column in enumerate(self.columns):
-            column.write(first, step.columns[number])
+            column.write(first, rows.columns[number])
         if self.priorities is not None:
-            self.priorities.add(first, len(follows), step.masses)
-        self.boundaries.append(first, step.envs, step.flags, follows, not step.copied)
-        self.boundaries.resetting, self.boundaries.games = step.resetting, step.games
+            self.priorities.add(first, len(follows), self._masses)
+        if self.metas.blocks or rows.foreign:
+            self._record_metas(first, rows)
+        self._record_streams(first, follows, rows)
+
+    def _record_metas(self, first: int, rows: Rows) -> None:
+        oldest, new = (
+            first + len(rows.streams) - self.schema.capacity,
+            rows.foreign.metas if rows.foreign else (),
+        )
+        if new or (self.metas.blocks and self.metas.blocks[0].numbers.item(-1) < oldest):
+            self.metas.add([(first + row, text) for row, text in new], oldest)
+
+    def _record_streams(self, first: int, follows: np.ndarray, rows: Rows) -> None:
+        boundaries, foreign = self.boundaries, rows.foreign
+        if foreign is None:
+            boundaries.append(first, rows.streams, rows.flags, follows, True, rows.cuts)
+        else:
+            boundaries.append(
+                first, rows.streams, rows.flags, rows.flags & FIRST == 0, foreign.infers, rows.cuts
+            )
+            if foreign.chunk:
+                boundaries.note_chunk(*foreign.chunk)
+        if rows.waiting is not None:
+            boundaries.resetting, boundaries.games = rows.waiting
 
     def updating(self) -> threading.RLock:
         """What to hold for `update`, before `lock`. On disk, an update may have to flush."""
@@ -153,7 +224,12 @@ class Ring(ObservationRing):
     def _clear(self, base: int) -> None:
         self.base = base
         super().clear()
-        for part in (self.boundaries, *self.columns, *[self.priorities] * (self.priorities is not None)):
+        for part in (
+            self.boundaries,
+            self.metas,
+            *self.columns,
+            *[self.priorities] * (self.priorities is not None),
+        ):
             part.clear()  # type: ignore[union-attr]
 
     def batch_size(self, size: Any, name: str = "batch_size", steps: int = 1) -> int:
@@ -201,7 +277,7 @@ class Ring(ObservationRing):
             sizes = [column.nbytes for column in self.columns]
             parts = Counter(rewards=sizes[0], actions=sum(sizes[self.action_columns]))
             parts["fields"] = sum(sizes[self.action_columns.stop : self._saved_columns])
-            parts["episodes"] = self.boundaries.nbytes + sum(sizes[self._saved_columns :])
+            parts["episodes"] = self.boundaries.nbytes + self.metas.nbytes + sum(sizes[self._saved_columns :])
             parts["priorities"] = self.priorities.nbytes if self.priorities else 0
             return super().memory() + parts
 
@@ -227,6 +303,7 @@ class Ring(ObservationRing):
             "observations": self.store_states(count),
             "columns": [column.state(count) for column in self.columns[: self._saved_columns]],
             "episodes": self.boundaries.state(count),
+            "metas": self.metas.state(),
             "priorities": self.priorities and self.priorities.state(count),
         }
 
@@ -248,13 +325,14 @@ class Ring(ObservationRing):
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
         ring = cls(schema, alpha, 0, keeper)
         ring.base, ring.count = _saved.integer(state, "base", 0, 1 << 61), count
-        ring.set_threads(state.get("threads"))
         try:
             ring.rng.bit_generator.state = _saved.field(state, "generator", dict)
         except (TypeError, KeyError, OverflowError, IndexError) as error:
             raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
         ring.restore_stores(_saved.field(state, "observations", list), ring.oldest, count)
+        ring.set_threads(state.get("threads"))
         ring.boundaries.restore(episodes, count)
+        ring.metas.restore(_saved.field(state, "metas", list) if "metas" in state else [], count)
         saved = _saved.field(state, "columns", list)
         _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")
         for column, each in zip(ring.columns, saved, strict=True):

@@ -1,16 +1,18 @@
-"""Checking and storing the arguments of `Bank.add`, in each autoreset mode, and of `Bank.update`."""
+"""Checking the arguments of `add`, `extend` and `add_episode`, for a bank or a recorder."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from replaybank.bank import resets
-from replaybank.bank.boundaries import NOBODY
-from replaybank.bank.ring import Ring, Step
-from replaybank.sampling.chain import TERMINATED, TRUNCATED
+from replaybank.bank import metas, resets
+from replaybank.bank.intake import Foreign, Intake, Rows
+from replaybank.bank.streams import NOBODY
+from replaybank.sampling import priorities
+from replaybank.sampling.chain import FIRST, NONE, TERMINATED, TRUNCATED
 from replaybank.schema import values
-from replaybank.schema.schema import NEXT_STEP, SAME_STEP
+from replaybank.schema.schema import SAME_STEP
 
 _FLOAT, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _SINGLE_FLAGS = {
@@ -22,13 +24,13 @@ _FLAG_TYPES = bool, np.bool_
 def _per_env(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
     array = value if type(value) is np.ndarray and value.dtype.kind in "biuf" else values.numeric(name, value)
     if array.shape != lead:
-        wanted = f"one value for each of the {lead[0]} environments" if lead else "a single value"
+        wanted = "one value for each transition" if lead else "a single value"
         raise ValueError(f"{name} has shape {array.shape}, but needs {lead}: {wanted}.")
-    return array if lead else array[None]
+    return array.reshape(-1)
 
 
 def _rewards(reward: Any, lead: tuple[int, ...]) -> np.ndarray:
-    if type(reward) is np.ndarray and lead and (reward.shape, reward.dtype) == (lead, _FLOAT):
+    if type(reward) is np.ndarray and len(lead) == 1 and (reward.shape, reward.dtype) == (lead, _FLOAT):
         return reward
     array = _per_env("reward", reward, lead)
     return values.cast(
@@ -48,7 +50,7 @@ def _flag(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
 def _flags(terminated: Any, truncated: Any, lead: tuple[int, ...]) -> np.ndarray:
     if not lead and type(terminated) in _FLAG_TYPES and type(truncated) in _FLAG_TYPES:
         return _SINGLE_FLAGS[terminated, truncated]
-    if lead and type(terminated) is type(truncated) is np.ndarray:
+    if len(lead) == 1 and type(terminated) is type(truncated) is np.ndarray:
         usual = terminated.dtype is truncated.dtype is _BOOL and terminated.shape == truncated.shape == lead
         if usual and terminated.tobytes() == truncated.tobytes() == bytes(lead[0]):
             return np.zeros(lead, np.uint8)
@@ -56,81 +58,199 @@ def _flags(terminated: Any, truncated: Any, lead: tuple[int, ...]) -> np.ndarray
     return ends * np.uint8(TERMINATED) | cuts * np.uint8(TRUNCATED)
 
 
-def _refuse_unknown_fields(ring: Ring, given: Mapping[str, Any]) -> None:
-    if unknown := [name for name in given if name not in ring.fields]:
+def refuse_unknown_fields(intake: Intake, given: Mapping[str, Any]) -> None:
+    if unknown := [name for name in given if name not in intake.fields]:
         raise ValueError(
-            f"The bank has no field {unknown[0]!r}; its fields are {list(ring.fields)}. "
+            f"The bank has no field {unknown[0]!r}; its fields are {list(intake.fields)}. "
             f"Declare it when you build the bank: fields={{{unknown[0]!r}: space}}."
         )
 
 
-def _fields(ring: Ring, given: Mapping[str, Any], lead: tuple[int, ...]) -> list[np.ndarray]:
-    _refuse_unknown_fields(ring, given)
-    if missing := [name for name in ring.fields if name not in given]:
+def _fields(intake: Intake, given: Mapping[str, Any], lead: tuple[int, ...]) -> list[np.ndarray]:
+    refuse_unknown_fields(intake, given)
+    if missing := [name for name in intake.fields if name not in given]:
         raise ValueError(f"The field {missing[0]!r} is missing. Pass {missing[0]}=... to every add.")
-    return [array for name, tree in ring.fields.items() for array in tree.check(name, given[name], lead)]
+    return [array for name, tree in intake.fields.items() for array in tree.check(name, given[name], lead)]
+
+
+def _keywords(intake: Intake, fields: dict[str, Any], **given: Any) -> list[Any]:
+    """The values of these keywords. One whose name a field has is moved to `fields`."""
+    for name in given.keys() & intake.fields.keys():
+        if given[name] is not None:
+            fields[name], given[name] = given[name], None
+    return list(given.values())
+
+
+def _priorities(intake: Intake, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
+    if priority is None:
+        return None
+    if not intake.is_prioritized:
+        raise ValueError("There are no priorities to give. Build the bank with prioritized=True.")
+    array = values.numeric("priority", priority)
+    array = _per_env("priority", array if array.ndim else np.broadcast_to(array, lead), lead)
+    return priorities.checked(array.astype(np.float64))
+
+
+def _columns(
+    intake: Intake, action: Any, reward: Any, fields: Mapping[str, Any], lead: tuple[int, ...]
+) -> list[np.ndarray]:
+    columns = [_rewards(reward, lead), *intake.action.check("action", action, lead)]
+    return columns + _fields(intake, fields, lead) if fields or intake.fields else columns
+
+
+def _env_ids(intake: Intake, env_ids: Any) -> np.ndarray:
+    n_envs, envs = intake.schema.n_envs, values.numeric("env_ids", env_ids)
+    if not intake.schema.is_vector:
+        raise ValueError("env_ids is for a vector of environments. Build this with n_envs.")
+    if envs.ndim != 1 or (envs.size and envs.dtype.kind not in "iu"):
+        raise ValueError(f"env_ids must be a list of integers, not {envs.dtype} of shape {envs.shape}.")
+    if envs.size and not 0 <= envs.min() <= envs.max() < n_envs:
+        unknown = envs.min() if envs.min() < 0 else envs.max()
+        raise ValueError(f"env_ids holds {unknown}, but the environments are numbered 0 to {n_envs - 1}.")
+    envs = envs.astype(np.int64)
+    if envs.size and (counts := np.bincount(envs)).max() > 1:
+        raise ValueError(
+            f"env_ids holds {counts.argmax()} twice. Add each of its steps in a call of its own."
+        )
+    return envs
+
+
+def _refuse_final_obs(intake: Intake) -> None:
+    if (mode := intake.schema.autoreset) != SAME_STEP:
+        raise ValueError(
+            f'final_obs is for autoreset="same_step", but this has {mode!r}. Change one of them.'
+        )
+
+
+def _store(intake: Intake, rows: Rows, has_ends: bool, games: np.ndarray) -> Any:
+    """Store one step, and give its ids. Hold `writing`."""
+    size, real, streams = len(rows.streams), None, intake.boundaries
+    if has_ends or len(streams.resetting):
+        rows, real = resets.transitions(intake, rows, games)
+    elif games is not streams.games:
+        rows = rows._replace(waiting=(NOBODY, games))
+    first = intake.add(rows)
+    if streams.broken:
+        resets.warn_if_unchained(intake)
+    if not intake.schema.is_vector:
+        return first if real is None else NONE
+    return np.arange(first, first + size) if real is None else np.where(real, first - 1 + real.cumsum(), NONE)
 
 
 def add(
-    ring: Ring,
+    intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+    info: Any, env_ids: Any, final_obs: Any, priority: Any, fields: dict[str, Any],
+) -> Any:  # fmt: skip
+    schema, envs = intake.schema, intake.boundaries.everyone
+    if not (env_ids is final_obs is priority is None):
+        env_ids, final_obs, priority = _keywords(
+            intake, fields, env_ids=env_ids, final_obs=final_obs, priority=priority
+        )
+        envs = envs if env_ids is None else _env_ids(intake, env_ids)
+        if final_obs is not None:
+            _refuse_final_obs(intake)
+    lead = (len(envs),) if schema.is_vector else ()
+    before, after = (
+        intake.observation.check("obs", obs, lead),
+        intake.observation.check("next_obs", next_obs, lead),
+    )
+    columns, flags = _columns(intake, action, reward, fields, lead), _flags(terminated, truncated, lead)
+    given = None if priority is None else _priorities(intake, priority, lead)
+    has_ends = flags.tobytes() != bytes(len(flags))
+    with intake.writing:
+        games = NOBODY if info is None else resets.games(intake, envs, info)
+        if has_ends and schema.autoreset == SAME_STEP:
+            ended = np.flatnonzero(flags)
+            if len(ended := ended[~resets.played_on(intake, envs[ended], games)]):
+                name, final = (
+                    ('info["final_obs"]', resets.final_in(info))
+                    if final_obs is None
+                    else ("final_obs", final_obs)
+                )
+                after = resets.patched(
+                    after, ended, resets.last_observations(intake, name, final, lead, ended)
+                )
+        sides = [(before[0], after[0])] if len(before) == 1 else list(zip(before, after, strict=True))
+        return _store(intake, Rows(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
+
+
+def _length(reward: Any) -> int:
+    if not (shape := values.numeric("reward", reward).shape):
+        raise ValueError("reward is a single value, but needs a first axis with an entry for each step.")
+    return shape[0]
+
+
+def extend(
+    intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+    final_obs: Any, priority: Any, fields: dict[str, Any],
+) -> np.ndarray:  # fmt: skip
+    final_obs, priority = _keywords(intake, fields, final_obs=final_obs, priority=priority)
+    schema, envs = intake.schema, intake.boundaries.everyone
+    lead = (_length(reward), *[schema.n_envs] * schema.is_vector)
+    before, after = (
+        intake.observation.check("obs", obs, lead),
+        intake.observation.check("next_obs", next_obs, lead),
+    )
+    columns, flags = _columns(intake, action, reward, fields, lead), _flags(terminated, truncated, lead)
+    given, ended, lasts = _priorities(intake, priority, lead), np.flatnonzero(flags), []
+    if final_obs is not None:
+        _refuse_final_obs(intake)
+    if len(ended) and schema.autoreset == SAME_STEP:
+        lasts = resets.last_observations(intake, "final_obs", final_obs, lead, ended)
+    ids, bounds = (
+        np.empty(lead, np.int64),
+        ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist(),
+    )
+    with intake.writing:
+        for step in range(lead[0]):
+            at, ends = slice(step * len(envs), (step + 1) * len(envs)), slice(bounds[step], bounds[step + 1])
+            has_ends, following = ends.stop > ends.start, [array[at] for array in after]
+            if has_ends and lasts:
+                following = resets.patched(following, ended[ends] - at.start, [last[ends] for last in lasts])
+            sides = [(array[at], next_array) for array, next_array in zip(before, following, strict=True)]
+            rows = Rows(
+                envs,
+                sides,
+                [column[at] for column in columns],
+                flags[at],
+                priorities=None if given is None else given[at],
+            )
+            ids[step] = _store(intake, rows, has_ends, NOBODY)
+    return ids
+
+
+def add_episode(
+    intake: Intake,
     obs: Any,
     action: Any,
     reward: Any,
-    next_obs: Any,
     terminated: Any,
     truncated: Any,
-    info: Any,
-    fields: Mapping[str, Any],
-) -> None:
-    schema = ring.schema
-    lead = (schema.n_envs,) if schema.is_vector else ()
-    before, after = (
-        ring.observation.check("obs", obs, lead),
-        ring.observation.check("next_obs", next_obs, lead),
-    )
-    columns = [_rewards(reward, lead), *ring.action.check("action", action, lead)]
-    if fields or ring.fields:
-        columns += _fields(ring, fields, lead)
-    flags = _flags(terminated, truncated, lead)
-    has_ends = flags.tobytes() != bytes(len(flags))
-    with ring.writing:
-        envs, games = ring.boundaries.everyone, NOBODY if info is None else resets.games(info, schema.n_envs)
-        if has_ends and schema.autoreset == SAME_STEP:
-            after = resets.with_final_obs(ring, after, flags, info, games)
-        if len(ring.boundaries.resetting):
-            envs = resets.real_steps(ring, before, flags, games)
-            if not len(envs):
-                ring.boundaries.resetting = NOBODY
-                return
-            before, after, columns = (
-                [array[envs] for array in arrays] for arrays in (before, after, columns)
-            )
-            flags = flags[envs]
-        resetting = envs[flags != 0] if has_ends and schema.autoreset == NEXT_STEP else NOBODY
-        sides = [(before[0], after[0])] if len(before) == 1 else list(zip(before, after, strict=True))
-        ring.add(Step(envs, sides, columns, flags, resetting, games))
-        if ring.boundaries.broken:
-            resets.warn_if_unchained(ring)
-
-
-def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
-    if fixed := [
-        name for name in fields if name in ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-    ]:
+    priority: Any,
+    meta: Any,
+    fields: dict[str, Any],
+) -> np.ndarray:
+    priority, meta = _keywords(intake, fields, priority=priority, meta=meta)
+    if not (steps := _length(reward)):
+        raise ValueError("An episode needs at least one step, but reward is empty.")
+    try:
+        arrays = intake.observation.check("obs", obs, (steps + 1,))
+        columns = _columns(intake, action, reward, fields, (steps,))
+    except ValueError as error:
         raise ValueError(
-            f"{fixed[0]} cannot be changed once it is stored. Only the fields can: {list(ring.fields)}."
-        )
-    _refuse_unknown_fields(ring, fields)
-    with ring.updating(), ring.lock:
-        numbers = ring.numbers("ids", ids)
-        held = (numbers >= ring.oldest).ravel()
-        changes = []
-        for name, value in fields.items():
-            tree = ring.fields[name]
-            parts = zip(
-                tree.leaves, tree.split(name, value), ring.columns[ring.field_columns[name]], strict=True
-            )
-            for leaf, part, column in parts:
-                array = leaf.check(name, part, numbers.shape, only=held)
-                changes.append((column, array))
-        ring.update(numbers.ravel()[held], changes)
+            f"{error} An episode with {steps:,} rewards has {steps + 1:,} observations, and {steps:,} of "
+            f"all else."
+        ) from None
+    flags = np.zeros(steps, np.uint8)
+    flags[-1] = _flags(terminated, truncated, ())[0] or TRUNCATED
+    flags[0] |= FIRST
+    text = b"{}" if meta is None else metas.encoded(meta)
+    rows = Rows(
+        np.full(steps, intake.schema.n_envs),
+        [(array[:-1], array[1:]) for array in arrays],
+        columns,
+        flags,
+        priorities=_priorities(intake, priority, (steps,)),
+        foreign=Foreign(metas=[(steps - 1, text)] * (text != b"{}")),
+    )
+    return intake.add(rows) + np.arange(steps)

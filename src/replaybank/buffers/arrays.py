@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank.ring import Ring, Step
+from replaybank.bank.intake import Rows
+from replaybank.bank.ring import Ring
 from replaybank.buffers import checks
 from replaybank.buffers.rows import gap_marks, shared_places
 from replaybank.sampling import windows
@@ -103,7 +104,7 @@ class Sb3Arrays:
             with self._ring.lock:
                 self._ring.boundaries.read_flags(self._ring.count, newest_only)
 
-    def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Step:
+    def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Rows:
         """Check the rest of a step, and make room for its values. What is stored stays as it is."""
         if not (
             type(action) is type(reward) is type(done) is np.ndarray
@@ -115,11 +116,26 @@ class Sb3Arrays:
             action = action.reshape(row + self._actions.shape)
             reward = checks.column("reward", reward, row, _FLOAT)
             done = checks.column("done", done, row, _FLOAT)
+        return self._rows(self._ring.boundaries.everyone, sides, action, reward, done, timeouts)
+
+    def steps(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: np.ndarray) -> Rows:
+        """The same for many steps, each array with one axis for them all and their environments."""
+        row = timeouts.shape
+        action = checks.column("action", action, row + self._action_shape[1:], self._action_dtype)
+        reward, done = checks.column("reward", reward, row, _FLOAT), checks.column("done", done, row, _FLOAT)
+        envs = np.arange(len(timeouts)) % self._n_envs
+        return self._rows(
+            envs, sides, action.reshape(row + self._actions.shape), reward, done, timeouts.tolist()
+        )
+
+    def _rows(
+        self, envs: np.ndarray, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]
+    ) -> Rows:
         if self._room is not None:
             least, greatest = values.extremes(action)
             if least < self._room[0] or greatest > self._room[1]:
                 self._widen_actions()
-        flags = self._no_flags
+        flags = self._no_flags if len(envs) == self._n_envs else np.zeros(len(envs), np.uint8)
         if any(done.tolist()) or any(timeouts):
             done, timed_out = done.astype(_FLOAT), np.array(timeouts)
             flags = sb3_marks(done, timed_out)
@@ -127,7 +143,7 @@ class Sb3Arrays:
                 self._make_flags()
         if self._flags:
             self.sync(newest_only=True)
-        return Step(self._ring.boundaries.everyone, sides, (reward, action, done, timeouts), flags)
+        return Rows(envs, sides, (reward, action, done, timeouts), flags)
 
     def outcomes(
         self, numbers: np.ndarray, n_steps: int, gamma: float, normalize: Callable[..., np.ndarray] | None

@@ -5,17 +5,14 @@ import os
 import pickle
 from typing import Any
 
-import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl
 from stable_baselines3.her import HerReplayBuffer
 from tqdm import tqdm
 
-from replaybank.bank.bank import ring_of
 from replaybank.buffers.her import CompressedHerReplayBuffer
-from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-from replaybank.sampling.chain import FIRST
+from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, fill_new
 
 # Our class for each of SB3's, and the arguments that it takes over beyond the common ones.
 _CLASSES: dict[type, tuple[type[CompressedReplayBuffer], tuple[str, ...]]] = {
@@ -66,16 +63,12 @@ def from_sb3(
     inherited = {name: getattr(source, name) for name in _COMMON + particular}
     size = source.buffer_size * source.n_envs
     buffer = cls(size, device=source.device if device is None else device, **inherited | options)
-    ring_of(buffer.bank).create(lambda: _fill(source, buffer))
+    fill_new(buffer, lambda: _fill(source, buffer), source.pos if source.full else None)
     return buffer
 
 
 def _fill(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     _copy_rows(source, buffer)
-    if source.full:  # nothing shows whether the oldest row began an episode
-        boundaries, start = ring_of(buffer.bank).boundaries, source.pos * source.n_envs
-        oldest = slice(start, start + source.n_envs)
-        boundaries.overwrite(oldest, boundaries.marks[oldest] & ~np.uint8(FIRST))
     if isinstance(buffer, HerReplayBuffer):
         for name in ("ep_start", "ep_length", "_current_ep_start", *["infos"] * buffer.copy_info_dict):
             setattr(buffer, name, copy.deepcopy(getattr(source, name)))

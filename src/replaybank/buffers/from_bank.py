@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from replaybank._arguments import whole_number
 from replaybank.bank import copying
-from replaybank.bank.ring import Ring, Step
+from replaybank.bank.intake import Rows
+from replaybank.bank.ring import Ring
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema.schema import MAX_ENVS
 
@@ -56,15 +57,15 @@ def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
         warnings.warn(
             f"{held:,} transitions do not divide among {n_envs} environments, so the oldest {held % n_envs} "
             "are left out.",
-            stacklevel=4,
+            stacklevel=7,
         )
     if source.fields:
-        warnings.warn(f"An SB3 buffer has no fields, so {list(source.fields)} are left out.", stacklevel=4)
+        warnings.warn(f"An SB3 buffer has no fields, so {list(source.fields)} are left out.", stacklevel=7)
     kept, actions = source.columns[1].array.dtype, target.columns[1]
     if actions.array.dtype.kind != "f":
         actions.keep_as(np.promote_types(kept, actions.array.dtype), 0)
 
-    def convert(step: Step) -> Step:
+    def convert(step: Rows) -> Rows:
         reward, action = step.columns
         if target.schema.scaled_actions and not source.schema.scaled_actions:
             assert isinstance(space, spaces.Box)
@@ -78,4 +79,4 @@ def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
         ]
         return step._replace(sides=sides, columns=(reward, action), flags=flags.astype(np.uint8))
 
-    copying.transfer(source, copying.in_rows(source, held // n_envs, n_envs), target, convert)
+    copying.encode_again(source, copying.in_rows(source, held // n_envs, n_envs), target, convert)

@@ -18,8 +18,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _arguments, _saved
 from replaybank.bank import loading
-from replaybank.bank.bank import Bank, bank_over, ring_of
-from replaybank.bank.ring import Ring, Step
+from replaybank.bank.bank import Bank, bank_over, read_from
+from replaybank.bank.intake import Foreign, Rows
+from replaybank.bank.ring import Ring
 from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving, tensors
 from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
 from replaybank.buffers.arrays import Sb3Arrays
@@ -30,6 +31,7 @@ from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import Shelf
 from replaybank.disk.writer import Writer
+from replaybank.sampling.chain import FIRST
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
 from replaybank.storage.base import NEXT, OBS
 from replaybank.storage.piece import detached
@@ -253,13 +255,16 @@ class CompressedReplayBuffer(ReplayBuffer):
         observations = self._ring.plain_bytes // (2 if self.optimize_memory_usage else 1)
         return observations + self._arrays.plain_bytes + sum(attributes.array_bytes(self).values())
 
-    def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Step:
+    def _settle_claims(self) -> None:
+        if self.pos or self.full or "pos" in self._claimed:
+            raise ValueError(
+                "`pos` or `full` was changed from outside, but rows are added in order. Use reset()."
+            )
+        self.reset()
+
+    def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Rows:
         if self._claimed:
-            if self.pos or self.full or "pos" in self._claimed:
-                raise ValueError(
-                    "`pos` or `full` was changed from outside, but rows are added in order. Use reset()."
-                )
-            self.reset()
+            self._settle_claims()
         sides = self._stored.check_both(obs, next_obs)
         timeouts = (
             checks.timeouts(infos, self.n_envs)
@@ -285,7 +290,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         """Say that the next step added does not continue the newest one. n-step returns stop there."""
         with self._ring.writing, self._ring.lock:
             self._arrays.sync(newest_only=True)
-            self._ring.boundaries.cut(0)
+            self._ring.boundaries.cut(self._ring.count, self._ring.boundaries.everyone)
 
     def reset(self) -> None:
         """Empty the buffer, and free the memory of its observations."""
@@ -432,10 +437,15 @@ class CompressedReplayBuffer(ReplayBuffer):
             raise ValueError(
                 "HER's episode records cannot be made from a bank. Use from_sb3, or add its steps."
             )
-        source = ring_of(bank)
-        buffer = cls(**from_bank.arguments(source, options))
-        buffer._ring.create(partial(from_bank.fill, source, buffer._ring, buffer.handle_timeout_termination))
-        return buffer
+
+        def build(source: Ring) -> Any:
+            buffer = cls(**from_bank.arguments(source, options))
+            buffer._ring.create(
+                partial(from_bank.fill, source, buffer._ring, buffer.handle_timeout_termination)
+            )
+            return buffer
+
+        return read_from(bank, build)
 
     @classmethod
     def open(cls, directory: str | os.PathLike[str], device: th.device | str = "auto") -> Any:
@@ -528,6 +538,43 @@ def continued(
         except BaseException:
             writer.abandon()
             raise
+
+
+def fill_new(buffer: CompressedReplayBuffer, fill: Callable[[], None], oldest_row: int | None) -> None:
+    """If `fill` fails, no bank is left on disk. Nothing shows whether its `oldest_row` began an episode."""
+
+    def work() -> None:
+        fill()
+        if oldest_row is not None:
+            boundaries, slots = (
+                buffer._ring.boundaries,
+                slice(oldest_row * buffer.n_envs, (oldest_row + 1) * buffer.n_envs),
+            )
+            boundaries.overwrite(slots, boundaries.marks[slots] & ~np.uint8(FIRST))
+
+    buffer._ring.create(work)
+
+
+def takes_coded(buffer: Any) -> bool:
+    """Whether `add_coded` stores what the buffer's own `add` would."""
+    is_ours = getattr(buffer.add, "__func__", None) is CompressedReplayBuffer.add
+    return is_ours and buffer.compression_method == "auto" and not buffer.optimize_memory_usage
+
+
+def add_coded(
+    buffer: CompressedReplayBuffer, sides: list[Any], marks: np.ndarray, columns: Sequence[np.ndarray]
+) -> None:
+    """Store whole steps from a chunk. `columns` are their actions, rewards, dones and timeouts."""
+    if buffer._claimed:
+        buffer._settle_claims()
+    action, reward, done, timeouts = columns
+    rows = buffer._arrays.steps(sides, action, reward, done, timeouts & buffer.handle_timeout_termination)
+    buffer._ring.add(rows._replace(flags=rows.flags | marks & FIRST, foreign=Foreign(infers=True)))
+
+
+def writer_of(buffer: CompressedReplayBuffer) -> Writer:
+    assert isinstance(buffer._ring.keeper, Writer)
+    return buffer._ring.keeper
 
 
 def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[Path]) -> None:

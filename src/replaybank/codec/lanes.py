@@ -23,9 +23,9 @@ class LaneLog(FrameLog):
         self.starts = np.zeros(lanes + 1, np.int64)
 
     def _describe(self) -> View:
-        row, kept = super()._describe()
+        row, kept, codec = super()._describe()
         row[table.STARTS] = address_of(self.starts)
-        return View(row, (*kept, self.starts))
+        return View(row, (*kept, self.starts), codec)
 
     def memory(self) -> dict[str, int]:
         parts = super().memory()

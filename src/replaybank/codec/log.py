@@ -43,6 +43,13 @@ def gather(target: np.ndarray, offsets: np.ndarray, addresses: np.ndarray, sizes
         copy(target, offsets[piece], array_at(addresses[piece], sizes[piece], np.uint8), 0, sizes[piece])
 
 
+def frames_of(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lane and the number of each frame in the runs of a `graft`."""
+    lanes, starts, stops = runs.T
+    ends = np.cumsum(stops - starts)
+    return lanes.repeat(stops - starts), np.arange(ends[-1]) + (stops - ends).repeat(stops - starts)
+
+
 class FrameLog(ABC):
     """Frames of one size. Each lane is a sequence of its own, and may be empty.
 
@@ -58,6 +65,7 @@ class FrameLog(ABC):
     PADDING: ClassVar[int] = 1  # bytes after the last record, which a wide load may touch
     SEGMENT_BYTES: ClassVar[int] = 4 << 20  # the payload worth closing at; it bounds the copy that this makes
     SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
+    MIXES_LANES: ClassVar[bool] = False  # whether a few frames of one lane may need many of the others'
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         self.height, self.width, self.frame_size, self.pixels = height, width, height * width, pixels
@@ -78,6 +86,7 @@ class FrameLog(ABC):
         frames, log = (np.arange(4 * 24 * 30) // 7).astype(np.uint8).reshape(4, -1), cls(1, 24, 30)
         log.append(frames, np.zeros(4, np.int64), 4)
         log, size = log.closed(np.ones(1, np.int64))[0], log.frame_size
+        log.empty().graft(log, np.array([[0, 0, 1]]))
         runs, order = np.array([[[0, 0, 1]]]), np.zeros(1, np.int64)
         cls.decode(Request(log.view.row[None], 0, runs, order, frames[0], size, size), (size, size))
 
@@ -88,6 +97,22 @@ class FrameLog(ABC):
     @abstractmethod
     def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
         """Add the first `count` frames, each to its lane. False means that the log is full: close it."""
+
+    @abstractmethod
+    def graft(self: Log, source: Log, runs: np.ndarray) -> bool:
+        """Add frames of a closed log of the same `kind` to lane 0, without decoding them. False means full.
+
+        Each row of `runs` is a lane, its first frame to take, and the frame after its last.
+        """
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What two logs must have in common for one's records to mean the same in the other."""
+        return type(self), self.height, self.width
+
+    def empty(self: Log) -> Log:
+        """A log of this kind with one lane, for `graft` alone."""
+        return type(self)(1, self.height, self.width)
 
     @staticmethod
     @abstractmethod
@@ -124,7 +149,7 @@ class FrameLog(ABC):
         row += [self.index.shape[1], address_of(self.data), len(self.data), 0]
         for array in (own := self._arrays()):
             row += [address_of(array), array.size]
-        return View(np.array(row, np.int64), (self.index, self.data, own))
+        return View(np.array(row, np.int64), (self.index, self.data, own), type(self))
 
     @property
     def view(self) -> View:

@@ -8,8 +8,8 @@ import numpy as np
 
 from replaybank.codec import table
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, resized, roomy
-from replaybank.codec.machine import address_of, array_at, inline, macro
+from replaybank.codec.log import BYTES, SPARE, Pixels, frames_of, gather, resized, roomy
+from replaybank.codec.machine import address_of, array_at, inline, kernel, macro
 from replaybank.codec.table import View, lane_index, lane_start
 
 UNSHARED = -1
@@ -30,6 +30,21 @@ class Chunks:
         return self._arrays[-1][:room]
 
 
+@kernel
+def _enter(
+    lanes: np.ndarray,
+    sizes: np.ndarray,
+    address: int,
+    counts: np.ndarray,
+    index: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    for record, lane in enumerate(lanes):
+        places[lane, counts[lane]], address = address, address + sizes[record]
+        index[lane, counts[lane] + 1] = index[lane, counts[lane]] + sizes[record]
+        counts[lane] += 1
+
+
 class RecordLog(LaneLog):
     """`places[lane, frame]` is the address of an open log's record. `index` gives its size."""
 
@@ -41,9 +56,9 @@ class RecordLog(LaneLog):
         self._free_end = address_of(self.data)
 
     def _describe(self) -> View:
-        row, kept = super()._describe()
+        row, kept, codec = super()._describe()
         row[table.PLACES] = address_of(self.places) if self.places.size else 0
-        return View(row, (*kept, self.places, self._chunks))
+        return View(row, (*kept, self.places, self._chunks), codec)
 
     def memory(self) -> dict[str, int]:
         parts = super().memory()
@@ -54,14 +69,41 @@ class RecordLog(LaneLog):
     def size(self) -> int:
         return len(self.data) + self._chunks.nbytes
 
-    def _write(self, lane: int, record: np.ndarray) -> None:
-        number, size = self.counts.item(lane), len(record)
-        if number + 1 >= self.index.shape[1]:
-            width = roomy(number) + 16
+    def records(self, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A copy of a closed log's records in these runs, and the size of each."""
+        lanes, frames = frames_of(runs)
+        begins = self.index[lanes, frames].astype(np.int64)
+        sizes = self.index[lanes, frames + 1] - begins
+        data = np.empty(sizes.sum(), np.uint8)
+        gather(data, np.cumsum(sizes) - sizes, address_of(self.data) + self.starts[lanes] + begins, sizes)
+        return data, sizes
+
+    def graft(self, source: "RecordLog", runs: np.ndarray) -> bool:
+        data, sizes = source.records(runs)
+        return self.extend(np.zeros(len(sizes), np.int64), data, sizes)
+
+    def extend(self, lanes: np.ndarray, data: np.ndarray, sizes: np.ndarray) -> bool:
+        """Add records that lie one after another in `data`, each to its lane. False means full."""
+        if int(self.offsets(self.counts).max()) + len(data) > self.OFFSET_MASK:
+            return False
+        self._make_room(int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()), len(data))
+        self._free[: len(data)], address = data, self._free_end - len(self._free)
+        self._free = self._free[len(data) :]
+        _enter(lanes, sizes, address, self.counts, self.index, self.places)
+        return True
+
+    def _make_room(self, frames: int, size: int) -> None:
+        """For a lane of so many frames in all, and for so many more bytes in one piece."""
+        if frames >= self.index.shape[1]:
+            width = roomy(frames) + 16
             self._move(index=resized(self.index, width, 1), places=resized(self.places, width, 1))
         if size > len(self._free):
             self._free = self._chunks.add(size)
             self._free_end = address_of(self._free) + len(self._free)
+
+    def _write(self, lane: int, record: np.ndarray) -> None:
+        number, size = self.counts.item(lane), len(record)
+        self._make_room(number + 1, size)
         self._free[:size], self.places[lane, number] = record, self._free_end - len(self._free)
         self._free = self._free[size:]
         self.index[lane, number + 1] = self.index.item(lane, number) + size

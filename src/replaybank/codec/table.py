@@ -20,6 +20,7 @@ class View(NamedTuple):
 
     row: np.ndarray
     kept: tuple[object, ...]
+    codec: Any  # the log's class
 
 
 class Request(NamedTuple):

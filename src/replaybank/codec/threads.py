@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import TypeVar
@@ -26,13 +26,17 @@ def share(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
     with suppress(RuntimeError):  # Python is exiting, and starts no more threads
         for part in parts[1:]:
             futures.append(_pool(os.getpid()).submit(work, part))
-    for part in (parts[0], *parts[1 + len(futures) :]):
-        work(part)
-    for future, part in reversed(list(zip(futures, parts[1:], strict=False))):
-        if future.cancel():
+    try:
+        for part in (parts[0], *parts[1 + len(futures) :]):
             work(part)
-        else:
-            future.result()
+        for future, part in reversed(list(zip(futures, parts[1:], strict=False))):
+            if future.cancel():
+                work(part)
+            else:
+                future.result()
+    except BaseException:  # the caller may then touch what the threads are working on
+        wait([future for future in futures if not future.cancel()])
+        raise
 
 
 def in_parts(work: Callable[[np.ndarray], object], items: np.ndarray, item_bytes: int, threads: int) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from replaybank.collection.coded import CodedSteps
 from replaybank.collection.collector import Collector
 from replaybank.collection.goals import Goal
 from replaybank.collection.sink import Sink
@@ -20,6 +21,17 @@ def store(steps: Iterable[Step], sinks: Sequence[Sink]) -> None:
                 sink.write(step)
     finally:
         # After Ctrl-C too, the buffers hold what was collected and can be trained on.
+        for sink in sinks:
+            sink.end_run()
+
+
+def store_coded(parts: Iterable[CodedSteps], sinks: Sequence[Sink]) -> None:
+    """The same for steps that arrive compressed."""
+    try:
+        for part in parts:
+            for sink in sinks:
+                sink.write_coded(part)
+    finally:
         for sink in sinks:
             sink.end_run()
 

@@ -1,6 +1,7 @@
 """Writes steps to a replay buffer, ours or SB3's, as SB3's own collection would."""
 
 import warnings
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
+from replaybank.buffers.replay import add_coded, takes_coded
+from replaybank.collection.coded import CodedSteps, LazyStep, turned
 from replaybank.collection.sink import Sink, max_staged_steps
-from replaybank.collection.step import Observations, Step
+from replaybank.collection.step import Observations, Step, map_arrays
 
 
 def mark_gap(buffer: Any) -> None:
@@ -51,7 +54,10 @@ class ReplaySink(Sink):
                 f"The environment's action space is {action_space}, but the buffer's is "
                 f"{buffer.action_space}. Build the buffer from the environment's spaces."
             )
-        self._transposed = _keys_to_transpose(observation_space, buffer.observation_space)
+        self.transposed = frozenset(_keys_to_transpose(observation_space, buffer.observation_space))
+        stored = _parts(buffer.observation_space)
+        alike = all(space.dtype == stored[key].dtype for key, space in _parts(observation_space).items())
+        self._takes_coded = alike and list(stored) == list(_parts(observation_space)) and takes_coded(buffer)
         self._action_space = action_space
         self._groups = [slice(first, first + buffer.n_envs) for first in range(0, n_envs, buffer.n_envs)]
         step_bytes = 2 * n_envs * sum(map(_nbytes, _parts(observation_space).values()))
@@ -62,9 +68,40 @@ class ReplaySink(Sink):
         self._staged: list[Step] = []
         self._in_chunk = False
 
+    def _fits(self, steps: CodedSteps) -> bool:
+        return self._takes_coded and steps.transposed == self.transposed
+
+    def write_coded(self, steps: CodedSteps) -> None:
+        if not self._fits(steps):
+            super().write_coded(steps)
+        elif len(self._groups) == 1:
+            self._store_coded(steps, slice(0, len(steps)), self._groups[0], len(steps))
+        else:
+            for start in range(0, len(steps), self._chunk_length):
+                for group in self._groups:
+                    self._store_coded(
+                        steps, slice(start, start + self._chunk_length), group, self._chunk_length
+                    )
+                    self._close_chunk()
+
+    def _store_coded(self, steps: CodedSteps, coming: slice, envs: slice, count: int) -> None:
+        """Store the first `count` of the `coming` steps."""
+        self._open_chunk()
+        start, now = perf_counter(), slice(coming.start, coming.start + count)
+        action, *others = (
+            steps.columns[name][now, envs] for name in ("actions", "rewards", "dones", "timeouts")
+        )
+        numbers, size = steps.numbers[coming, envs].ravel(), others[0].size
+        columns = [self._scale(action.reshape(size, *action.shape[2:])), *(each.ravel() for each in others)]
+        add_coded(self.buffer, steps.sides(numbers, size), steps.marks(numbers[:size]), columns)
+        self.add_seconds += perf_counter() - start
+
     def write(self, step: Step) -> None:
         if len(self._groups) == 1:
-            self._store(step, self._groups[0])
+            if isinstance(step, LazyStep) and self._fits(step.source):
+                self._store_coded(step.source, slice(step.number, None), self._groups[0], 1)
+            else:
+                self._store(step, self._groups[0])
             return
         self._staged.append(step)
         if len(self._staged) == self._chunk_length:
@@ -84,10 +121,13 @@ class ReplaySink(Sink):
             mark_gap(self.buffer)
         self._in_chunk = False
 
-    def _store(self, step: Step, envs: slice) -> None:
+    def _open_chunk(self) -> None:
         if not self._in_chunk:
             mark_gap(self.buffer)
             self._in_chunk = True
+
+    def _store(self, step: Step, envs: slice) -> None:
+        self._open_chunk()
         self._add(
             self._select(step.obs, envs),
             self._select(step.next_obs, envs),
@@ -97,10 +137,8 @@ class ReplaySink(Sink):
             step.infos[envs],
         )
 
-    def _select(self, obs: Observations, envs: slice, key: str | None = None) -> Observations:
-        if isinstance(obs, dict):
-            return {name: self._select(rows, envs, name) for name, rows in obs.items()}
-        return obs[envs].transpose(0, 3, 1, 2) if key in self._transposed else obs[envs]
+    def _select(self, obs: Observations, envs: slice) -> Observations:
+        return turned(map_arrays(lambda rows: rows[envs], obs), self.transposed, (0, 3, 1, 2))
 
     def _scale(self, actions: np.ndarray) -> np.ndarray:
         space = self._action_space

@@ -3,6 +3,7 @@
 from time import perf_counter
 from typing import Any
 
+from replaybank.collection.coded import CodedSteps
 from replaybank.collection.step import Step
 
 # The most that a sink stages in order to write each environment's steps consecutively.
@@ -22,9 +23,14 @@ class Sink:
         self.buffer = buffer
         self.capacity = capacity  # in transitions; None if it never fills
         self.add_seconds = 0.0
+        self.transposed: frozenset[str | None] = frozenset()  # the images that it turns channel-first
 
     def write(self, step: Step) -> None:
         raise NotImplementedError
+
+    def write_coded(self, steps: CodedSteps) -> None:
+        for step in steps:
+            self.write(step)
 
     def end_run(self) -> None:
         """Write the staged steps, and mark a gap: the next step will not continue from the last."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from replaybank._files import replacing
 from replaybank._saved import State, expect
@@ -54,6 +54,11 @@ def pack(state: State, scratch: Path | None = None) -> Packed:
     return Packed(manifest, arrays, _checksum(manifest, arrays))
 
 
+def to_bytes(state: State) -> bytes:
+    packed = pack(state)
+    return save(packed.arrays, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
+
+
 def write_packed(path: str | os.PathLike[str], packed: Packed) -> None:
     try:
         with replacing(path) as partial:
@@ -90,14 +95,15 @@ def parse(data: np.ndarray, is_verified: bool = False) -> tuple[Any, str]:
     try:
         start = 8 + int.from_bytes(data[:8].tobytes(), "little")
         header = json.loads(data[8:start].tobytes())
-        metadata, arrays = header.pop("__metadata__"), {}
+        metadata, arrays, size = header.pop("__metadata__"), {}, start
         for name, entry in header.items():
             begin, end = entry["data_offsets"]
             arrays[name] = (
                 data[start + begin : start + end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
             )
-        expect(isinstance(metadata[_MANIFEST], str), "its manifest is not text")
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            size += arrays[name].nbytes
+        expect(isinstance(metadata[_MANIFEST], str) and size == len(data), "its header does not match it")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise ValueError("The file is cut off or damaged.") from error
     if not is_verified:
         _verify(metadata, arrays)

@@ -207,7 +207,7 @@ class Writer(Reader):
             not self._is_filling
         ):
             self.flush()
-        if self._fields:
+        if self._fields and size:
             with ring.lock, self._writing():
                 for position, field in self._fields.items():
                     field.prepare(ring.count + size - len(values[position]), values[position])

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from replaybank.bank import loading
-from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.bank import Bank
+from replaybank.bank.outline import facts
 from replaybank.inspection.sources import Source
 from replaybank.inspection.timeline import Timeline
 from replaybank.runs.memory import MemoryUse
@@ -77,17 +78,18 @@ def _memory(report: Mapping[str, int], plain: int, transitions: int, capacity: i
 
 
 def _of_bank(bank: Bank) -> dict[str, Any]:
-    ring = ring_of(bank)
-    step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (ring.action, *ring.fields.values()))
-    plain = ring.plain_bytes + bank.capacity * step_bytes
+    known = facts(bank)
+    _, action, trees = known.schema.trees()
+    step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (action, *trees.values()))
+    plain = known.plain_bytes + bank.capacity * step_bytes
     fields = {name: _one_line(space) for name, space in bank.fields.items()}
     own: dict[str, Any] = {
         "kind": loading.KIND,
         "fields": fields,
-        "options": {"prioritized": ring.priorities is not None},
+        "options": {"prioritized": known.is_prioritized},
     }
     own["on_disk"] = bank.directory is not None
-    return own | _spaces(bank) | _memory(ring.memory(), plain, ring.count - ring.oldest, bank.capacity)
+    return own | _spaces(bank) | _memory(known.memory, plain, len(known.ids), bank.capacity)
 
 
 def _of_sb3_buffer(buffer: Any) -> dict[str, Any]:

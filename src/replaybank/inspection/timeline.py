@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank.bank import Bank, ring_of
-from replaybank.sampling import episodes
-from replaybank.sampling.chain import TERMINATED, TRUNCATED
+from replaybank.bank.bank import Bank
+from replaybank.bank.outline import facts, outline
 
 
 @dataclass(frozen=True)
@@ -62,39 +61,35 @@ class BankTimeline(Timeline):
     """
 
     def __init__(self, bank: Bank, of_sb3: bool = False) -> None:
-        self._ring = ring = ring_of(bank)
-        self.n_envs, self.has_scaled_actions = ring.schema.n_envs, ring.schema.scaled_actions
-        self.observation_shapes = {leaf.label: leaf.shape for leaf in ring.observation.leaves}
-        with ring.lock:
-            chain, self._oldest = ring.chain, ring.oldest
-            numbers, capacity = np.arange(chain.oldest, chain.count), ring.schema.capacity
-            columns = ring.columns[0], *ring.columns[ring.action_columns]
-            self.rewards, *actions = (column.take(numbers, numbers % capacity) for column in columns)
-            self._envs, spans = ring.boundaries.envs(chain.oldest, chain.count), episodes.spans(chain)
-        self.actions = {leaf.label: array for leaf, array in zip(ring.action.leaves, actions, strict=True)}
-        if of_sb3:
-            finished = chain.marks[spans.lasts % capacity] & (TERMINATED | TRUNCATED) != 0
-            order = np.lexsort((spans.lasts, ~finished))
-        else:
-            finished = spans.ended
-            order = np.lexsort((spans.firsts, ~(finished & spans.began)))
-        parts = spans.firsts - chain.oldest, spans.lengths, finished, finished & spans.began
-        self.episodes = Episodes(*(part[order] for part in parts))
-        lengths = self.episodes.lengths
-        self._played = episodes.transitions(chain, spans.firsts[order], lengths) - chain.oldest
-        self._offsets = lengths.cumsum() - lengths  # where each episode begins in `_played`
-        self.returns = np.add.reduceat(self.rewards[self._played].astype(float), self._offsets)
+        schema, held = facts(bank).schema, outline(bank)
+        self._bank, self._first_id, self._envs, self._played = bank, held.first_id, held.streams, held.played
+        self._tree, action, _ = schema.trees()
+        self.n_envs, self.has_scaled_actions, self.rewards = (
+            schema.n_envs,
+            schema.scaled_actions,
+            held.rewards,
+        )
+        self.observation_shapes = {leaf.label: leaf.shape for leaf in self._tree.leaves}
+        self.actions = {leaf.label: array for leaf, array in zip(action.leaves, held.actions, strict=True)}
+        spans = held.spans
+        finished = held.is_done if of_sb3 else spans.ended
+        whole = finished & spans.began
+        order = np.lexsort((spans.lasts, ~finished) if of_sb3 else (spans.firsts, ~whole))
+        self.episodes = Episodes(*(part[order] for part in (spans.firsts, spans.lengths, finished, whole)))
+        offsets = spans.lengths.cumsum() - spans.lengths  # where each episode begins in `_played`
+        self._offsets = offsets[order]
+        self.returns = np.add.reduceat(self.rewards[self._played].astype(float), offsets)[order]
 
     def positions(self, episode: int) -> np.ndarray:
         return self._played[self._offsets[episode] :][: self.episodes.lengths[episode]]
 
     def observations(self, label: str, positions: np.ndarray, following: bool = False) -> np.ndarray:
-        store = self._ring.stores[list(self.observation_shapes).index(label)]
-        with self._ring.lock:
-            return store.read(2 * (self._oldest + positions) + following)
+        batch = self._bank.get(self._first_id + positions)
+        arrays = self._tree.split("obs", batch.next_obs if following else batch.obs)
+        return arrays[list(self.observation_shapes).index(label)]
 
     def caption(self, position: int) -> str:
-        if self.n_envs == 1:
+        if self.n_envs == 1 and not np.ptp(self._envs):
             return super().caption(position)
         env = self._envs[position]
         return f"step {np.count_nonzero(self._envs[:position] == env):,}, env {env}"

@@ -59,6 +59,7 @@ def _two_sided(state: _saved.State, geometry: Geometry, count: int) -> _saved.St
         new.prepare(
             first, envs, (obs, next_obs), envs + first - n_envs if first > oldest else envs * 0 + NONE
         )
+        new.commit(first, ())
     return new.state(count)
 
 

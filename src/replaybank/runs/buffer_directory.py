@@ -10,7 +10,6 @@ from typing import Any
 from stable_baselines3.common.utils import get_device
 
 from replaybank.bank import loading
-from replaybank.bank.bank import ring_of
 from replaybank.bank.ring import Ring
 from replaybank.buffers.her import CompressedHerReplayBuffer
 from replaybank.buffers.replay import (
@@ -19,10 +18,10 @@ from replaybank.buffers.replay import (
     continued,
     restored,
     save_folder,
+    writer_of,
 )
 from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import MANIFEST
-from replaybank.disk.writer import Writer
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import files
 
@@ -64,8 +63,7 @@ def begin(built: Any, checkpoints: Path) -> Any:
     A try that was killed before its first one has left steps in the directory. Its note of the bank's
     identity shows that they are this run's to discard.
     """
-    writer, note = ring_of(built.bank).keeper, checkpoints / _NOTE
-    assert isinstance(writer, Writer)
+    writer, note = writer_of(built), checkpoints / _NOTE
     if note.exists() and not built.size() and (writer.folder / MANIFEST).exists():
         writer.identity = files.read_record(note, _NOTE_VERSION, identity=str)["identity"]
         return filled(built, built, checkpoints)

@@ -8,7 +8,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
-from replaybank.bank.bank import ring_of
+from replaybank.bank.outline import facts
 from replaybank.buffers.loading import load
 from replaybank.buffers.replay import CompressedReplayBuffer, save_folder
 from replaybank.collection import mark_gap
@@ -99,7 +99,7 @@ def _for_model(buffer: Any, model: Any) -> Any:
     built = model.replay_buffer
     buffer.device = built.device
     if isinstance(built, CompressedReplayBuffer):
-        buffer.storage_device, buffer.threads = built.storage_device, ring_of(built.bank).asked_threads
+        buffer.storage_device, buffer.threads = built.storage_device, facts(built.bank).asked_threads
     if isinstance(buffer, HerReplayBuffer) and buffer is not built:
         buffer.set_env(model.env)
     return buffer

@@ -12,6 +12,7 @@ _FAN = 16  # a node's children fill one cache line of leaves, and a million leav
 _SUM, _LEAST = 0, 1
 # Priorities are held within these bounds, so that a zero can still be drawn and float32 holds every leaf.
 LOWEST, HIGHEST = 1e-12, 1e30
+_OUT_OF_RANGE = f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
 _PATIENCE = 1000  # batches
 
 
@@ -103,6 +104,12 @@ def _draw(
         at[i] = newest - (newest - at[i]) % capacity
 
 
+def checked(priorities: np.ndarray) -> np.ndarray:
+    if not ((priorities >= 0) & (priorities <= HIGHEST)).all():
+        raise ValueError(_OUT_OF_RANGE)
+    return priorities
+
+
 def rescaled(masses: np.ndarray, alpha: float, new_alpha: float) -> np.ndarray:
     """`priority ** new_alpha` from `priority ** alpha`. Under an alpha of 0, every priority was 1."""
     if alpha in (0, new_alpha):
@@ -128,6 +135,14 @@ class Priorities:
         self._leaves = np.zeros(sizes[0] * _FAN, np.float32)  # priority ** alpha; 0 marks an empty slot
         self._tree = self._leaves, np.zeros((offsets[-1], 2)), offsets[:-1]
         self._highest = np.ones(1)
+
+    def masses_for(self, priorities: np.ndarray) -> np.ndarray:
+        """For new transitions, in order. NaN stands for the highest priority before it."""
+        given, self._patience = ~np.isnan(priorities), 0
+        masses = np.where(given, np.maximum(priorities, LOWEST) ** self.alpha, 0).astype(np.float32)
+        return np.where(
+            given, masses, np.maximum(np.maximum.accumulate(masses), np.float32(self._highest[0]))
+        )
 
     def add(self, first: int, count: int, masses: np.ndarray | None = None) -> None:
         """New transitions get the highest priority yet seen, unless they bring their own `masses`."""
@@ -175,9 +190,7 @@ class Priorities:
     def update(self, numbers: np.ndarray, priorities: np.ndarray, oldest: int) -> None:
         """Takes int64 and float64 vectors of one length. Numbers below `oldest` are skipped."""
         if not _update(*self._tree, self._highest, numbers, priorities, (oldest, self.capacity), self.alpha):
-            raise ValueError(
-                f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
-            )
+            raise ValueError(_OUT_OF_RANGE)
         self._patience = 0
 
     def set_alpha(self, alpha: float) -> None:

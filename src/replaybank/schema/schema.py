@@ -10,9 +10,11 @@ from gymnasium import spaces
 
 from replaybank import _saved
 from replaybank.schema.saved_spaces import space_from_state, space_state
+from replaybank.schema.tree import Tree, observation_tree
 
 MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
-NEXT_STEP, SAME_STEP, DISABLED = AUTORESETS = "next_step", "same_step", "disabled"
+AUTORESETS = "next_step", "same_step", "disabled", "no_final_obs"
+NEXT_STEP, SAME_STEP, DISABLED, NO_FINAL_OBS = AUTORESETS
 _COMPRESSIONS = re.compile(r"auto|none|zstd(-[0-9]{1,6}|1?[0-9]|2[0-2])")
 
 
@@ -40,6 +42,11 @@ class Schema:
     def held(self) -> int:
         """The most transitions that can be read."""
         return self.capacity - self.n_envs * self.one_array
+
+    def trees(self) -> tuple[Tree, Tree, dict[str, Tree]]:
+        """Those of the observation, the action and each field."""
+        fields = {name: Tree(space, f"the space of {name}") for name, space in self.fields.items()}
+        return observation_tree(self.observation_space), Tree(self.action_space, "the action space"), fields
 
     def state(self) -> _saved.State:
         return vars(self) | {

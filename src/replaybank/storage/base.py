@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -47,8 +48,11 @@ class Store(ABC):
     """Adding has two stages. `prepare` may fail or be interrupted, and changes nothing that can be read.
     `commit` is short, and may be repeated if it was interrupted.
 
-    A store has no lock. Its owner holds one around every call, but need not while it runs a `Pending`.
+    A store has no lock. Its owner lets one thread write at a time, and keeps readers out during `commit`.
+    `prepare` and a `Pending` may run beside readers.
     """
+
+    threads = 1  # the most that adding may use
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
@@ -65,7 +69,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
+    def prepare_foreign(self, first: int, size: int, sides: Any) -> None:
+        """The same for `size` transitions that continue none of the environments' own."""
+
+    @abstractmethod
+    def commit(self, first: int, sides: Any) -> None:
         """Add what was prepared, and let go of the transitions that it pushes out."""
 
     @abstractmethod
@@ -103,7 +111,8 @@ class Store(ABC):
         """The observations at a vector of places."""
         return self.fetch(places[:, None])(1)[0]
 
-    def last_observations(self, first: int, newest: np.ndarray) -> np.ndarray:
-        """For each environment, the observation that ended its last transition, or zeros if that is gone."""
+    def last_places(self, first: int, newest: np.ndarray) -> np.ndarray:
+        """For each environment, the observation that ended its last transition, unless that is gone."""
+        newest = newest[: self.geometry.n_envs]
         held = newest >= max(first - self.geometry.capacity, 0)
-        return self.read(np.where(held, 2 * newest + self.geometry.sides - 1, NOWHERE))
+        return np.where(held, 2 * newest + self.geometry.sides - 1, NOWHERE)

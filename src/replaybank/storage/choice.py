@@ -55,16 +55,6 @@ def first_plan(layout: Layout, barred: Container[type[FrameLog]]) -> Plan:
     return Plan(layout, min(_candidates(layout, barred), key=lambda pair: pair[1])[0])
 
 
-@cache
-def compile_kernels(only: type[FrameLog] | None) -> None:
-    """Compile all that a later plan may need, once in a process. In mid-run it would look like a hang."""
-    for codec in [only] if only else CODECS:
-        codec.compile()
-    stack, observation = Layout((2,), 1, 2, last_axis=True), np.zeros((1, 2), np.uint8)
-    stack.join(stack.split(observation), np.zeros(1, np.int64))
-    stack.cost([(observation[0], observation[0])])
-
-
 def better_layout(layout: Layout, pairs: list[tuple[np.ndarray, np.ndarray]]) -> Layout:
     """The layout that shares most between each pair of consecutive observations, if it is clearly better."""
     pairs = [(a, b) for a, b in pairs if a.tobytes() != b.tobytes()]

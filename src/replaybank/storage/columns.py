@@ -12,6 +12,7 @@ from replaybank.storage import circular
 from replaybank.storage.piece import Live
 
 _REWARD, _SMALL_REWARD = np.dtype(np.float32), np.dtype(np.int8)
+_FEW = 64  # up to this many rewards, Python checks them faster than NumPy does
 _SMALL_REWARD_BITS = frozenset(np.arange(-128, 128, dtype=_REWARD).view(np.uint32).tolist())
 
 
@@ -102,7 +103,12 @@ class Rewards(Column):
         """Call it before `write`. Bits are compared, so that -0.0 keeps its sign."""
         if self.array.itemsize > 1 or (bits := values.tobytes()) == bytes(len(bits)):
             return
-        if not _SMALL_REWARD_BITS.issuperset(memoryview(bits).cast("I")):
+        if len(values) > _FEW:
+            with np.errstate(invalid="ignore"):
+                fits = values.astype(_SMALL_REWARD).astype(_REWARD).tobytes() == bits
+        else:
+            fits = _SMALL_REWARD_BITS.issuperset(memoryview(bits).cast("I"))
+        if not fits:
             self.keep_as(_REWARD, count)
 
     def restore(self, state: _saved.State, count: int) -> None:

@@ -2,38 +2,30 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from replaybank import _saved
+from replaybank.codec.threads import BYTES_PER_THREAD
 from replaybank.storage.base import Geometry, Pending, Store
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.lookup import Lookup
+from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.piece import Piece
-from replaybank.storage.review import Review
+from replaybank.storage.review import Review, compile_kernels
 from replaybank.storage.scaling import Misfit
 from replaybank.storage.segment import Segment, Unread
+from replaybank.storage.segments import Coded, Segments, restored
 
 _REWRITE_BYTES = 8 << 20  # when the plan changes, an open segment no larger than this decoded is rewritten
 _SEGMENTS_PER_DOUBLING = 4096  # past this many, segments grow: a process can map only so many files
 _MOST_GROWTH = 2  # a generous guess at the most that a codec takes for a byte of a frame
+_MOST_GROUPS = 16
+_PART_ROWS, _PART_BYTES = 256, 2 << 20  # the most that is encoded at once for one lane
+_WHOLE_ROWS, _WHOLE_BYTES = 1 << 14, 2 << 20  # so much of another store's segment stays a segment of its own
 _UNKNOWN = -1
-
-
-class _Index:
-    """The lookup over those of a list of segments that have been read."""
-
-    def __init__(self, geometry: Geometry, segments: tuple[Segment | Unread, ...]) -> None:
-        ready = [segment for segment in segments if isinstance(segment, Segment)]
-        self.segments, self.lookup = segments, Lookup(geometry, ready) if ready else None
-        self.is_complete = len(ready) == len(segments)
-        self._firsts = np.array([2 * segment.first for segment in segments], np.int64)
-        self._is_unread = np.array([isinstance(segment, Unread) for segment in segments] + [False])
-
-    def unread(self, places: np.ndarray) -> set[int]:
-        """The numbers of the segments that must be read for these places."""
-        numbers = self._firsts.searchsorted(places, "right") - 1
-        return set(numbers[self._is_unread[numbers]].tolist())
+_NO_ENVS = np.zeros(0, np.int64)
 
 
 class FrameStore(Store):
@@ -41,8 +33,8 @@ class FrameStore(Store):
     then it is trimmed each time its dead rows reach an eighth of the capacity or a two-hundredth of the plain
     size.
 
-    `segments` is only ever replaced whole, so an interrupt cannot leave it half changed.
-    With `zstd_level`, frames are still shared but always go under zstd.
+    `segments` is the writer's, and is only ever replaced whole, so an interrupt cannot leave it half changed.
+    Readers get what `commit` last showed them. With `zstd_level`, new frames always go under zstd.
     """
 
     def __init__(self, geometry: Geometry, zstd_level: int | None = None) -> None:
@@ -50,119 +42,220 @@ class FrameStore(Store):
         self._review = Review(geometry, zstd_level)
         # For a store on disk: writes a closed segment to a file, and gives the piece that maps that file.
         self.shelve: Callable[[Piece], Piece] | None = None
-        self._sized = 0  # the open log's capacity when its payload was last added up
+        self._sized = 0  # the open segment's size when its payload was last added up
         self.clear()
 
     def clear(self) -> None:
-        self.segments: tuple[Segment | Unread, ...] = ()
-        self._index: _Index | None = None
-        # Before these counts, the open segment cannot be ripe, and the oldest has nothing to free.
-        self._ripe_from = self._free_from = 0
-        self._review.restart(0)
+        self._count = self._prepared = 0  # the transitions that have been committed, and that are about to be
         self._forget()
+        self._replace(())
+        self._show()
+        self._review.restart(0)
 
     def _forget(self) -> None:
-        self._end = _UNKNOWN  # the count for which `_latest` and the open segment are right
-        self._latest = np.empty((0, 0), np.uint8)  # each environment's last observation, split into frames
+        self._end = _UNKNOWN  # the count for which `segments` and `_latest` are right
+        # Each environment's last observation, split into frames. The key True is for foreign transitions.
+        self._latest: dict[bool, np.ndarray] = {}
+        self._ahead: Segments | None = None  # where the transitions from `_prepared` to `_end` came from
+
+    def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
+        # Before these counts, the open segment cannot be ripe, and the oldest has nothing to free.
+        self._ripe_from = self._free_from = 0
+        self.segments = segments
+        self._open = segments[-1] if segments and isinstance(segments[-1], OpenSegment) else None
+
+    def _show(self) -> None:
+        self._shown = Segments(self.geometry, self.segments, self._open.shown() if self._open else None)
+
+    def _resume(self, first: int) -> None:
+        """The transitions from `first` on were not committed, or this is the first add."""
+        self._forget()
+        self._replace(self._closed(first, shelve=True))
 
     def prepare(
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
-        segment = self.segments[-1] if self._end == first else None
+        if self._end != first:
+            self._resume(first)
         self._end = _UNKNOWN
-        try:
-            if not isinstance(segment, Segment):  # the first add, or the one before was not committed
-                self._review.begin(first, sides)
-                segment = self._start(first, newest)
-            elif (ripe := first >= self._ripe_from and self._is_ripe(segment)) or first >= self._review.due:
-                changed = self._review.changes_plan(self, segment)
-                if changed and segment.rows * segment.sides * self.geometry.obs_bytes <= _REWRITE_BYTES:
-                    segment = self._rewrite(segment, newest)
-                elif changed or ripe:
-                    segment = self._start(first, newest)
-            return self._append(segment, first, envs, sides, newest)
-        except Misfit:
-            self._review.drop_scale(first)
-            return self._append(self._start(first, newest), first, envs, sides, newest)
-
-    def _append(
-        self, segment: Segment, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
-    ) -> np.ndarray:
-        follows, stacks = np.empty(len(envs), bool), segment.layout.stacks(sides)
-        while not segment.append(envs, stacks, self._latest, follows):
-            self._review.note_full(segment)
-            segment = self._start(first, newest)
-        self._end = first + len(envs)
+        follows = self._encode(first, envs, sides, newest)
+        self._end = self._prepared = first + len(envs)
         return follows
 
-    def _is_ripe(self, segment: Segment) -> bool:
-        log, geometry = segment.log, self.geometry
-        if log.size != self._sized:  # the payload is worth adding up only after it has grown
-            self._sized = log.size
+    def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray] | Coded) -> None:
+        if not isinstance(sides, Coded):
+            ahead, stop = None, first + size
+        elif (ahead := sides.source) is self._ahead and (stop := first + len(sides.numbers)) == self._end:
+            self._prepared = first + size
+            return
+        else:
+            stop = first + len(sides.numbers)
+        if self._end != first:
+            self._resume(first)
+        self._end = _UNKNOWN
+        if isinstance(sides, Coded):
+            self._take_in(first, sides)
+        else:
+            self._encode_alone(first, size, lambda part: [side[part] for side in sides])
+        self._ahead, self._prepared, self._end = ahead, first + size, stop
+
+    def _encode(
+        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
+    ) -> np.ndarray:
+        """With no `newest`, the transitions are of none of the environments."""
+        segment, alone, follows = self._open, newest is _NO_ENVS, np.empty(len(envs), bool)
+        if segment is None or not segment.encoded:
+            self._review.begin(first, sides)
+        try:
+            if segment is None or (not segment.encoded and segment.layout != self._review.plan.layout):
+                segment = self._start(first)
+            elif (ripe := first >= self._ripe_from and self._is_ripe(segment)) or first >= self._review.due:
+                changed = self._review.changes_plan(segment)
+                if not (changed and self._rewrite(segment, newest, alone)) and (changed or ripe):
+                    self._start(first)
+                segment = self._open or segment
+            while not segment.append(envs, sides, self._last(first, newest, alone), follows, alone):
+                self._review.note_full(segment)
+                self._latest = {}
+                segment = self._start(first)
+            return follows
+        except Misfit:
+            self._review.drop_scale(first)
+            self._latest = {}
+            self._start(first)
+            return self._encode(first, envs, sides, newest)
+
+    def _last(self, first: int, newest: np.ndarray, alone: bool) -> np.ndarray:
+        if (latest := self._latest.get(alone)) is None:
+            layout = self._review.plan.layout
+            if alone:
+                latest = np.zeros((1, layout.stack_size), np.uint8)
+            else:
+                shown = Segments(
+                    self.geometry,
+                    self.segments,
+                    self._open.shown() if self._open and self._open.rows else None,
+                )
+                found = shown.fetch(self.last_places(first, newest)[:, None])(self.threads)[0]
+                latest = layout.split(as_bytes(found)).copy()
+            self._latest[alone] = latest
+        return latest
+
+    def _encode_alone(self, first: int, size: int, sides: Callable[[slice], Sequence[np.ndarray]]) -> None:
+        most, done = min(max(_PART_BYTES // self.geometry.obs_bytes, 1), _PART_ROWS), 0
+        while done < size:
+            rows = min(most, size - done, max(self._review.due - first - done, 1))
+            self._encode(first + done, np.zeros(rows, np.int64), sides(slice(done, done + rows)), _NO_ENVS)
+            done += rows
+
+    def _take_in(self, first: int, coded: Coded) -> None:
+        compile_kernels(only=None)
+        for source, rows in coded.source.runs(coded.numbers):
+            is_range = rows[-1] - rows[0] == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
+            is_large = len(rows) >= _WHOLE_ROWS or source.size >= _WHOLE_BYTES
+            if is_range and is_large and 2 * len(rows) > source.rows:
+                whole = source.closed(rows.item(0), rows.item(-1) + 1, first)
+                self._replace((*self._closed(first, shelve=True), self._kept(whole)))
+            elif is_range or not any(log.MIXES_LANES and len(log.counts) > 1 for _, log in source.tracks):
+                self._graft(first, coded.source, source, rows)
+            else:
+                self._encode_again(first, coded.source, source.first + rows)
+            first += len(rows)
+
+    def _encode_again(self, first: int, source: Segments, numbers: np.ndarray) -> None:
+        self._encode_alone(first, len(numbers), lambda part: source.decoded(numbers[part]))
+
+    def _graft(self, first: int, owner: Segments, source: Segment, rows: np.ndarray) -> None:
+        segment = self._open
+        if segment is None or (segment.tracks and self._is_ripe(segment)):
+            segment = self._start(first)
+        if len(rows) <= _WHOLE_ROWS:
+            if segment.graft(source, rows):
+                return
+            had_rows, segment = segment.rows, self._start(first)
+            if had_rows:
+                return self._graft(first, owner, source, rows)
+        if len(rows) == 1:
+            return self._encode_again(first, owner, source.first + rows)
+        self._graft(first, owner, source, rows[: len(rows) // 2])
+        self._graft(first + len(rows) // 2, owner, source, rows[len(rows) // 2 :])
+
+    def _is_ripe(self, segment: OpenSegment) -> bool:
+        geometry = self.geometry
+        if segment.size != self._sized:  # the payload is worth adding up only after it has grown
+            self._sized, logs = segment.size, [track.log for track in segment.tracks]
             # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
             step_bytes = geometry.n_envs * segment.layout.stack_size
-            limit = min(max(log.SEGMENT_BYTES, 16 * step_bytes), geometry.plain_bytes // 16)
+            wanted = sum(log.SEGMENT_BYTES for log in logs)
+            limit = min(max(wanted, 16 * step_bytes), geometry.plain_bytes // 16)
             limit = max(limit, min(8 * step_bytes, geometry.plain_bytes // 4))
-            room = (limit << len(self.segments) // _SEGMENTS_PER_DOUBLING) - log.payload
+            room = (limit << len(self.segments) // _SEGMENTS_PER_DOUBLING) - sum(log.payload for log in logs)
             if room <= 0:
-                return True
+                self._sized = 0
+                return segment.rows > 0
             rows = segment.rows + room // (_MOST_GROWTH * geometry.sides * segment.layout.stack_size)
             self._ripe_from = segment.first + min(rows, geometry.capacity)
         return segment.rows >= geometry.capacity
 
-    def _opened(self, first: int) -> Segment:
-        return Segment.opened(first, self._review.plan.layout, self._review.new_log(), self.geometry.sides)
+    def _opened(self, first: int) -> OpenSegment:
+        n_envs, layout = self.geometry.n_envs, self._review.plan.layout
+        count = max(
+            min(self.threads, _MOST_GROUPS, n_envs, n_envs * layout.frame_size // BYTES_PER_THREAD), 1
+        )
+        groups = [range(*bounds) for bounds in pairwise(n_envs * n // count for n in range(count + 1))]
+        if self._open is None or self._open.layout != layout:
+            self._latest = {}
+        return OpenSegment(first, self.geometry.sides, layout, self._review.log_maker(), groups)
 
-    def _find_latest(self, first: int, newest: np.ndarray) -> None:
-        self._latest = self._review.plan.layout.split(as_bytes(self.last_observations(first, newest))).copy()
-
-    def _start(self, first: int, newest: np.ndarray) -> Segment:
+    def _start(self, first: int) -> OpenSegment:
         """Close the open segment at transition `first`, and open another there."""
-        self._find_latest(first, newest)
         segment = self._opened(first)
         self._replace((*self._closed(first, shelve=True), segment))
         return segment
 
+    def _kept(self, closed: Segment) -> Segment | Unread:
+        return Unread.of(self.shelve(closed.piece)) if self.shelve else closed
+
     def _closed(self, count: int, shelve: bool) -> tuple[Segment | Unread, ...]:
         """The segments of the first `count` transitions, all closed."""
         kept = [segment for segment in self.segments if segment.first < count and segment.rows]
-        if (
-            kept
-            and isinstance(last := kept[-1], Segment)
-            and (last.is_open or last.first + last.rows > count)
-        ):
-            kept[-1] = closed = last.closed(0, min(count - last.first, last.rows))
-            if shelve and self.shelve:
-                kept[-1] = Unread.of(self.shelve(closed.piece))
+        if kept and ((last := kept[-1]).is_open or last.first + last.rows > count):
+            closed = last.read(self.geometry).closed(0, min(count - last.first, last.rows))
+            kept[-1] = self._kept(closed) if shelve else closed
         return tuple(kept)
 
-    def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
-        self._ripe_from = self._free_from = 0
-        self.segments = segments
-        self._index = None  # which would keep the old segments alive
-
-    def _rewrite(self, old: Segment, newest: np.ndarray) -> Segment:
-        """Encode the open segment again under the new plan, if it fits."""
-        count = old.first + old.rows
-        found = self.fetch(2 * np.arange(old.first, count)[:, None] + np.arange(old.sides))(1)
-        new = self._opened(old.first)
-        self._find_latest(count, newest)
-        stacks = new.layout.stacks(found)
-        if not new.append(old.lanes(0, old.rows), stacks, self._latest, np.empty(old.rows, bool)):
-            return self._start(count, newest)
+    def _rewrite(self, old: OpenSegment, newest: np.ndarray, alone: bool) -> bool:
+        """Encode the open segment again under the new plan, if it is small and simple, and fits."""
+        small = old.rows * old.sides * self.geometry.obs_bytes <= _REWRITE_BYTES
+        if not (small and len(old.tracks) == 1 and old.is_alone == alone):
+            return False
+        rows, new = np.arange(old.rows), self._opened(old.first)
+        found = Segments(self.geometry, (old,), old.shown()).decoded(old.first + rows)
+        latest, self._latest = self._last(old.first + old.rows, newest, alone), {}
+        if not new.append(old.lanes(rows), found, latest, np.empty(old.rows, bool), alone):
+            return False
+        self._latest = {alone: latest}
         self._replace((*self.segments[:-1], new))
-        return new
+        return True
 
-    def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
-        if self._end < self._free_from:
-            return
+    def commit(self, first: int, sides: Sequence[np.ndarray] | Coded) -> None:
+        self._count = self._prepared
+        if self._count >= self._free_from:
+            self._free()
+        shown, newest = self._shown, self._open.shown() if self._open else None
+        if shown.each is self.segments and shown.newest and newest and shown.newest.tracks is newest.tracks:
+            shown.newest = newest
+        elif shown.each is not self.segments or newest:
+            self._show()
+
+    def _free(self) -> None:
         geometry, oldest = self.geometry, self.segments[0]
-        dead, worth_freeing = self._end - geometry.capacity - oldest.first, oldest.rows
+        dead, worth_freeing = self._count - geometry.capacity - oldest.first, oldest.rows
         if isinstance(oldest, Segment) and not (oldest.is_open or oldest.is_mapped):
-            costly = -(-geometry.plain_bytes * oldest.rows // (200 * oldest.log.size))
+            costly = -(-geometry.plain_bytes * oldest.rows // (200 * oldest.size))
             worth_freeing = min(worth_freeing, costly, -(-geometry.capacity // 8))
         if dead < worth_freeing:
-            self._free_from = self._end + worth_freeing - dead
+            self._free_from = self._count + worth_freeing - dead
         elif dead >= oldest.rows:
             keep_from = oldest.first + dead
             self._replace(tuple(each for each in self.segments if each.first + each.rows > keep_from))
@@ -170,15 +263,30 @@ class FrameStore(Store):
             self._replace((oldest.closed(dead, oldest.rows), *self.segments[1:]))
 
     def seal(self) -> None:
-        if self._end != _UNKNOWN:
-            count = self._end
-            self._forget()
-            self._replace(self._closed(count, shelve=True))
+        self._resume(self._count)
+        self._show()
+
+    def frozen(self, count: int) -> Segments:
+        """The first `count` transitions, in closed segments that later adds do not change."""
+        return Segments(self.geometry, self._closed(count, shelve=False))
+
+    def take(self, first: int, count: int) -> Segments:
+        """Closed copies of the transitions from `first` to `count`, numbered from 0. `drop` forgets them."""
+        kept = [
+            each.read(self.geometry) for each in self.segments if first <= each.first < count and each.rows
+        ]
+        closed = [each.closed(0, min(each.rows, count - each.first), each.first - first) for each in kept]
+        return Segments(self.geometry, tuple(closed))
+
+    def drop(self) -> None:
+        """Forget every transition, but go on counting."""
+        self._latest = {}
+        self._replace(())
+        self._show()
 
     def shelve_newest(self, count: int) -> None:
         """Write the open segment's new rows as an instalment, merged with earlier ones no larger."""
-        segment = self.segments[-1] if self.segments else None
-        if self.shelve and isinstance(segment, Segment) and segment.is_open and segment.first < count:
+        if self.shelve and (segment := self._open) and segment.first < count:
             kept = list(segment.instalments)
             start = kept[-1].first + kept[-1].rows if kept else segment.first
             if start < count:
@@ -189,25 +297,13 @@ class FrameStore(Store):
 
     def lookup(self, places: np.ndarray) -> Lookup | None:
         """What finds these places, or None if they need no segment. It is new when the segments change."""
-        if self._index is None or self._index.segments is not self.segments:
-            self._index = _Index(self.geometry, self.segments)
-        if not self._index.is_complete and (wanted := self._index.unread(places)):
-            segments = list(self.segments)
-            for number in wanted:
-                if isinstance(unread := segments[number], Unread):
-                    segments[number] = unread.read(self.geometry)
-            self._replace(tuple(segments))
-            return self.lookup(places)
-        return self._index.lookup
+        return self._shown.lookup(places)
 
     def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
-        if lookup := self.lookup(places):
-            return lookup.fetch(places, in_order)
-        shape, dtype = (len(places), *self.geometry.shape), self.geometry.dtype
-        return lambda threads: [np.zeros(shape, dtype) for _ in range(places.shape[1])]
+        return self._shown.fetch(places, in_order)
 
     def memory(self) -> Counter[str]:
-        parts = Counter({"working memory": self._latest.nbytes})
+        parts = Counter({"working memory": sum([each.nbytes for each in self._latest.copy().values()])})
         for segment in self.segments:
             parts.update(segment.memory())
         return parts
@@ -221,22 +317,16 @@ class FrameStore(Store):
             segments[-1].piece.is_growing = True
         return {"segments": [segment.piece for segment in segments]}
 
-    def _restored(self, saved: _saved.State | Piece) -> Segment | Unread:
-        if not isinstance(saved, Piece):
-            return Segment.from_state(saved, self.geometry)
-        return Unread.of(saved) if saved.path else Unread.of(saved).read(self.geometry)
-
     def reuse_segments(self, earlier: "FrameStore") -> None:
         """Take over those of another store's segments that it has read, and checked, from the same files."""
-        checked = {each.piece: each for each in earlier.segments if isinstance(each, Segment)}
+        checked = {each.piece: each for each in earlier.segments if isinstance(each, Unread)}
         self._replace(tuple(checked.get(each.piece, each) for each in self.segments))
+        self._show()
 
     def restore(self, state: _saved.State, oldest: int, count: int) -> None:
-        segments = tuple(map(self._restored, _saved.field(state, "segments", list)))
-        starts = [segment.first for segment in segments] + [count]
-        joined = all(s.first + s.rows == start for s, start in zip(segments, starts[1:], strict=True))
-        _saved.expect(joined and starts[0] <= oldest, "the segments do not cover the transitions")
-        self._replace(segments)
+        self._replace(segments := restored(state, self.geometry, oldest, count).each)
+        self._count = self._prepared = count
+        self._show()
         self._review.restart(count)
         if segments and isinstance(segments[-1], Segment):
-            self._review.resume(segments[-1])
+            self._review.resume(segments[-1].tracks[-1])

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
-from replaybank.codec.machine import array_at, clear, inline, kernel
+from replaybank.codec.machine import address_of, array_at, clear, inline, kernel
 from replaybank.codec.reader import Reader
 from replaybank.codec.threads import in_parts
 from replaybank.storage.base import Geometry, Pending
 from replaybank.storage.layout import Layout, as_bytes
 from replaybank.storage.scaling import widen
-from replaybank.storage.segment import Segment
+from replaybank.storage.segment import Shown
 
 _OUTSIDE = -1
-_FIRST, _ROWS, _ENDS, _WIDTH = range(4)
+_FIRST, _ROWS, _ENDS, _WIDTH, _LOG, _LANES = range(6)
 
 
 @inline
@@ -35,9 +36,7 @@ def _sort_roughly(places: np.ndarray, low: int, high: int, order: np.ndarray) ->
 
 
 @kernel
-def _locate(
-    places: np.ndarray, n_envs: int, sides: int, table: np.ndarray, runs: np.ndarray, order: np.ndarray
-) -> int:
+def _locate(places: np.ndarray, sides: int, table: np.ndarray, runs: np.ndarray, order: np.ndarray) -> int:
     """Fill `runs` as the reader takes them. Gives the number of places that are nowhere, or _OUTSIDE.
 
     `order[0]` becomes the items by age. Neighbours in time look alike, and share what is in the cache.
@@ -60,46 +59,57 @@ def _locate(
             if not (0 <= row < table[found, _ROWS] and side < sides):
                 return _OUTSIDE
             ends = array_at(table[found, _ENDS] + 2 * row * width, width, np.uint16)
-            runs[item, column, 0], runs[item, column, 2] = found, ends[side]
-            runs[item, column, 1] = ends[sides] if width > sides else number % n_envs
+            runs[item, column, 0] = table[found, _LOG] + (ends[sides + 1] if width > sides + 1 else 0)
+            runs[item, column, 1] = ends[sides] if width > sides else number % table[found, _LANES]
+            runs[item, column, 2] = ends[side]
     _sort_roughly(places, 2 * table[0, _FIRST], 2 * (table[-1, _FIRST] + table[-1, _ROWS]), order)
     return blanks
 
 
-def _entry(segment: Segment) -> tuple[int, int, int, int]:
-    return segment.first, segment.rows, segment.ends.ctypes.data, segment.ends.shape[1]
+def _entry(segment: Shown) -> tuple[int, int, int, int]:
+    return segment.first, segment.rows, address_of(segment.ends), segment.ends.shape[1]
 
 
 class Lookup:
     """Reads from a fixed list of segments, which it keeps alive. Only the last may still grow."""
 
-    def __init__(self, geometry: Geometry, segments: Sequence[Segment]) -> None:
-        self._geometry, self.segments = geometry, segments
-        self._reader = Reader([segment.log for segment in segments])
-        self._table = np.array([_entry(segment) for segment in segments], np.int64)
-        self._newest_ends = segments[-1].ends
-        # For each layout, which segments have it. The extra entry is for places that are nowhere.
+    def __init__(self, geometry: Geometry, segments: Sequence[Shown]) -> None:
+        self._geometry, self.segments = geometry, list(segments)
+        self.tracks = [track for segment in segments for track in segment.tracks]
+        self.reader = Reader([view for segment in segments for view in segment.views])
+        logs = accumulate((len(segment.tracks) for segment in segments), initial=0)
+        self._table = np.array(
+            [
+                (*_entry(each), log, len(each.tracks[0].log.counts))
+                for each, log in zip(segments, logs, strict=False)
+            ],
+            np.int64,
+        )
+        # For each layout, which logs have it. The extra entry is for places that are nowhere.
         self._layouts = {
-            layout: np.array([segment.layout == layout for segment in segments] + [False])
-            for layout in {segment.layout for segment in segments}
+            layout: np.array([track.layout == layout for track in self.tracks] + [False])
+            for layout in {track.layout for track in self.tracks}
         }
         self._is_verbatim = not any(layout.last_axis or layout.scale for layout in self._layouts)
 
+    def advance(self, newest: Shown) -> None:
+        """The last segment has grown, and has the same tracks."""
+        if newest.ends is not self.segments[-1].ends:
+            self._table[-1, :_LOG] = _entry(newest)
+        self._table[-1, _ROWS], self.reader = newest.rows, self.reader.renewed(newest.views)
+        self.segments[-1] = newest
+
     def locate(self, places: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
         """The run of frames at each place, how many places are nowhere, and a good order to read them in."""
-        newest = self.segments[-1]
-        if newest.ends is not self._newest_ends:
-            self._table[-1], self._newest_ends = _entry(newest), newest.ends
-        self._table[-1, _ROWS] = newest.rows
         runs, order = np.empty((*places.shape, 3), np.int64), np.empty((2, len(places)), np.int64)
-        blanks = _locate(places, self._geometry.n_envs, self._geometry.sides, self._table, runs, order)
+        blanks = _locate(places, self._geometry.sides, self._table, runs, order)
         if blanks == _OUTSIDE:
             raise IndexError("The store does not hold an observation that was asked for.")
         return runs, blanks, order[0]
 
     def fetch(self, places: np.ndarray, in_order: bool) -> Pending:
         runs, blanks, order = self.locate(places)
-        return partial(self._decode, self._reader.current(), runs, blanks, None if in_order else order)
+        return partial(self._decode, self.reader, runs, blanks, None if in_order else order)
 
     def _decode(
         self, reader: Reader, runs: np.ndarray, blanks: int, order: np.ndarray | None, threads: int

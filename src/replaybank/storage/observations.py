@@ -13,6 +13,7 @@ from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.locks import new_lock
 from replaybank.storage.plain import OneArrayStore, PlainStore
+from replaybank.storage.segments import Coded
 
 # Below these sizes the time per call outweighs the bytes saved. Vectors seldom hold anything to share.
 _MIN_IMAGE_BYTES, _MIN_VECTOR_BYTES = 512, 4096
@@ -24,7 +25,8 @@ ON_DISK_BYTES = 256  # a bank on disk keeps any array in files whose entries are
 Sides = Sequence[Sequence[np.ndarray]]  # for each store: its observations, and perhaps its next observations
 
 
-def _gains(geometry: Geometry, on_disk: bool) -> bool:
+def gains(geometry: Geometry, on_disk: bool) -> bool:
+    """Whether such observations are worth compressing."""
     if len(geometry.shape) > 1:
         smallest = _MIN_SMALL_IMAGE_BYTES if geometry.plain_bytes >= _MIN_PLAIN_BYTES else _MIN_IMAGE_BYTES
     else:
@@ -54,9 +56,7 @@ class ObservationRing:
         self._level = int(compression.removeprefix("zstd")) if compression.startswith("zstd") else None
         self._one_array, self.count = one_array, 0
         self.writing, self.lock = lock or new_lock(outer=True), lock or new_lock()
-        self.stores = [
-            self._new(each, compression != "none" and _gains(each, on_disk)) for each in geometries
-        ]
+        self.stores = [self._new(each, compression != "none" and gains(each, on_disk)) for each in geometries]
 
     def _new(self, geometry: Geometry, compressed: bool) -> Store:
         if compressed:
@@ -72,6 +72,20 @@ class ObservationRing:
         with self.lock:
             self._make_room(first, rest)
             run_to_completion(self._commit, first, sides, follows, rest)
+
+    def _append_foreign(
+        self, sides: Sequence[Sequence[np.ndarray] | Coded], follows: np.ndarray, rest: Any, skipped: int = 0
+    ) -> None:
+        """The same for transitions that continue no environment's. `skipped` more before them only count."""
+        first, size, usable = self.count + skipped, len(follows), list[Any]()
+        for store, each in zip(self.stores, sides, strict=True):
+            if isinstance(each, Coded) and not isinstance(store, FrameStore):
+                each = each.source.decoded(each.numbers[:size])
+            store.prepare_foreign(first, size, each)
+            usable.append(each)
+        with self.lock:
+            self._make_room(first, rest)
+            run_to_completion(self._commit, first, usable, follows, rest)
 
     def _commit(self, first: int, sides: Sides, follows: np.ndarray, rest: Any) -> None:
         for number, store in enumerate(self.stores):

@@ -64,11 +64,14 @@ class PlainStore(Store):
         follows = np.zeros(len(envs), bool)
         if len(sides) > NEXT:
             if self._end != first:
-                self._latest = as_bytes(self.last_observations(first, newest))
+                self._latest = as_bytes(self.read(self.last_places(first, newest)))
             self._end = -1
             _compare(as_bytes(sides[OBS]), as_bytes(sides[NEXT]), envs, self._latest, follows)
             self._end = first + len(envs)
         return follows
+
+    def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
+        self._end = first + size if self._end == first else -1
 
     def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
         for array, values in zip(self.arrays, sides, strict=True):

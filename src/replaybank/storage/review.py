@@ -1,25 +1,40 @@
 """When a compressed store checks its layout and codec against its data, and what it decides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
 from replaybank.codec.log import FrameLog
 from replaybank.codec.packed import PackedLog
-from replaybank.storage import choice
-from replaybank.storage.base import Geometry, Store
+from replaybank.codec.registry import CODECS
+from replaybank.storage import choice, open_segment
+from replaybank.storage.base import Geometry
 from replaybank.storage.choice import Plan
 from replaybank.storage.layout import Layout, as_bytes
+from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.scaling import FLOATS, SCALES, find_scale, values_of
-from replaybank.storage.segment import Segment
+from replaybank.storage.segment import Track
+from replaybank.storage.segments import Segments
 
 _PERIOD = 256  # transitions between reviews
 _LOOK_BACK = 4  # steps of one environment
 _FEWEST_STEPS = (
     8  # that a log must hold. Each segment starts with whole stacks, so shorter ones share little.
 )
+
+
+@cache
+def compile_kernels(only: type[FrameLog] | None = None) -> None:
+    """Compile all that a later plan may need, once in a process. In mid-run it would look like a hang."""
+    for codec in [only] if only else CODECS:
+        codec.compile()
+    stack, observation = Layout((2,), 1, 2, last_axis=True), np.zeros((1, 2), np.uint8)
+    stack.join(stack.split(observation), np.zeros(1, np.int64))
+    stack.cost([(observation[0], observation[0])])
+    open_segment.compile_kernel()
 
 
 class Review:
@@ -50,23 +65,23 @@ class Review:
     def begin(self, count: int, sides: Sequence[np.ndarray]) -> None:
         """Before the first step that this store takes: compile, and learn what that step shows."""
         if not self._has_begun:
-            choice.compile_kernels(only=None if self._zstd_level is None else PackedLog)
+            compile_kernels(only=None if self._zstd_level is None else PackedLog)
             if self._may_scale:
                 values_of(SCALES[0], self._geometry.dtype.itemsize)  # compiles
             layout = self._better_layout(count, [as_bytes(side[:1]) for side in sides])
             self.plan = self.plan if layout == self.plan.layout else self._first_plan(layout)
             self._has_begun = True
 
-    def new_log(self) -> FrameLog:
-        if self._zstd_level is None:
-            return self.plan.new_log(self._geometry.n_envs)
-        return PackedLog(self._geometry.n_envs, *self.plan.layout.matrix, self._zstd_level)
+    def log_maker(self) -> Callable[[int], FrameLog]:
+        """What makes an empty log of so many lanes under today's plan."""
+        plan, level = self.plan, self._zstd_level
+        return plan.new_log if level is None else lambda lanes: PackedLog(lanes, *plan.layout.matrix, level)
 
-    def note_full(self, segment: Segment) -> None:
+    def note_full(self, segment: OpenSegment) -> None:
         """If its log filled within a few steps, bar that codec: each time, for twice as long."""
         if segment.rows < _FEWEST_STEPS * self._geometry.n_envs:
             count = segment.first + segment.rows
-            self._barred.add(type(segment.log))
+            self._barred.add(self.plan.codec)
             self._barred_until, self._barred_for = count + self._barred_for, 2 * self._barred_for
             self.plan = self._first_plan(self.plan.layout)
             self.restart(count)
@@ -78,9 +93,9 @@ class Review:
         self._unscaled_for = max(2 * self._unscaled_for, self._period)
         self.restart(count)
 
-    def resume(self, segment: Segment) -> None:
-        """Go on as this saved segment did."""
-        layout, codec = segment.layout, type(segment.log)
+    def resume(self, track: Track) -> None:
+        """Go on as this saved track did."""
+        layout, codec = track.layout, type(track.log)
         usable = self._zstd_level is None and codec.suits(*layout.matrix)
         self.plan = Plan(layout, codec) if usable else self._first_plan(layout)
 
@@ -92,26 +107,37 @@ class Review:
             return replace(layout, scale=find_scale(np.concatenate(sides), layout.itemsize))
         return layout
 
-    def changes_plan(self, store: Store, segment: Segment) -> bool:
-        """Check the plan against the newest steps of one environment in the store's open segment."""
+    def changes_plan(self, segment: OpenSegment) -> bool:
+        """Check the plan against the newest steps of one environment in the open segment."""
         geometry, count = self._geometry, segment.first + segment.rows
+        if not (segment.rows and segment.encoded):
+            return False
         self.due, self._turn = count + min(count - self._since, self._period), self._turn + 1
         if count >= self._barred_until:
             self._barred.clear()
-        lanes = segment.lanes(max(segment.rows - _LOOK_BACK * geometry.n_envs, 0), segment.rows)
-        lane = int(lanes[self._turn % len(lanes)])
-        numbers = (count - len(lanes) + np.flatnonzero(lanes == lane))[-_LOOK_BACK:]
-        found = store.fetch(2 * numbers[:, None] + np.arange(geometry.sides))(1)
+        rows = np.arange(max(segment.rows - _LOOK_BACK * geometry.n_envs, 0), segment.rows)
+        lanes, owners = segment.lanes(rows), segment.track_numbers(rows)
+        if not len(own := np.flatnonzero((owners[:, None] == segment.encoded).any(axis=1))):
+            return False
+        chosen = own[self._turn % len(own)]
+        lane, log = int(lanes[chosen]), segment.tracks[owners[chosen]].log
+        numbers = segment.first + rows[(lanes == lane) & (owners == owners[chosen])][-_LOOK_BACK:]
+        found = Segments(geometry, (segment,), segment.shown()).decoded(numbers)
         layout = self._better_layout(count, [as_bytes(side) for side in found])
 
         before = self._seen if self._seen[0] == segment.first else (0, 0, 0)
-        self._seen = segment.first, segment.log.outlay, int(segment.log.counts.sum())
+        logs = [segment.tracks[number].log for number in segment.encoded]
+        self._seen = (
+            segment.first,
+            sum(each.outlay for each in logs),
+            sum(int(each.counts.sum()) for each in logs),
+        )
         new_bytes, new_frames = self._seen[1] - before[1], self._seen[2] - before[2]
         old = self.plan
         if layout != old.layout:
             self.plan = self._first_plan(layout)
         elif self._zstd_level is None and new_frames > 0:
-            self.plan = choice.better_codec(old, segment.log, lane, new_bytes / new_frames, self._barred)
+            self.plan = choice.better_codec(old, log, lane, new_bytes / new_frames, self._barred)
         if self.plan != old:
             self._seen = -1, 0, 0
             self.restart(count)

@@ -245,3 +245,19 @@ def test_an_import_holds_a_few_episodes_at_most():
 def test_banks_need_neither_torch_nor_sb3():
     check = "import sys, replaybank.adapters.minari; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+def test_metadata_becomes_meta_and_comes_back():
+    bank = Bank(9, spaces.Discrete(2), spaces.Discrete(2))
+    metas = [
+        {"seed": 3, "task": "pick up/the cup", "id": None, "parts": {"a": [1, 2.5]}},
+        {},
+        {"seed": "none"},
+    ]
+    for meta in metas:
+        bank.add_episode([0, 1], [0], [1], terminated=True, meta=meta)
+    dataset = export_dataset(bank, "metas/test-v0")
+    assert next(iter(dataset.storage.get_episode_metadata([0])))["seed"] == 3
+    dataset.storage.update_episode_metadata([{"options/level": np.arange(2), "score": np.nan}], [1])
+    metas[1] = {"options": {"level": [0, 1]}, "score": "nan"}
+    assert [episode.meta for episode in import_dataset(dataset).episodes] == metas

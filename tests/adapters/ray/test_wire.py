@@ -14,15 +14,19 @@ from sb3_contrib import QRDQN, TQC
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import VecTransposeImage
 
-from replaybank import make_env
+from replaybank import CompressedReplayBuffer, make_env
 from replaybank.adapters.ray import Workers
 from replaybank.adapters.ray.actor import Actor, Job
 from replaybank.adapters.ray.policies import Weights, pack_model
-from replaybank.adapters.ray.wire import Chunk, ChunkWriter
+from replaybank.adapters.ray.wire import Parcel, ParcelWriter
 from replaybank.adapters.ray.workers import CHUNK_LENGTH
-from replaybank.collection import Collector
+from replaybank.codec.reader import Reader
+from replaybank.collection import Collector, open_sink
+from replaybank.collection.loop import store, store_coded
 from replaybank.envs.workers import VecEnv
+from tests.play import assert_same_samples
 from tests.scripted import Counter, Goals, Lives, Picture, vector
 
 EXPLORE = Job(0, (0,), explores=True)
@@ -36,11 +40,11 @@ def tiny():
 def played_and_sent(env, steps):
     collector = Collector(env, None)
     collector.reset(0)
-    played, writer = [collector.step() for _ in range(steps)], ChunkWriter(collector)
+    played, writer = [collector.step() for _ in range(steps)], ParcelWriter(collector)
     for step in played:
         writer.write(step)
     writer.end_run()
-    return played, Chunk(writer.parts, [])
+    return played, Parcel(writer.parts, [])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +63,7 @@ def test_steps_arrive_as_they_were_played(build, steps):
     played, run = played_and_sent(build(), steps)
     assert any(step.dones.any() for step in played)
     for before, after in zip(played, pickle.loads(pickle.dumps(run)).steps(), strict=True):
-        np.testing.assert_equal(vars(after), vars(before))
+        np.testing.assert_equal({name: getattr(after, name) for name in vars(before)}, vars(before))
         assert after.actions.dtype == before.actions.dtype
         assert np.shape(after.obs) == np.shape(before.obs)
 
@@ -168,3 +172,24 @@ def test_bad_arguments_are_refused_before_ray_starts(arguments, message):
 def test_importing_the_adapter_does_not_import_ray():
     check = "import sys, replaybank.adapters.ray; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(("n_envs", "step_by_step"), [(2, False), (2, True), (1, False)])
+def test_a_compressed_buffer_takes_parcels_without_decoding_them(monkeypatch, n_envs, step_by_step):
+    env = vector(Picture(6, shape=(24, 24, 1)), Picture(9, shape=(24, 24, 1)))
+    collector, space = Collector(env, None), VecTransposeImage.transpose_space(env.observation_space)
+    ours, theirs = (
+        CompressedReplayBuffer(70, space, env.action_space, "cpu", n_envs, n_steps=3) for _ in range(2)
+    )
+    sinks = [open_sink(buffer, collector) for buffer in (ours, theirs)]
+    collector.reset(0)
+    for steps in (20, 50, 7):
+        writer = ParcelWriter(collector, sinks[0].transposed)
+        store((collector.step() for _ in range(steps)), [writer, sinks[1]])
+        parcel = pickle.loads(pickle.dumps(Parcel(writer.parts, [])))
+        arrived = list(parcel.steps())  # which decodes the last observation of each episode, for its info
+        with monkeypatch.context() as patch:
+            patch.setattr(Reader, "read", None)
+            store(arrived, sinks[:1]) if step_by_step else store_coded(parcel.parts, sinks[:1])
+        assert_same_samples(ours, theirs)
+        assert len(ours.bank.episodes) == len(theirs.bank.episodes)

@@ -10,10 +10,11 @@ from tqdm import tqdm
 
 from replaybank.adapters.minari import datasets, scaling
 from replaybank.adapters.minari.datasets import minari
+from replaybank.adapters.minari.metadata import metadata_of
 from replaybank.adapters.minari.sb3 import bank_of
-from replaybank.bank.bank import Bank, ring_of
-from replaybank.bank.episode import Episode, Episodes
-from replaybank.sampling.episodes import spans
+from replaybank.bank.bank import Bank
+from replaybank.bank.episode import Episode
+from replaybank.bank.outline import facts, outline
 
 
 def export_dataset(
@@ -22,7 +23,7 @@ def export_dataset(
     """Write every transition as a new local dataset, with no lossy encoding.
 
     Episodes go environment by environment, oldest first. One that breaks off is marked as truncated. A bank's
-    fields become infos. If the export fails, no dataset is left behind.
+    fields become infos, and an episode's `meta` its metadata. If the export fails, no dataset is left behind.
 
     :param buffer: a `Bank`, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
@@ -47,33 +48,41 @@ def export_dataset(
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
     if scale_actions is None:
-        scale_actions = not is_bank or ring_of(bank).schema.scaled_actions
+        scale_actions = not is_bank or facts(bank).schema.scaled_actions
     if unscale := scale_actions and scaling.is_scalable(bank.action_space):
         scaling.check_scaled(bank)
     if getattr(buffer, "copy_info_dict", False):
         warnings.warn("The buffer's info dicts are not exported. A snapshot keeps them.", stacklevel=2)
 
+    metas: list[dict[str, Any]] = []
     fixed = {"observation_space": bank.observation_space, "action_space": bank.action_space}
     with datasets.removed_on_failure(dataset_id), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"`?\w+`? is (set to )?None")  # one for each optional field
         dataset = minari.create_dataset_from_buffers(
-            dataset_id, _episodes(bank, unscale), data_format="hdf5", jpeg_encoding=False, **fixed, **metadata
+            dataset_id,
+            _episodes(bank, unscale, metas),
+            data_format="hdf5",
+            jpeg_encoding=False,
+            **fixed,
+            **metadata,
         )
+        if any(metas):
+            dataset.storage.update_episode_metadata(
+                [metadata_of(meta) for meta in metas if meta], [n for n, meta in enumerate(metas) if meta]
+            )
         if bank.fields:
             described = {name: minari.serialization.serialize_space(x) for name, x in bank.fields.items()}
             dataset.storage.update_metadata({datasets.FIELDS: described})
     return dataset
 
 
-def _episodes(bank: Bank, unscale: bool) -> Iterator[Any]:
-    """The partial episodes too, which `bank.episodes` leaves out."""
-    ring = ring_of(bank)
-    with ring.lock:
-        found = spans(ring.chain)
-        envs = ring.boundaries.envs(ring.oldest, ring.count)[found.firsts - ring.oldest]
-        order = np.argsort(envs, kind="stable")
-        episodes = Episodes(ring, found.firsts[order] + ring.base, found.lengths[order])
-    for episode in tqdm(episodes, "Exporting", leave=False, disable=None, unit="episode"):
+def _episodes(bank: Bank, unscale: bool, metas: list[dict[str, Any]]) -> Iterator[Any]:
+    """The partial episodes too, which `bank.episodes` leaves out. It notes the meta of each in `metas`."""
+    held = outline(bank)
+    order = np.argsort(held.streams[held.spans.firsts], kind="stable").tolist()
+    for number in tqdm(order, "Exporting", leave=False, disable=None, unit="episode"):
+        episode = held.episodes[number]
+        metas.append(episode.meta)
         yield _for_minari(bank, episode, unscale)
 
 

@@ -1,8 +1,10 @@
 """Reading a Minari dataset into a new bank."""
 
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from tqdm import tqdm
 
@@ -10,6 +12,7 @@ from replaybank import _arguments
 from replaybank.adapters.minari import datasets
 from replaybank.adapters.minari.datasets import minari, row
 from replaybank.adapters.minari.episodes import checked, field
+from replaybank.adapters.minari.metadata import meta_of
 from replaybank.bank import arguments
 from replaybank.bank.bank import Bank, filled
 from replaybank.schema.schema import MAX_TRANSITIONS
@@ -24,6 +27,8 @@ def import_dataset(
     **options: Any,
 ) -> Bank:
     """A new bank of a dataset's episodes, read one at a time. An unfinished episode ends as truncated.
+
+    An episode's metadata, such as its seed, becomes its `meta`.
 
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param capacity: by default, the dataset's number of steps. Give more to go on adding.
@@ -59,9 +64,11 @@ def import_dataset(
 
     def fill(bank: Bank) -> None:
         episodes = checked(dataset, observed)
-        for episode in tqdm(episodes, "Importing", len(dataset), leave=False, disable=None, unit="episode"):
+        shown = tqdm(episodes, "Importing", len(dataset), leave=False, disable=None, unit="episode")
+        described = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
+        for episode, metadata in zip(shown, described, strict=True):
             try:
-                _add(bank, episode)
+                _add(bank, episode, meta_of(metadata))
             except ValueError as error:
                 raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
 
@@ -82,13 +89,24 @@ def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spa
     return spaces.Dict([(key, part) for key, part in parts.items() if key in keys])
 
 
-def _add(bank: Bank, episode: Any) -> None:
+def _add(bank: Bank, episode: Any, meta: dict[str, Any]) -> None:
     steps, observations, infos = len(episode.rewards), episode.observations, episode.infos or {}
     if isinstance(bank.observation_space, spaces.Dict):
         observations = {key: observations[key] for key in bank.observation_space.spaces}
     fields = {name: field(name, space, infos.get(name), steps) for name, space in bank.fields.items()}
-    for t in range(steps):
-        terminated = bool(episode.terminations[t])
-        truncated = bool(episode.truncations[t]) or (t == steps - 1 and not terminated)
-        obs, action, next_obs = row(observations, t), row(episode.actions, t), row(observations, t + 1)
-        bank.add(obs, action, episode.rewards[t], next_obs, terminated, truncated, **row(fields, t))
+    ends = np.flatnonzero(np.logical_or(episode.terminations, episode.truncations)[:-1]) + 1
+    for start, stop in pairwise(
+        [0, *ends.tolist(), steps] if steps else []
+    ):  # a flag ends an episode, wherever it is
+        at = slice(start, stop)
+        flags: dict[str, Any] = {
+            "terminated": bool(episode.terminations[stop - 1]),
+            "truncated": bool(episode.truncations[stop - 1]),
+        }
+        own: dict[str, Any] = (
+            {} if "meta" in fields else {"meta": meta}
+        )  # a field of that name keeps the keyword
+        obs = row(observations, slice(start, stop + 1))
+        bank.add_episode(
+            obs, row(episode.actions, at), episode.rewards[at], **flags, **own, **row(fields, at)
+        )

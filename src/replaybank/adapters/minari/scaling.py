@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.bank import Bank
+from replaybank.bank.outline import outline
 from replaybank.schema.schema import is_scaled_by_sb3
 
 # Unscaling an action and scaling it again can change its last bit, so an export keeps what the buffer held.
@@ -38,11 +39,7 @@ def scaled(actions: np.ndarray, space: Any, exact: np.ndarray | None) -> np.ndar
 
 
 def _largest_action(bank: Bank) -> float:
-    ring = ring_of(bank)
-    with ring.lock:
-        numbers = np.arange(ring.oldest, ring.count)
-        [column] = ring.columns[ring.action_columns]
-        return float(np.abs(column.take(numbers, numbers % ring.schema.capacity)).max(initial=0))
+    return float(np.abs(outline(bank).actions[0]).max(initial=0))
 
 
 def check_scaled(bank: Bank) -> None:

@@ -20,7 +20,7 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from replaybank.adapters.ray.policies import Explorer, Weights
-from replaybank.adapters.ray.wire import Chunk, ChunkWriter
+from replaybank.adapters.ray.wire import Parcel, ParcelWriter
 from replaybank.collection import Collector, EpisodeQuota, StepBudget, as_vec_env
 from replaybank.collection.goals import Goal
 from replaybank.collection.loop import collect_until
@@ -37,6 +37,7 @@ class Job:
     deterministic: bool = False
     explores: bool = False
     sends_steps: bool = True
+    transposed: frozenset[str | None] = frozenset()  # the images to send channel-first
 
     def seed(self, request: int) -> int:
         # Below 2**30, so that an emulator can add its index and still hold it in 31 bits.
@@ -68,7 +69,7 @@ class Actor:
 
     def play_steps(
         self, job: Job, model: np.ndarray, weights: Weights | None, first_step: int, steps: int
-    ) -> Chunk:
+    ) -> Parcel:
         """The transitions of `job` numbered from `first_step`. They continue the episodes in progress."""
         is_new = self._load_job(job, model)
         if weights is not None and weights.version != self._version:
@@ -84,7 +85,7 @@ class Actor:
 
     def play_episodes(
         self, job: Job, model: np.ndarray, first_episode: int, episodes: int, max_game_steps: int | None
-    ) -> tuple[int, Chunk]:
+    ) -> tuple[int, Parcel]:
         """One full episode in each of `episodes` environments. They are the same on any actor."""
         self._load_job(job, model)
         self._reset(job.seed(first_episode))
@@ -117,10 +118,10 @@ class Actor:
                 explorer.reset_noise(self.env.num_envs)
         self._collector.reset(seed)
 
-    def _play(self, job: Job, goal: Goal) -> Chunk:
-        writer = ChunkWriter(self._collector)
+    def _play(self, job: Job, goal: Goal) -> Parcel:
+        writer = ParcelWriter(self._collector, job.transposed)
         collect_until(self._collector, goal, [writer] if job.sends_steps else [])
-        return Chunk(writer.parts, goal.returns, goal.episodes_cut_short)
+        return Parcel(writer.parts, goal.returns, goal.episodes_cut_short)
 
 
 def _build_env(env_fn: Callable[..., Any], index: int) -> VecEnv:

@@ -11,7 +11,7 @@ from typing import Any
 
 from replaybank.adapters.ray.actor import Actor, Job
 from replaybank.adapters.ray.connection import load_ray
-from replaybank.adapters.ray.wire import Chunk
+from replaybank.adapters.ray.wire import Parcel
 from replaybank.envs.supervised import WorkerError
 
 # For each worker: the chunk that it is collecting, and the next. It never gets further ahead than this.
@@ -42,7 +42,7 @@ class Crew:
 
     def steps(
         self, job: Job, model: Any, firsts: range, weights: Callable[[], Any] = lambda: None
-    ) -> Iterator[tuple[int, Chunk]]:
+    ) -> Iterator[tuple[int, Parcel]]:
         """A worker's index and its chunk, for each start in `firsts`. The workers take turns."""
         pending: deque[tuple[int, Any]] = deque()
         with self._explained():
@@ -55,7 +55,7 @@ class Crew:
             while pending:
                 yield self._oldest(pending)
 
-    def episodes(self, job: Job, model: Any, firsts: range, max_game_steps: int | None) -> Iterator[Chunk]:
+    def episodes(self, job: Job, model: Any, firsts: range, max_game_steps: int | None) -> Iterator[Parcel]:
         """A chunk for each start in `firsts`, in order. Lengths differ, so any idle worker is used."""
 
         def request(actor: Any, first: int) -> Any:
@@ -63,7 +63,7 @@ class Crew:
             return actor.play_episodes.remote(job, model, first, count, max_game_steps)
 
         answers = self.ray.util.ActorPool(self.actors).map_unordered(request, firsts)
-        early: dict[int, Chunk] = {}
+        early: dict[int, Parcel] = {}
         with self._explained():
             for first in firsts:
                 while first not in early:
@@ -81,7 +81,7 @@ class Crew:
             for actor in self.actors:
                 self.ray.kill(actor)
 
-    def _oldest(self, pending: deque[tuple[int, Any]]) -> tuple[int, Chunk]:
+    def _oldest(self, pending: deque[tuple[int, Any]]) -> tuple[int, Parcel]:
         index, answer = pending.popleft()
         return index, self.ray.get(answer)
 

@@ -1,6 +1,7 @@
 """The learner's side of training: SB3's off-policy `learn()`, with steps that come from the workers."""
 
 import math
+from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +10,22 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank.adapters.ray.policies import normalization_of
-from replaybank.adapters.ray.wire import Chunk
+from replaybank.adapters.ray.wire import Parcel
 from replaybank.agent.learners import OffPolicyLearner
 from replaybank.collection.loop import store
 from replaybank.collection.sink import Sink
 from replaybank.collection.step import Step
 
 
-class ChunkLearner(OffPolicyLearner):
+class Locals(UserDict[str, Any]):
+    """The `locals` of a callback, in which `new_obs` is decoded only if it is read."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        return value.next_obs if isinstance(value, Step) else value
+
+
+class ParcelLearner(OffPolicyLearner):
     """Stores one step at a time and trains between steps, so the ratio holds however fast chunks arrive."""
 
     callback: BaseCallback
@@ -38,12 +47,12 @@ class ChunkLearner(OffPolicyLearner):
         self._normalize = normalization_of(self.model)
         self._discounted_returns: dict[int, np.ndarray] = {}  # `VecNormalize.returns`, for each worker
 
-    def take(self, worker: int, chunk: Chunk) -> bool:
+    def take(self, worker: int, chunk: Parcel) -> bool:
         """Learn from one chunk. Returns False if the callback stopped the training."""
         store(self._training_between(worker, chunk), [self._sink])
         return not self._stopped
 
-    def _training_between(self, worker: int, chunk: Chunk) -> Iterator[Step]:
+    def _training_between(self, worker: int, chunk: Parcel) -> Iterator[Step]:
         """Yields each step at the point where SB3 would store it."""
         model, callback = self.model, self.callback
         for step in chunk.steps():
@@ -53,7 +62,7 @@ class ChunkLearner(OffPolicyLearner):
             self._count(step)  # type: ignore[arg-type]
             names = ("actions", "rewards", "dones", "infos")
             callback.update_locals(
-                {"new_obs": step.next_obs, "worker": worker} | {name: getattr(step, name) for name in names}
+                {"new_obs": step, "worker": worker} | {name: getattr(step, name) for name in names}
             )
             if not callback.on_step():
                 self._stopped = True

@@ -1,85 +1,82 @@
-"""A chunk of consecutive steps, as it travels from a worker: compressed, and in one piece."""
+"""Consecutive steps as they travel from a worker: compressed, and in one piece."""
 
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import itemgetter
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import zstandard
 from gymnasium import spaces
 
-from replaybank.bank.bank import Bank, ring_of
+from replaybank.bank.recorder import new_recorder
+from replaybank.collection.coded import COLUMNS, TERMINAL, CodedSteps, turned
 from replaybank.collection.sink import Sink
 from replaybank.collection.step import Source, Step
-from replaybank.envs.batches import copy_row, map_arrays
+from replaybank.schema.schema import Schema
 
-# A chunk is a list of parts, since an episode's length is not known in advance.
+# A parcel is a list of parts, since an episode's length is not known in advance.
 _PART_STEPS = 1024
-# Decoded observations stay in the cache until the receiver has stored them.
-_DECODED_BYTES = 1 << 20
-_COLUMNS = ("actions", "rewards", "dones", "game_over", "scores")
-_TERMINAL = "terminal_observation"
+_USUAL_CAPACITY = 1 << 20  # whether small images are compressed depends on it
 
 
 @dataclass(frozen=True)
-class Chunk:
-    parts: list[bytes]
+class Parcel:
+    parts: list[CodedSteps]
     returns: list[float]
     """The scores of the full episodes that count."""
     episodes_cut_short: int = 0
 
     def steps(self) -> Iterator[Step]:
-        for part in self.parts:
-            yield from _decode(part)
+        return chain.from_iterable(self.parts)
 
 
-class ChunkWriter(Sink):
+def _channel_first(space: Any, keys: frozenset[str | None], key: str | None = None) -> spaces.Space:
+    if isinstance(space, spaces.Dict) and key is None:
+        return spaces.Dict([(name, _channel_first(part, keys, name)) for name, part in space.items()])
+    if key not in keys:
+        return space
+    return spaces.Box(space.low.transpose(2, 0, 1), space.high.transpose(2, 0, 1), dtype=space.dtype)
+
+
+class ParcelWriter(Sink):
     """Compresses steps into `parts` as they are played.
 
-    A bank holds the observations. The other columns travel beside it in the dtypes that they came in, which
-    need not be those of any space.
+    :param transposed: the images to turn channel-first, as the buffer that takes them will hold them
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, transposed: frozenset[str | None] = frozenset()) -> None:
         super().__init__(None, None)
-        self.parts: list[bytes] = []
-        self._n_envs, self._space = source.num_envs, source.observation_space
-        self._no_rewards, self._no_flags = np.zeros(self._n_envs, np.float32), np.zeros(self._n_envs, bool)
+        self.parts: list[CodedSteps] = []
+        self.transposed, self._space = transposed, _channel_first(source.observation_space, transposed)
+        self._packed_space = zstandard.compress(
+            pickle.dumps(self._space)
+        )  # its bounds are as large as an image
+        schema = Schema(_USUAL_CAPACITY, self._space, spaces.Tuple(()), source.num_envs)
+        self._recorder = new_recorder(schema, is_prioritized=False, on_disk=False, threads=1)
+        self._no_rewards, self._no_flags = (
+            np.zeros(source.num_envs, np.float32),
+            np.zeros(source.num_envs, bool),
+        )
         self._rows: list[tuple[Any, ...]] = []
 
     def write(self, step: Step) -> None:
-        if not self._rows:
-            size = _PART_STEPS * self._n_envs
-            no_action: spaces.Space = spaces.Tuple(())
-            self._bank = Bank(size, self._space, no_action, n_envs=self._n_envs, autoreset="disabled", seed=0)
-        self._bank.add(step.obs, (), self._no_rewards, step.next_obs, self._no_flags, self._no_flags)
+        obs, next_obs = (turned(each, self.transposed, (0, 3, 1, 2)) for each in (step.obs, step.next_obs))
+        self._recorder.add(obs, (), self._no_rewards, next_obs, step.dones, self._no_flags)
         # The terminal observation is in `next_obs` already, compressed.
-        infos = [info | {_TERMINAL: None} if _TERMINAL in info else info for info in step.infos]
-        self._rows.append((*(getattr(step, name) for name in _COLUMNS), infos))
+        infos = [info | {TERMINAL: None} if TERMINAL in info else info for info in step.infos]
+        timeouts = [bool(info.get("TimeLimit.truncated", False)) for info in infos]
+        self._rows.append((*(getattr(step, name) for name in COLUMNS), timeouts, infos))
         if len(self._rows) == _PART_STEPS:
             self.end_run()
 
     def end_run(self) -> None:
         if self._rows:
             *columns, infos = zip(*self._rows, strict=True)
-            part = self._bank, [np.stack(column) for column in columns], infos
-            self.parts.append(zstandard.compress(pickle.dumps(part, pickle.HIGHEST_PROTOCOL)))
+            named = dict(zip((*COLUMNS, "timeouts"), map(np.stack, columns), strict=True))
+            packed = zstandard.compress(pickle.dumps(infos, pickle.HIGHEST_PROTOCOL))
+            self.parts.append(
+                CodedSteps(self._recorder.take(), self._packed_space, self.transposed, named, packed)
+            )
             self._rows = []
-
-
-def _decode(part: bytes) -> Iterator[Step]:
-    bank, columns, all_infos = pickle.loads(zstandard.decompress(part))
-    n_envs, ids = bank.n_envs, bank.ids.reshape(len(all_infos), -1)
-    stride = max(_DECODED_BYTES // (2 * n_envs * ring_of(bank).observation.nbytes), 1)
-    for first in range(0, len(ids), stride):
-        batch = bank.get(ids[first : first + stride].ravel())
-        for offset, infos in enumerate(all_infos[first : first + stride]):
-            of_step = itemgetter(slice(offset * n_envs, (offset + 1) * n_envs))
-            obs, next_obs = map_arrays(of_step, batch.obs), map_arrays(of_step, batch.next_obs)
-            for env, info in enumerate(infos):
-                if _TERMINAL in info:
-                    info[_TERMINAL] = copy_row(next_obs, env)
-            others = {name: column[first + offset] for name, column in zip(_COLUMNS, columns, strict=True)}
-            yield Step(obs, next_obs, infos=infos, **others)

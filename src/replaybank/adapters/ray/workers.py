@@ -14,13 +14,13 @@ from replaybank._arguments import whole_number
 from replaybank.adapters.ray.actor import Job
 from replaybank.adapters.ray.connection import CONNECTION
 from replaybank.adapters.ray.crew import Crew
-from replaybank.adapters.ray.learner import ChunkLearner
+from replaybank.adapters.ray.learner import Locals, ParcelLearner
 from replaybank.adapters.ray.policies import Weights, pack_model, statistics_of
-from replaybank.adapters.ray.wire import Chunk
+from replaybank.adapters.ray.wire import Parcel
 from replaybank.collection import MAX_GAME_STEPS, EpisodeQuota, StepBudget, list_buffers, open_sink
 from replaybank.collection.actions import check_model
 from replaybank.collection.goals import Goal, whole_rows
-from replaybank.collection.loop import results, showing_progress, store
+from replaybank.collection.loop import results, showing_progress, store_coded
 from replaybank.collection.sink import Sink
 from replaybank.warmup import warmup_goal
 
@@ -220,12 +220,17 @@ class Workers:
         if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
             raise ValueError(f"samples_per_insert must be a positive number, not {samples_per_insert}.")
         sink = open_sink(model.replay_buffer, self)
-        learner = ChunkLearner(model, steps, reset_num_timesteps, log_interval, sink, samples_per_insert)
+        learner = ParcelLearner(model, steps, reset_num_timesteps, log_interval, sink, samples_per_insert)
         learner.callback = callback = model._init_callback(callback)
         start = published_at = model.num_timesteps
-        callback.on_training_start({"self": model, "total_timesteps": start + steps}, {})
+        callback.on_training_start(Locals(self=model, total_timesteps=start + steps), {})  # type: ignore[arg-type]
         # SB3 seeds NumPy's generator from the model's seed. A resumed run must not repeat its first episodes.
-        job = Job(next(self._job_numbers), (np.random.randint(2**31 - 1), start), explores=True)
+        job = Job(
+            next(self._job_numbers),
+            (np.random.randint(2**31 - 1), start),
+            explores=True,
+            transposed=sink.transposed,
+        )
         put, weights = self._crew.ray.put, None
 
         def newest_weights() -> Any:
@@ -288,17 +293,18 @@ class Workers:
     ) -> Results:
         self._check_can_act(model)
         entropy = np.random.SeedSequence().entropy if seed is None else whole_number("seed", seed, 0)
-        job = Job(next(self._job_numbers), (entropy,), deterministic, sends_steps=bool(sinks))  # type: ignore[arg-type]
+        transposed = sinks[0].transposed if sinks else frozenset()
+        job = Job(next(self._job_numbers), (entropy,), deterministic, False, bool(sinks), transposed)  # type: ignore[arg-type]
         with showing_progress(goal, label) as show:
             for chunk, size in self._chunks(job, self._crew.ray.put(pack_model(model)), goal):
-                store(chunk.steps(), sinks)
+                store_coded(chunk.parts, sinks)
                 goal.returns += chunk.returns
                 goal.episodes_cut_short += chunk.episodes_cut_short
                 goal.progress = min(goal.progress + size, goal.total)
                 show()
         return results(goal, sinks)
 
-    def _chunks(self, job: Job, model: Any, goal: Goal) -> Iterator[tuple[Chunk, int]]:
+    def _chunks(self, job: Job, model: Any, goal: Goal) -> Iterator[tuple[Parcel, int]]:
         """Each chunk, and how far a full-sized one advances `goal`."""
         if isinstance(goal, EpisodeQuota):
             firsts = range(0, goal.total, self.num_envs)

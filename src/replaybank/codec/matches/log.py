@@ -1,11 +1,12 @@
 """The match codec's log. See `format` for the records."""
 
+import ctypes
 from math import gcd
 
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec.log import BYTES, FrameLog, Pixels, gather, resized, roomy
+from replaybank.codec.log import BYTES, FrameLog, Pixels, frames_of, gather, resized, roomy
 from replaybank.codec.machine import address_of, kernel
 from replaybank.codec.matches import decode, encode, parse, sources
 from replaybank.codec.matches.encode import CODED, FREE, FREE_AT, OUTLAY, PICTURES, RAW, WANTED
@@ -51,6 +52,7 @@ class MatchLog(FrameLog):
 
     NAME = "matches"
     PADDING = WIDE
+    MIXES_LANES = True
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
@@ -82,9 +84,7 @@ class MatchLog(FrameLog):
         writer = self._writer = self._writer or _Writer(len(self.counts))
         pictures, coded, raw = totals[[PICTURES, CODED, RAW]].tolist()
         writer.reserve(coded + count, raw + count)
-        if pictures + count > len(self.addresses):
-            room = roomy(pictures + count) + 16
-            self._move(links=resized(self.links, room), addresses=resized(self.addresses, room))
+        self._make_room(pictures + count)
         self._widen_index(lanes[:count])
         entries = np.empty(sources.SEARCHED_CODED + sources.SEARCHED_RAW + 2 * sources.OWN_RECENT, np.int64)
         woven, signature = np.empty(size, np.uint8), np.empty(2 * sources.NUMBER, np.int64)
@@ -100,12 +100,48 @@ class MatchLog(FrameLog):
             chunk = self._chunks[kind].add(int(totals[WANTED]))
             totals[[kind + FREE_AT, kind + FREE]] = address_of(chunk), len(chunk)
 
+    def _make_room(self, pictures: int) -> None:
+        if pictures > len(self.addresses):
+            room = roomy(pictures) + 16
+            self._move(links=resized(self.links, room), addresses=resized(self.addresses, room))
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        return *super().kind, *self.form.tolist()
+
+    def empty(self) -> "MatchLog":
+        log = super().empty()
+        log.form = self.form
+        return log
+
+    def graft(self, source: "MatchLog", runs: np.ndarray) -> bool:
+        lanes, frames = frames_of(runs)
+        index, links, data = source._pictures(source.index[lanes, frames + 1])
+        first, size, count = self._totals.item(PICTURES), links.item(-1, END), self.counts.item(0)
+        if self._record_bytes + size > _MAX_DATA:
+            return False
+        self._make_room(stop := first + len(links) - 1)
+        self._widen_index(np.zeros(len(index), np.int64))
+        if size > self._totals[CODED + FREE]:
+            chunk = self._chunks[CODED].add(size)
+            self._totals[[CODED + FREE_AT, CODED + FREE]] = address_of(chunk), len(chunk)
+        at = self._totals.item(CODED + FREE_AT)
+        ctypes.memmove(at, address_of(data), size)
+        self.addresses[first:stop] = at + links[:-1, END].astype(np.int64)
+        for numbers in (index, links[:, :END]):
+            numbers[numbers > 0] += first - 1
+        links[:, END] += self._record_bytes
+        self.links[first:stop], self.index[0, count + 1 : count + 1 + len(index)] = links[1:], index
+        self._totals[[PICTURES, CODED + FREE_AT, CODED + FREE]] += stop - first, size, -size
+        self.counts[0] += len(index)
+        return True
+
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.links, self.addresses, self.form
 
     def _describe(self) -> View:
-        row, kept = super()._describe()
-        return View(row, (*kept, self._chunks))
+        row, kept, codec = super()._describe()
+        return View(row, (*kept, self._chunks), codec)
 
     @staticmethod
     def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
@@ -133,13 +169,9 @@ class MatchLog(FrameLog):
     def outlay(self) -> int:
         return int(self._totals[OUTLAY])
 
-    def closed(self, first: np.ndarray | None = None) -> tuple["MatchLog", np.ndarray]:
-        lost = np.zeros_like(self.counts) if first is None else first
-        log, links = (
-            MatchLog(len(lost), self.height, self.width, pixels=self.pixels),
-            self.links[: self._totals[PICTURES]].copy(),
-        )
-        log.form, log.counts, index = self.form, self.counts - lost, self._index_from(lost)
+    def _pictures(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The index, links and data of a closed log with only the pictures that these entries need."""
+        links = self.links[: self._totals[PICTURES]].copy()
         kept = np.zeros(len(links), bool)
         kept[0] = kept[index] = True
         _mark_sources(links, kept)
@@ -149,11 +181,18 @@ class MatchLog(FrameLog):
         addresses = (
             self.addresses[: len(links)] if len(self.addresses) else address_of(self.data) + ends - sizes
         )
-        ends = np.cumsum(sizes[kept])
-        log.index, log.links = numbers[index], np.empty((len(ends), LINK), np.uint32)
-        log.links[:, END], log.links[:, :END] = ends, numbers[links[kept, :END]]
-        log.data, log._totals[PICTURES] = np.zeros(ends[-1] + self.PADDING, np.uint8), len(ends)
-        gather(log.data, ends - sizes[kept], addresses[kept], sizes[kept])
+        ends, links = np.cumsum(sizes[kept]), links[kept]
+        links[:, END], links[:, :END] = ends, numbers[links[:, :END]]
+        data = np.zeros(ends[-1] + self.PADDING, np.uint8)
+        gather(data, ends - sizes[kept], addresses[kept], sizes[kept])
+        return numbers[index], links, data
+
+    def closed(self, first: np.ndarray | None = None) -> tuple["MatchLog", np.ndarray]:
+        lost = np.zeros_like(self.counts) if first is None else first
+        log = MatchLog(len(lost), self.height, self.width, pixels=self.pixels)
+        log.form, log.counts = self.form, self.counts - lost
+        log.index, log.links, log.data = self._pictures(self._index_from(lost))
+        log._totals[PICTURES] = len(log.links)
         return log, lost
 
     def state(self) -> _saved.State:

@@ -16,10 +16,16 @@ _MAX_KEYS, _MAX_KEY_BYTES = 1 << 16, 1 << 31
 _SEARCHED = 1024  # of the newest keys, for a guide
 
 
+def _key_places(sizes: np.ndarray) -> np.ndarray:
+    """Where the two bytes of each key number lie, in records of these sizes."""
+    return (np.cumsum(sizes) - sizes)[sizes > 0, None] + np.arange(2)
+
+
 class RiceLog(RecordLog):
     """Key `n` is `keys[key_ends[n] : key_ends[n + 1]]`. All lanes share the keys."""
 
     NAME = "rice"
+    MIXES_LANES = True
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
@@ -68,6 +74,13 @@ class RiceLog(RecordLog):
         self._thumbnails[number % len(self._thumbnails)] = thumbnail
         return True
 
+    def graft(self, source: "RiceLog", runs: np.ndarray) -> bool:  # type: ignore[override]
+        data, sizes = source.records(runs)
+        keys = source._renumber_keys(data, sizes, self.key_count)
+        return all(self._add_key(key, np.zeros(SAMPLES, np.uint8)) for key in keys) and self.extend(
+            np.zeros(len(sizes), np.int64), data, sizes
+        )
+
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.keys, self.key_ends
 
@@ -88,17 +101,16 @@ class RiceLog(RecordLog):
     def payload(self) -> int:
         return super().payload + int(self.key_ends[self.key_count])
 
-    def _key_places(self) -> np.ndarray:
-        """Where in a closed log's data the two bytes of each key number lie."""
-        sizes = self._sizes()
-        return (np.cumsum(sizes) - sizes)[sizes > 0, None] + np.arange(2)
+    def _renumber_keys(self, data: np.ndarray, sizes: np.ndarray, first: int) -> list[np.ndarray]:
+        """The keys that some records of this log use. The records are changed to count them from `first`."""
+        places, ends = _key_places(sizes), self.key_ends
+        kept, numbers = np.unique(data[places].view("<u2").ravel(), return_inverse=True)
+        data[places] = (first + numbers).astype("<u2")[:, None].view(np.uint8)
+        return [self.keys[ends[key] : ends[key + 1]] for key in kept.tolist()]
 
     def closed(self, first: np.ndarray | None = None) -> tuple["RiceLog", np.ndarray]:
         result, lost = super().closed(first)
-        places, ends = result._key_places(), self.key_ends
-        kept, numbers = np.unique(result.data[places].view("<u2").ravel(), return_inverse=True)
-        result.data[places] = numbers.astype("<u2")[:, None].view(np.uint8)
-        keys = [self.keys[:0], *(self.keys[ends[key] : ends[key + 1]] for key in kept.tolist())]
+        keys = [self.keys[:0], *self._renumber_keys(result.data, result._sizes(), 0)]
         result._adopt(np.concatenate(keys), np.cumsum([len(key) for key in keys], dtype=np.uint32))
         return result, lost
 
@@ -118,7 +130,7 @@ class RiceLog(RecordLog):
         known = all(colours.fits(kind, self.height, self.width) for kind in kinds)
         _saved.expect(known, "a key has colours that its frame cannot have")
         _saved.expect((sizes != 1).all(), "a frame ends inside its key number")
-        numbers = self.data[self._key_places()].view("<u2")
+        numbers = self.data[_key_places(sizes)].view("<u2")
         _saved.expect(
             (numbers < np.int64(self.key_count)).all(), "a frame refers to a key that does not exist"
         )

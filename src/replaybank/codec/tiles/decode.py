@@ -119,7 +119,7 @@ def _put(out: np.ndarray, targets: tuple[int, ...], canvas: np.ndarray, size: in
 
 
 @intrinsic
-def _differences(typing: Any, left: Any, right: Any, first: Any) -> Any:
+def differences(typing: Any, left: Any, right: Any, first: Any) -> Any:
     """One bit for each of GRID_STEP places, set where two grids differ."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -217,7 +217,7 @@ def _show(
         wanted[np.uint64((change >> block_bits) & place_mask)] = change & block_mask
     count = np.uint64(0)
     for first in range(0, places, GRID_STEP):
-        differing = -1 if holds == _NOTHING else _differences(wanted, shown, first)
+        differing = -1 if holds == _NOTHING else differences(wanted, shown, first)
         if places - first < GRID_STEP:
             differing &= (1 << (places - first)) - 1
         while differing:
@@ -274,7 +274,8 @@ def decode(
             frame_size, widths = about[HEIGHT] * about[WIDTH], own_array(about, WIDTHS, np.int64)
             step, bits = widths[CHANGE_SIZE], widths[TILE_BITS] & 31
             depth, lag, paired = size // frame_size, 0, False
-            if side < sides and runs[item, side, 0] == number and 0 <= runs[item, side, 2] - end <= depth:
+            same_lane = side < sides and runs[item, side, 0] == number and runs[item, side, 1] == lane
+            if same_lane and 0 <= runs[item, side, 2] - end <= depth:
                 lag, paired, side = runs[item, side, 2] - end, True, side + 1  # both sides in one pass
             known = 0
             if number == last_log and lane == last_lane and not paired and 0 <= end - last_end <= depth:

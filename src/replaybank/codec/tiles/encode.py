@@ -1,4 +1,4 @@
-"""The kernel that turns frames into changes."""
+"""The kernel that turns frames into changes, and the steps that it shares with `graft`."""
 
 import numpy as np
 
@@ -59,6 +59,62 @@ def _tile_pair(
     return left | (_tile(upper, lower, before[1], tiles, table, used) << bits)
 
 
+@inline
+def block_id(
+    top: int, bottom: int, blocks: np.ndarray, bits: int, table: np.ndarray, used: np.ndarray
+) -> int:
+    """The id of the block with these two pairs of tile ids."""
+    front, rear = top | (bottom << 2 * bits), (top >> (4 * bits - 64)) | (bottom << (64 - 2 * bits))
+    return intern(front, rear, blocks, bits // 2, table, used)
+
+
+@inline
+def has_room(about: np.ndarray, lane: int, number: int, totals: np.ndarray) -> bool:
+    """Whether frame `number` of the lane fits, even if all of it is new."""
+    widths, places = own_array(about, WIDTHS, np.int64), about[ORIGINS + 1]
+    end = (lane_index(about, lane)[number] & OFFSET_MASK) + places * widths[CHANGE_SIZE]
+    return (
+        number + 1 < about[INDEX_WIDTH]
+        and end <= OFFSET_MASK
+        and lane_start(about, lane) + end < lane_start(about, lane + 1)
+        and about[TILES + 1] >= (totals[TILES_USED] + 4 * places) * TILE_BYTES
+        and about[BLOCKS + 1] >= (totals[BLOCKS_USED] + places) * (widths[TILE_BITS] // 2)
+    )
+
+
+@inline
+def finish_frame(
+    about: np.ndarray,
+    lane: int,
+    number: int,
+    back: int,
+    changed: int,
+    grid: np.ndarray,
+    totals: np.ndarray,
+    replay: np.ndarray,
+) -> None:
+    """Index a frame whose `changed` changes have been written, or write it again as a key frame."""
+    base, widths = own_array(about, BASE, np.uint32), own_array(about, WIDTHS, np.int64)
+    index, data = lane_index(about, lane), array_at(about[DATA], about[DATA_SIZE], np.uint8)
+    begin, step, places = np.int64(index[number]) & OFFSET_MASK, widths[CHANGE_SIZE], len(base)
+    if not totals[HAS_BASE]:
+        totals[HAS_BASE] = 1
+        copy(base, 0, grid, 0, 4 * places)
+    extra = -changed
+    for place in range(places):
+        extra += grid[place] != base[place]
+    if extra < 0 or back > MAX_BACK or replay[lane] >= REPLAY_PER_EXTRA * extra + FREE_REPLAY:
+        back = changed = replay[lane] = 0
+        out = lane_start(about, lane) + begin
+        for place in range(places):
+            if grid[place] != base[place]:
+                store32(data, out + changed * step, np.int64(grid[place]) | (place << widths[BLOCK_BITS]))
+                changed += 1
+    else:
+        replay[lane] += changed
+    index[number + 1] = (begin + changed * step) | (back << BACK_SHIFT)
+
+
 @kernel
 def encode(
     frames: np.ndarray,
@@ -76,7 +132,7 @@ def encode(
 ) -> int:
     """Append `frames[first:count]`, and give the first that was not written for lack of room."""
     tiles, blocks = own_array(about, TILES, np.uint8), own_array(about, BLOCKS, np.uint8)
-    base, origins = own_array(about, BASE, np.uint32), own_array(about, ORIGINS, np.uint32)
+    origins = own_array(about, ORIGINS, np.uint32)
     widths, data = own_array(about, WIDTHS, np.int64), array_at(about[DATA], about[DATA_SIZE], np.uint8)
     size, places, width = frames.shape[1], len(origins), about[WIDTH]
     step, block_bits, bits = widths[CHANGE_SIZE], widths[BLOCK_BITS], widths[TILE_BITS]
@@ -87,13 +143,7 @@ def encode(
         entry = np.int64(index[number])
         begin = entry & OFFSET_MASK
         out = lane_start(about, lane) + begin
-        if (
-            number + 1 >= about[INDEX_WIDTH]
-            or begin + places * step > OFFSET_MASK
-            or out + places * step >= lane_start(about, lane + 1)
-            or len(tiles) < (tiles_used[0] + 4 * places) * TILE_BYTES
-            or len(blocks) < (blocks_used[0] + places) * (bits // 2)
-        ):
+        if not has_room(about, lane, number, totals):
             return i
         back = ((entry >> BACK_SHIFT) & MAX_BACK) + 1 if number else 0
         if back <= MAX_BACK and frames[i, 0] == 0 and equal(frames, at, frames, at + 1, size - 1):
@@ -115,26 +165,10 @@ def encode(
             bottom = _tile_pair(
                 frames, origin + 4 * width, width, old[2:], tiles, bits, tile_table, tiles_used
             )
-            front, rear = top | (bottom << 2 * bits), (top >> (4 * bits - 64)) | (bottom << (64 - 2 * bits))
-            grid[place] = block = intern(front, rear, blocks, bits // 2, block_table, blocks_used)
+            grid[place] = block = block_id(top, bottom, blocks, bits, block_table, blocks_used)
             store32(data, out + changed * step, block | (place << block_bits))
             changed += 1
         copy(last_frames, lane * size, frames, at, size)
-
-        if not totals[HAS_BASE]:
-            totals[HAS_BASE] = 1
-            copy(base, 0, grid, 0, 4 * places)
-        extra = -changed
-        for place in range(places):
-            extra += grid[place] != base[place]
-        if extra < 0 or back > MAX_BACK or replay[lane] >= REPLAY_PER_EXTRA * extra + FREE_REPLAY:
-            back = changed = replay[lane] = 0
-            for place in range(places):
-                if grid[place] != base[place]:
-                    store32(data, out + changed * step, np.int64(grid[place]) | (place << block_bits))
-                    changed += 1
-        else:
-            replay[lane] += changed
-        index[number + 1] = (begin + changed * step) | (back << BACK_SHIFT)
+        finish_frame(about, lane, number, back, changed, grid, totals, replay)
         counts[lane] = number + 1
     return count

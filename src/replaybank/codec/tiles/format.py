@@ -14,7 +14,7 @@ Such a blank frame, the padding of a new stack, has no changes and leaves the gr
 The kernels bake these numbers in, and saved buffers depend on them: they never change.
 """
 
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ def can_tile(height: int, width: int) -> bool:
     return min(height, width) >= SIDE and -(-height // SIDE) * -(-width // SIDE) <= 1 << 16
 
 
-@cache
+@lru_cache(maxsize=16)
 def block_origins(height: int, width: int) -> np.ndarray:
     """Each place's byte offset in a frame. The last row and column overlap their neighbours to fit."""
     top = np.minimum(np.arange(0, height, SIDE), height - SIDE)

@@ -4,9 +4,9 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, gather, resized
+from replaybank.codec.log import BYTES, SPARE, Pixels, frames_of, gather, resized
 from replaybank.codec.table import Request
-from replaybank.codec.tiles import decode, encode, hashing
+from replaybank.codec.tiles import decode, encode, graft, hashing
 from replaybank.codec.tiles.encode import BLOCKS_USED, TILES_USED
 from replaybank.codec.tiles.format import (
     BACK_SHIFT,
@@ -103,8 +103,29 @@ class TileLog(LaneLog):
             if not self._grow(writer, lanes[done:count]):
                 return False
 
-    def _grow(self, writer: _Writer, waiting: np.ndarray) -> bool:
-        """Make room for the next frame, and in the lanes for all those `waiting`. False if it is full."""
+    def graft(self, source: "TileLog", runs: np.ndarray) -> bool:
+        places, (lanes, frames), done = len(self.origins), frames_of(runs), 0
+        writer = self._writer = self._writer or _Writer(1, 0, places)
+        known = np.zeros(len(source.tiles), np.uint32), np.zeros(len(source.blocks), np.uint32)
+        grids = np.zeros((2, -(-places // decode.GRID_STEP) * decode.GRID_STEP), np.uint32)
+        grids[1, :places] = graft.NO_BLOCK
+        while True:
+            done = graft.graft(
+                source.view.row, lanes, frames, done, self.view.row, self.counts, self.totals,
+                writer.tile_table, writer.block_table, writer.grids[0], writer.replay, *known, grids,
+            )  # fmt: skip
+            if done == len(frames):
+                return True
+            self._index_room, share = 0, (len(frames) - done) / int(source.counts.sum())
+            self._widen_index(np.zeros(len(frames) - done, np.int64))
+            if not self._grow(writer, np.zeros(1, np.int64), int(share * len(source.data))):
+                return False
+
+    def _grow(self, writer: _Writer, waiting: np.ndarray, coming: int = 0) -> bool:
+        """Make room for the next frame, and in the lanes for those `waiting` and for so many bytes `coming`.
+
+        False if it is full.
+        """
         places, (tiles, blocks, _) = len(self.origins), self.totals.tolist()
         if tiles + 4 * places > 1 << self.widths.tile_bits:
             widths = self.widths._replace(tile_bits=WIDE_BITS)
@@ -119,7 +140,10 @@ class TileLog(LaneLog):
             return False
         self._index_room = 0
         self._widen_index(waiting)
-        frames, spare = np.bincount(waiting, minlength=len(used)), _spare(most, _LEAST_BYTES // len(used))
+        frames, spare = (
+            np.bincount(waiting, minlength=len(used)),
+            _spare(most, _LEAST_BYTES // len(used)) + coming,
+        )
         if (used + frames * record + spare // 2 > np.diff(self.starts)).any():  # this copies every lane
             starts = np.concatenate([[0], np.cumsum(used + spare + (np.maximum(frames, 1) + 1) * record)])
             data = np.zeros(starts[-1] + self.PADDING, np.uint8)

@@ -37,10 +37,10 @@ class FrameMirror:
 
     def _catch_up(self, lookup: Lookup) -> None:
         newest = lookup.segments[-1]
-        if self._lookup is None or self._lookup() is not lookup:
+        if self._lookup is None or self._lookup() is not lookup or len(newest.tracks) > 1:
             self._copy_logs(lookup)
             self._describe(lookup)
-        elif isinstance(log := newest.log, TileLog):
+        elif len(newest.tracks) == 1 and isinstance(log := newest.tracks[0].log, TileLog):
             if self._rows != newest.rows and self._copies[weakref.ref(log)].catch_up(log):
                 self._describe(lookup)
             self._table[-1, INDEX], self._table[-1, INDEX_WIDTH] = log.index.ctypes.data, log.index.shape[1]
@@ -48,7 +48,7 @@ class FrameMirror:
         self._lookup, self._rows = weakref.ref(lookup), newest.rows
 
     def _copy_logs(self, lookup: Lookup) -> None:
-        logs = {weakref.ref(s.log): s.log for s in lookup.segments if isinstance(s.log, TileLog)}
+        logs = {weakref.ref(log): log for _, log in lookup.tracks if isinstance(log, TileLog)}
         for key in [key for key in self._copies if key not in logs]:
             self._pool.free(self._copies.pop(key).region)
         new = [log for key, log in logs.items() if key not in self._copies]
@@ -59,15 +59,20 @@ class FrameMirror:
 
     def _describe(self, lookup: Lookup) -> None:
         """Note where each segment's parts lie, and which decoder reads it."""
-        segments, known = lookup.segments, self._decoders
-        self._table = np.zeros((len(segments), PARTS + LANES + self._store.geometry.n_envs), np.int64)
+        segments, known = lookup.tracks, self._decoders
+        self._table = np.zeros(
+            (len(segments), PARTS + LANES + max(len(x.log.counts) for x in segments)), np.int64
+        )
         self._decoder_of = np.full(len(segments) + 1, _HOST)  # the last is for slots never written
         self._decoders = {}
         for number, segment in enumerate(segments):
             if isinstance(log := segment.log, TileLog):
                 row, copy = self._table[number], self._copies[weakref.ref(log)]
                 row[INDEX], row[INDEX_WIDTH] = log.index.ctypes.data, log.index.shape[1]
-                row[STEP], row[PARTS:] = log.widths.change_size, copy.region.at + copy.starts
+                row[STEP], row[PARTS : PARTS + len(copy.starts)] = (
+                    log.widths.change_size,
+                    copy.region.at + copy.starts,
+                )
                 if (form := (segment.layout, log.height, log.width)) not in self._decoders:
                     self._decoders[form] = known.get(form) or Decoder(*form, self._device)
                 self._decoder_of[number] = list(self._decoders).index(form)

@@ -1,0 +1,45 @@
+"""An episode's `meta` as Minari's metadata, and back."""
+
+import json
+import warnings
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from replaybank.bank import metas
+
+_META = "replaybank_meta"  # all of it as JSON, since HDF5's attributes cannot hold every value
+_DERIVED = {"id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "max", "min"))}
+
+
+def metadata_of(meta: dict[str, Any]) -> dict[str, Any]:
+    seed = meta.get("seed")
+    return {_META: json.dumps(meta)} | ({"seed": seed} if type(seed) is int and 0 <= seed < 1 << 63 else {})
+
+
+def _as_json(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, dict):
+        return {str(key): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(each) for each in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return (
+        value
+        if isinstance(value, str | int | None) or (isinstance(value, float) and isfinite(value))
+        else str(value)
+    )
+
+
+def meta_of(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Without what Minari works out from the steps. A value that JSON lacks, such as NaN, becomes text."""
+    own = json.loads(metadata.get(_META, "{}"))
+    meta = _as_json({key: value for key, value in metadata.items() if key not in (_META, *_DERIVED)}) | own
+    try:
+        metas.encoded(meta)
+    except ValueError as error:
+        warnings.warn(f"The metadata of episode {metadata.get('id')} is left out: {error}", stacklevel=2)
+        return {}
+    return meta

@@ -1,0 +1,230 @@
+"""`Chunk`: steps that move to a bank still compressed. docs/formats.md specifies its bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank._arguments import whole_number
+from replaybank.bank import metas
+from replaybank.disk import snapshot
+from replaybank.sampling.chain import CUT, DONE, FIRST
+from replaybank.sampling.priorities import HIGHEST
+from replaybank.schema.schema import MAX_ENVS, Schema
+from replaybank.storage import segments
+from replaybank.storage.base import Geometry
+from replaybank.storage.observations import MAX_BYTES
+from replaybank.storage.piece import Piece
+from replaybank.storage.segments import Segments
+
+_KIND, _VERSION = "chunk", 1
+_MAX_BYTES, _MAX_HEADER = 1 << 30, 4 << 20
+_DTYPES = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
+
+
+def spaces_digest(schema: Schema) -> str:
+    """It is the same for two banks if their spaces and fields are."""
+    state = schema.state()
+    fields = sorted(state["fields"], key=lambda each: each["name"])
+    return snapshot.pack({"spaces": [state["observation_space"], state["action_space"], fields]}).checksum
+
+
+def describe(schema: Schema) -> str:
+    text = (
+        f"observations {schema.observation_space}, actions {schema.action_space}, fields "
+        f"{dict(schema.fields)}"
+    )
+    return " ".join(text.split())[:500]
+
+
+class Contents(NamedTuple):
+    """What a chunk holds. The arrays have an entry for each transition, numbered from 0."""
+
+    recorder: str
+    number: int  # among that recorder's chunks
+    n_envs: int
+    digest: str
+    spaces: str  # in words, for errors
+    streams: np.ndarray  # the environment, or `n_envs` for a whole episode
+    marks: np.ndarray
+    observations: list[Segments | list[np.ndarray]]  # for each array: compressed, or both sides as they are
+    columns: list[np.ndarray]  # the reward, the action, and the fields in the order of their names
+    priorities: np.ndarray | None  # NaN stands for none
+    cuts: np.ndarray  # the environments whose episodes ended with the recorder's chunk before
+    metas: metas.Entries
+
+    def state(self) -> _saved.State:
+        observations = [
+            {
+                "shape": list(each.geometry.shape),
+                "dtype": each.geometry.dtype.str,
+                "segments": [x.piece for x in each.each],
+            }
+            if isinstance(each, Segments)
+            else {"sides": each}
+            for each in self.observations
+        ]
+        own = {
+            "observations": observations,
+            "metas": metas.Block.of(self.metas).piece if self.metas else None,
+        }
+        return {"kind": _KIND, "version": _VERSION} | self._asdict() | own
+
+
+def _observations(state: _saved.State, n_envs: int, steps: int) -> Segments | list[np.ndarray]:
+    if not isinstance(state, dict) or "sides" in state:
+        sides = _columns(_saved.field(state, "sides", list), steps)
+        alike = len(sides) == 2 and (sides[0].shape, sides[0].dtype) == (sides[1].shape, sides[1].dtype)
+        _saved.expect(alike, "its observations and next observations differ in form")
+        return sides
+    shape, dtype = _saved.field(state, "shape", list), _DTYPES.get(_saved.field(state, "dtype", str))
+    _saved.expect(
+        0 < len(shape) <= 16 and all(type(n) is int and n > 0 for n in shape), "a shape is not valid"
+    )
+    _saved.expect(dtype, "its observations are not numbers")
+    assert dtype is not None
+    _saved.expect(
+        prod(shape) * dtype.itemsize <= MAX_BYTES, f"it claims observations of over {MAX_BYTES:,} bytes"
+    )
+    return segments.restored(state, Geometry(steps, n_envs, tuple(shape), dtype), 0, steps)
+
+
+def _columns(arrays: list[Any], steps: int) -> list[np.ndarray]:
+    sound = all(type(each) is np.ndarray and each.shape[:1] == (steps,) for each in arrays)
+    _saved.expect(sound, "an array does not have an entry for each step")
+    return [np.require(each, requirements=["C", "A"]) for each in arrays]
+
+
+def _numbers(state: _saved.State, name: str, length: int | None, most: int) -> np.ndarray:
+    dtype = _saved.field(state, name, np.ndarray).dtype
+    array = _saved.array(state, name, dtype if dtype.kind == "u" else np.uint32, length)
+    _saved.expect(array.max(initial=0) <= most, f"{name!r} names an environment that does not exist")
+    return array
+
+
+def _checked(state: _saved.State) -> Contents:
+    n_envs, marks = _saved.integer(state, "n_envs", 1, MAX_ENVS), _saved.array(state, "marks", np.uint8, None)
+    steps, priorities = len(marks), None
+    _saved.expect(marks.max(initial=0) <= FIRST | DONE | CUT, "a mark is not valid")
+    if state.get("priorities") is not None:
+        priorities = _saved.array(state, "priorities", np.float64, steps)
+        _saved.expect(not ((priorities < 0) | (priorities > HIGHEST)).any(), "a priority is out of range")
+    entries = [] if state.get("metas") is None else metas.Block.restored(state["metas"], steps).entries()
+    for _, text in entries:
+        metas.decoded(text)
+    texts = [_saved.field(state, name, str) for name in ("recorder", "digest", "spaces")]
+    _saved.expect(max(map(len, texts)) <= 500, "a name is too long")
+    return Contents(
+        texts[0],
+        _saved.integer(state, "number", 0, 1 << 61),
+        n_envs,
+        texts[1],
+        texts[2],
+        _numbers(state, "streams", steps, n_envs),
+        marks,
+        [_observations(each, n_envs, steps) for each in _saved.field(state, "observations", list)],
+        _columns(_saved.field(state, "columns", list), steps),
+        priorities,
+        _numbers(state, "cuts", None, n_envs - 1),
+        entries,
+    )
+
+
+def _arrays(node: Any) -> Iterator[np.ndarray]:
+    node = node.contents() if isinstance(node, Piece) else node
+    if isinstance(node, np.ndarray):
+        yield node
+    elif isinstance(node, dict | list):
+        for each in node.values() if isinstance(node, dict) else node:
+            yield from _arrays(each)
+
+
+class Chunk:
+    """Steps that a `Recorder` has compressed, for `Bank.add_chunk`. `len(chunk)` is their number.
+
+    It never changes, and can be pickled. Get one from `Recorder.take` or `Chunk.from_bytes`.
+
+    Example::
+
+        recorder = bank.recorder()
+        recorder.add(env.reset()[0], 0, 1.0, env.step(0)[0], False, False, value=0.0)
+        bank.add_chunk(Chunk.from_bytes(recorder.take().to_bytes()))
+    """
+
+    _contents: Contents
+
+    def __len__(self) -> int:
+        return len(self._contents.marks)
+
+    def __repr__(self) -> str:
+        return f"<Chunk of {len(self):,} steps>"
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its data. `to_bytes` adds a header of a few thousand."""
+        return sum(array.nbytes for array in _arrays(self._contents.state()))
+
+    def to_bytes(self) -> bytes:
+        """Pack it, with a checksum, for a socket or a file.
+
+        :returns: what `from_bytes` takes, in this release or any later one
+        """
+        return snapshot.to_bytes(self._contents.state())
+
+    @staticmethod
+    def from_bytes(data: bytes, *, max_bytes: int = _MAX_BYTES) -> Chunk:
+        """Unpack a chunk, and check all of it. No code in the data is run.
+
+        :param data: what `to_bytes` gave
+        :param max_bytes: refuse more data than this; 1 GiB by default
+        :returns: the chunk, which does not refer to `data`
+        :raises ValueError: if the data is too large, cut off, damaged, no chunk, or from a newer release
+        """
+        view = memoryview(data).cast("B")
+        if len(view) > whole_number("max_bytes", max_bytes, 0, 1 << 62):
+            raise ValueError(
+                f"The chunk has {len(view):,} bytes, over {max_bytes:,}. Call take() more often, or raise "
+                f"max_bytes."
+            )
+        try:
+            _saved.expect(int.from_bytes(view[:8], "little") <= _MAX_HEADER, "its header is too large")
+            state, _ = snapshot.parse(np.array(view, np.uint8))
+            is_chunk = isinstance(state, dict) and state.get("kind") == _KIND
+            if is_chunk and (version := _saved.integer(state, "version", 1, 1 << 31)) <= _VERSION:
+                return chunk_of(_checked(state))
+        except ValueError as error:
+            cause = str(error).removeprefix("The saved buffer is damaged: ").replace("The file is", "it is")
+            raise ValueError(f"This is not a whole chunk: {cause} Send all that to_bytes gave.") from error
+        if not is_chunk:
+            raise ValueError("This is a snapshot, and not a chunk. replaybank.load opens it.")
+        raise ValueError(
+            f"This chunk has format version {version}, from a newer replaybank, and this one reads up to "
+            f"version {_VERSION}. Upgrade replaybank where the chunks are taken in."
+        )
+
+    def __getstate__(self) -> bytes:
+        return self.to_bytes()
+
+    def __setstate__(self, data: bytes) -> None:
+        self._contents = Chunk.from_bytes(data, max_bytes=len(data))._contents
+
+
+# The rest is for the package's own use.
+
+
+def chunk_of(contents: Contents) -> Chunk:
+    chunk = Chunk()
+    chunk._contents = contents
+    return chunk
+
+
+def contents_of(chunk: Chunk) -> Contents:
+    if not isinstance(chunk, Chunk):
+        raise TypeError(
+            f"Expected a Chunk, not a {type(chunk).__name__}. Recorder.take and Chunk.from_bytes give one."
+        )
+    return chunk._contents

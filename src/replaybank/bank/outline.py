@@ -1,0 +1,69 @@
+"""What the package's tools ask about a bank besides its members, as plain data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank.bank.bank import Bank, read_from
+from replaybank.bank.episode import Episode, Episodes
+from replaybank.bank.ring import Ring
+from replaybank.sampling import episodes
+from replaybank.sampling.chain import DONE
+from replaybank.schema.schema import Schema
+
+
+class Facts(NamedTuple):
+    schema: Schema
+    ids: range
+    is_prioritized: bool
+    asked_threads: int | None
+    memory: Counter[str]
+    plain_bytes: int  # of the observations, as plain arrays
+
+
+class Outline(NamedTuple):
+    """The transitions held, oldest first, without observations or fields; and all episodes, whole or not."""
+
+    first_id: int
+    rewards: np.ndarray
+    actions: list[np.ndarray]  # each array of the space
+    streams: np.ndarray  # the environment, or a higher number for a recorder's
+    spans: episodes.Spans  # in positions, of which 0 is the oldest
+    is_done: np.ndarray  # for each span, whether the environment ended it
+    played: np.ndarray  # the positions, span after span
+    episodes: Sequence[Episode]  # the spans
+
+
+def facts(bank: Bank) -> Facts:
+    def read(ring: Ring) -> Facts:
+        with ring.lock:
+            ids = range(ring.base + ring.oldest, ring.base + ring.count)
+        return Facts(
+            ring.schema, ids, ring.is_prioritized, ring.asked_threads, ring.memory(), ring.plain_bytes
+        )
+
+    return read_from(bank, read)
+
+
+def outline(bank: Bank) -> Outline:
+    def read(ring: Ring) -> Outline:
+        with ring.lock:
+            chain, capacity = ring.chain, ring.schema.capacity
+            numbers, spans = np.arange(chain.oldest, chain.count), episodes.spans(chain)
+            rewards, *actions = (
+                each.take(numbers, numbers % capacity) for each in ring.columns[: ring.action_columns.stop]
+            )
+            return Outline(
+                ring.base + chain.oldest,
+                rewards,
+                actions,
+                ring.boundaries.streams(chain.oldest, chain.count),
+                spans._replace(firsts=spans.firsts - chain.oldest, lasts=spans.lasts - chain.oldest),
+                chain.marks[spans.lasts % capacity] & DONE != 0,
+                episodes.transitions(chain, spans.firsts, spans.lengths) - chain.oldest,
+                Episodes(ring, spans.firsts + ring.base, spans.lengths),
+            )
+
+    return read_from(bank, read)

@@ -1,0 +1,162 @@
+"""The steps that a recorder holds."""
+
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank.bank import chunk, metas
+from replaybank.bank.intake import Rows
+from replaybank.bank.streams import Streams
+from replaybank.codec.machine import equal, kernel
+from replaybank.sampling.chain import CUT, DONE, FIRST, NONE
+from replaybank.schema.schema import MAX_TRANSITIONS, Schema
+from replaybank.schema.tree import Tree
+from replaybank.storage.base import Geometry
+from replaybank.storage.frames import FrameStore
+from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.layout import as_bytes
+from replaybank.storage.locks import new_lock
+from replaybank.storage.observations import gains
+from replaybank.storage.segments import Segments
+
+
+@kernel
+def _compare(last: np.ndarray, envs: np.ndarray, obs: np.ndarray, same: np.ndarray) -> None:
+    size = last.shape[1]
+    for i, env in enumerate(envs):
+        same[i] &= equal(last, env * size, obs, i * size, size)
+
+
+class _Entry(NamedTuple):
+    """One call's rows. `arrays` has their streams, marks, priorities, columns and plain sides."""
+
+    arrays: list[np.ndarray]
+    metas: metas.Entries
+    cut_rows: np.ndarray  # numbered as the recorder counts; those before this chunk stand for their streams
+    cut_streams: np.ndarray
+
+
+class Tape:
+    """An `Intake` with no capacity, and nothing to sample.
+
+    :param on_disk: whether the bank is, which then compresses smaller observations too
+    """
+
+    def __init__(self, schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> None:
+        self.schema, self.is_prioritized, self.writing = schema, is_prioritized, new_lock(outer=True)
+        self.observation, self.action, self.fields = schema.trees()
+        self.boundaries, self._name = Streams(schema.n_envs), secrets.token_hex(16)
+        self.count = self.taken = self._chunks = 0
+        self._entries: list[_Entry] = []
+        self._stores: dict[int, FrameStore] = {}
+        self._last, self._nothing = list[np.ndarray](), np.full(schema.n_envs, NONE)
+        for number, leaf in enumerate(self.observation.leaves):
+            if gains(geometry := Geometry(schema.capacity, schema.n_envs, leaf.shape, leaf.dtype), on_disk):
+                self._stores[number] = FrameStore(
+                    Geometry(MAX_TRANSITIONS, schema.n_envs, leaf.shape, leaf.dtype)
+                )
+                self._stores[number].threads = threads
+            self._last.append(np.zeros((schema.n_envs, geometry.obs_bytes), np.uint8))
+
+    def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
+        same = np.ones(len(envs), bool)
+        for last, array in zip(self._last, obs, strict=True):
+            _compare(last, envs, as_bytes(array), same)
+        return same
+
+    def add(self, rows: Rows) -> int:
+        with self.writing:
+            first, streams, size, broken = (
+                self.count,
+                self.boundaries,
+                len(rows.streams),
+                self.boundaries.broken,
+            )
+            marks = rows.flags.copy()
+            if rows.foreign is None and size:
+                running = streams.running[rows.streams]
+                follows = running & self.continues(rows.streams, [obs for obs, _ in rows.sides])
+                marks[~follows] |= FIRST
+                broken += int(np.count_nonzero(running != follows))
+            for number, store in self._stores.items() if size else ():
+                if rows.foreign is None:
+                    store.prepare(first, rows.streams, rows.sides[number], self._nothing)
+                else:
+                    store.prepare_foreign(first, size, rows.sides[number])
+            given = np.full(size, np.nan) if rows.priorities is None else rows.priorities
+            plain = [
+                side for number, pair in enumerate(rows.sides) if number not in self._stores for side in pair
+            ]
+            arrays = [rows.streams, marks, given, *(array.copy() for array in (*rows.columns, *plain))]
+            texts = [(first + row, text) for row, text in rows.foreign.metas] if rows.foreign else ()
+            cuts = rows.cuts[streams.running[rows.cuts]] if len(rows.cuts) else rows.cuts
+            entry = _Entry(arrays, texts, streams.newest[cuts], cuts)
+            run_to_completion(self._commit, first, len(self._entries), rows, entry, broken)
+            return first
+
+    def _commit(self, first: int, position: int, rows: Rows, entry: _Entry, broken: int) -> None:
+        streams, size = self.boundaries, len(rows.streams)
+        for store in self._stores.values() if size else ():
+            store.commit(first, ())
+        streams.running[entry.cut_streams] = False
+        if rows.foreign is None and size:
+            for last, (_, next_obs) in zip(self._last, rows.sides, strict=True):
+                last[rows.streams] = as_bytes(next_obs)
+            streams.newest[rows.streams] = np.arange(first, first + size)
+            streams.running[rows.streams] = rows.flags & DONE == 0
+        if rows.waiting is not None:
+            streams.resetting, streams.games = rows.waiting
+        self._entries[position:], streams.broken, self.count = [entry], broken, first + size
+
+    @cached_property
+    def _labels(self) -> tuple[str, str]:
+        return chunk.spaces_digest(self.schema), chunk.describe(self.schema)
+
+    def take(self) -> chunk.Contents:
+        with self.writing:
+            first, count, head = (
+                self.taken,
+                self.count,
+                (self._name, self._chunks, self.schema.n_envs, *self._labels),
+            )
+            if count == first:  # it needs no number, so it does no harm to leave it unsent
+                nothing = np.zeros(0, np.uint8)
+                return chunk.Contents(*head, nothing, nothing, [], [], None, nothing, [])
+            arrays = map(np.concatenate, zip(*(entry.arrays for entry in self._entries), strict=True))
+            streams, marks, priorities, rewards = (next(arrays) for _ in range(4))
+            trees: dict[str | None, Tree] = dict([(None, self.action), *self.fields.items()])
+            named = {
+                name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
+                for name, tree in trees.items()
+            }
+            observations: list[Segments | list[np.ndarray]] = [
+                self._stores[number].take(first, count)
+                if number in self._stores
+                else [next(arrays), next(arrays)]
+                for number in range(len(self._last))
+            ]
+            rows, cut = (
+                np.concatenate(each) for each in zip(*(entry[2:] for entry in self._entries), strict=True)
+            )
+            marks[rows[rows >= first] - first] |= CUT
+            narrow = np.min_scalar_type(self.schema.n_envs)
+            contents = chunk.Contents(
+                *head,
+                streams.astype(narrow),
+                marks,
+                observations,
+                [rewards, *(array for name in (None, *sorted(self.fields)) for array in named[name])],
+                None if np.isnan(priorities).all() else priorities,
+                cut[rows < first].astype(narrow),
+                [(number - first, text) for entry in self._entries for number, text in entry.metas],
+            )
+            run_to_completion(self._forget, self._chunks + 1)
+            return contents
+
+    def _forget(self, chunks: int) -> None:
+        self._entries, self.taken, self._chunks = [], self.count, chunks
+        for store in self._stores.values():
+            store.drop()

@@ -1,0 +1,91 @@
+"""A list of segments as something to read from."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.storage.base import Geometry, Pending
+from replaybank.storage.lookup import Lookup
+from replaybank.storage.piece import Piece
+from replaybank.storage.segment import Segment, Shown, Unread
+
+
+class Segments:
+    """Consecutive segments. If the last is open, `newest` is the part of it that may be read.
+
+    Call its methods on one thread at a time.
+    """
+
+    def __init__(
+        self, geometry: Geometry, each: tuple[Segment | Unread, ...], newest: Shown | None = None
+    ) -> None:
+        self.geometry, self.each, self.newest = geometry, each, newest
+        self._firsts = np.array([segment.first for segment in each], np.int64)
+        self._lookup: Lookup | None = None
+        self._is_missing = np.append(np.ones(len(each), bool), False)  # from the lookup
+        self._is_complete = False
+
+    def lookup(self, places: np.ndarray) -> Lookup | None:
+        """What finds these places, or None if they need no segment."""
+        if not self._is_complete:
+            wanted = self._firsts.searchsorted(places >> 1, "right") - 1
+            if self._is_missing[wanted].any():
+                self._build(np.unique(wanted[wanted >= 0]).tolist())
+        lookup, newest = self._lookup, self.newest
+        if lookup is not None and newest is not None and newest is not lookup.segments[-1]:
+            lookup.advance(newest)
+        return lookup
+
+    def _build(self, wanted: list[int]) -> None:
+        for number in wanted:
+            self.each[number].read(self.geometry)
+        ready = [segment.segment if isinstance(segment, Unread) else segment for segment in self.each]
+        shown = [each.shown() for each in ready if each is not None and not each.is_open]
+        self._lookup = Lookup(self.geometry, [*shown, self.newest] if self.newest else shown)
+        self._is_missing[:-1] = [each is None for each in ready]
+        self._is_complete = None not in ready
+
+    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
+        if lookup := self.lookup(places):
+            return lookup.fetch(places, in_order)
+        shape, dtype = (len(places), *self.geometry.shape), self.geometry.dtype
+        return lambda threads: [np.zeros(shape, dtype) for _ in range(places.shape[1])]
+
+    def decoded(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """Each side of these transitions."""
+        return self.fetch(2 * numbers[:, None] + np.arange(self.geometry.sides), in_order=True)(1)
+
+    def runs(self, numbers: np.ndarray) -> Iterator[tuple[Segment, np.ndarray]]:
+        """These transitions in order, as a segment and some rows of it at a time."""
+        owners = self._firsts.searchsorted(numbers, "right") - 1
+        cuts = (np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist()
+        for start, stop in zip([0, *cuts], [*cuts, len(numbers)], strict=True):
+            segment = self.each[owners[start]].read(self.geometry)
+            yield segment, numbers[start:stop] - segment.first
+
+
+class Coded(NamedTuple):
+    """Observations that are still compressed: those of these transitions, in closed segments.
+
+    There may be more `numbers` than a store is asked to add. It then gets the others ready too.
+    """
+
+    source: Segments
+    numbers: np.ndarray
+
+
+def restored(state: _saved.State, geometry: Geometry, oldest: int, count: int) -> Segments:
+    """The segments of a saved store, which must hold the transitions from `oldest` to `count`."""
+
+    def opened(saved: _saved.State | Piece) -> Segment | Unread:
+        if not isinstance(saved, Piece):
+            return Segment.from_state(saved, geometry)
+        return Unread.of(saved) if saved.path else Unread.of(saved).read(geometry)
+
+    segments = tuple(map(opened, _saved.field(state, "segments", list)))
+    starts = [segment.first for segment in segments] + [count]
+    joined = all(each.first + each.rows == start for each, start in zip(segments, starts[1:], strict=True))
+    _saved.expect(joined and starts[0] <= oldest, "the segments do not cover the transitions")
+    return Segments(geometry, segments)

@@ -1,0 +1,72 @@
+"""Actors that play into recorders, and tell a twin of each step when its chunk arrives."""
+
+import pickle
+
+import numpy as np
+
+from replaybank import Chunk
+from tests.bank.twin import World, stack
+
+
+def whole_episode(world, steps, meta=None, terminated=True):
+    """The arguments of `add_episode`, and a function that gives the episode to a twin."""
+    obs = [world.observe(99, step + steps, steps) for step in range(steps + 1)]
+    actions, rewards = [world.action_space.sample() for _ in range(steps)], np.arange(steps) + 1.0
+    fields = [{name: space.sample() for name, space in world.fields.items()} for _ in range(steps)]
+
+    def tell(twin, stream):
+        for t in range(steps):
+            flags = (terminated, not terminated) if t == steps - 1 else (False, False)
+            twin.add(stream, obs[t], actions[t], rewards[t], obs[t + 1], *flags, **fields[t])
+        twin.all[-1].meta = meta or {}
+
+    stacked = {name: stack(space, [each[name] for each in fields]) for name, space in world.fields.items()}
+    arguments = stack(world.space, obs), stack(world.action_space, actions), rewards
+    return arguments, stacked | {"terminated": terminated, "meta": meta}, tell
+
+
+class Actor:
+    def __init__(self, bank, n_envs, autoreset, obs, fields, seed):
+        self.world = World(9, n_envs, autoreset, obs, fields=fields)
+        self.world.rng, self.world.clock = np.random.default_rng(seed), [1000 * seed] * (n_envs or 1)
+        self.world.start = self.world.clock.copy()
+        self.recorder = pickle.loads(pickle.dumps(bank.recorder(n_envs=n_envs, autoreset=autoreset)))
+        self.events, self.running, self.lost = [], set(), False
+
+    def play(self, steps):
+        for _ in range(steps):
+            arguments, fields, real = self.world.step()
+            self.recorder.add(*arguments, **fields)
+            self.events += real
+        return self
+
+    def play_episode(self, steps, meta=None):
+        arguments, options, tell = whole_episode(self.world, steps, meta)
+        self.recorder.add_episode(*arguments, **options)
+        self.events.append(tell)
+
+    def send(self, bank, twin, arrives=True):
+        held, chunk = len(self.recorder), Chunk.from_bytes(self.recorder.take().to_bytes())
+        assert (len(chunk), len(self.recorder)) == (held, 0)
+        if not held:
+            return None
+        events, self.events, first = self.events, [], len(twin.all)
+        if arrives and self.lost:
+            for env in range(len(self.world.clock)):
+                twin.cut((self, env))
+        for event in events:
+            if callable(event):
+                if arrives:
+                    event(twin, self)
+                continue
+            (env, *step), fields = event
+            if arrives and fields is None:
+                twin.cut((self, env))
+            elif arrives:
+                twin.add((self, env), *step, **fields)
+                twin.all[-1].is_first = env not in self.running
+            self.running = self.running - {env} if fields is None or any(step[-2:]) else self.running | {env}
+        self.lost = not arrives
+        if arrives:
+            assert bank.add_chunk(chunk).tolist() == list(range(first, len(twin.all)))
+        return chunk
