@@ -53,6 +53,8 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.scenes
 	$(BIN)/python -m benchmarks.bank
 	$(BIN)/python -m benchmarks.writers
+	$(BIN)/python -m benchmarks.windows
+	$(BIN)/python -m benchmarks.gpu --host-only
 	$(BIN)/python -m benchmarks.options
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.envs

@@ -1,7 +1,10 @@
 import multiprocessing
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from replaybank.device import opening
 
 # The networks here are tiny, and the test workers share the cores.
 torch.set_num_threads(1)
@@ -13,3 +16,13 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Make the CPU a device on which the kernels run. A real card keeps its own."""
+    from tests.device.on_cpu import CpuKernels
+
+    built, real = CpuKernels(), opening.kernels_for
+    monkeypatch.setattr(opening, "kernels_for", lambda card: built if card is None else real(card))
+    return built

@@ -8,6 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from replaybank.bank.readable import Readable
+
 PAGES = sorted((Path(__file__).parents[1] / "docs" / "api").glob("*.rst"))
 _INDENTED = r"\n\n((?: {2,}.*\n|\n)+)"
 
@@ -39,7 +41,8 @@ ENTRIES = [entry for page in PAGES for entry in _entries(page)]
 
 def members(cls):
     """The public methods and properties that a class defines itself, in their order."""
-    own = [name for name in vars(cls) if not name.startswith("_")] if inspect.isclass(cls) else []
+    classes = [cls, *[Readable] * issubclass(cls, Readable)] if inspect.isclass(cls) else []
+    own = [name for each in classes for name in vars(each) if not name.startswith("_")]
     found = {name: getattr(cls, name, None) for name in own}
     return {name: x for name, x in found.items() if inspect.isroutine(x) or isinstance(x, property)}
 

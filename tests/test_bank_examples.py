@@ -128,3 +128,13 @@ def test_three_actor_processes_feed_one_learner():
         [sys.executable, EXAMPLES / "bank_actors.py", *flags], text=True
     ).splitlines()
     assert len(lines) > 1 and lines[-1] == f"1,024 transitions, {len(lines) - 1} whole episodes, 8 updates"
+
+
+def test_cloning_improves_on_the_validation_split():
+    accuracies = run("bank_cloning.py", "--episodes 20 --updates 100")
+    assert accuracies[-1] > accuracies[0] + 0.1
+
+
+def test_hindsight_goals_teach_the_way_to_more_squares():
+    reached = run("bank_goals.py", "--steps 1000 --updates 400")
+    assert reached[-1] > reached[0] + 3

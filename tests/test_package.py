@@ -21,10 +21,11 @@ LAYERS = [
     "collection",
     "buffers envs",
     "bank",
-    "disk",
+    "device disk",
     "legacy",
     "sampling",
-    "storage schema",
+    "storage",
+    "schema",
     "codec",
     "_arguments _extras _files _saved",
 ]

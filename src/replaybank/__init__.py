@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from replaybank.algorithms.qrdqn import PrioritizedQRDQN as PrioritizedQRDQN
     from replaybank.algorithms.sac import PrioritizedSAC as PrioritizedSAC
     from replaybank.bank.bank import Bank as Bank
+    from replaybank.bank.batches import Batch as Batch
+    from replaybank.bank.batches import Sequences as Sequences
+    from replaybank.bank.batches import Windows as Windows
     from replaybank.bank.chunk import Chunk as Chunk
     from replaybank.bank.episode import Episode as Episode
     from replaybank.bank.mixture import Mixture as Mixture
-    from replaybank.bank.reading import Batch as Batch
-    from replaybank.bank.reading import Sequences as Sequences
     from replaybank.bank.recorder import Recorder as Recorder
+    from replaybank.bank.view import View as View
     from replaybank.buffers.compat import find_buffer_dtypes as find_buffer_dtypes
     from replaybank.buffers.contrib import (
         CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer,
@@ -56,7 +58,8 @@ _MODULES = {
     "bank.recorder": ["Recorder"],
     "bank.episode": ["Episode"],
     "bank.mixture": ["Mixture"],
-    "bank.reading": ["Batch", "Sequences"],
+    "bank.batches": ["Batch", "Sequences", "Windows"],
+    "bank.view": ["View"],
     "buffers.compat": ["find_buffer_dtypes"],
     "buffers.convert": ["from_sb3"],
     "buffers.gpu": ["GpuReplayBuffer", "GpuRolloutBuffer"],

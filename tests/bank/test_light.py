@@ -119,7 +119,13 @@ def use_everything(folder):
     ids = other.add_chunk(replaybank.Chunk.from_bytes(recorder.take().to_bytes()))
     assert_equal(other.get(ids).obs, batch.obs)
 
-    unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in used]
+    training, validation = bank.split(0.4)
+    assert len(training) + len(validation) == len(bank.view(len)) == 40
+    windows = bank.get_windows(bank.future(validation.sample_windows(4).id), obs=(-8, 0))
+    assert_array_equal(windows.obs["noisy"][:, 0], played["noisy"][bank.locate(windows.id)[0]])
+    assert bank.sample_windows(2, keys=["noisy"]).obs.keys() == {"noisy"}
+
+    unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in {*used, "on"}]
     assert not unused, f"Add a use of {unused} to this test."
 
 

@@ -17,6 +17,7 @@ from gymnasium import spaces
 
 from replaybank import Bank, Mixture
 from replaybank.adapters.torch import Transitions
+from replaybank.schema.tree import mapped
 from tests.bank import numbered
 from tests.bank.numbered import check, check_bank, check_episode
 
@@ -28,10 +29,19 @@ def saved_and_loaded(bank, scratch):
     return Bank.load(scratch / "snapshot")
 
 
+def check_windows(windows):
+    check(windows._replace(id=windows.id[:, None]))
+
+
 READS = {
     "sample": lambda bank, _: check(bank.sample(32)),
     "get": lambda bank, _: check(bank.get(bank.ids[-200:])),
     "sample_sequences": lambda bank, _: check(bank.sample_sequences(4, 12, cross_episodes=True)),
+    "sample_windows": lambda bank, _: check_windows(bank.sample_windows(16)),
+    "get_windows": lambda bank, _: check_windows(bank.get_windows(bank.ids[-200:])),
+    "view": lambda bank, _: check(bank.view(bank.episodes[-9:]).sample(16)),
+    "split": lambda bank, _: check(bank.split(0.5)[0].sample(16)),
+    "on": lambda bank, _: check(mapped(np.asarray, bank.on("cpu").sample(16))),
     "batches": lambda bank, _: check(next(bank.batches(16))),
     "episodes": lambda bank, _: [check_episode(episode) for episode in bank.episodes[::5]],
     "select": lambda bank, _: check_bank(bank.select(lambda episode: episode.id[0] % 30 == 0)),
@@ -46,6 +56,8 @@ READS = {
 }
 GIVE_NO_VALUES = [
     "add",
+    "locate",
+    "future",
     "extend",
     "add_episode",
     "add_chunk",

@@ -38,6 +38,7 @@ class Transition:
     fields: dict
     is_first: bool
     following: "Transition | None" = None
+    before: "Transition | None" = field(default=None, repr=False)
     meta: dict = field(default_factory=dict)
 
     @property
@@ -60,7 +61,7 @@ class Twin:
             len(self.all), env, obs, action, reward, next_obs, terminated, truncated, fields, is_first
         )
         if before:
-            before.following = new
+            before.following, new.before = new, before
         self.newest[env] = new
         self.all.append(new)
 
@@ -77,6 +78,18 @@ class Twin:
         while len(steps) < n_steps and not steps[-1].is_last and steps[-1].following:
             steps.append(steps[-1].following)
         return steps
+
+    def episode_of(self, id):
+        """What is held of its episode."""
+        first = self.all[id]
+        while (
+            not first.is_first
+            and first.before
+            and not first.before.is_last
+            and first.before.id >= self.held[0].id
+        ):
+            first = first.before
+        return self.window(first.id, np.inf)
 
     def episodes(self):
         windows = [self.window(first.id, np.inf) for first in self.held if first.is_first]
@@ -212,7 +225,7 @@ class World:
         return self.observe(env, self.clock[env], self.start[env])
 
     def step(self, envs=None):
-        """The arguments of one `add`, and the true transitions in them. None in their place cuts an episode."""
+        """The arguments of one `add`, and the true transitions. One with no fields only cuts an episode."""
         envs = range(len(self.clock)) if envs is None else envs
         rows, real, final = [], [], np.full(len(envs), None, object)
         for place, env in enumerate(map(int, envs)):

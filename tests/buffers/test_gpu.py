@@ -1,4 +1,4 @@
-"""Buffers with a `storage_device`, against SB3's: on CPU tensors, and on a GPU where there is one."""
+"""Buffers with a `storage_device`, against SB3's: through the kernels on the CPU, and on any GPU."""
 
 import pickle
 
@@ -23,7 +23,10 @@ from replaybank import (
     CompressedReplayBuffer,
     CompressedRolloutBuffer,
 )
+from replaybank._extras import require
+from replaybank.buffers import tensors
 from replaybank.buffers.gpu import GpuReplayBuffer, GpuRolloutBuffer
+from replaybank.device import opening
 from tests.play import DictPlay, Play, assert_same, assert_same_samples, box
 
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA GPU")
@@ -33,6 +36,8 @@ ABSENT = "cuda:99"
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=needs_mps)])
 def device(request):
+    if request.param == "cpu":
+        request.getfixturevalue("kernels")
     return request.param
 
 
@@ -98,7 +103,7 @@ def test_replay_samples(variant, method, device):
                 indices = ours.sample(5).indices
                 for buffer in (ours, theirs):
                     buffer.update_priorities(indices, np.arange(1.0, 6.0))
-        assert ours.memory_report()["device copy"] > 0
+        assert (ours.memory_report()["device copy"] > 0) == (method != "none" and device != "mps")
         ours.reset()
         theirs.reset()
 
@@ -118,7 +123,7 @@ def test_rollout_batches(make_play, cls, oracle, device):
         roll_out(play, ours, theirs)
         for batch_size in (7, None):
             assert_same(epoch(ours, batch_size), epoch(theirs, batch_size))
-        assert ours.memory_report()["device copy"] > 0
+        assert (ours.memory_report()["device copy"] > 0) == (method != "none" and device != "mps")
     copy = pickle.loads(pickle.dumps(ours))
     assert copy.storage_device.type == device
     assert_same(epoch(copy, 7), epoch(theirs, 7))
@@ -156,13 +161,14 @@ def test_batches_are_the_caller_s(device):
     assert buffer.sample(0).observations["image"].shape == (0, 4, 20, 28)
 
 
-def test_plain_observations_cannot_be_changed_behind_the_copy():
-    buffer = DictPlay().build(CompressedDictReplayBuffer, 20, storage_device="cpu")
-    with pytest.raises(ValueError, match="read-only"):
-        buffer.observations["vector"][0] = 1
-    buffer.storage_device = None
-    buffer.observations["vector"][0] = 1
-    assert buffer.observations["vector"][0].all()
+@pytest.mark.parametrize("make_play", [Play, DictPlay])
+def test_the_default_path_as_it_is_taken_to_a_card(monkeypatch, make_play):
+    """There a batch is decoded into one block of pinned memory, and goes in one copy."""
+    monkeypatch.setattr(tensors.default_outlet(th.device("cpu"))._backend, "packs", True)
+    play, classes = make_play(n_envs=2), REPLAY["dict" if make_play is DictPlay else "plain"][1:3]
+    ours, theirs = (play.build(cls, 60) for cls in classes)
+    play.fill(50, ours, theirs)
+    assert_same_samples(ours, theirs)
 
 
 def test_snapshots_and_pickles_cross_between_the_paths(tmp_path, device):
@@ -190,9 +196,9 @@ def test_a_pickle_opens_where_its_device_is_absent(cls):
     play = Play()
     buffer = play.build(cls, 10)
     play.fill(15, buffer) if cls is GpuReplayBuffer else roll_out(play, buffer)
-    buffer._stored.mirrors.device, mirrors = th.device(ABSENT), buffer._stored.mirrors
+    buffer._stored.outlet.device = th.device(ABSENT)
     data = pickle.dumps(buffer)
-    mirrors.device = th.device("cpu")
+    buffer._stored.outlet.device = th.device("cpu")
     with pytest.warns(UserWarning, match=f"kept on {ABSENT}"):
         copy = pickle.loads(data)
     assert copy.storage_device is None
@@ -214,7 +220,7 @@ def test_an_absent_device_is_refused(name, tmp_path):
         lambda: replaybank.load(tmp_path / "buffer", storage_device=name),
         lambda: setattr(ours, "storage_device", name),
     ):
-        with pytest.raises(ValueError, match=f"Cannot keep the buffer on {name!r}"):
+        with pytest.raises(ValueError, match=f"Cannot use the device {name!r}"):
             attempt()
     assert ours.storage_device == th.device("cpu")
     assert_same_samples(ours, theirs)
@@ -261,9 +267,11 @@ def test_training_gives_the_same_weights(algorithm, kind, cls, options, device):
 def test_cuda_is_never_waited_for():
     play = DictPlay(n_envs=2)
     buffer = GpuReplayBuffer(400, play.space, play.action_space, "cuda", 2, n_steps=3, prioritized=True)
+    play.fill(50, buffer)
+    buffer.sample(32)  # the first batch of a codec is compared with the host's
     th.cuda.set_sync_debug_mode("error")
     try:
-        for play.kind in ["sprites"] * 5 + ["noise"] * 5:
+        for _ in range(10):
             play.fill(50, buffer)
             batch = buffer.sample(32)
     finally:
@@ -271,13 +279,25 @@ def test_cuda_is_never_waited_for():
     assert batch.observations["image"].is_cuda and batch.weights.is_cuda
 
 
-def test_the_benchmark_runs_on_cpu_tensors(monkeypatch, capsys):
-    play = Play()
+def test_without_the_extra_a_card_still_gets_its_batches(monkeypatch):
+    monkeypatch.setattr(opening, "kernels_for", lambda card: require("no_such_bindings", "gpu"))
+    play, theirs = Play(), Play().build(sb3.ReplayBuffer, 10)
+    with pytest.warns(UserWarning, match=r"decoded on the host.*replaybank\[gpu\]"):
+        ours = play.build(GpuReplayBuffer, 10)
+    play.fill(15, ours, theirs)
+    assert_same_samples(ours, theirs)
+
+
+def test_the_benchmark_runs_on_cpu_tensors(kernels, monkeypatch, capsys):
+    play = Play((1, 36, 36))
     frames, nothing = np.stack([play.draw() for _ in range(61)]), np.zeros(60, np.float32)
     stream = Stream(frames, frames[:0], nothing.astype(int), nothing, nothing.astype(bool), 5)
     monkeypatch.setattr(benchmark.streams, "load", lambda game, steps: stream)
-    command = "--device cpu --games Pong --steps 60 --size 100 --batches 4 8 --rounds 1 --calls 2"
+    command = (
+        "--device cpu --games Pong --scenes Coinrun --steps 60 --batches 4 --envs 3 --rounds 1 --calls 2"
+    )
     benchmark.main(command.split())
-    assert capsys.readouterr().out.count("| Pong |") == 3
+    printed = capsys.readouterr().out
+    assert (printed.count("| Pong |"), printed.count("| Coinrun |")) == (4, 4)
     with pytest.raises(SystemExit, match="needs a GPU"):
         benchmark.main(["--device", ABSENT])

@@ -1,29 +1,26 @@
 """A bank as a PyTorch `Dataset`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from torch.utils import data
 
 from replaybank.bank.bank import Bank, reader_of
+from replaybank.bank.batches import Batch, Windows
 from replaybank.bank.outline import facts
-from replaybank.bank.reading import Batch
+from replaybank.bank.view import View, bank_under
+from replaybank.schema.tree import mapped
 
 __all__ = ["Transitions"]
 
 
-def _row(values: Any, index: int) -> Any:
-    if isinstance(values, dict):
-        return {key: _row(each, index) for key, each in values.items()}
-    return tuple([_row(each, index) for each in values]) if isinstance(values, tuple) else values[index]
-
-
-class _Rows(Sequence[Batch]):
+class _Rows(Sequence[Any]):
     """A decoded batch that reads as a list of transitions, which is what any `collate_fn` expects."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch | Windows) -> None:
         self.batch = batch
 
     def __len__(self) -> int:
@@ -32,7 +29,7 @@ class _Rows(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        return Batch(*_row(self.batch, index))
+        return mapped(itemgetter(index), self.batch)
 
 
 class Transitions(data.Dataset[Batch]):
@@ -44,10 +41,11 @@ class Transitions(data.Dataset[Batch]):
     A bank on disk is flushed, and its files are shared by all the workers. A bank in memory is shared by
     forked workers, and copied, still compressed, to spawned ones.
 
-    :param bank: in memory or on disk; for one of our SB3 buffers, pass `buffer.bank`
+    :param bank: in memory or on disk, or a `View` of one; for one of our SB3 buffers, pass `buffer.bank`
     :param n_steps: sum up to this many rewards, as `Bank.sample` does
     :param gamma: the discount for each step
-    :raises ValueError: if `n_steps` or `gamma` is out of range
+    :param windows: give `Windows` in place of a `Batch`, with these arguments of `Bank.get_windows`
+    :raises ValueError: if an argument is out of range
     :raises KeyError: on reading a transition that newer ones have since pushed out of the bank
 
     Example::
@@ -57,15 +55,38 @@ class Transitions(data.Dataset[Batch]):
         assert next(iter(loader)).obs.shape == (32, 4)
     """
 
-    def __init__(self, bank: Bank, *, n_steps: int = 1, gamma: float = 0.99) -> None:
+    _ids: np.ndarray | None = None  # for a view; a bank's are consecutive
+    _windows: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        bank: Bank | View,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        windows: Mapping[str, Any] | None = None,
+    ) -> None:
         ids = facts(bank).ids
-        bank.get([], n_steps=n_steps, gamma=gamma)  # refuses bad options here, and not later in a worker
         self._first_id, self._length = ids.start, len(ids)
-        if bank.directory is not None:
+        if isinstance(bank, View):
+            self._ids = bank.ids
+            self._length = len(self._ids)
+        if windows is not None and n_steps != 1:
+            raise ValueError(
+                'n_steps does not apply to windows. Ask for the rewards: windows={"reward": range(n)}.'
+            )
+        self._windows, self._bank = None if windows is None else dict(windows), bank_under(bank)
+        self._n_steps, self._gamma = n_steps, gamma
+        self._get(np.zeros(0, np.int64))  # refuses bad options here, and not later in a worker
+        if self._bank.directory is not None:
             with suppress(ValueError):  # A closed bank cannot be flushed, and has no need to be.
-                bank.flush()
-            bank = reader_of(bank)
-        self._bank, self._n_steps, self._gamma = bank, n_steps, gamma
+                self._bank.flush()
+            self._bank = reader_of(self._bank)
+
+    def _get(self, ids: np.ndarray) -> Batch | Windows:
+        if self._windows is None:
+            return self._bank.get(ids, n_steps=self._n_steps, gamma=self._gamma)
+        return self._bank.get_windows(ids, **self._windows)
 
     def __len__(self) -> int:
         return self._length
@@ -81,12 +102,12 @@ class Transitions(data.Dataset[Batch]):
             raise IndexError(f"An index is out of range for a dataset of {length:,} transitions.")
         if data.get_worker_info() is not None:  # The bank is this worker's copy, and others share the cores.
             self._bank.threads = 1
-        ids = self._first_id + places.astype(np.int64) % max(length, 1)
+        items = places.astype(np.int64) % max(length, 1)
         try:
-            return _Rows(self._bank.get(ids, n_steps=self._n_steps, gamma=self._gamma))
+            return _Rows(self._get(self._first_id + items if self._ids is None else self._ids[items]))
         except KeyError as error:
             raise KeyError(
-                f"Item {ids.min() - self._first_id} has been pushed out of the bank since this dataset was "
+                f"Item {items.min()} has been pushed out of the bank since this dataset was "
                 "made. Make a new Transitions after adding, or give it bank.copy()."
             ) from error
 

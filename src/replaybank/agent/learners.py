@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from replaybank.agent.batches import Outcome
 from replaybank.collection import mark_gap
 from replaybank.collection.step import Observations
-from replaybank.envs.batches import map_arrays
+from replaybank.schema.tree import mapped
 
 
 def build_networks(model: Any, env: VecEnv) -> None:
@@ -223,7 +223,7 @@ class OnPolicyLearner(Learner):
     def _bootstrap(self, rewards: np.ndarray, reached: Observations, timeouts: np.ndarray) -> None:
         for env in np.flatnonzero(timeouts).tolist():
             rows = slice(env, env + 1)
-            terminal = obs_as_tensor(map_arrays(itemgetter(rows), reached), self.model.device)
+            terminal = obs_as_tensor(mapped(itemgetter(rows), reached), self.model.device)
             with torch.no_grad():
                 rewards[env] += (self.model.gamma * self._values(terminal, rows)).item()
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import pathlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -15,26 +15,26 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, arrivals, derived, loading, reading, steps, updates
+from replaybank.bank import arguments, arrivals, derived, loading, reading, steps
+from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
-from replaybank.bank.episode import Episode, Episodes
-from replaybank.bank.prefetch import batches
-from replaybank.bank.reading import Batch, Sequences
+from replaybank.bank.episode import Episode, Episodes, chosen
+from replaybank.bank.readable import Readable, read_all, read_from
 from replaybank.bank.recorder import Recorder, new_recorder
 from replaybank.bank.ring import Ring
+from replaybank.bank.scope import PLAIN, Lens
+from replaybank.bank.view import View
+from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.writer import Writer
 from replaybank.schema.schema import MAX_ENVS, Schema
-from replaybank.storage.columns import Damaged, Overwritten
 from replaybank.storage.piece import detached
 
 Path = str | os.PathLike[str]
-T = TypeVar("T")
-_BATCH_READS = 100  # the tries at reading a batch whose rows a writer keeps replacing
 
 
-class Bank:
+class Bank(Readable):
     """A replay buffer for any training loop. It compresses observations, and returns them bit for bit.
 
     It takes what Gymnasium returns, and gives NumPy arrays. `len(bank)` is the number of transitions held.
@@ -298,138 +298,6 @@ class Bank:
         """
         return arrivals.add_chunk(self._intake, contents_of(chunk))
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_steps: int = 1,
-        gamma: float = 0.99,
-        beta: float = 0.4,
-        normalize: str = "buffer",
-    ) -> Batch:
-        """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
-
-        :param batch_size: the number of transitions
-        :param n_steps: sum up to this many rewards, stopping at the episode's end and at the newest step
-        :param gamma: the discount for each step
-        :param beta: the exponent of the importance weights
-        :param normalize: scale the weights so that the largest is 1 in the whole `"buffer"`, or in the
-            `"batch"`
-        :returns: a `Batch`, whose arrays are yours to change
-        :raises ValueError: if the bank is empty, or an argument is out of range
-
-        Example::
-
-            assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
-        """
-        return read_from(
-            self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
-        )()
-
-    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float = 0.99) -> Batch:
-        """Read the transitions with these ids.
-
-        :param ids: a list of ids, from `Bank.ids` or from a batch
-        :param n_steps: as in `sample`
-        :param gamma: as in `sample`
-        :returns: a `Batch` in the order of `ids`, with every weight 1
-        :raises KeyError: if one of them is not held
-
-        Example::
-
-            newest = bank.get(bank.ids[-10:])
-        """
-        return read_from(self, reading.get, ids, n_steps, gamma)()
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        cross_episodes: bool = False,
-        beta: float = 0.4,
-        normalize: str = "buffer",
-    ) -> Sequences:
-        """Draw sequences of consecutive steps, each from one environment.
-
-        Every possible sequence is equally likely. With priorities, one is drawn by its first step's.
-
-        :param batch_size: the number of sequences
-        :param length: the number of steps in each
-        :param cross_episodes: let a sequence continue from one episode into the next
-        :param beta: the exponent of the importance weights
-        :param normalize: as in `sample`
-        :returns: `Sequences`
-        :raises ValueError: if there is no sequence of that length; the message names the longest
-
-        Example::
-
-            assert bank.sample_sequences(16, 8).obs.shape == (16, 8, 4)
-        """
-        return read_from(
-            self,
-            reading.sample_sequences,
-            batch_size,
-            length,
-            cross_episodes=cross_episodes,
-            beta=beta,
-            normalize=normalize,
-        )()
-
-    def batches(
-        self, batch_size: int, *, length: int | None = None, prefetch: int = 2, **options: Any
-    ) -> Iterator[Any]:
-        """Iterate over batches without end, decoding them in the background.
-
-        A batch is chosen on the caller's thread, `prefetch` calls before it is returned. So a seed gives the
-        same batches, and a batch does not reflect what was added or updated after it was chosen.
-
-        :param batch_size: the number of transitions or sequences in a batch
-        :param length: give `Sequences` of this length in place of a `Batch`
-        :param prefetch: how many batches to keep ready
-        :param options: the other arguments of `sample`, or of `sample_sequences`
-        :returns: an iterator, whose `next` raises the errors of those methods
-
-        Example::
-
-            batches = bank.batches(256, n_steps=3)
-            batch = next(batches)
-        """
-        return batches(partial(read_from, self, **options), batch_size, length, prefetch, options)
-
-    def update(self, ids: ArrayLike, **fields: Any) -> None:
-        """Give new values to fields of stored transitions.
-
-        :param ids: of any shape, such as `sequences.id`. Ids that are no longer held, and -1, are skipped.
-        :param fields: for any of the bank's fields, values of the shape of `ids` and then of the field
-        :raises ValueError: for an unknown field or a wrong shape, or an id that the bank never gave
-
-        Example::
-
-            bank.update(bank.sample(32).id, value=np.ones(32))
-        """
-        updates.update(self._held, ids, fields)
-
-    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """Give new priorities to stored transitions.
-
-        :param ids: of any shape. Ids that are no longer held, and -1, are skipped.
-        :param priorities: one for each id; usually the absolute TD errors
-        :raises ValueError: if the bank has no priorities, or one is negative or NaN
-
-        Example::
-
-            bank.update_priorities(bank.sample(32).id, np.full(32, 0.5))
-        """
-        self._held.update_priorities("ids", ids, priorities)
-
-    @property
-    def ids(self) -> np.ndarray:
-        """The ids of all the transitions held, oldest first."""
-        ring = self._ring
-        with ring.lock:
-            return np.arange(ring.base + ring.oldest, ring.base + ring.count)
-
     @property
     def episodes(self) -> Sequence[Episode]:
         """The episodes that are held from their first step to their last, in the order that they began."""
@@ -440,9 +308,79 @@ class Bank:
                 self._episodes = key, Episodes.of(ring)
             return self._episodes[1]
 
-    def __len__(self) -> int:
-        ring = self._ring
-        return min(ring.count, ring.schema.held)
+    def locate(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Find where transitions lie in their episodes.
+
+        :param ids: of any shape
+        :returns: the id of the oldest held transition of each one's episode, and the steps from that one
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            firsts, steps = bank.locate(bank.episodes[1].id)
+            assert (firsts == bank.episodes[1].id[0]).all() and steps[3] == 3
+        """
+        return read_from(self, reading.locate, ids)
+
+    def future(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
+        """For each transition, draw one of its episode from itself on. Its `next_obs` is a hindsight goal.
+
+        :param ids: of any shape. Episodes in progress count.
+        :param gamma: draw with weights `gamma ** distance`; by default, uniformly
+        :returns: an id for each
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            goals = bank.get(bank.future(bank.sample(32).id)).next_obs
+        """
+        return read_from(self, reading.future, ids, gamma)
+
+    def view(self, episodes: Iterable[Episode] | Callable[[Episode], Any]) -> View:
+        """Make a `View` of some episodes. It copies no transition.
+
+        :param episodes: some of `Bank.episodes`, or a function that tests one
+        :returns: the view
+        :raises ValueError: if there are none, or they are another bank's
+        :raises KeyError: if one is no longer held
+
+        Example::
+
+            good = bank.view(lambda episode: episode.total_reward > 20)
+        """
+        return read_from(
+            self, lambda ring, _: views.of_episodes(self, self._copy, ring, *chosen(ring, episodes))
+        )
+
+    def split(self, fraction: float, *, seed: int | None = None) -> tuple[View, View]:
+        """Share out the whole episodes at random between two views.
+
+        :param fraction: the share of the episodes that the second gets
+        :param seed: by default, the bank's generator is used
+        :returns: the two views
+        :raises ValueError: if either would be empty
+
+        Example::
+
+            training, validation = bank.split(0.25, seed=0)
+        """
+        return read_from(self, lambda ring, _: views.split(self, self._copy, ring, fraction, seed))
+
+    def on(self, device: Any) -> View:
+        """Make a `View` of the whole bank whose batches are on a device. It sees every later change.
+
+        On an NVIDIA GPU, it keeps a compressed copy of the frames there, and decodes them there.
+
+        :param device: a `torch.device` or its name, or a `jax.Device`
+        :returns: a view that gives that framework's arrays, with `id` left as NumPy's
+        :raises ValueError: if there is no such device
+        :raises ModuleNotFoundError: for an NVIDIA GPU, if the `gpu` extra is not installed
+
+        Example::
+
+            batch = bank.on("cpu").sample(32)
+        """
+        return views.view_of(self, self._copy, Lens(outlet=open_outlet(device)))
 
     @property
     def capacity(self) -> int:
@@ -453,21 +391,6 @@ class Bank:
     def nbytes(self) -> int:
         """All the memory that the bank uses, spare room included. Files on disk do not count."""
         return self._ring.memory().total()
-
-    @property
-    def observation_space(self) -> spaces.Space:
-        """The observation space of one environment."""
-        return self._ring.schema.observation_space
-
-    @property
-    def action_space(self) -> spaces.Space:
-        """The action space of one environment."""
-        return self._ring.schema.action_space
-
-    @property
-    def fields(self) -> dict[str, spaces.Space]:
-        """The space of each field, by name."""
-        return dict(self._ring.schema.fields)
 
     @property
     def n_envs(self) -> int | None:
@@ -514,7 +437,8 @@ class Bank:
 
             assert len(Bank.concatenate([bank, bank])) == 2 * len(bank)
         """
-        return cls._derived(list(banks), lambda rings: derived.concatenate(rings, options))
+        banks = [each.copy() if isinstance(each, View) else each for each in banks]
+        return cls._derived(banks, lambda rings: derived.concatenate(rings, options))
 
     def copy(self, **options: Any) -> Bank:
         """Copy the transitions, with new ids. A smaller copy keeps the newest.
@@ -530,15 +454,18 @@ class Bank:
 
             assert len(bank.copy(capacity=50)) == 50
         """
-        return self._derived([self], lambda rings: derived.copy(rings[0], options))
+        return self._copy(PLAIN, options)
+
+    def _copy(self, lens: Lens, options: Mapping[str, Any]) -> Bank:
+        return self._derived([self], lambda rings: derived.copy(rings[0], lens.scope, options))
 
     @classmethod
-    def _derived(cls, sources: Sequence[Bank], plan: Callable[[list[Ring]], derived.Recipe]) -> Bank:
+    def _derived(cls, sources: Sequence[Readable], plan: Callable[[list[Ring]], derived.Recipe]) -> Bank:
         def build(rings: list[Ring]) -> Bank:
             schema, options, fill = plan(rings)
             return cls.__new__(cls)._build(schema, fill, **options)
 
-        return _read_all(sources, build)
+        return read_all(sources, build)
 
     def _state(self) -> _saved.State:
         return loading.bank_state(self._held)
@@ -558,7 +485,7 @@ class Bank:
             with rings[0].writing, rings[0].lock:
                 snapshot.write(path, loading.bank_state(rings[0]))
 
-        _read_all([self], write)
+        read_all([self], write)
 
     @classmethod
     def load(cls, path: Path) -> Bank:
@@ -693,23 +620,3 @@ def _read_only(directory: Path, rng: np.random.Generator, identity: str | None =
         _, ring = Reader(directory).load(Ring.from_state, identity)
     ring.rng = rng
     return ring
-
-
-def _read_all(banks: Sequence[Bank], read: Callable[[list[Ring]], T], tries: int = loading.WHOLE_READS) -> T:
-    """If a writer replaces rows while `read` runs, it starts again from that writer's last flush."""
-    if others := [type(bank).__name__ for bank in banks if not isinstance(bank, Bank)]:
-        raise TypeError(f"Expected a Bank, not a {others[0]}. Our SB3 buffers have theirs as .bank.")
-    rings = [bank._ring for bank in banks]
-    try:
-        return read(rings)
-    except (Overwritten, Damaged):
-        if tries == 1 or not any(ring.keeper and ring.keeper.is_outdated() for ring in rings):
-            raise
-    return _read_all(banks, read, tries - 1)
-
-
-def read_from(bank: Bank, begin: Callable[..., T], *args: Any, **options: Any) -> T:
-    """Call a function on the bank's ring. It is called again if a writer elsewhere overtakes it."""
-    if isinstance(bank, Bank) and bank._held.keeper is None:
-        return begin(bank._ring, *args, **options)
-    return _read_all([bank], lambda rings: begin(rings[0], *args, **options), _BATCH_READS)

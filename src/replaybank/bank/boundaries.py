@@ -22,6 +22,7 @@ def _append(
     cuts: np.ndarray,
     marks: np.ndarray,
     links: np.ndarray,
+    back: np.ndarray,
     newest: np.ndarray,
     running: np.ndarray,
 ) -> int:
@@ -35,7 +36,7 @@ def _append(
         running[stream] = False
     for i, stream in enumerate(streams):
         number, before, mark = first + i, newest[stream], flags[i]
-        begins = not running[stream]  # all that is known if the transition before is gone
+        begins, behind = not running[stream], 0  # all that is known if the transition before is gone
         if before >= max(number - len(marks), 0):
             slot = before % len(marks)
             if not (follows[i] or marks[slot] & ENDS):
@@ -43,10 +44,12 @@ def _append(
                 broken += infer
             begins = marks[slot] & ENDS != 0
             if len(links):
-                links[slot] = number - before
+                links[slot] = behind = number - before
         marks[number % len(marks)] = mark | FIRST if infer and begins else mark
         if len(links):
             links[number % len(marks)] = 0
+        if len(back):
+            back[number % len(marks)] = behind
         newest[stream], running[stream] = number, not mark & ENDS
     return broken
 
@@ -106,6 +109,7 @@ class Boundaries(Streams):
         super().clear()
         self.marks = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
+        self._back = np.zeros(0, np.uint32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
 
     def prepare(self, first: int, streams: np.ndarray) -> None:
@@ -144,7 +148,17 @@ class Boundaries(Streams):
             self.chained = _any_follows(streams, follows, self.newest)
         self.cuts += len(cuts)
         self.broken += _append(
-            first, streams, flags, follows, infer, cuts, self.marks, self.links, self.newest, self.running
+            first,
+            streams,
+            flags,
+            follows,
+            infer,
+            cuts,
+            self.marks,
+            self.links,
+            self._back,
+            self.newest,
+            self.running,
         )
 
     def cut(self, count: int, streams: np.ndarray) -> None:
@@ -157,6 +171,16 @@ class Boundaries(Streams):
             (dones, timeouts), n_envs = self.flags, len(self.everyone)
             start = max(count - (n_envs if newest_only else self._capacity), 0)
             self.edits += _copy_flags(dones.array, timeouts.array, self.marks, n_envs, start, count)
+
+    def back(self, oldest: int, count: int, is_needed: bool = True) -> np.ndarray:
+        """Like `links`, but to the transition before. It is made when first needed, and then kept up."""
+        if is_needed and len(self.links) and not len(self._back):
+            back, numbers = np.zeros(self._capacity, np.uint32), np.arange(oldest, count)
+            steps = self.links[numbers % self._capacity]
+            linked = (steps > 0) & (numbers + steps < count)
+            back[(numbers + steps)[linked] % self._capacity] = steps[linked]
+            self._back = back
+        return self._back
 
     def overwrite(self, slots: np.ndarray | slice, marks: np.ndarray) -> None:
         self.edits += 1
@@ -174,7 +198,13 @@ class Boundaries(Streams):
 
     @property
     def nbytes(self) -> int:
-        return self.marks.nbytes + self.links.nbytes + self.newest.nbytes + self.running.nbytes
+        return (
+            self.marks.nbytes
+            + self.links.nbytes
+            + self._back.nbytes
+            + self.newest.nbytes
+            + self.running.nbytes
+        )
 
     def slot_arrays(self) -> list[circular.SlotArray]:
         return [

@@ -9,6 +9,7 @@ import numpy as np
 from replaybank.bank import arguments, copying
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.ring import Ring
+from replaybank.bank.scope import Scope, Subset
 from replaybank.bank.streams import NOBODY
 from replaybank.sampling.chain import NONE
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
@@ -49,13 +50,16 @@ def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callabl
     return Recipe(schema, given, fill_and_seal)
 
 
-def copy(source: Ring, options: Mapping[str, Any]) -> Recipe:
+def copy(source: Ring, scope: Scope, options: Mapping[str, Any]) -> Recipe:
     def fill(target: Ring) -> None:
         capacity = target.schema.capacity
-        if target.schema.n_envs != source.schema.n_envs:
-            copying.transfer(
-                source, copying.end_to_end(source, *copying.newest_spans(source, capacity)), target
-            )
+        if target.schema.n_envs != source.schema.n_envs or isinstance(scope, Subset):
+            with source.lock:
+                most = source.count if isinstance(scope, Subset) else capacity
+                firsts, lengths = copying.newest_spans(source, most)
+                inside = scope.has(source, firsts + source.base)
+                route = copying.end_to_end(source, firsts[inside], lengths[inside])
+            copying.transfer(source, copying.Route(*(each[-capacity:] for each in route)), target)
             return
         with source.lock:
             route, streams = copying.as_played(source, capacity), detached(source.boundaries.streams_state())

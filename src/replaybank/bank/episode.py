@@ -18,11 +18,18 @@ from replaybank.schema.schema import Schema
 from replaybank.schema.tree import Tree
 
 
-def _refuse_gone(ring: Ring, first_id: int) -> None:
+def refuse_gone(ring: Ring, first_id: int) -> None:
     if first_id < ring.base + ring.oldest:
         raise KeyError(
             "Newer transitions have pushed this episode out of the bank. Read bank.episodes again."
         )
+
+
+def _is_same(a: Ring, b: Ring) -> bool:
+    """A reader has a new ring after each flush."""
+    if a.keeper is None or b.keeper is None:
+        return a is b
+    return (a.keeper.folder, a.keeper.identity) == (b.keeper.folder, b.keeper.identity)
 
 
 class Observations:
@@ -48,7 +55,7 @@ class Observations:
             Schema(steps, old.observation_space, old.action_space, compression=old.compression), None, 0
         )
         with source.lock:
-            _refuse_gone(source, self._ids[0])
+            refuse_gone(source, self._ids[0])
             route = copying.end_to_end(source, self._ids[:1] - source.base, np.array([steps]))
         copying.transfer(source, route, ring)
         ring.metas.clear()
@@ -56,6 +63,9 @@ class Observations:
 
     def __repr__(self) -> str:
         return f"<{len(self)} observations of {self._space}>"
+
+    def is_of(self, ring: Ring) -> bool:
+        return _is_same(self._ring, ring)
 
     def _chosen(self, key: Any) -> np.ndarray:
         """`np.arange(len(self))[key]`, in time that does not grow with the episode."""
@@ -78,7 +88,7 @@ class Observations:
             steps, rest = slice(None), [Ellipsis, *rest]
         steps = self._chosen(steps)
         with ring.lock:
-            _refuse_gone(ring, self._ids[0])
+            refuse_gone(ring, self._ids[0])
             closing = steps == len(self._ids)
             places = (2 * (self._ids[steps - closing] - ring.base) + closing).reshape(-1, 1)
             parts = zip(ring.observation.leaves, ring.stores, strict=True)
@@ -151,6 +161,13 @@ class Episodes(Sequence[Episode]):
     def __len__(self) -> int:
         return len(self._lengths)
 
+    def is_of(self, ring: Ring) -> bool:
+        return _is_same(self._ring, ring)
+
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """The id of each one's first transition, and its length."""
+        return self._first_ids, self._lengths
+
     def __repr__(self) -> str:
         return f"<{len(self)} episodes>"
 
@@ -170,7 +187,7 @@ class Episodes(Sequence[Episode]):
             return Episodes(ring, self._first_ids[index], self._lengths[index])
         first_id, length = int(self._first_ids[index]), int(self._lengths[index])
         with ring.lock:
-            _refuse_gone(ring, first_id)
+            refuse_gone(ring, first_id)
             numbers = episodes.transitions(ring.chain, np.array([first_id - ring.base]), np.array([length]))
             slots, ids = numbers % ring.schema.capacity, numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.columns]
@@ -188,3 +205,29 @@ class Episodes(Sequence[Episode]):
             terminated,
             metas.decoded(meta[0][1]) if meta else {},
         )
+
+
+def chosen(ring: Ring, given: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The first ids and lengths of some episodes, given as such or as a test: each once, in order."""
+    if callable(given):
+        given = filter(given, Episodes.of(ring))
+    elif isinstance(given, Episode) or not np.iterable(given):
+        raise TypeError(
+            f"view takes a list of episodes or a function that tests one, not a {type(given).__name__}."
+        )
+    if isinstance(given, Episodes):
+        (first_ids, lengths), is_own = given.spans(), given.is_of(ring)
+    else:
+        found, is_own = [], True
+        for episode in given:
+            if not isinstance(episode, Episode):
+                raise TypeError(f"view takes episodes from bank.episodes, not a {type(episode).__name__}.")
+            found.append((episode.id[0], len(episode)))
+            is_own &= episode.obs.is_of(ring)
+        first_ids, lengths = np.array(found, np.int64).reshape(-1, 2).T
+    if not is_own:
+        raise ValueError(
+            "These episodes are of another bank, or of a copy. Take them from this bank's episodes."
+        )
+    first_ids, at = np.unique(first_ids, return_index=True)
+    return first_ids, lengths[at]

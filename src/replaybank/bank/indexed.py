@@ -22,10 +22,11 @@ from replaybank import _saved
 from replaybank._saved import VERSION, check_version
 from replaybank.bank.indexed_ring import DEAD, IndexedRing
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
-from replaybank.storage.base import Geometry, Pending
+from replaybank.storage.base import Geometry
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.locks import new_lock
+from replaybank.storage.outlet import HOST, Outlet
 from replaybank.storage.piece import detached
 
 _UNWRITTEN, _MAIN, _FIRST_SPILL, _MAX_RINGS = 0, 1, 2, 64
@@ -77,24 +78,26 @@ class Indexed:
         with self._lock:
             self._start(self._rings[_MAIN].geometry)
 
-    def fetch(self, indices: np.ndarray, side: int | None = None) -> Pending:
+    def fetch(
+        self, indices: np.ndarray, side: int | None = None, outlet: Outlet = HOST
+    ) -> Callable[[int], list[Any]]:
         """Begin to read one side, or all, at a vector of indices. Later writes do not change the result."""
         sides = self._all_sides if side is None else self._all_sides[side : side + 1]
         with self._lock:
             rings, slots = self._ring_of[indices], self._slot_of[indices]
-            elsewhere = rings != _MAIN
-            if not elsewhere.any():
-                return self._rings[_MAIN].fetch_slots(slots, sides)
-            main, spilled = self._rings[_MAIN].fetch_slots(slots, sides, elsewhere), []
-            for name in set(rings[elsewhere].tolist()) - {_UNWRITTEN}:
-                at = np.flatnonzero(rings == name)
-                spilled.append((at, self._rings[name].fetch_slots(slots[at], sides)))
+            elsewhere, spilled = rings != _MAIN, []
+            fetched = self._rings[_MAIN].fetch_slots(
+                slots, sides, elsewhere if elsewhere.any() else None, outlet
+            )
+            for name in set(rings[elsewhere].tolist()) - {_UNWRITTEN} if len(self._rings) > 1 else ():
+                spilled.append(np.flatnonzero(rings == name))
+                fetched += self._rings[name].fetch_slots(slots[spilled[-1]], sides, None, outlet)
 
-        def finish(threads: int) -> list[np.ndarray]:
-            found = main(threads)
-            for at, pending in spilled:
-                for target, values in zip(found, pending(threads), strict=True):
-                    target[at] = values
+        def finish(threads: int) -> list[Any]:
+            (found, *others), places = outlet.finish(fetched, None, spilled, threads)
+            for at, values in zip(places, others, strict=True):
+                for target, side in zip(found, values, strict=True):
+                    target[at] = side
             return found
 
         return finish

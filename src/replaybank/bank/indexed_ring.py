@@ -13,8 +13,9 @@ from replaybank import _saved
 from replaybank.legacy.rows import flat_store
 from replaybank.schema.schema import MAX_ENVS
 from replaybank.storage import circular
-from replaybank.storage.base import NOWHERE, Geometry, Pending
+from replaybank.storage.base import NOWHERE, Geometry
 from replaybank.storage.observations import ObservationRing
+from replaybank.storage.outlet import HOST, Outlet
 
 _CALL_TRANSITIONS, _CALL_BYTES = 256, 2 << 20  # the most that a store should be given at once
 DEAD = -1  # in a saved ring, the owner of a transition that has been overwritten
@@ -59,17 +60,19 @@ class IndexedRing(ObservationRing):
         self._newest[lanes] = np.arange(first, first + len(lanes))  # of repeated lanes, the last wins
         then()
 
-    def fetch_slots(self, slots: np.ndarray, sides: np.ndarray, missing: np.ndarray | None = None) -> Pending:
+    def fetch_slots(
+        self, slots: np.ndarray, sides: np.ndarray, missing: np.ndarray | None = None, outlet: Outlet = HOST
+    ) -> list[Any]:
         """Begin to read these sides of each slot. Slots that are marked as `missing` read as zeros."""
         last = self.count - 1
         numbers = last - (last - slots.astype(np.int64)) % self.capacity
         places = 2 * numbers[:, None] + sides
         if missing is not None:
             places[missing] = NOWHERE
-        return self.stores[0].fetch(places)
+        return outlet.fetch(self.stores, places)
 
     def read_slots(self, slots: np.ndarray) -> list[np.ndarray]:
-        return self.fetch_slots(slots, np.arange(self.geometry.sides))(1)
+        return self.fetch_slots(slots, np.arange(self.geometry.sides))[0](1)
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,6 @@
 """`Mixture`: batches with a fixed share from each of several banks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +8,13 @@ from numpy.typing import ArrayLike
 
 from replaybank._arguments import whole_number
 from replaybank.bank import reading
-from replaybank.bank.bank import Bank, read_from
+from replaybank.bank.batches import Batch, Sequences, Windows
 from replaybank.bank.copying import refuse_differences
 from replaybank.bank.prefetch import batches
-from replaybank.bank.reading import Batch, Sequences
+from replaybank.bank.readable import Readable, read_from
 from replaybank.schema import values
-
-
-def _joined(parts: Sequence[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, dict):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        members = [_joined(member) for member in zip(*parts, strict=True)]
-        return type(first)(*members) if isinstance(first, Batch | Sequences) else tuple(members)
-    return np.concatenate(parts)
+from replaybank.schema.tree import mapped
+from replaybank.storage.outlet import Outlet
 
 
 class Mixture:
@@ -32,7 +23,7 @@ class Mixture:
     A batch holds the first bank's rows, then the second's, and so on; `shares` says how many of each. An `id`
     is that of the row's own bank, and each bank draws with its own generator and priorities.
 
-    :param banks: banks with the same spaces and fields
+    :param banks: banks or views with the same spaces and fields, and on the same device
     :param weights: each bank's share of every batch; they need not add up to 1
     :raises ValueError: if the banks differ, or a weight is negative
 
@@ -44,9 +35,14 @@ class Mixture:
         assert mixture.shares(256) == [64, 192]
     """
 
-    def __init__(self, banks: Sequence[Bank], weights: ArrayLike) -> None:
+    def __init__(self, banks: Sequence[Readable], weights: ArrayLike) -> None:
         self.banks = tuple(banks)
-        refuse_differences([read_from(bank, lambda ring: ring) for bank in self.banks], "mix")
+        parts = [read_from(bank, lambda ring, lens: (ring, lens.outlet)) for bank in self.banks]
+        refuse_differences([ring for ring, _ in parts], "mix")
+        if len({outlet.device for _, outlet in parts}) > 1:
+            raise ValueError(
+                "Cannot mix these banks: their batches are on different devices. Call on(device) on all."
+            )
         given = values.numeric("weights", weights).astype(np.float64)
         if given.shape != (len(self.banks),) or not ((given >= 0).all() and 0 < given.sum() < np.inf):
             raise ValueError(
@@ -78,7 +74,12 @@ class Mixture:
                 raise ValueError(
                     f"Cannot sample from bank number {number} of the mixture. {error}"
                 ) from error
-        return lambda: _joined([finish() for finish in pending])
+        outlet = self._outlet
+        return lambda: mapped(lambda *arrays: outlet.concatenate(arrays), *[finish() for finish in pending])
+
+    @property
+    def _outlet(self) -> Outlet:
+        return read_from(self.banks[0], lambda ring, lens: lens.outlet)
 
     def sample(
         self,
@@ -125,15 +126,32 @@ class Mixture:
         options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta, "normalize": normalize}
         return self._begin(reading.sample_sequences, batch_size, length, **options)()
 
+    def sample_windows(self, batch_size: int, **options: Any) -> Windows:
+        """Draw each bank's share of a batch of windows.
+
+        :param batch_size: the number of windows in all
+        :param options: as in `Bank.sample_windows`
+        :returns: `Windows`
+        :raises ValueError: if a bank that has a share is empty
+        """
+        return self._begin(reading.sample_windows, batch_size, **options)()
+
     def batches(
-        self, batch_size: int, *, length: int | None = None, prefetch: int = 2, **options: Any
+        self,
+        batch_size: int,
+        *,
+        length: int | None = None,
+        prefetch: int = 2,
+        windows: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Iterator[Any]:
         """Iterate over batches without end, decoding them in the background.
 
         :param batch_size: the number of transitions or sequences in a batch
         :param length: as in `Bank.batches`
         :param prefetch: as in `Bank.batches`
-        :param options: the other arguments of `sample`, or of `sample_sequences`
+        :param windows: as in `Bank.batches`
+        :param options: as in `Bank.batches`
         :returns: an iterator
         """
-        return batches(partial(self._begin, **options), batch_size, length, prefetch, options)
+        return batches(self._begin, batch_size, length, windows, prefetch, options, self._outlet.may_prefetch)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybank.bank.bank import Bank, read_from
 from replaybank.bank.episode import Episode, Episodes
+from replaybank.bank.readable import Readable, read_from
 from replaybank.bank.ring import Ring
+from replaybank.bank.scope import Lens
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import DONE
 from replaybank.schema.schema import Schema
@@ -24,7 +25,7 @@ class Facts(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """The transitions held, oldest first, without observations or fields; and all episodes, whole or not."""
+    """The transitions held, oldest first, without observations or fields; and its episodes, whole or not."""
 
     first_id: int
     rewards: np.ndarray
@@ -36,8 +37,8 @@ class Outline(NamedTuple):
     episodes: Sequence[Episode]  # the spans
 
 
-def facts(bank: Bank) -> Facts:
-    def read(ring: Ring) -> Facts:
+def facts(bank: Readable) -> Facts:
+    def read(ring: Ring, lens: Lens) -> Facts:
         with ring.lock:
             ids = range(ring.base + ring.oldest, ring.base + ring.count)
         return Facts(
@@ -47,11 +48,13 @@ def facts(bank: Bank) -> Facts:
     return read_from(bank, read)
 
 
-def outline(bank: Bank) -> Outline:
-    def read(ring: Ring) -> Outline:
+def outline(bank: Readable) -> Outline:
+    def read(ring: Ring, lens: Lens) -> Outline:
         with ring.lock:
             chain, capacity = ring.chain, ring.schema.capacity
             numbers, spans = np.arange(chain.oldest, chain.count), episodes.spans(chain)
+            inside = lens.scope.has(ring, spans.firsts + ring.base)
+            spans = episodes.Spans(*(each[inside] for each in spans))
             rewards, *actions = (
                 each.take(numbers, numbers % capacity) for each in ring.columns[: ring.action_columns.stop]
             )

@@ -1,92 +1,31 @@
-"""Batches of transitions and of sequences.
+"""Reading batches of transitions, sequences and windows.
 
 Each is made in two stages. The first, under the ring's lock, chooses the transitions and copies everything
 but their compressed frames. It gives a function that decodes those with no lock, at any later time, on any
 thread.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import index
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank.arguments import Size
+from replaybank.bank.batches import Batch, Sequences, Windows
 from replaybank.bank.ring import Ring
+from replaybank.bank.scope import Lens
 from replaybank.codec.machine import kernel
-from replaybank.sampling import sequences, windows
+from replaybank.sampling import offsets, sequences, windows
 from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED
 from replaybank.schema import values
 
-
-class Batch(NamedTuple):
-    """Transitions, as a named tuple of NumPy arrays whose first axis is the batch.
-
-    Observations, actions and fields have the structure and dtype of their spaces.
-
-    Example::
-
-        batch = bank.sample(32, n_steps=3)
-        next_value = np.zeros(32)  # your network's value of batch.next_obs
-        target = batch.reward + batch.discount * next_value
-    """
-
-    obs: Any
-    """The observation that the action was chosen for."""
-    action: Any
-    """The action taken."""
-    reward: np.ndarray
-    """The discounted sum over the window of `n_steps`."""
-    next_obs: Any
-    """The observation after the window's last step."""
-    terminated: np.ndarray
-    """Whether the window's last step reached a terminal state."""
-    truncated: np.ndarray
-    """Whether the episode was cut short there, by a time limit or a reset."""
-    discount: np.ndarray
-    """`gamma ** steps_taken`, or 0 if the episode terminated."""
-    id: np.ndarray
-    """Names each transition for `get`, `update` and `update_priorities`. No id is used twice."""
-    weight: np.ndarray
-    """The importance weight; 1 without priorities."""
-    fields: dict[str, Any]
-    """The values of the bank's fields, by name."""
+_MOST_OFFSETS = 4096  # in one list
 
 
-class Sequences(NamedTuple):
-    """Consecutive steps, as a named tuple of NumPy arrays of shape `(batch_size, length, ...)`.
-
-    The layout is that of RLDS. A step holds an observation, the action taken there and the reward that it
-    earned. An episode ends with a closing step, which holds its last observation, zeros for the action,
-    reward and fields, and the id -1.
-
-    Example::
-
-        sequences = bank.sample_sequences(16, 64, cross_episodes=True)
-        rewards = sequences.reward[~sequences.is_last]  # without the closing steps
-    """
-
-    obs: Any
-    """The observation of each step."""
-    action: Any
-    """The action taken there."""
-    reward: np.ndarray
-    """The reward that the action earned."""
-    is_first: np.ndarray
-    """Set on the first step of an episode."""
-    is_last: np.ndarray
-    """Set on closing steps."""
-    is_terminal: np.ndarray
-    """Set on the closing step of an episode that terminated."""
-    id: np.ndarray
-    """The id of each step's transition, for `update` and `update_priorities`."""
-    weight: np.ndarray
-    """The importance weight of each sequence, of shape `(batch_size,)`; 1 without priorities."""
-    fields: dict[str, Any]
-    """The values of the bank's fields, by name."""
-
-
-def actions_and_fields(ring: Ring, arrays: list[np.ndarray]) -> tuple[Any, dict[str, Any]]:
+def actions_and_fields(ring: Ring, arrays: list[Any]) -> tuple[Any, dict[str, Any]]:
     """Put together an array for each of the ring's columns."""
     fields = {}
     for name, tree in ring.fields.items():
@@ -94,9 +33,31 @@ def actions_and_fields(ring: Ring, arrays: list[np.ndarray]) -> tuple[Any, dict[
     return ring.action.join(arrays[ring.action_columns]), fields
 
 
-def _refuse_empty(ring: Ring) -> None:
-    if ring.count == ring.oldest:
-        raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
+def _is_within_batch(normalize: Any) -> bool:
+    if type(normalize) is not str or normalize not in ("buffer", "batch"):
+        raise ValueError(f'normalize must be "buffer" or "batch", not {normalize!r}.')
+    return normalize == "batch"
+
+
+def _draw(
+    ring: Ring, lens: Lens, size: int, beta: float, normalize: str
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Transitions, and with priorities their weights."""
+    beta, within_batch = fraction("beta", beta), _is_within_batch(normalize)
+    lens.scope.refuse_empty(ring)
+    if ring.priorities is None:
+        return lens.scope.uniform(ring, size), None
+    ring.priorities.note_batch()
+    numbers, weights = lens.scope.by_priority(ring, size, beta)
+    return numbers, ring.priorities.weights(numbers, beta, True) if within_batch else weights
+
+
+def _numbers(ring: Ring, lens: Lens, ids: Any, most_axes: int = 1) -> np.ndarray:
+    array = values.numeric("ids", ids)
+    if array.ndim > most_axes or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"ids must be a list of integers, not {array.dtype} of shape {array.shape}.")
+    lens.scope.refuse_others(ring, array)
+    return array.astype(np.int64) - ring.base
 
 
 @kernel
@@ -109,23 +70,21 @@ def _read_endings(
 
 
 def _transitions(
-    ring: Ring, numbers: np.ndarray, weights: np.ndarray | None, n_steps: int, gamma: float
+    ring: Ring, lens: Lens, numbers: np.ndarray, weights: np.ndarray | None, n_steps: int, gamma: float
 ) -> Callable[[], Batch]:
     found = windows.follow(numbers, ring.chain, ENDS, ring.rewards.array, n_steps, gamma)
-    pending = ring.fetch(found.places)
-    taken = [found.rewards]
-    for column in ring.columns[1:]:
-        taken.append(column.take(numbers, found.slots))
+    fetched, arrays = lens.outlet.fetch(ring.stores, found.places), [found.rewards.ravel()]
+    for column in ring.columns[1 : ring.saved_columns]:
+        arrays.append(column.take(numbers, found.slots))
     ids, size, discount = numbers + ring.base if ring.base else numbers, len(numbers), found.discounts.ravel()
     terminated, truncated, weight = np.empty(size, bool), np.empty(size, bool), np.empty(size, np.float32)
     _read_endings(found.endings, terminated, truncated, discount, weight)
-    weight = weight if weights is None else weights
+    arrays += terminated, truncated, discount, weight if weights is None else weights
 
     def finish() -> Batch:
-        obs, next_obs = ring.observation.decoded(pending, ring.threads)
-        action, fields = actions_and_fields(ring, taken)
-        reward = found.rewards.ravel()
-        return Batch(obs, action, reward, next_obs, terminated, truncated, discount, ids, weight, fields)
+        sides, sent = lens.outlet.finish(fetched, None, arrays, ring.threads)
+        (obs, next_obs), (action, fields) = ring.observation.sides(sides), actions_and_fields(ring, sent)
+        return Batch(obs, action, sent[0], next_obs, sent[-4], sent[-3], sent[-2], ids, sent[-1], fields)
 
     return finish
 
@@ -134,14 +93,9 @@ def _window(n_steps: Any, gamma: Any) -> tuple[int, float]:
     return whole_number("n_steps", n_steps, 1, windows.MAX_STEPS), fraction("gamma", gamma)
 
 
-def _is_within_batch(normalize: Any) -> bool:
-    if type(normalize) is not str or normalize not in ("buffer", "batch"):
-        raise ValueError(f'normalize must be "buffer" or "batch", not {normalize!r}.')
-    return normalize == "batch"
-
-
 def sample(
     ring: Ring,
+    lens: Lens,
     batch_size: int,
     *,
     n_steps: int = 1,
@@ -149,37 +103,22 @@ def sample(
     beta: float = 0.4,
     normalize: str = "buffer",
 ) -> Callable[[], Batch]:
-    (n_steps, gamma), beta = _window(n_steps, gamma), fraction("beta", beta)
-    size, within_batch = ring.batch_size(batch_size), _is_within_batch(normalize)
+    (n_steps, gamma), size = _window(n_steps, gamma), ring.batch_size(batch_size)
     with ring.lock:
-        _refuse_empty(ring)
-        if ring.priorities is None:
-            return _transitions(
-                ring, ring.rng.integers(ring.oldest, ring.count, Size(size)), None, n_steps, gamma
-            )
-        ring.priorities.note_batch()
-        numbers, weights = ring.priorities.draw(ring.rng.random(size), beta, ring.count)
-        if within_batch:
-            weights = ring.priorities.weights(numbers, beta, within_batch)
-        return _transitions(ring, numbers, weights, n_steps, gamma)
+        numbers, weights = _draw(ring, lens, size, beta, normalize)
+        return _transitions(ring, lens, numbers, weights, n_steps, gamma)
 
 
-def get(ring: Ring, ids: Any, n_steps: int, gamma: float) -> Callable[[], Batch]:
-    array = values.numeric("ids", ids)
-    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ValueError(f"ids must be a list of integers, not {array.dtype} of shape {array.shape}.")
-    ring.batch_size(array.size, "ids")
+def get(ring: Ring, lens: Lens, ids: Any, n_steps: int, gamma: float) -> Callable[[], Batch]:
+    ids = values.numeric("ids", ids)
+    ring.batch_size(ids.size, "ids")
     with ring.lock:
-        low, high = ring.base + ring.oldest, ring.base + ring.count
-        if array.size and not low <= array.min() <= array.max() < high:
-            absent = array.min() if array.min() < low else array.max()
-            held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
-            raise KeyError(f"The bank has no transition with the id {absent}. {held}.")
-        return _transitions(ring, array.astype(np.int64).ravel() - ring.base, None, *_window(n_steps, gamma))
+        return _transitions(ring, lens, _numbers(ring, lens, ids).ravel(), None, *_window(n_steps, gamma))
 
 
 def sample_sequences(
     ring: Ring,
+    lens: Lens,
     batch_size: int,
     length: int,
     *,
@@ -187,46 +126,147 @@ def sample_sequences(
     beta: float = 0.4,
     normalize: str = "buffer",
 ) -> Callable[[], Sequences]:
-    length, beta = whole_number("length", length), fraction("beta", beta)
-    within_batch = _is_within_batch(normalize)
+    length, beta, within_batch = (
+        whole_number("length", length),
+        fraction("beta", beta),
+        _is_within_batch(normalize),
+    )
     shape = ring.batch_size(batch_size, steps=min(length, 2 * ring.schema.capacity)), length
+    scope, priorities = lens.scope, ring.priorities
     with ring.lock:
-        _refuse_empty(ring)
-        priorities = ring.priorities
-        by_priority: list[Any] = []
+        scope.refuse_empty(ring)
+        how: tuple[Any, Any] = partial(scope.uniform, ring), None
         if priorities is not None:
             priorities.note_batch()
-            by_priority = [
-                lambda n: priorities.draw(ring.rng.random(int(n)), 0, ring.count)[0],
-                priorities.masses,
-            ]
-        places = sequences.draw(ring.chain, *shape, bool(cross_episodes), ring.rng, *by_priority)
+            how = lambda size: scope.by_priority(ring, int(size), 0)[0], priorities.masses
+        places = sequences.draw(ring.chain, *shape, bool(cross_episodes), ring.rng, *how, scope.members(ring))
         numbers, closing = places >> 1, places & 1 != 0
         slots = numbers % ring.schema.capacity
-        pending = ring.fetch(places.reshape(-1, 1), in_order=True)
-        taken = [column.take(numbers, slots) for column in ring.columns]
+        fetched = lens.outlet.fetch(ring.stores, places.reshape(-1, 1), True)
+        taken = [column.take(numbers, slots) for column in ring.columns[: ring.saved_columns]]
         marks, ids = ring.boundaries.marks[slots], np.where(closing, NONE, numbers + ring.base)
-        weights = (
-            np.ones(shape[0], np.float32)
-            if priorities is None
-            else priorities.weights(numbers[:, 0], beta, within_batch)
-        )
+        if priorities is None:
+            weights = np.ones(shape[0], np.float32)
+        elif within_batch:
+            weights = priorities.weights(numbers[:, 0], beta, True)
+        else:
+            weights = scope.weights(ring, numbers[:, 0], beta)
 
     def finish() -> Sequences:
-        obs = [decode(ring.threads)[0] for decode in pending]
         for array in taken:
             array[closing] = 0
-        action, fields = actions_and_fields(ring, taken)
-        return Sequences(
-            ring.observation.join([array.reshape(shape + array.shape[1:]) for array in obs]),
-            action,
-            taken[0],
-            (marks & FIRST != 0) & ~closing,
-            closing,
-            (marks & TERMINATED != 0) & closing,
-            ids,
-            weights,
-            fields,
-        )
+        flags = [(marks & FIRST != 0) & ~closing, closing, (marks & TERMINATED != 0) & closing]
+        sides, sent = lens.outlet.finish(fetched, shape, [*taken, *flags, weights], ring.threads)
+        (obs,), (action, fields) = ring.observation.sides(sides), actions_and_fields(ring, sent)
+        return Sequences(obs, action, sent[0], sent[-4], sent[-3], sent[-2], ids, sent[-1], fields)
 
     return finish
+
+
+def _offsets(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        if len(given) > _MOST_OFFSETS:
+            raise ValueError(f"{name} has {len(given):,} offsets, over {_MOST_OFFSETS:,}. Ask for fewer.")
+        if isinstance(given, str | bytes | dict | set) or bool in map(type, given):
+            raise TypeError
+        whole = tuple(map(index, given))
+    except TypeError:
+        raise ValueError(
+            f"{name} must be a list of offsets in whole steps, such as (0, 1) or range(16), not "
+            f"{given!r:.80}."
+        ) from None
+    if whole and not -offsets.MAX_OFFSET <= min(whole) <= max(whole) <= offsets.MAX_OFFSET:
+        raise ValueError(
+            f"{name} has an offset of more than {offsets.MAX_OFFSET:,} steps. Ask for a nearer one."
+        )
+    return whole
+
+
+def _keys(ring: Ring, keys: Any) -> list[Any]:
+    space = ring.observation.space
+    if not isinstance(space, spaces.Dict):
+        raise ValueError(f"keys is for a Dict observation, but this one is {space}. Leave it out.")
+    if isinstance(keys, str) or not np.iterable(keys):
+        raise ValueError(f"keys must be a list of some of {list(space.spaces)}, not {keys!r}.")
+    if unknown := [key for key in keys if key not in list(space.spaces)]:
+        raise ValueError(f"The observation has no key {unknown[0]!r}. Its keys are {list(space.spaces)}.")
+    return [key for key in space.spaces if key in keys]
+
+
+def _windows(
+    ring: Ring, lens: Lens, size: Any, choose: Callable[[int], Any], lists: Sequence[Any], keys: Any, pad: str
+) -> Callable[[], Windows]:
+    plan = offsets.plan(tuple(map(_offsets, ("obs", "action", "reward", "fields"), lists)))
+    if type(pad) is not str or pad not in ("edge", "zero"):
+        raise ValueError(f'pad must be "edge" or "zero", not {pad!r}.')
+    tree, stores, width = ring.observation, ring.stores, plan.bounds[1]
+    if keys is not None:
+        keys = _keys(ring, keys)
+        stores = [store for leaf, store in zip(tree.leaves, stores, strict=True) if leaf.path[0] in keys]
+    size = ring.window_batch_size(size, stores, list(map(len, lists)))
+    with ring.lock:
+        (numbers, weights), chain = choose(size), ring.chain
+        looks_back = bool(len(plan.table)) and plan.table.item(0) < 0
+        found = offsets.spread(
+            numbers, plan, pad == "zero", chain, ring.boundaries.back(chain.oldest, chain.count, looks_back)
+        )
+        order = (numbers.argsort()[:, None] * width + plan.rising).ravel()
+        fetched = lens.outlet.fetch(stores, found.numbers[0].reshape(-1, 1), order)
+        arrays = []
+        for number, column in enumerate(ring.columns[: ring.saved_columns]):
+            part = 2 if number == 0 else 1 if number < ring.action_columns.stop else 3
+            arrays.append(column.take(found.numbers[part], found.slots[part]))
+            if pad == "zero":
+                arrays[-1][~found.masks[part]] = 0
+        ids = numbers + ring.base if ring.base else numbers
+    arrays += found.is_terminal, *found.masks, np.ones(size, np.float32) if weights is None else weights
+
+    def finish() -> Windows:
+        sides, sent = lens.outlet.finish(fetched, (size, width), arrays, ring.threads)
+        if keys is None:
+            (obs,) = tree.sides(sides)
+        else:
+            decoded = iter(sides)
+            whole = tree.join([next(decoded)[0] if leaf.path[0] in keys else None for leaf in tree.leaves])
+            obs = {key: whole[key] for key in keys}
+        action, fields = actions_and_fields(ring, sent)
+        return Windows(obs, action, sent[0], fields, *sent[-6:-1], ids, sent[-1])  # type: ignore[call-arg]
+
+    return finish
+
+
+def sample_windows(
+    ring: Ring, lens: Lens, batch_size: int, *, obs: Any = (0,), action: Any = (0,), reward: Any = (0,),
+    fields: Any = (0,), keys: Any = None, pad: str = "edge", beta: float = 0.4, normalize: str = "buffer",
+) -> Callable[[], Windows]:  # fmt: skip
+    def choose(size: int) -> tuple[np.ndarray, np.ndarray | None]:
+        return _draw(ring, lens, size, beta, normalize)
+
+    return _windows(ring, lens, batch_size, choose, (obs, action, reward, fields), keys, pad)
+
+
+def get_windows(
+    ring: Ring, lens: Lens, ids: Any, lists: Sequence[Any], keys: Any, pad: str
+) -> Callable[[], Windows]:
+    ids = values.numeric("ids", ids)
+    return _windows(
+        ring, lens, ids.size, lambda _: (_numbers(ring, lens, ids).ravel(), None), lists, keys, pad
+    )
+
+
+def locate(ring: Ring, lens: Lens, ids: Any) -> tuple[np.ndarray, np.ndarray]:
+    with ring.lock:
+        numbers, chain = _numbers(ring, lens, ids, 32), ring.chain
+        firsts, distances = offsets.locate(
+            numbers.ravel(), chain, ring.boundaries.back(chain.oldest, chain.count)
+        )
+        return (firsts + ring.base).reshape(numbers.shape), distances.reshape(numbers.shape)
+
+
+def future(ring: Ring, lens: Lens, ids: Any, gamma: float | None) -> np.ndarray:
+    gamma = 1.0 if gamma is None else fraction("gamma", gamma)
+    with ring.lock:
+        numbers = _numbers(ring, lens, ids, 32)
+        return (offsets.future(numbers.ravel(), gamma, ring.chain, ring.rng) + ring.base).reshape(
+            numbers.shape
+        )

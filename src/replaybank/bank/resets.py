@@ -10,6 +10,7 @@ from replaybank.bank.intake import Intake, Rows
 from replaybank.bank.streams import NOBODY
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import values
+from replaybank.schema.remote import Remote
 from replaybank.schema.schema import NEXT_STEP, NO_FINAL_OBS
 
 _ENOUGH_STEPS = 16  # of each environment, to judge a loop by
@@ -43,14 +44,16 @@ def final_in(info: Any) -> Any:
     return info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
 
 
+def has_one_each(final: Any) -> bool:
+    """Gymnasium gives an array of objects, one for each environment. Others give a whole batch."""
+    return isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
+
+
 def last_observations(
     intake: Intake, name: str, final: Any, lead: tuple[int, ...], ended: np.ndarray
 ) -> list[np.ndarray]:
     """Each array of `final`, whose observations have the shape `lead`, at the flat positions `ended`."""
-    # Gymnasium gives an array of objects, one for each environment. ale-py gives a whole batch.
-    one_each = len(lead) == 1 and (
-        isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)
-    )
+    one_each = len(lead) == 1 and has_one_each(final)
     if final is None or (one_each and (len(final) != lead[0] or any(final[at] is None for at in ended))):
         raise ValueError(
             'An episode ended, and with autoreset="same_step" its last observation must be in '
@@ -62,7 +65,7 @@ def last_observations(
         checked = [tree.check(f"{name}[{at}]", final[at], ()) for at in ended.tolist()]
         return list(map(np.concatenate, zip(*checked, strict=True)))
     for leaf, part in zip(tree.leaves, tree.split(name, final), strict=True):
-        batch = values.numeric(name, part)
+        batch = part if isinstance(part, Remote) else values.numeric(name, part)
         if batch.shape[: len(lead)] != lead:
             raise ValueError(f"{name} has shape {batch.shape}, but needs an entry for each environment.")
         found.append(

@@ -21,11 +21,13 @@ from replaybank.disk.reader import Reader
 from replaybank.sampling.chain import FIRST, NONE, Chain
 from replaybank.sampling.priorities import Priorities
 from replaybank.schema import values
+from replaybank.schema.remote import Remote
 from replaybank.schema.schema import Schema
 from replaybank.schema.tree import Tree
-from replaybank.storage.base import Geometry
+from replaybank.storage.base import Geometry, Store
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column, Rewards
+from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.observations import ObservationRing
@@ -33,6 +35,7 @@ from replaybank.storage.piece import detached
 from replaybank.storage.segments import Coded
 
 _MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
+_OFFSET_BYTES = 64  # about the working memory for one offset of one window
 
 
 def _newest(rows: Rows, most: int) -> Rows:
@@ -85,8 +88,9 @@ class Ring(ObservationRing):
         self.columns: list[Column] = [self.rewards]
         self.action_columns = self._add_columns(self.action, None)
         self.field_columns = {name: self._add_columns(tree, keeper) for name, tree in self.fields.items()}
-        self._saved_columns = len(self.columns)
-        item_bytes = 2 * self.observation.nbytes + sum(t.nbytes for t in (self.action, *self.fields.values()))
+        self.saved_columns = len(self.columns)
+        self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
+        item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
         self._max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
 
     def _add_columns(self, tree: Tree, keeper: Reader | None) -> slice:
@@ -131,10 +135,14 @@ class Ring(ObservationRing):
     def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
         """As `Intake` has it. Where that transition is gone, the answer is yes."""
         newest, same = self.boundaries.newest[envs], np.ones(len(envs), bool)
-        with self.lock:
-            pending = self.fetch(np.where(gone := newest < self.oldest, NONE, 2 * newest + 1)[:, None])
-        for array, decode in zip(obs, pending, strict=True):
-            same &= (as_bytes(array) == as_bytes(decode(1)[0])).all(axis=1)
+        places = np.where(gone := newest < self.oldest, NONE, 2 * newest + 1)[:, None]
+        for store, array in zip(self.stores, obs, strict=True):
+            if isinstance(array, Remote) and isinstance(store, FrameStore) and store.encodes_remotely:
+                same &= store.continues(self.count, envs, array, self.boundaries.newest)
+                continue
+            with self.lock:
+                decode = store.fetch(places)
+            same &= (as_bytes(np.asarray(array)) == as_bytes(decode(1)[0])).all(axis=1)
         return same | gone
 
     def create(self, fill: Callable[[], None] = lambda: None) -> None:
@@ -243,6 +251,21 @@ class Ring(ObservationRing):
             )
         return size
 
+    def window_batch_size(self, size: Any, stores: Sequence[Store], widths: Sequence[int]) -> int:
+        """The same for windows of these stores, with so many observations, actions, rewards and fields."""
+        size, obs_bytes = (
+            whole_number("batch_size", size, 0),
+            sum([each.geometry.obs_bytes for each in stores]),
+        )
+        item = obs_bytes * widths[0] + self.action.nbytes * widths[1] + self._field_bytes * widths[3]
+        if size * (item + _OFFSET_BYTES * sum(widths)) > _MAX_BATCH_BYTES or size > _MAX_BATCH:
+            raise ValueError(
+                f"{size:,} such windows would take more than {_MAX_BATCH_BYTES >> 30} GiB. Draw several "
+                f"smaller "
+                "batches, or ask for fewer offsets or keys."
+            )
+        return size
+
     def numbers(self, name: str, ids: Any, lowest: int = NONE) -> np.ndarray:
         """The numbers of ids from `lowest` to the newest. Those below `oldest` are gone."""
         array = values.numeric(name, ids)
@@ -276,8 +299,8 @@ class Ring(ObservationRing):
         with self.lock:
             sizes = [column.nbytes for column in self.columns]
             parts = Counter(rewards=sizes[0], actions=sum(sizes[self.action_columns]))
-            parts["fields"] = sum(sizes[self.action_columns.stop : self._saved_columns])
-            parts["episodes"] = self.boundaries.nbytes + self.metas.nbytes + sum(sizes[self._saved_columns :])
+            parts["fields"] = sum(sizes[self.action_columns.stop : self.saved_columns])
+            parts["episodes"] = self.boundaries.nbytes + self.metas.nbytes + sum(sizes[self.saved_columns :])
             parts["priorities"] = self.priorities.nbytes if self.priorities else 0
             return super().memory() + parts
 
@@ -301,7 +324,7 @@ class Ring(ObservationRing):
             "generator": self.rng.bit_generator.state,
             "threads": self.asked_threads,
             "observations": self.store_states(count),
-            "columns": [column.state(count) for column in self.columns[: self._saved_columns]],
+            "columns": [column.state(count) for column in self.columns[: self.saved_columns]],
             "episodes": self.boundaries.state(count),
             "metas": self.metas.state(),
             "priorities": self.priorities and self.priorities.state(count),

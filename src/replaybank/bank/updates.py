@@ -3,22 +3,37 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from replaybank.bank.ring import Ring
 from replaybank.bank.steps import refuse_unknown_fields
+from replaybank.schema import values
+from replaybank.storage.columns import Column
+
+
+def _rewards(given: np.ndarray, shape: tuple[int, ...], held: np.ndarray) -> np.ndarray:
+    if given.shape != shape:
+        raise ValueError(f"reward has shape {given.shape}, but needs {shape}: one value for each of the ids.")
+    with np.errstate(over="ignore"):
+        rewards = given.astype(np.float32).ravel()[held]
+    if not np.isfinite(rewards).all():
+        raise ValueError("reward holds NaN or a value too large for float32. Give finite rewards.")
+    return rewards
 
 
 def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
-    if fixed := [
-        name for name in fields if name in ("obs", "action", "reward", "next_obs", "terminated", "truncated")
-    ]:
+    if fixed := [name for name in fields if name in ("obs", "action", "next_obs", "terminated", "truncated")]:
         raise ValueError(
-            f"{fixed[0]} cannot be changed once it is stored. Only the fields can: {list(ring.fields)}."
+            f"{fixed[0]} cannot be changed once it is stored. Only the reward can, and the fields: "
+            f"{list(ring.fields)}."
         )
+    fields = dict(fields)
+    rewards = values.numeric("reward", fields.pop("reward")) if "reward" in fields else None
     refuse_unknown_fields(ring, fields)
     with ring.updating(), ring.lock:
         numbers = ring.numbers("ids", ids)
         held = (numbers >= ring.oldest).ravel()
-        changes = []
+        changes: list[tuple[Column, np.ndarray]] = []
         for name, value in fields.items():
             tree = ring.fields[name]
             parts = zip(
@@ -27,4 +42,7 @@ def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
             for leaf, part, column in parts:
                 array = leaf.check(name, part, numbers.shape, only=held)
                 changes.append((column, array))
+        if rewards is not None:
+            changes.append((ring.rewards, new := _rewards(rewards, numbers.shape, held)))
+            ring.rewards.make_room(new, ring.count)
         ring.update(numbers.ravel()[held], changes)

@@ -52,7 +52,7 @@ def load(
         assert isinstance(load("cartpole.bank"), Bank)
     """
     if storage_device is not None:
-        from replaybank.storage.device.transfer import find_device
+        from replaybank.device.torch_backend import find_device
 
         storage_device = find_device(storage_device)
     with loading.naming(path):

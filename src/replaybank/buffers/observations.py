@@ -14,9 +14,9 @@ from replaybank.buffers import checks
 from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.rows import numbers_at, shared_places
 from replaybank.buffers.view import ObservationView
-from replaybank.storage.base import NOWHERE, Pending
-from replaybank.storage.device.mirrors import Mirrors
-from replaybank.storage.device.transfer import find_device
+from replaybank.device.opening import open_outlet
+from replaybank.storage.base import NOWHERE
+from replaybank.storage.outlet import Outlet
 from replaybank.storage.plain import PlainStore
 
 _LEAVES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
@@ -63,14 +63,13 @@ class Part:
             pending = self._ring.stores[self._number].fetch(self.places(rows, envs, side))
         return pending(self._ring.threads)[0]
 
-    def as_array(self, side: int, writable: bool) -> np.ndarray | ObservationView:
+    def as_array(self, side: int) -> np.ndarray | ObservationView:
         """One side as SB3's array: the array itself where there is one."""
         store, geometry = self._ring.stores[self._number], self.geometry
         if not (isinstance(store, PlainStore) and side < len(store.arrays)):
             return ObservationView(self, side)
-        store.is_lent |= writable
-        array = store.arrays[side].reshape(geometry.capacity // geometry.n_envs, geometry.n_envs, *self.shape)
-        return array if writable else np.broadcast_to(array, array.shape)
+        store.is_lent = True
+        return store.arrays[side].reshape(geometry.capacity // geometry.n_envs, geometry.n_envs, *self.shape)
 
 
 class Observations:
@@ -82,7 +81,7 @@ class Observations:
         self._formats = [((part.geometry.n_envs, *part.shape), part.geometry.dtype) for part in self.parts]
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
         self._is_one_array = self._tree.is_flat and not self._discrete
-        self.mirrors: Mirrors | None = None
+        self.outlet: Outlet | None = None  # that of `storage_device`
 
     def check_both(self, obs: Any, next_obs: Any) -> list[tuple[np.ndarray, ...]]:
         """A checked pair for each store."""
@@ -109,12 +108,9 @@ class Observations:
             batches = [batch[:, None] if n in self._discrete else batch for n, batch in enumerate(batches)]
         return self._tree.join(batches)
 
-    def finish(self, pending: Sequence[Pending]) -> list[Any]:
-        """Finish a read from each store, and give a batch of observations for each side."""
-        if self._is_one_array:
-            return pending[0](self._ring.threads)
-        found = [decode(self._ring.threads) for decode in pending]
-        return [self.arrange(side) for side in zip(*found, strict=True)]
+    def sides(self, found: list[list[Any]]) -> list[Any]:
+        """Given each store's arrays for some sides, a batch of observations for each side."""
+        return found[0] if self._is_one_array else [self.arrange(side) for side in zip(*found, strict=True)]
 
     def each(self, function: Callable[[Part], Any]) -> Any:
         """`function`'s result for each part, arranged like an observation."""
@@ -122,11 +118,17 @@ class Observations:
 
     @property
     def device(self) -> th.device | None:
-        return None if self.mirrors is None else self.mirrors.device
+        return None if self.outlet is None else self.outlet.device
 
     def place(self, device: th.device | str | None) -> None:
         """Keep a copy on `device` from now on, or none."""
-        self.mirrors = None if device is None else Mirrors(self._ring.stores, find_device(device))
+        try:
+            self.outlet = None if device is None else open_outlet(device)
+        except ModuleNotFoundError as error:
+            warnings.warn(
+                f"Frames will be decoded on the host, and copied to {device}. {error}", stacklevel=4
+            )
+            self.outlet = open_outlet(device, decodes=False)
 
     def place_again(self, device: str | None) -> None:
         """After unpickling, perhaps on another machine."""
@@ -136,18 +138,5 @@ class Observations:
             message = f"The buffer was kept on {device}, which is absent here. It will sample on the host."
             warnings.warn(message, stacklevel=2)
 
-    def clear(self) -> None:
-        with self._ring.writing, self._ring.lock:
-            self._ring.clear()
-            if self.mirrors is not None:
-                self.mirrors.clear()
-
-    def decode(self, places: np.ndarray, target: th.device) -> list[Any]:
-        """For each column of places, its observations as tensors on `target`. Hold the ring's lock."""
-        assert self.mirrors is not None
-        found = self.mirrors.read(places, self._ring.count, target)
-        return [self.arrange(side) for side in zip(*found, strict=True)]
-
     def device_memory(self) -> dict[str, int]:
-        with self._ring.lock:
-            return {} if self.mirrors is None else {"device copy": self.mirrors.nbytes}
+        return {} if self.outlet is None else {"device copy": self.outlet.nbytes}

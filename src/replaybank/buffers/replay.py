@@ -18,10 +18,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _arguments, _saved
 from replaybank.bank import loading
-from replaybank.bank.bank import Bank, bank_over, read_from
+from replaybank.bank.bank import Bank, bank_over
 from replaybank.bank.intake import Foreign, Rows
+from replaybank.bank.readable import read_from
 from replaybank.bank.ring import Ring
-from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving, tensors
+from replaybank.bank.view import View
+from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving
 from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Observations, refuse_other_spaces
@@ -205,12 +207,12 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def observations(self) -> Any:  # type: ignore[override]
         """Indexes like SB3's array, and decodes only what is asked for. If compressed, it is read-only."""
-        return self._stored.each(lambda part: part.as_array(OBS, self._stored.mirrors is None))
+        return self._stored.each(lambda part: part.as_array(OBS))
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
         """The same as `observations`, for the observation after each step."""
-        return self._stored.each(lambda part: part.as_array(NEXT, self._stored.mirrors is None))
+        return self._stored.each(lambda part: part.as_array(NEXT))
 
     @property
     def gaps(self) -> np.ndarray:
@@ -294,7 +296,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def reset(self) -> None:
         """Empty the buffer, and free the memory of its observations."""
-        self._stored.clear()
+        self._ring.clear()
         self._claimed.clear()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
@@ -323,21 +325,20 @@ class CompressedReplayBuffer(ReplayBuffer):
             else:
                 ring.priorities.note_batch()
                 numbers, weights = ring.priorities.draw(np.random.random(size), self.beta, ring.count)
-                finish = self._through_subclass(numbers, env) if is_overridden else self._begin(numbers, env)
-                indices = numbers + ring.base
-        if ring.priorities is None:
-            return finish()
-        tensor = tensors.converter(self.device, self._stored.mirrors is not None)
-        return PrioritizedSamples(*finish(), tensor(weights.reshape(size, 1)), indices)  # type: ignore[call-arg]
+                drawn = weights.reshape(size, 1), numbers + ring.base
+                finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
+        return finish()
 
-    def _through_subclass(self, numbers: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
+    def _through_subclass(
+        self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any
+    ) -> Callable[[], Any]:
         rows, envs = np.divmod(numbers % self._ring.schema.capacity, self.n_envs)
         self._drawn = rows.copy(), envs
         try:
             batch = self._get_samples(rows, env)
         finally:
             self._drawn = None
-        return lambda: batch
+        return lambda: PrioritizedSamples(*batch, self.to_torch(drawn[0]), drawn[1])  # type: ignore[call-arg]
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         rows = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
@@ -353,10 +354,10 @@ class CompressedReplayBuffer(ReplayBuffer):
             numbers_at(rows, envs, self.n_envs, self._ring.schema.capacity, self._ring.count), env
         )
 
-    def _begin(self, numbers: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
+    def _begin(self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any = None) -> Callable[[], Any]:
         normalize = None if env is None else partial(self._normalize_reward, env=env)
         found, actions = self._arrays.outcomes(numbers, self.n_steps, self.gamma, normalize)
-        return samples.begin(self, self._ring, self._stored, found, actions, env)
+        return samples.begin(self, self._ring, self._stored, found, actions, env, drawn)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
         """Give new priorities to stored transitions.
@@ -382,7 +383,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         :param env_idx: its environment
         :returns: a copy of `observations[idx, env_idx]`
         """
-        return self._stored.each(lambda part: np.array(part.as_array(OBS, False)[idx, env_idx]))
+        return self._stored.each(lambda part: np.array(part.as_array(OBS)[idx, env_idx]))
 
     def reconstruct_nextobs(self, idx: int, env_idx: int) -> Any:
         """Decode one next observation.
@@ -391,7 +392,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         :param env_idx: its environment
         :returns: a copy of `next_observations[idx, env_idx]`
         """
-        return self._stored.each(lambda part: np.array(part.as_array(NEXT, False)[idx, env_idx]))
+        return self._stored.each(lambda part: np.array(part.as_array(NEXT)[idx, env_idx]))
 
     def _state(self, for_pickle: bool = False) -> _saved.State:
         """Hold both of the ring's locks until its arrays have been used."""
@@ -438,14 +439,14 @@ class CompressedReplayBuffer(ReplayBuffer):
                 "HER's episode records cannot be made from a bank. Use from_sb3, or add its steps."
             )
 
-        def build(source: Ring) -> Any:
+        def build(source: Ring, lens: object) -> Any:
             buffer = cls(**from_bank.arguments(source, options))
             buffer._ring.create(
                 partial(from_bank.fill, source, buffer._ring, buffer.handle_timeout_termination)
             )
             return buffer
 
-        return read_from(bank, build)
+        return read_from(bank.copy() if isinstance(bank, View) else bank, build)
 
     @classmethod
     def open(cls, directory: str | os.PathLike[str], device: th.device | str = "auto") -> Any:

@@ -12,13 +12,13 @@ from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, Roll
 from replaybank import _arguments
 from replaybank._arguments import whole_number
 from replaybank._saved import VERSION, check_version
-from replaybank.buffers import attributes, checks, compat, options
+from replaybank.buffers import attributes, checks, compat, options, tensors
 from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.observations import Observations, refuse_other_spaces
 from replaybank.buffers.view import ObservationView
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.schema.tree import mapped
 from replaybank.storage.base import OBS
-from replaybank.storage.device.transfer import upload
 from replaybank.storage.piece import detached
 
 _FLOAT = np.dtype(np.float32)
@@ -29,6 +29,7 @@ class CompressedRollouts(RolloutBuffer):
 
     _WHY_HOST_ONLY: ClassVar[str | None] = None
     _threads: int | None = None
+    _is_gathering = False  # a batch's arrays, which `to_torch` then leaves on the host
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class CompressedRollouts(RolloutBuffer):
 
     def reset(self) -> None:
         with self._ring.writing:
-            self._stored.clear()
+            self._ring.clear()
             with self._without_observations():
                 super().reset()
 
@@ -143,26 +144,38 @@ class CompressedRollouts(RolloutBuffer):
     def swap_and_flatten(arr: Any) -> Any:
         return arr.flattened() if isinstance(arr, ObservationView) else BaseBuffer.swap_and_flatten(arr)
 
-    def to_torch(self, array: np.ndarray, copy: bool = True) -> th.Tensor:
-        if self._stored.mirrors is None:
-            return super().to_torch(array, copy)
-        return upload(np.array(array) if copy else np.asarray(array), th.device(self.device))
+    def to_torch(self, array: np.ndarray, copy: bool = True) -> Any:
+        return array if self._is_gathering else super().to_torch(array, copy)
 
     def _get_samples(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
-        if self._stored.mirrors is None:
+        is_plain = type(self).to_torch is CompressedRollouts.to_torch and not self._WHY_HOST_ONLY
+        if self._stored.outlet is None and not (is_plain and th.device(self.device).type == "cuda"):
             batch = super()._get_samples(batch_inds, *args, **kwargs)
         else:
-            size = self.buffer_size * self.n_envs
-            with self._without_observations():
-                self.observations = self._stored.each(lambda _: np.empty((size, 0), np.uint8))
-                batch = super()._get_samples(batch_inds, *args, **kwargs)  # which also checks the indices
-            envs, slots = np.divmod(np.asarray(batch_inds, np.int64) % size, self.buffer_size)
-            with self._ring.lock:
-                places = self._stored.parts[0].places(slots, envs, OBS)
-                batch = batch._replace(observations=self._stored.decode(places, self.device)[0])
+            batch = self._through_outlet(batch_inds, *args, **kwargs)
         if self.normalize_images:
             return batch._replace(observations=compat.as_floats(batch.observations, scale=True))
         return batch
+
+    def _through_outlet(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
+        """The parent's batch, with all its arrays sent to the device together."""
+        size, default = self.buffer_size * self.n_envs, tensors.default_outlet(self.device)
+        with self._without_observations():
+            self.observations = self._stored.each(lambda _: np.empty((size, 0), np.uint8))
+            try:
+                self._is_gathering = True
+                batch = super()._get_samples(batch_inds, *args, **kwargs)  # which also checks the indices
+            finally:
+                del self._is_gathering
+        envs, slots = np.divmod(np.asarray(batch_inds, np.int64) % size, self.buffer_size)
+        ring, outlet = self._ring, self._stored.outlet or default
+        with ring.lock:
+            fetched = outlet.fetch(ring.stores, self._stored.parts[0].places(slots, envs, OBS))
+        decoded, sent = outlet.finish(fetched, None, list[Any](batch[1:]), ring.threads)
+        batch = type(batch)(*self._stored.sides(decoded), *sent)
+        return (
+            batch if outlet.device == default.device else mapped(lambda tensor: tensor.to(self.device), batch)
+        )
 
     def reconstruct_obs(self, idx: int) -> Any:
         """Decode one observation.

@@ -13,6 +13,8 @@ from replaybank.bank.ring import Ring
 from replaybank.buffers import compat, tensors
 from replaybank.buffers.observations import Observations, leaves_observations
 from replaybank.sampling.windows import Windows
+from replaybank.schema.tree import leaves, mapped
+from replaybank.storage.outlet import HOST
 
 _ONE_ENV = np.zeros(0, np.int64)
 
@@ -50,26 +52,39 @@ def begin(
     found: Windows,
     actions: np.ndarray,
     env: VecNormalize | None,
+    drawn: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> Callable[[], Any]:
-    """Call it under the ring's lock. It gives the function that decodes the batch, which needs no lock."""
-    on_device = stored.mirrors is not None and leaves_observations(env)
-    sides: list[Any] = stored.decode(found.places, buffer.device) if on_device else ring.fetch(found.places)
+    """Call it under the ring's lock. It gives the function that decodes the batch, which needs no lock.
+
+    `drawn` has the weights and indices of a batch that was drawn by priority.
+    """
+    outlet, is_raw = stored.outlet or tensors.default_outlet(buffer.device), leaves_observations(env)
+    fetched = (outlet if is_raw else HOST).fetch(ring.stores, found.places)
+    arrays = [actions, found.terminal, found.rewards]
+    if buffer.n_steps > 1:
+        arrays.append(found.discounts)
+    if drawn is not None:
+        arrays.append(drawn[0])
 
     def finish() -> Any:
-        tensor = tensors.converter(buffer.device, stored.mirrors is not None)
-        if on_device:
-            obs, next_obs = sides
+        if is_raw:
+            decoded, sent = outlet.finish(fetched, None, arrays, ring.threads)
+            obs, next_obs = stored.sides(decoded)
         else:
-            obs, next_obs = stored.finish(sides)
-            if env is not None:
-                obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-            obs, next_obs = tensors.inputs(obs, tensor), tensors.inputs(next_obs, tensor)
+            assert env is not None
+            sides = tuple(
+                map(env.normalize_obs, stored.sides(HOST.finish(fetched, None, [], ring.threads)[0]))
+            )
+            sent = outlet.finish([], None, [*arrays, *leaves(sides)], 1)[1]
+            obs, next_obs = mapped(lambda _: sent.pop(len(arrays)), sides)
+        if stored.outlet is not None and outlet.device != tensors.default_outlet(buffer.device).device:
+            obs, next_obs, *sent = mapped(lambda tensor: tensor.to(buffer.device), (obs, next_obs, *sent))
         if buffer.normalize_images or buffer.output_dtype == "float":
             obs, next_obs = (compat.as_floats(each, buffer.normalize_images) for each in (obs, next_obs))
+        discounts = sent[3] if buffer.n_steps > 1 else None
+        if drawn is not None:
+            return PrioritizedSamples(obs, sent[0], next_obs, sent[1], sent[2], discounts, sent[-1], drawn[1])
         samples = ReplayBufferSamples if ring.observation.is_flat else DictReplayBufferSamples
-        discounts = tensor(found.discounts) if buffer.n_steps > 1 else None
-        return samples(
-            obs, tensor(actions), next_obs, tensor(found.terminal), tensor(found.rewards), discounts
-        )
+        return samples(obs, sent[0], next_obs, sent[1], sent[2], discounts)
 
     return finish

@@ -1,31 +1,14 @@
-"""Handing freshly made arrays to torch, with no copy where none is needed."""
+"""Handing a batch to torch, on the buffer's device."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
-import numpy as np
 import torch as th
 
-from replaybank.storage.device.transfer import upload
-
-Converter = Callable[[np.ndarray], th.Tensor]
+from replaybank.device.opening import open_outlet
+from replaybank.storage.outlet import Outlet
 
 
 @cache
-def converter(device: th.device | str, queued: bool = False) -> Converter:
-    """Gives a function that moves an array, which it may keep, to `device`; if `queued`, asynchronously."""
-    if th.device(device).type == "cpu":
-        return th.from_numpy
-    if queued:
-        return partial(upload, device=th.device(device))
-    return lambda array: th.from_numpy(array).to(device)
-
-
-def inputs(observations: Any, convert: Converter) -> Any:
-    """A batch of observations, an array or a dict of them, as a network takes it."""
-    if isinstance(observations, dict):
-        return {key: inputs(array, convert) for key, array in observations.items()}
-    tensor = convert(observations)
-    # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
-    return tensor.clone() if observations.dtype.char == "f" and tensor.data_ptr() % 64 else tensor
+def default_outlet(device: th.device | str) -> Outlet:
+    """It decodes on the host."""
+    return open_outlet(device, decodes=False)

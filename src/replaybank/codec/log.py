@@ -1,7 +1,7 @@
 """The interface of a codec: an append-only log of frames, in lanes."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from replaybank.codec.machine import address_of, array_at, copy, kernel
 from replaybank.codec.table import Request, View
 
 Log = TypeVar("Log", bound="FrameLog")
+Extent = tuple[bytes, Any]  # a log's `counts`, and how much of its codec's own arrays is in use
 SPARE = 24  # size against the time of `add`: an array grows by this fraction, 1 / SPARE, at a time
 
 
@@ -157,6 +158,13 @@ class FrameLog(ABC):
         if self._view is None:
             self._view = self._describe()
         return self._view
+
+    def extent(self) -> Extent:
+        """How much it holds now, which `view` does not say."""
+        return self.counts.tobytes(), self._totals_now()
+
+    def _totals_now(self) -> object:
+        return None
 
     def _move(self, **attributes: object) -> None:
         """Replace arrays, in one step that no interrupt can split."""

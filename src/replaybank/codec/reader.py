@@ -5,6 +5,7 @@ import ctypes
 from collections.abc import Sequence
 from functools import partial
 from operator import is_
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from replaybank.codec.threads import in_parts
 
 def _with_row(rows: np.ndarray, number: int, view: View) -> None:
     rows[number, CODEC + 1 : len(view.row)] = view.row[CODEC + 1 :]
+
+
+class Output(NamedTuple):
+    """Memory to decode into: a run goes to `out[begin + side * stride + item * size]`."""
+
+    out: np.ndarray
+    begin: int
+    stride: int
 
 
 class Reader:
@@ -43,22 +52,32 @@ class Reader:
         return reader
 
     def read(
-        self, runs: np.ndarray, size: int, order: np.ndarray | None = None, threads: int = 1
+        self,
+        runs: np.ndarray,
+        size: int,
+        order: np.ndarray | None = None,
+        threads: int = 1,
+        into: Output | None = None,
     ) -> tuple[np.ndarray, int, int]:
-        """Decode runs of consecutive frames, `size` bytes each, into new memory.
+        """Decode runs of consecutive frames, `size` bytes each, `into` an output or into a new one. Gives
+        that.
 
         `runs[item, side]` is (log, lane, the number of the frame after the run). An item has one side or two,
-        and frames that they share are decoded once. Log -1 is skipped. Gives `out`, `begin`
-        and `stride`: a run is at `out[begin + side * stride + item * size]`. The items are taken in `order`,
-        which is fastest when it brings together frames that look alike. A large batch is split over up to
-        `threads` threads.
+        and frames that they share are decoded once. Log -1 is skipped. The items are taken in `order`, which
+        is fastest when it brings together frames that look alike. A large batch is split over up to
+        `threads`.
         """
         items, sides, _ = runs.shape
-        # One allocation for both sides: malloc keeps a freed block of that size for the next batch, but
-        # gives two of half the size back to the system, and then every page faults again.
-        stride = -(-items * size // ALIGNMENT) * ALIGNMENT
-        out = np.empty(sides * stride + ALIGNMENT, np.uint8)
-        begin = -ctypes.addressof(ctypes.c_char.from_buffer(out.data)) % ALIGNMENT  # quicker than out.ctypes
+        if into is None:
+            # One allocation for both sides: malloc keeps a freed block of that size for the next batch, but
+            # gives two of half the size back to the system, and then every page faults again.
+            stride = -(-items * size // ALIGNMENT) * ALIGNMENT
+            out = np.empty(sides * stride + ALIGNMENT, np.uint8)
+            begin = (
+                -ctypes.addressof(ctypes.c_char.from_buffer(out.data)) % ALIGNMENT
+            )  # quicker than out.ctypes
+        else:
+            out, begin, stride = into
         order = np.arange(items) if order is None else order
 
         in_parts(partial(self._decode, runs, out[begin:], size, stride), order, sides * size, threads)

@@ -80,15 +80,15 @@ class RecordLog(LaneLog):
 
     def graft(self, source: "RecordLog", runs: np.ndarray) -> bool:
         data, sizes = source.records(runs)
-        return self.extend(np.zeros(len(sizes), np.int64), data, sizes)
+        return self.extend(np.zeros(len(sizes), np.int64), address_of(data) + sizes.cumsum() - sizes, sizes)
 
-    def extend(self, lanes: np.ndarray, data: np.ndarray, sizes: np.ndarray) -> bool:
-        """Add records that lie one after another in `data`, each to its lane. False means full."""
-        if int(self.offsets(self.counts).max()) + len(data) > self.OFFSET_MASK:
+    def extend(self, lanes: np.ndarray, addresses: np.ndarray, sizes: np.ndarray) -> bool:
+        """Add the records at these addresses, each to its lane. False means full."""
+        if int(self.offsets(self.counts).max()) + (total := int(sizes.sum())) > self.OFFSET_MASK:
             return False
-        self._make_room(int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()), len(data))
-        self._free[: len(data)], address = data, self._free_end - len(self._free)
-        self._free = self._free[len(data) :]
+        self._make_room(int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()), total)
+        gather(self._free, sizes.cumsum() - sizes, addresses, sizes)
+        address, self._free = self._free_end - len(self._free), self._free[total:]
         _enter(lanes, sizes, address, self.counts, self.index, self.places)
         return True
 

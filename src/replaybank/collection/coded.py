@@ -11,8 +11,8 @@ import zstandard
 
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.collection.step import Observations, Step
-from replaybank.envs.batches import copy_row, map_arrays
-from replaybank.schema.tree import Tree, observation_tree
+from replaybank.envs.batches import copy_row
+from replaybank.schema.tree import Tree, mapped, observation_tree
 from replaybank.storage.segments import Coded, Segments
 
 COLUMNS = ("actions", "rewards", "dones", "game_over", "scores")
@@ -80,7 +80,7 @@ class CodedSteps:
                 ],
             )
         start = (step - self._decoded[0].start) * n_envs
-        return map_arrays(lambda array: array[start : start + n_envs], self._decoded[1][side])
+        return mapped(lambda array: array[start : start + n_envs], self._decoded[1][side])
 
     def __iter__(self) -> Iterator["LazyStep"]:
         for step, infos in enumerate(pickle.loads(zstandard.decompress(self.packed_infos))):

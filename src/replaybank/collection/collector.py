@@ -11,7 +11,7 @@ from replaybank.collection.actions import ActionChooser
 from replaybank.collection.normalization import RawTap, tapped
 from replaybank.collection.scores import Scoreboard
 from replaybank.collection.step import Observations, Step, with_terminal_rows
-from replaybank.envs.batches import map_arrays
+from replaybank.schema.tree import mapped
 
 # Atari's standard limit: 30 minutes of play, at 4 frames a step.
 MAX_GAME_STEPS = 27_000
@@ -77,7 +77,7 @@ class Collector:
 
     def _see(self, obs: Observations) -> None:
         # A copy, because environments reuse their output: `VecFrameStack.reset` zeroes its last one.
-        self._seen = map_arrays(np.array, obs)
+        self._seen = mapped(np.array, obs)
         self._raw = self._seen if self._tap is None else self._tap.raw_obs
 
     def _normalization(self) -> AbstractContextManager[None]:

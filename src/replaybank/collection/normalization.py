@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from replaybank.collection.step import Observations, with_terminal_rows
-from replaybank.envs.batches import map_arrays
+from replaybank.schema.tree import mapped
 
 
 class RawTap(VecEnvWrapper):
@@ -25,12 +25,12 @@ class RawTap(VecEnvWrapper):
 
     def reset(self) -> VecEnvObs:
         obs = self.venv.reset()
-        self.raw_obs = map_arrays(np.array, obs)
+        self.raw_obs = mapped(np.array, obs)
         return obs
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
-        self.raw_obs = map_arrays(np.array, obs)
+        self.raw_obs = mapped(np.array, obs)
         self.raw_reached = with_terminal_rows(self.raw_obs, dones, infos)
         return obs, rewards, dones, infos
 

@@ -12,7 +12,8 @@ from stable_baselines3.her import HerReplayBuffer
 from replaybank.buffers.replay import add_coded, takes_coded
 from replaybank.collection.coded import CodedSteps, LazyStep, turned
 from replaybank.collection.sink import Sink, max_staged_steps
-from replaybank.collection.step import Observations, Step, map_arrays
+from replaybank.collection.step import Observations, Step
+from replaybank.schema.tree import mapped
 
 
 def mark_gap(buffer: Any) -> None:
@@ -138,7 +139,7 @@ class ReplaySink(Sink):
         )
 
     def _select(self, obs: Observations, envs: slice) -> Observations:
-        return turned(map_arrays(lambda rows: rows[envs], obs), self.transposed, (0, 3, 1, 2))
+        return turned(mapped(lambda rows: rows[envs], obs), self.transposed, (0, 3, 1, 2))
 
     def _scale(self, actions: np.ndarray) -> np.ndarray:
         space = self._action_space

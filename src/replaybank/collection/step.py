@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.envs.batches import map_arrays as map_arrays
 from replaybank.envs.batches import set_row
+from replaybank.schema.tree import mapped
 
 # An array, or a dict of arrays for a `Dict` space.
 Observations = Any
@@ -20,7 +20,7 @@ def with_terminal_rows(obs: Observations, dones: np.ndarray, infos: list[dict[st
     ]
     if not ended:
         return obs
-    reached = map_arrays(np.array, obs)
+    reached = mapped(np.array, obs)
     for env in ended:
         set_row(reached, env, infos[env]["terminal_observation"])
     return reached

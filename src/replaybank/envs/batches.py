@@ -1,30 +1,17 @@
 """Reads a vector's batches: observations, which may be nested in dicts and tuples, and infos."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
-
-def map_arrays(function: Callable[[np.ndarray], Any], batch: Any) -> Any:
-    """The same nesting, with `function` applied to each array."""
-    if isinstance(batch, dict):
-        return {key: map_arrays(function, value) for key, value in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(map_arrays(function, value) for value in batch)
-    return function(batch)
-
-
-def leaves(batch: Any) -> list[np.ndarray]:
-    found: list[np.ndarray] = []
-    map_arrays(found.append, batch)
-    return found
+from replaybank.schema.tree import mapped
 
 
 def copy_row(batch: Any, index: int) -> Any:
     """One environment's observation, which shares no memory with the batch."""
-    return map_arrays(lambda array: array[index].copy(), batch)
+    return mapped(lambda array: array[index].copy(), batch)
 
 
 def set_row(batch: Any, index: int, row: Any) -> None:

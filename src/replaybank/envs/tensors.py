@@ -17,7 +17,8 @@ from stable_baselines3.common.vec_env.stacked_observations import StackedObserva
 
 from replaybank._arguments import whole_number
 from replaybank.envs.adapted import AdaptedVecEnv
-from replaybank.envs.batches import map_arrays, set_row
+from replaybank.envs.batches import set_row
+from replaybank.schema.tree import mapped
 
 _RESETTABLE_WRAPPERS = (VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage)
 
@@ -42,7 +43,7 @@ class VecPyTorch(VecEnvWrapper):
 
     def reset(self) -> Any:
         self._observations = self.venv.reset()
-        return map_arrays(self._to_tensor, self._observations)
+        return mapped(self._to_tensor, self._observations)
 
     def reset_single_env(self, env_id: int) -> Any:
         """Reset one environment and leave the others as they are.
@@ -62,9 +63,9 @@ class VecPyTorch(VecEnvWrapper):
         if self._observations is None:
             raise RuntimeError("Call reset() before reset_single_env().")
         first = _reset_one(self.venv, int(env_id))
-        self._observations = map_arrays(np.array, self._observations)
+        self._observations = mapped(np.array, self._observations)
         set_row(self._observations, env_id, first)
-        return map_arrays(self._to_tensor, self._observations)
+        return mapped(self._to_tensor, self._observations)
 
     def step_async(self, actions: torch.Tensor | np.ndarray) -> None:
         if isinstance(actions, torch.Tensor):
@@ -75,7 +76,7 @@ class VecPyTorch(VecEnvWrapper):
 
     def step_wait(self) -> Any:
         self._observations, rewards, dones, infos = self.venv.step_wait()
-        observations = map_arrays(self._to_tensor, self._observations)
+        observations = mapped(self._to_tensor, self._observations)
         return observations, self._to_tensor(rewards[:, None]), self._to_tensor(dones[:, None]), infos
 
     def _to_tensor(self, array: np.ndarray) -> torch.Tensor:

@@ -11,9 +11,10 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
-from replaybank.envs.batches import copy_row, final_obs, leaves, map_arrays, unbatch_info
+from replaybank.envs.batches import copy_row, final_obs, unbatch_info
 from replaybank.envs.partial_reset import check_wrappers, reset_some, wrappers_of
 from replaybank.envs.supervised import EXIT_SECONDS, Failure, WorkerError, describe_failure, stop_processes
+from replaybank.schema.tree import leaves, mapped
 
 __all__ = ["GymnasiumVecEnv"]
 
@@ -86,11 +87,11 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         self._reset_options()
         self._scores.clear()
         self.reset_infos = [unbatch_info(info, index) for index in range(self.num_envs)]
-        self._observations = map_arrays(np.array, observations)
+        self._observations = mapped(np.array, observations)
         return self._observations
 
     def reset_single_env(self, index: int) -> Any:
-        self._observations = map_arrays(np.array, self._observations)
+        self._observations = mapped(np.array, self._observations)
         self._reset_some(np.arange(self.num_envs) == index, finished=False)
         self._scores.clear(index)
         return copy_row(self._observations, index)
@@ -101,7 +102,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self._call(self.env.step, self._actions)
         # Everything is copied, since a vector may write its next results into the same arrays.
-        self._observations = map_arrays(np.array, observations)
+        self._observations = mapped(np.array, observations)
         dones = np.logical_or(terminated, truncated)
         self._scores.add(rewards)
         infos = [unbatch_info(info, index) for index in range(self.num_envs)]

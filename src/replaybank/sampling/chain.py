@@ -37,6 +37,16 @@ class Chain(NamedTuple):
 
 
 @inline
+def predecessor(number: int, marks: np.ndarray, back: np.ndarray, n_envs: int, oldest: int) -> int:
+    """The transition before this one in its episode, or NONE. `back` is like `links`, the other way."""
+    slot = number % len(marks)
+    step = int(back[slot]) if len(back) else n_envs
+    if marks[slot] & FIRST or not 0 < step <= number - oldest:
+        return NONE
+    return NONE if marks[(number - step) % len(marks)] & ENDS else number - step
+
+
+@inline
 def successor(number: int, slot: int, links: np.ndarray, n_envs: int, count: int) -> int:
     """The same environment's next transition, or NONE."""
     step = int(links[slot]) if len(links) else n_envs

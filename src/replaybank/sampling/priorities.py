@@ -1,6 +1,7 @@
 """Proportional prioritized replay (Schaul et al., 2016)."""
 
 import warnings
+from collections import deque
 
 import numpy as np
 
@@ -14,6 +15,7 @@ _SUM, _LEAST = 0, 1
 LOWEST, HIGHEST = 1e-12, 1e30
 _OUT_OF_RANGE = f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
 _PATIENCE = 1000  # batches
+_REMEMBERED, _MOST_REMEMBERED = 32, 4096  # updates, and the transitions in one
 
 
 @inline
@@ -39,6 +41,20 @@ def _refresh_range(leaves: np.ndarray, nodes: np.ndarray, levels: np.ndarray, fi
 
 
 @kernel
+def _refresh_slots(
+    leaves: np.ndarray, nodes: np.ndarray, levels: np.ndarray, numbers: np.ndarray, capacity: int
+) -> None:
+    span = 1
+    for level in range(len(levels)):
+        span, done = span * _FAN, -1
+        for number in numbers:
+            node = number % capacity // span
+            if node != done:  # a batch is drawn in order, so near the root most of it shares a node
+                _refresh(leaves, nodes, levels, level, node)
+                done = node
+
+
+@kernel
 def _update(
     leaves: np.ndarray,
     nodes: np.ndarray,
@@ -59,14 +75,7 @@ def _update(
             leaf = numbers[i] % capacity
             leaves[leaf] = max(priorities[i], LOWEST) ** alpha
             highest[0] = max(highest[0], leaves[leaf])
-    span = 1
-    for level in range(len(levels)):
-        span, done = span * _FAN, -1
-        for number in numbers:
-            node = number % capacity // span
-            if node != done:  # a batch is drawn in order, so near the root most of it shares a node
-                _refresh(leaves, nodes, levels, level, node)
-                done = node
+    _refresh_slots(leaves, nodes, levels, numbers, capacity)
     return True
 
 
@@ -125,6 +134,8 @@ class Priorities:
     def __init__(self, capacity: int, alpha: float) -> None:
         self.capacity, self.alpha = capacity, alpha
         self._patience, self._rescalings = _PATIENCE, 0
+        self._recent: deque[np.ndarray | None] = deque(maxlen=_REMEMBERED)  # the numbers in the last updates
+        self.updates = 0
         self.clear()
 
     def clear(self) -> None:
@@ -192,6 +203,24 @@ class Priorities:
         if not _update(*self._tree, self._highest, numbers, priorities, (oldest, self.capacity), self.alpha):
             raise ValueError(_OUT_OF_RANGE)
         self._patience = 0
+        self._note(numbers if len(numbers) <= _MOST_REMEMBERED else None)
+
+    def _note(self, numbers: np.ndarray | None) -> None:
+        self.updates += 1
+        self._recent.append(numbers)
+
+    def updated_since(self, updates: int) -> np.ndarray | None:
+        """The transitions whose priorities have changed since `updates` had this value, if that is known."""
+        recent = list(self._recent)[len(self._recent) - (self.updates - updates) :]
+        known = [each for each in recent if each is not None]
+        return np.concatenate(known) if len(known) == self.updates - updates <= len(self._recent) else None
+
+    def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
+        self._leaves[slots] = masses
+        if _FAN * len(slots) > self.capacity:
+            _refresh_range(*self._tree, 0, self.capacity - 1)
+        else:
+            _refresh_slots(*self._tree, slots, self.capacity)
 
     def set_alpha(self, alpha: float) -> None:
         if alpha != self.alpha:
@@ -199,6 +228,7 @@ class Priorities:
             self._leaves[held] = rescaled(self._leaves[held], self.alpha, alpha)
             self._highest[0] = max(rescaled(self._highest, self.alpha, alpha)[0], self._leaves.max())
             _refresh_range(*self._tree, 0, self.capacity - 1)
+            self._note(None)
         self.alpha = alpha
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank.schema import values
+from replaybank.schema.remote import Remote
 
 MAX_ELEMENTS = 1 << 25  # in a whole space
 MAX_NESTING = 16
@@ -54,6 +55,8 @@ class Leaf:
         """
         shape = lead + self.shape
         if type(value) is not np.ndarray or value.shape != shape or value.dtype != self.dtype:
+            if isinstance(value, Remote) and value.shape == shape:
+                return value.copy()  # type: ignore[return-value]
             value = values.numeric(name + self.label, value)
             if value.shape != shape:
                 raise ValueError(self._wrong_shape(name + self.label, value.shape, lead))
@@ -135,6 +138,22 @@ def _joined(space: spaces.Space, parts: Iterator[Any]) -> Any:
     return next(parts)
 
 
+def mapped(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """The same nesting of dicts and tuples, with `function` applied to each array, or each set of them."""
+    if isinstance(first, dict):
+        return {key: mapped(function, each, *(other[key] for other in others)) for key, each in first.items()}
+    if isinstance(first, tuple):
+        parts = [mapped(function, *each) for each in zip(first, *others, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+    return function(first, *others)
+
+
+def leaves(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, batch)
+    return found
+
+
 class Tree:
     """Checks values of a space and splits them into their arrays, and puts arrays together again.
 
@@ -162,11 +181,9 @@ class Tree:
         parts = zip(self.leaves, self.split(name, value), strict=True)
         return [leaf.check(name, part, lead) for leaf, part in parts]
 
-    def decoded(self, pending: Sequence[Callable[[int], list[np.ndarray]]], threads: int) -> list[Any]:
-        """Finish a read from each leaf's store, and put together the observations of each side."""
-        if self.is_flat:
-            return pending[0](threads)
-        return [self.join(side) for side in zip(*[decode(threads) for decode in pending], strict=True)]
+    def sides(self, found: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        """Given each leaf's arrays for some sides, the observations of each side."""
+        return found[0] if self.is_flat else [self.join(side) for side in zip(*found, strict=True)]
 
     def join(self, parts: Sequence[Any]) -> Any:
         return parts[0] if self.is_flat else _joined(self.space, iter(parts))

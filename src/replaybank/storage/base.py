@@ -6,22 +6,40 @@ which number comes next. An observation is named by its *place*, which is `2 * n
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from replaybank._saved import State
+from replaybank.codec.reader import Output
 from replaybank.storage.circular import SlotArray
 
 OBS, NEXT = 0, 1  # the two sides of a transition
 NOWHERE = -1  # a place that reads as zeros
 
-# Finishes a read, with at most the given number of threads, and gives an array for each column of places.
-Pending = Callable[[int], list[np.ndarray]]
+# The order to decode items in: by age, as they are given (True), or as an array lists them.
+Order = bool | np.ndarray
+
+
+class Pending(Protocol):
+    def __call__(self, threads: int, into: Output | None = None) -> list[np.ndarray]:
+        """Finish a read, with at most so many threads, and give an array for each column of places."""
+
+
+def copied_into(found: list[np.ndarray], threads: int, into: Output | None = None) -> list[np.ndarray]:
+    """With its first argument bound, the `Pending` of arrays that are there already."""
+    if into is None:
+        return found
+    sides = [
+        np.ndarray(x.shape, x.dtype, into.out, into.begin + n * into.stride) for n, x in enumerate(found)
+    ]
+    for side, array in zip(sides, found, strict=True):
+        side[...] = array
+    return sides
 
 
 @dataclass(frozen=True)
@@ -77,10 +95,10 @@ class Store(ABC):
         """Add what was prepared, and let go of the transitions that it pushes out."""
 
     @abstractmethod
-    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
+    def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         """Begin to read int64 `places` of shape `(items, 1 or 2)`. An item's places share an environment.
 
-        The places must be held or `NOWHERE`. `in_order` says that items are runs of consecutive steps.
+        The places must be held or `NOWHERE`. Consecutive steps decode fastest one after another.
         """
 
     @abstractmethod

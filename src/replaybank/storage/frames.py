@@ -3,16 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from replaybank import _saved
+from replaybank.codec.rice.log import RiceLog
 from replaybank.codec.threads import BYTES_PER_THREAD
-from replaybank.storage.base import Geometry, Pending, Store
+from replaybank.schema.remote import Remote
+from replaybank.storage.base import Geometry, Order, Pending, Store
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.piece import Piece
+from replaybank.storage.remote_track import OBS_DIFFERS, Encoder
 from replaybank.storage.review import Review, compile_kernels
 from replaybank.storage.scaling import Misfit
 from replaybank.storage.segment import Segment, Unread
@@ -24,6 +28,10 @@ _MOST_GROWTH = 2  # a generous guess at the most that a codec takes for a byte o
 _MOST_GROUPS = 16
 _PART_ROWS, _PART_BYTES = 256, 2 << 20  # the most that is encoded at once for one lane
 _WHOLE_ROWS, _WHOLE_BYTES = 1 << 14, 2 << 20  # so much of another store's segment stays a segment of its own
+_CHECKED_STEPS, _CHECKED_ENVS = (
+    2,
+    8,
+)  # of what a device encodes first, so much is compared with the host's result
 _UNKNOWN = -1
 _NO_ENVS = np.zeros(0, np.int64)
 
@@ -56,6 +64,7 @@ class FrameStore(Store):
         self._end = _UNKNOWN  # the count for which `segments` and `_latest` are right
         # Each environment's last observation, split into frames. The key True is for foreign transitions.
         self._latest: dict[bool, np.ndarray] = {}
+        self._encoder: Encoder | None = None  # which then has them in its place
         self._ahead: Segments | None = None  # where the transitions from `_prepared` to `_end` came from
 
     def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
@@ -75,12 +84,81 @@ class FrameStore(Store):
     def prepare(
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
-        if self._end != first:
-            self._resume(first)
-        self._end = _UNKNOWN
-        follows = self._encode(first, envs, sides, newest)
+        follows = None
+        if type(sides[0]) is Remote and (follows := self._encode_remote(first, envs, sides, newest)) is None:
+            sides = list(map(np.asarray, sides))
+        if follows is None:
+            if self._end != first or self._encoder is not None:
+                self._resume(first)
+            self._end = _UNKNOWN
+            follows = self._encode(first, envs, sides, newest)
         self._end = self._prepared = first + len(envs)
         return follows
+
+    def _attach(self, first: int, encoder: Encoder, newest: np.ndarray) -> None:
+        """Hand the environments over to a device, unless it has them."""
+        if self._end != first or self._encoder is not encoder:
+            self._resume(first)
+            found = Segments(self.geometry, self.segments).fetch(self.last_places(first, newest)[:, None])
+            encoder.load(as_bytes(found(self.threads)[0]))
+            self._encoder, self._end, self._checks_left = encoder, first, _CHECKED_STEPS
+
+    @property
+    def encodes_remotely(self) -> bool:
+        return RiceLog.suits(*self._review.plan.layout.matrix)
+
+    def continues(self, first: int, envs: np.ndarray, obs: Remote, newest: np.ndarray) -> np.ndarray:
+        """What `prepare` would say of these observations."""
+        self._attach(first, obs.encoder, newest)
+        return obs.encoder.compare(self._review.plan.layout, envs, (obs, obs)) & OBS_DIFFERS == 0
+
+    def _encode_remote(
+        self, first: int, envs: np.ndarray, sides: Sequence[Any], newest: np.ndarray
+    ) -> np.ndarray | None:
+        """None means that these frames have to go to the host."""
+        review = self._review
+        review.begin(first, sides)
+        if not self.encodes_remotely:
+            return None
+        self._attach(first, sides[0].encoder, newest)
+        self._end, segment = _UNKNOWN, self._open
+        if segment is not None and first >= review.due:
+            review.changes_plan(segment, layout_only=True)
+            if not self.encodes_remotely:
+                return None
+        if (
+            segment is None
+            or segment.layout != review.plan.layout
+            or (first >= self._ripe_from and self._is_ripe(segment))
+        ):
+            segment = self._start(first)
+        flags = sides[0].encoder.compare(segment.layout, envs, sides)
+        while True:
+            try:
+                if segment.append_remote(envs, sides, flags):
+                    break
+                if not segment.rows:
+                    return None
+            except Misfit:
+                review.drop_scale(first)
+            segment = self._start(first)
+        if self._checks_left:
+            self._check_remote(segment, first, sides)
+        return flags & OBS_DIFFERS == 0
+
+    def _check_remote(self, segment: OpenSegment, first: int, sides: Sequence[Any]) -> None:
+        numbers = np.arange(min(len(sides[0]), _CHECKED_ENVS))
+        closed = Segment.from_state(segment.closed(0, segment.rows).piece.contents(), self.geometry)
+        for found, side in zip(
+            Segments(self.geometry, (closed,)).decoded(first + numbers), sides, strict=True
+        ):
+            if not np.array_equal(as_bytes(found), as_bytes(np.asarray(side[numbers]))):
+                raise RuntimeError(
+                    "Frames were compressed wrongly on the device, so this step was not stored. This is a "
+                    "bug in "
+                    "replaybank: please report it with the card's name. Add to the bank itself meanwhile."
+                )
+        self._checks_left -= 1
 
     def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray] | Coded) -> None:
         if not isinstance(sides, Coded):
@@ -299,8 +377,8 @@ class FrameStore(Store):
         """What finds these places, or None if they need no segment. It is new when the segments change."""
         return self._shown.lookup(places)
 
-    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
-        return self._shown.fetch(places, in_order)
+    def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
+        return self._shown.fetch(places, order)
 
     def memory(self) -> Counter[str]:
         parts = Counter({"working memory": sum([each.nbytes for each in self._latest.copy().values()])})

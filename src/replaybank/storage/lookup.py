@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from replaybank.codec.machine import address_of, array_at, clear, inline, kernel
-from replaybank.codec.reader import Reader
+from replaybank.codec.reader import Output, Reader
 from replaybank.codec.threads import in_parts
-from replaybank.storage.base import Geometry, Pending
+from replaybank.storage.base import Geometry, Order, Pending
 from replaybank.storage.layout import Layout, as_bytes
 from replaybank.storage.scaling import widen
 from replaybank.storage.segment import Shown
@@ -70,11 +71,18 @@ def _entry(segment: Shown) -> tuple[int, int, int, int]:
     return segment.first, segment.rows, address_of(segment.ends), segment.ends.shape[1]
 
 
+class Located(NamedTuple):
+    reader: Reader
+    runs: np.ndarray  # as it takes them
+    blanks: int  # the number of places that are nowhere
+    order: np.ndarray | None
+
+
 class Lookup:
     """Reads from a fixed list of segments, which it keeps alive. Only the last may still grow."""
 
     def __init__(self, geometry: Geometry, segments: Sequence[Shown]) -> None:
-        self._geometry, self.segments = geometry, list(segments)
+        self.geometry, self.segments = geometry, list(segments)
         self.tracks = [track for segment in segments for track in segment.tracks]
         self.reader = Reader([view for segment in segments for view in segment.views])
         logs = accumulate((len(segment.tracks) for segment in segments), initial=0)
@@ -99,26 +107,25 @@ class Lookup:
         self._table[-1, _ROWS], self.reader = newest.rows, self.reader.renewed(newest.views)
         self.segments[-1] = newest
 
-    def locate(self, places: np.ndarray) -> tuple[np.ndarray, int, np.ndarray]:
-        """The run of frames at each place, how many places are nowhere, and a good order to read them in."""
-        runs, order = np.empty((*places.shape, 3), np.int64), np.empty((2, len(places)), np.int64)
-        blanks = _locate(places, self._geometry.sides, self._table, runs, order)
+    def locate(self, places: np.ndarray, order: Order = False) -> Located:
+        runs, by_age = np.empty((*places.shape, 3), np.int64), np.empty((2, len(places)), np.int64)
+        blanks = _locate(places, self.geometry.sides, self._table, runs, by_age)
         if blanks == _OUTSIDE:
             raise IndexError("The store does not hold an observation that was asked for.")
-        return runs, blanks, order[0]
+        return Located(
+            self.reader, runs, blanks, by_age[0] if order is False else None if order is True else order
+        )
 
-    def fetch(self, places: np.ndarray, in_order: bool) -> Pending:
-        runs, blanks, order = self.locate(places)
-        return partial(self._decode, self.reader, runs, blanks, None if in_order else order)
+    def fetch(self, places: np.ndarray, order: Order) -> Pending:
+        return partial(self.decode, self.locate(places, order))
 
-    def _decode(
-        self, reader: Reader, runs: np.ndarray, blanks: int, order: np.ndarray | None, threads: int
-    ) -> list[np.ndarray]:
-        geometry, unscaled = self._geometry, runs
+    def decode(self, located: Located, threads: int, into: Output | None = None) -> list[np.ndarray]:
+        """It needs no lock."""
+        (reader, runs, blanks, order), geometry, unscaled = located, self.geometry, located.runs
         if not self._is_verbatim:
             scaled = [has_it[runs[:, :, 0]] for layout, has_it in self._layouts.items() if layout.scale]
             unscaled = _without(runs, np.logical_or.reduce(scaled)) if scaled else runs
-        out, begin, stride = reader.read(unscaled, geometry.obs_bytes, order, threads)
+        out, begin, stride = reader.read(unscaled, geometry.obs_bytes, order, threads, into)
         shape, sides = (len(runs), *geometry.shape), []
         for side in range(runs.shape[1]):
             sides.append(np.ndarray(shape, geometry.dtype, out, begin + side * stride))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank.storage.base import Geometry, Pending, Store
+from replaybank.storage.base import Geometry, Order, Pending, Store
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.locks import new_lock
@@ -99,12 +99,9 @@ class ObservationRing:
     def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
         """Store the `rest` of the transitions from `first` on. It must be safe to repeat."""
 
-    def fetch(self, places: np.ndarray, in_order: bool = False) -> list[Pending]:
+    def fetch(self, places: np.ndarray, order: Order = False) -> list[Pending]:
         """`Store.fetch`, for each store."""
-        return [store.fetch(places, in_order) for store in self.stores]
-
-    def read(self, places: np.ndarray) -> list[np.ndarray]:
-        return [store.read(places) for store in self.stores]
+        return [store.fetch(places, order) for store in self.stores]
 
     def clear(self) -> None:
         with self.writing, self.lock:

@@ -8,7 +8,9 @@ import numpy as np
 from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.machine import copy, equal, kernel
 from replaybank.codec.threads import share
+from replaybank.schema.remote import Remote
 from replaybank.storage.layout import Layout
+from replaybank.storage.remote_track import RemoteTrack
 from replaybank.storage.segment import MAX_TRACKS, Segment, Track
 
 _MAX_FRAMES = 0xFFFF  # in a lane
@@ -125,6 +127,7 @@ class OpenSegment(Segment):
         self.encoded: list[int] = []  # the tracks that were not grafted
         self._groups: list[_Group] = []
         self._lone: list[_Group] = []  # for transitions of none of the environments
+        self._remote: tuple[int, RemoteTrack] | None = None
         self._grafts: dict[Hashable, int] = {}
 
     @property
@@ -203,6 +206,23 @@ class OpenSegment(Segment):
         share(work, self._groups)
         return all(fits)
 
+    def append_remote(self, envs: np.ndarray, sides: Sequence[Remote], flags: np.ndarray) -> bool:
+        """The same for observations on a device, given their encoder's comparison."""
+        if self._remote is None:
+            remote = RemoteTrack(self.layout, self._ranges[-1].stop)
+            self.encoded.append(self._add_track(Track(self.layout, remote.log)))
+            self._remote = self.encoded[-1], remote
+        if (ends := self._remote[1].append(envs, sides, flags, _MAX_FRAMES)) is None:
+            return False
+        self._extend(np.column_stack([ends, envs, np.full(len(envs), self._remote[0])]))
+        return True
+
+    def _extend(self, ends: np.ndarray) -> None:
+        if (stop := self.rows + len(ends)) > len(self.ends):
+            self.ends = resized(self.ends, roomy(stop) + 16)
+        self.ends[self.rows : stop] = ends[:, : self.ends.shape[1]]
+        self.rows = stop
+
     def graft(self, source: Segment, rows: np.ndarray) -> bool:
         """Add these rows of a closed segment, without decoding them."""
         lanes, owners, sides = source.lanes(rows), source.track_numbers(rows), self.sides
@@ -223,8 +243,5 @@ class OpenSegment(Segment):
             if ends.max() > _MAX_FRAMES or not target.graft(log, runs[:count, :3]):
                 return False
             new[at, :sides], new[at, -1] = ends, self._grafts[key]
-        if (stop := self.rows + len(rows)) > len(self.ends):
-            self.ends = resized(self.ends, roomy(stop) + 16)
-        self.ends[self.rows : stop] = new[:, : self.ends.shape[1]]
-        self.rows = stop
+        self._extend(new)
         return True

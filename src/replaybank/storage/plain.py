@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.machine import clear, copy, equal, kernel
 from replaybank.storage import circular
-from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Pending, Store
+from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Order, Pending, Store, copied_into
 from replaybank.storage.layout import as_bytes
 
 NAMES = ("observations", "next_observations")
@@ -85,9 +86,8 @@ class PlainStore(Store):
             found.append(np.ndarray((len(places), *geometry.shape), geometry.dtype, out))
         return found
 
-    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
-        found = self._copy_out(places)  # now, since the next add may overwrite them
-        return lambda threads: found
+    def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
+        return partial(copied_into, self._copy_out(places))  # now, since the next add may overwrite them
 
     def memory(self) -> Counter[str]:
         arrays = sum(array.nbytes for array in self.arrays)

@@ -68,7 +68,7 @@ class Review:
             compile_kernels(only=None if self._zstd_level is None else PackedLog)
             if self._may_scale:
                 values_of(SCALES[0], self._geometry.dtype.itemsize)  # compiles
-            layout = self._better_layout(count, [as_bytes(side[:1]) for side in sides])
+            layout = self._better_layout(count, [as_bytes(np.asarray(side[:1])) for side in sides])
             self.plan = self.plan if layout == self.plan.layout else self._first_plan(layout)
             self._has_begun = True
 
@@ -107,7 +107,7 @@ class Review:
             return replace(layout, scale=find_scale(np.concatenate(sides), layout.itemsize))
         return layout
 
-    def changes_plan(self, segment: OpenSegment) -> bool:
+    def changes_plan(self, segment: OpenSegment, layout_only: bool = False) -> bool:
         """Check the plan against the newest steps of one environment in the open segment."""
         geometry, count = self._geometry, segment.first + segment.rows
         if not (segment.rows and segment.encoded):
@@ -136,7 +136,7 @@ class Review:
         old = self.plan
         if layout != old.layout:
             self.plan = self._first_plan(layout)
-        elif self._zstd_level is None and new_frames > 0:
+        elif self._zstd_level is None and new_frames > 0 and not layout_only:
             self.plan = choice.better_codec(old, log, lane, new_bytes / new_frames, self._barred)
         if self.plan != old:
             self._seen = -1, 0, 0

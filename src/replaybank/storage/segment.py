@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec.log import FrameLog
+from replaybank.codec.log import Extent, FrameLog
 from replaybank.codec.registry import CODECS
 from replaybank.codec.table import View
 from replaybank.storage.base import Geometry
@@ -67,6 +67,8 @@ class Shown(NamedTuple):
     ends: np.ndarray
     tracks: tuple[Track, ...]
     views: list[View]
+    extents: list[Extent]
+    is_open: bool
 
 
 def _state(first: int, tracks: tuple[Track, ...], ends: np.ndarray) -> _saved.State:
@@ -89,7 +91,11 @@ class Segment:
         self.first, self.tracks, self.ends, self.sides, self.rows = first, tracks, ends, sides, len(ends)
 
     def shown(self) -> Shown:
-        return Shown(self.first, self.rows, self.ends, self.tracks, [track.log.view for track in self.tracks])
+        views, extents = [], []
+        for _, log in self.tracks:
+            views.append(log.view)
+            extents.append(log.extent())
+        return Shown(self.first, self.rows, self.ends, self.tracks, views, extents, self.is_open)
 
     def read(self, geometry: Geometry) -> Segment:
         return self

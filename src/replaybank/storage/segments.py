@@ -1,12 +1,13 @@
 """A list of segments as something to read from."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from replaybank import _saved
-from replaybank.storage.base import Geometry, Pending
+from replaybank.storage.base import Geometry, Order, Pending, copied_into
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.piece import Piece
 from replaybank.storage.segment import Segment, Shown, Unread
@@ -47,15 +48,15 @@ class Segments:
         self._is_missing[:-1] = [each is None for each in ready]
         self._is_complete = None not in ready
 
-    def fetch(self, places: np.ndarray, in_order: bool = False) -> Pending:
+    def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         if lookup := self.lookup(places):
-            return lookup.fetch(places, in_order)
+            return lookup.fetch(places, order)
         shape, dtype = (len(places), *self.geometry.shape), self.geometry.dtype
-        return lambda threads: [np.zeros(shape, dtype) for _ in range(places.shape[1])]
+        return partial(copied_into, [np.zeros(shape, dtype) for _ in range(places.shape[1])])
 
     def decoded(self, numbers: np.ndarray) -> list[np.ndarray]:
         """Each side of these transitions."""
-        return self.fetch(2 * numbers[:, None] + np.arange(self.geometry.sides), in_order=True)(1)
+        return self.fetch(2 * numbers[:, None] + np.arange(self.geometry.sides), True)(1)
 
     def runs(self, numbers: np.ndarray) -> Iterator[tuple[Segment, np.ndarray]]:
         """These transitions in order, as a segment and some rows of it at a time."""

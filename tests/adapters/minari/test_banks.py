@@ -261,3 +261,11 @@ def test_metadata_becomes_meta_and_comes_back():
     dataset.storage.update_episode_metadata([{"options/level": np.arange(2), "score": np.nan}], [1])
     metas[1] = {"options": {"level": [0, 1]}, "score": "nan"}
     assert [episode.meta for episode in import_dataset(dataset).episodes] == metas
+
+
+def test_a_view_exports_its_episodes_alone():
+    bank = Bank(9, spaces.Discrete(2), spaces.Discrete(2))
+    for number in range(4):
+        bank.add_episode([0, 1], [0], [number], terminated=True)
+    dataset = export_dataset(bank.view(bank.episodes[1::2]).on("cpu"), "view/test-v0")
+    assert [episode.rewards.tolist() for episode in dataset] == [[1], [3]]

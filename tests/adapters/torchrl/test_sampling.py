@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
 from torchrl.collectors import Collector
 from torchrl.data import (
+    LazyTensorStorage,
     RandomSampler,
     ReplayBuffer,
     SamplerWithoutReplacement,
@@ -20,6 +22,7 @@ from torchrl.envs import CatFrames, GymEnv, SerialEnv, StepCounter, TransformedE
 from replaybank.adapters.torchrl import CompressedStorage
 from replaybank.storage.lookup import Lookup
 from tests.adapters.torchrl.twins import Steps, Twins, assert_equal, buffer_over
+from tests.play import Play
 
 SAMPLERS = {
     "random": RandomSampler,
@@ -134,8 +137,8 @@ def test_prefetched_batches_are_whole_while_steps_are_added(sampler):
 @pytest.mark.parametrize("ndim", [1, 2])
 def test_a_sample_decodes_its_own_steps_once_and_no_others(sampler, ndim, monkeypatch):
     buffer = Twins(96, ndim, 2, sampler=SAMPLERS[sampler]).play(40).ours
-    decoded, decode = [], Lookup._decode
-    monkeypatch.setattr(Lookup, "_decode", lambda *args: decoded.append(len(args[2])) or decode(*args))
+    decoded, decode = [], Lookup.decode
+    monkeypatch.setattr(Lookup, "decode", lambda *args: decoded.append(len(args[2])) or decode(*args))
     batch = buffer.sample()
     assert decoded == [batch.numel()]
 
@@ -175,3 +178,28 @@ def test_each_frame_is_stored_about_once(order):
         data = data.transpose(0, 1) if order in ("interleaved", "no next") else data
         buffer.extend(data if order == "ndim=2" else data.reshape(-1))
     assert len(buffer) <= stored_frames(buffer.storage) < 1.15 * len(buffer)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+        ),
+    ],
+)
+def test_batches_are_decoded_on_a_device(kernels, device):
+    ours, theirs = CompressedStorage(60, device=torch.device(device)), LazyTensorStorage(60)
+    play, rng = Play(), np.random.default_rng(0)
+    for turn in range(12):
+        obs, next_obs, action, *_ = (
+            np.concatenate(each) for each in zip(*(play.step() for _ in range(10)), strict=True)
+        )
+        data = TensorDict({"pixels": obs, "action": action, "next": {"pixels": next_obs}}, [10])
+        at = torch.arange(10) + 10 * turn if turn < 6 else torch.as_tensor(rng.permutation(60)[:10])
+        for storage in (ours, theirs):
+            storage.set(at, data, set_cursor=turn < 6)
+        index = torch.arange(len(theirs))
+        assert ours.get(index).device.type == device and (ours.get(index).cpu() == theirs.get(index)).all()
+    assert device != "cpu" or kernels.launches.count("decode") > 24

@@ -5,11 +5,13 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
+from operator import itemgetter
 from typing import Any
 
 from gymnasium import spaces
 
 from replaybank._extras import require
+from replaybank.schema.tree import mapped
 
 minari = require("minari", "minari")
 require("minari.dataset._storages.hdf5_storage", "minari")
@@ -30,9 +32,7 @@ def opened(dataset: Any) -> Any:
 
 def row(values: Any, index: Any) -> Any:
     """`values[index]`, for each array in nested dicts and tuples."""
-    if isinstance(values, dict):
-        return {key: row(each, index) for key, each in values.items()}
-    return tuple([row(each, index) for each in values]) if isinstance(values, tuple) else values[index]
+    return mapped(itemgetter(index), values)
 
 
 def _is_hdf5_name(key: Any) -> bool:

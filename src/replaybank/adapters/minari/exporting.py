@@ -12,9 +12,11 @@ from replaybank.adapters.minari import datasets, scaling
 from replaybank.adapters.minari.datasets import minari
 from replaybank.adapters.minari.metadata import metadata_of
 from replaybank.adapters.minari.sb3 import bank_of
-from replaybank.bank.bank import Bank
 from replaybank.bank.episode import Episode
 from replaybank.bank.outline import facts, outline
+from replaybank.bank.readable import Readable
+from replaybank.bank.view import on_host
+from replaybank.schema.tree import mapped
 
 
 def export_dataset(
@@ -25,7 +27,7 @@ def export_dataset(
     Episodes go environment by environment, oldest first. One that breaks off is marked as truncated. A bank's
     fields become infos, and an episode's `meta` its metadata. If the export fails, no dataset is left behind.
 
-    :param buffer: a `Bank`, or a replay buffer, ours or SB3's
+    :param buffer: a `Bank`, a `View` of one, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
         in the environment's range. By default they are in a replay buffer, and in a bank from one.
@@ -40,15 +42,16 @@ def export_dataset(
         dataset = export_dataset(bank, "cartpole/random-v0", env="CartPole-v1")
     """
     datasets.check_new_id(dataset_id)
-    is_bank = isinstance(buffer, Bank)
-    bank = buffer if is_bank else bank_of(buffer)
+    is_bank = isinstance(buffer, Readable)
+    bank = on_host(buffer) if is_bank else bank_of(buffer)
+    schema = facts(bank).schema
     if not len(bank):
         raise ValueError("The buffer is empty, so there is nothing to export. Add transitions first.")
     datasets.check_storable(bank.observation_space, "the observation space")
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
     if scale_actions is None:
-        scale_actions = not is_bank or facts(bank).schema.scaled_actions
+        scale_actions = not is_bank or schema.scaled_actions
     if unscale := scale_actions and scaling.is_scalable(bank.action_space):
         scaling.check_scaled(bank)
     if getattr(buffer, "copy_info_dict", False):
@@ -76,7 +79,7 @@ def export_dataset(
     return dataset
 
 
-def _episodes(bank: Bank, unscale: bool, metas: list[dict[str, Any]]) -> Iterator[Any]:
+def _episodes(bank: Readable, unscale: bool, metas: list[dict[str, Any]]) -> Iterator[Any]:
     """The partial episodes too, which `bank.episodes` leaves out. It notes the meta of each in `metas`."""
     held = outline(bank)
     order = np.argsort(held.streams[held.spans.firsts], kind="stable").tolist()
@@ -86,16 +89,12 @@ def _episodes(bank: Bank, unscale: bool, metas: list[dict[str, Any]]) -> Iterato
         yield _for_minari(bank, episode, unscale)
 
 
-def _after_reset(values: Any) -> Any:
+def _after_reset(values: np.ndarray) -> np.ndarray:
     """Minari's infos begin with that of the reset. It gets zeros."""
-    if isinstance(values, dict):
-        return {key: _after_reset(each) for key, each in values.items()}
-    if isinstance(values, tuple):
-        return tuple(map(_after_reset, values))
     return np.concatenate([np.zeros_like(values[:1]), values])
 
 
-def _for_minari(bank: Bank, episode: Episode, unscale: bool) -> Any:
+def _for_minari(bank: Readable, episode: Episode, unscale: bool) -> Any:
     actions, infos = episode.action, episode.fields
     if unscale:
         actions, infos = (
@@ -111,5 +110,5 @@ def _for_minari(bank: Bank, episode: Episode, unscale: bool) -> Any:
         rewards=episode.reward,
         terminations=terminations,
         truncations=truncations,
-        infos=_after_reset(infos),
+        infos=mapped(_after_reset, infos),
     )

@@ -8,9 +8,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
-from replaybank.envs.batches import copy_row, map_arrays
+from replaybank.envs.batches import copy_row
 from replaybank.runs.environments import build_env
 from replaybank.runs.settings import Settings
+from replaybank.schema.tree import mapped
 
 
 class RunEnv(gym.Env):
@@ -54,7 +55,7 @@ class RunEnv(gym.Env):
         )
         self._first_obs = obs if done else None
         if done:
-            obs = map_arrays(lambda last: np.array(last)[()], info.pop("terminal_observation"))
+            obs = mapped(lambda last: np.array(last)[()], info.pop("terminal_observation"))
         return obs, float(rewards[0]), done and not truncated, done and truncated, info
 
     def close(self) -> None:

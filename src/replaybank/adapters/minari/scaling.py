@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank.bank import Bank
 from replaybank.bank.outline import outline
+from replaybank.bank.readable import Readable
 from replaybank.schema.schema import is_scaled_by_sb3
 
 # Unscaling an action and scaling it again can change its last bit, so an export keeps what the buffer held.
@@ -38,11 +38,11 @@ def scaled(actions: np.ndarray, space: Any, exact: np.ndarray | None) -> np.ndar
     return 2.0 * ((actions - space.low) / np.where(space.high > space.low, space.high - space.low, 1)) - 1.0
 
 
-def _largest_action(bank: Bank) -> float:
+def _largest_action(bank: Readable) -> float:
     return float(np.abs(outline(bank).actions[0]).max(initial=0))
 
 
-def check_scaled(bank: Bank) -> None:
+def check_scaled(bank: Readable) -> None:
     """Refuse actions that SB3 cannot have scaled, since unscaling them would change them."""
     refuse_integers(bank.action_space)
     if is_scaled_by_sb3(bank.action_space) and not (largest := _largest_action(bank)) <= _LIMIT:

@@ -29,7 +29,7 @@ class Lanes:
         """Every side of the transitions at a vector of indices."""
         places, lanes = self._places[indices].astype(np.int64), indices // self._rows
         missing = (places < 0) | (places >= self._rows)
-        sides = self._shared.fetch_slots(places * self._lanes + lanes, np.arange(self.sides), missing)(1)
+        sides = self._shared.fetch_slots(places * self._lanes + lanes, np.arange(self.sides), missing)[0](1)
         for lane, own in self._own.items():
             if len(moved := np.flatnonzero((places >= self._rows) & (lanes == lane))):
                 for side, values in zip(sides, own.read_slots(places[moved] - self._rows), strict=True):

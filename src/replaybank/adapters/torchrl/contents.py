@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from replaybank import _saved
 from replaybank.adapters.torchrl.images import Images, array_dtype, as_array
-from replaybank.adapters.torchrl.layout import Key, Layout, label
+from replaybank.adapters.torchrl.layout import CPU, Key, Layout, label
 from replaybank.adapters.torchrl.lazy import Deferred, plain
 from replaybank.adapters.torchrl.positions import window
 from replaybank.adapters.torchrl.view import View
@@ -20,6 +20,7 @@ from replaybank.bank.indexed import Indexed, last_of_each
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.locks import new_lock
+from replaybank.storage.outlet import HOST, Outlet
 
 _MIN_IMAGE_BYTES = 256
 
@@ -82,8 +83,11 @@ class Contents:
                 layout=layout, _arrays=self._arrays | added
             )  # one step that no interrupt splits
 
-    def _tensor(self, key: Key, array: np.ndarray) -> torch.Tensor:
-        tensor, dtype = torch.from_numpy(array), self.layout.dtypes[key]
+    def _tensor(self, key: Key, array: np.ndarray | torch.Tensor) -> torch.Tensor:
+        tensor, dtype = (
+            torch.from_numpy(array) if isinstance(array, np.ndarray) else array,
+            self.layout.dtypes[key],
+        )
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
     def write(
@@ -121,12 +125,14 @@ class Contents:
             return images.guess_lanes(tensors)
         return at // prod(self.shape[self._ndim :]) % prod(self.shape[1 : self._ndim]) % MAX_ENVS
 
-    def take(self, at: np.ndarray, kept: int, defer: bool) -> TensorDict:
+    def take(self, at: np.ndarray, kept: int, defer: bool, outlet: Outlet = HOST) -> TensorDict:
         """A copy of the steps at these positions, whose last `kept` dimensions are an item's own."""
         with self.lock:
             layout = self.layout
-            tensors = {key: self._tensor(key, array.take(at, 0)) for key, array in self._arrays.items()}
-            fetched = [(images, images.fetch(at)) for images in self._images]
+            taken = {key: np.asarray(array.take(at, 0)) for key, array in self._arrays.items()}
+            fetched = [(images, images.fetch(at, None, outlet)) for images in self._images]
+        sent = outlet.finish([], None, list(taken.values()), 1)[1]
+        tensors = {key: self._tensor(key, array) for key, array in zip(taken, sent, strict=True)}
         for images, decode in fetched:
             if defer:
                 once, shape = cache(decode), at.shape + images.shape
@@ -134,7 +140,7 @@ class Contents:
                     tensors[key] = Deferred(shape, images.dtype, partial(_side, once, side))
             else:
                 tensors.update(zip(images.keys, decode(), strict=True))
-        return layout.build(tensors, at.shape, kept)
+        return layout.build(tensors, at.shape, kept, outlet.device or CPU)
 
     def view(self, rows: int) -> TensorDict:
         """The first items, with nothing copied or decoded."""

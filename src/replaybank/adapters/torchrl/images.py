@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from replaybank.adapters.torchrl.lanes import Lanes, fingerprints
-from replaybank.adapters.torchrl.layout import Key
+from replaybank.adapters.torchrl.layout import CPU, Key
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.indexed import Indexed
+from replaybank.storage.outlet import HOST, Outlet
 
 _NUMPY_HAS = torch.bool, torch.float16, torch.float32, torch.float64
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -66,13 +67,15 @@ class Images:
         refuse_other_processes(self._owner)
         self.stored.update(at, {n: as_array(x).reshape(len(at), *self.shape) for n, x in sides.items()})
 
-    def fetch(self, at: np.ndarray, side: int | None = None) -> Callable[[], list[torch.Tensor]]:
+    def fetch(
+        self, at: np.ndarray, side: int | None = None, outlet: Outlet = HOST
+    ) -> Callable[[], list[torch.Tensor]]:
         """Begin to read at positions of any shape. Later writes do not change the result."""
-        pending, shape = self.stored.fetch(at.ravel(), side), at.shape + self.shape
+        pending, shape = self.stored.fetch(at.ravel(), side, outlet), at.shape + self.shape
 
         def finish() -> list[torch.Tensor]:
             arrays = pending(min(torch.get_num_threads(), self._most_threads))
-            tensors = [torch.from_numpy(array.reshape(shape)) for array in arrays]
+            tensors = [torch.as_tensor(array.reshape(shape), device=outlet.device or CPU) for array in arrays]
             return [each if each.dtype == self.dtype else each.view(self.dtype) for each in tensors]
 
         return finish

@@ -109,12 +109,18 @@ class Layout:
         parents = [(), *(key for key in self.shapes if key not in self.dtypes)]
         return {parent: [key for key in self.shapes if key[:-1] == parent] for parent in parents}
 
-    def build(self, tensors: Mapping[Key, torch.Tensor], batch: tuple[int, ...], kept: int) -> TensorDict:
+    def build(
+        self,
+        tensors: Mapping[Key, torch.Tensor],
+        batch: tuple[int, ...],
+        kept: int,
+        device: torch.device = CPU,
+    ) -> TensorDict:
         """A TensorDict of shape `batch`, whose last `kept` dimensions are an item's own."""
 
         def node(path: Key) -> TensorDict:
             source: Any = {k[-1]: tensors[k] if k in self.dtypes else node(k) for k in self._children[path]}
-            return TensorDict(source, torch.Size(batch + self.shapes.get(path, ())), CPU)
+            return TensorDict(source, torch.Size(batch + self.shapes.get(path, ())), device)
 
         result = node(())
         if any(names := self.names[len(self.names) - kept :]):

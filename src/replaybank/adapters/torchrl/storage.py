@@ -23,8 +23,10 @@ from replaybank.adapters.torchrl.images import refuse_other_processes
 from replaybank.adapters.torchrl.layout import Key, Layout
 from replaybank.adapters.torchrl.positions import is_integer_array, positions
 from replaybank.bank import loading
+from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
 from replaybank.schema.schema import MAX_TRANSITIONS
+from replaybank.storage.outlet import HOST
 
 _KIND, _FILE, _MAX_NDIM = "torchrl", "storage.safetensors", 8
 _INDEX = ("index",)
@@ -48,18 +50,22 @@ class CompressedStorage(TensorStorage):
 
     :param max_size: the most items to hold. With `ndim=2`, an item is one step of one environment.
     :param ndim: how many leading dimensions of the data count as items, as in `LazyTensorStorage`
-    :raises ValueError: if either is not a positive whole number. A write raises it, and changes nothing, if
-        the keys, shapes or dtypes do not fit those of the first TensorDict.
+    :param device: where batches go, as with `Bank.on`
+    :raises ValueError: if a number is not a positive whole one, or there is no such device. A write raises
+        it, and changes nothing, if the keys, shapes or dtypes do not fit those of the first TensorDict.
     """
 
     # TorchRL shares the length between processes. Here a forked child keeps the data that it had, so it must
     # keep the length too.
     _len = 0
+    _outlet = HOST
 
-    def __init__(self, max_size: int, *, ndim: int = 1) -> None:
+    def __init__(self, max_size: int, *, ndim: int = 1, device: torch.device | str = "cpu") -> None:
         max_size = _arguments.size("max_size", max_size, 1, MAX_TRANSITIONS)
         super().__init__(None, max_size, ndim=_arguments.whole_number("ndim", ndim, 1, _MAX_NDIM))
         self._contents: Contents | None = None
+        if device != "cpu":
+            self._outlet = open_outlet(device)
         self._owner = os.getpid()
 
     def _hold(self, contents: Contents | None, length: int) -> None:
@@ -159,7 +165,7 @@ class CompressedStorage(TensorStorage):
         parts, rows = index if isinstance(index, tuple) else (index,), self._len_along_dim0
         if 0 < len(parts) <= len(contents.shape) and all(map(is_integer_array, parts)):
             at = positions(contents.window[:rows], parts)
-            return contents.take(at, len(contents.shape) - len(parts), defer)
+            return contents.take(at, len(contents.shape) - len(parts), defer, HOST if defer else self._outlet)
         view = contents.view(rows)
         if isinstance(index, slice) and index == slice(None):
             # When it is full, TorchRL's storage gives its own TensorDict here, so replacing an entry changes

@@ -136,6 +136,9 @@ class MatchLog(FrameLog):
         self.counts[0] += len(index)
         return True
 
+    def _totals_now(self) -> object:
+        return self._totals.item(PICTURES)
+
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.links, self.addresses, self.form
 
@@ -212,6 +215,7 @@ class MatchLog(FrameLog):
         sizes = np.diff(links[:, END], prepend=0)
         joined = len(links) and not links[0].any() and links[-1, END] + self.PADDING == len(self.data)
         _saved.expect(joined and (sizes[1:] > 0).all(), "record offsets do not match the frame data")
+        _saved.expect(sizes.max() <= self.frame_size, "a record is longer than its frame")
         _saved.expect(self.index.max() < len(links), "a frame refers to a picture that does not exist")
         backward = links[1:, :END] < np.arange(1, len(links))[:, None]
         _saved.expect(backward.all(), "a picture refers to one that does not come before it")

@@ -5,7 +5,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank.codec import colours
 from replaybank.codec.colours import SAMPLES
-from replaybank.codec.log import BYTES, Pixels, resized, roomy
+from replaybank.codec.log import BYTES, Pixels, gather, resized, roomy
 from replaybank.codec.machine import address_of
 from replaybank.codec.records import RecordLog
 from replaybank.codec.rice import frames as rice_frames
@@ -63,13 +63,10 @@ class RiceLog(RecordLog):
 
     def _add_key(self, key: np.ndarray, thumbnail: np.ndarray) -> bool:
         number, begin = self.key_count, int(self.key_ends[self.key_count])
-        if number == _MAX_KEYS or (end := begin + len(key)) > _MAX_KEY_BYTES:
+        if not self._make_key_room(number + 1, end := begin + len(key)):
             return False
-        if end > len(self.keys):
-            self._move(keys=resized(self.keys, roomy(end)))
-        if number + 1 == len(self.key_ends):
-            ends = resized(self.key_ends, roomy(number) + 4)
-            self._move(key_ends=ends, _thumbnails=resized(self._thumbnails, min(len(ends), _SEARCHED)))
+        if number == len(self._thumbnails) < _SEARCHED:
+            self._thumbnails = resized(self._thumbnails, min(len(self.key_ends), _SEARCHED))
         self.keys[begin:end], self.key_ends[number + 1], self.key_count = key, end, number + 1
         self._thumbnails[number % len(self._thumbnails)] = thumbnail
         return True
@@ -77,9 +74,31 @@ class RiceLog(RecordLog):
     def graft(self, source: "RiceLog", runs: np.ndarray) -> bool:  # type: ignore[override]
         data, sizes = source.records(runs)
         keys = source._renumber_keys(data, sizes, self.key_count)
-        return all(self._add_key(key, np.zeros(SAMPLES, np.uint8)) for key in keys) and self.extend(
-            np.zeros(len(sizes), np.int64), data, sizes
-        )
+        return self.add_keys(
+            *np.array([[address_of(key), len(key)] for key in keys], np.int64).reshape(-1, 2).T.copy()
+        ) and self.extend(np.zeros(len(sizes), np.int64), address_of(data) + sizes.cumsum() - sizes, sizes)
+
+    def add_keys(self, addresses: np.ndarray, sizes: np.ndarray) -> bool:
+        """Add keys that were made elsewhere, and that will guide no frame of `append`. False means full."""
+        first, stop = self.key_count, self.key_count + len(sizes)
+        ends = int(self.key_ends[first]) + sizes.cumsum()
+        if not self._make_key_room(stop, int(ends.max(initial=0))):
+            return False
+        gather(self.keys, ends - sizes, addresses, sizes)
+        self.key_ends[first + 1 : stop + 1], self.key_count = ends, stop
+        return True
+
+    def _make_key_room(self, count: int, size: int) -> bool:
+        if count > _MAX_KEYS or size > _MAX_KEY_BYTES:
+            return False
+        if size > len(self.keys):
+            self._move(keys=resized(self.keys, roomy(size)))
+        if count >= len(self.key_ends):
+            self._move(key_ends=resized(self.key_ends, roomy(count) + 4))
+        return True
+
+    def _totals_now(self) -> object:
+        return self.key_count
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.keys, self.key_ends

@@ -169,6 +169,9 @@ class TileLog(LaneLog):
         self._move(widths=widths, starts=starts // 3 * 4, data=data, index=index)
         return True
 
+    def _totals_now(self) -> object:
+        return self.totals.tobytes(), self.widths
+
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.tiles, self.blocks, self.base, self.origins, np.array(self.widths, np.int64)
 

@@ -1,0 +1,108 @@
+"""The kinds of batch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Batch(NamedTuple):
+    """Transitions, as a named tuple of NumPy arrays whose first axis is the batch.
+
+    Observations, actions and fields have the structure and dtype of their spaces.
+
+    Example::
+
+        batch = bank.sample(32, n_steps=3)
+        next_value = np.zeros(32)  # your network's value of batch.next_obs
+        target = batch.reward + batch.discount * next_value
+    """
+
+    obs: Any
+    """The observation that the action was chosen for."""
+    action: Any
+    """The action taken."""
+    reward: np.ndarray
+    """The discounted sum over the window of `n_steps`."""
+    next_obs: Any
+    """The observation after the window's last step."""
+    terminated: np.ndarray
+    """Whether the window's last step reached a terminal state."""
+    truncated: np.ndarray
+    """Whether the episode was cut short there, by a time limit or a reset."""
+    discount: np.ndarray
+    """`gamma ** steps_taken`, or 0 if the episode terminated."""
+    id: np.ndarray
+    """Names each transition for `get`, `update` and `update_priorities`. No id is used twice."""
+    weight: np.ndarray
+    """The importance weight; 1 without priorities."""
+    fields: dict[str, Any]
+    """The values of the bank's fields, by name."""
+
+
+class Sequences(NamedTuple):
+    """Consecutive steps, as a named tuple of NumPy arrays of shape `(batch_size, length, ...)`.
+
+    The layout is that of RLDS. A step holds an observation, the action taken there and the reward that it
+    earned. An episode ends with a closing step, which holds its last observation, zeros for the action,
+    reward and fields, and the id -1.
+
+    Example::
+
+        sequences = bank.sample_sequences(16, 64, cross_episodes=True)
+        rewards = sequences.reward[~sequences.is_last]  # without the closing steps
+    """
+
+    obs: Any
+    """The observation of each step."""
+    action: Any
+    """The action taken there."""
+    reward: np.ndarray
+    """The reward that the action earned."""
+    is_first: np.ndarray
+    """Set on the first step of an episode."""
+    is_last: np.ndarray
+    """Set on closing steps."""
+    is_terminal: np.ndarray
+    """Set on the closing step of an episode that terminated."""
+    id: np.ndarray
+    """The id of each step's transition, for `update` and `update_priorities`."""
+    weight: np.ndarray
+    """The importance weight of each sequence, of shape `(batch_size,)`; 1 without priorities."""
+    fields: dict[str, Any]
+    """The values of the bank's fields, by name."""
+
+
+class Windows(NamedTuple):
+    """Steps at chosen offsets from each of some transitions, as a named tuple of NumPy arrays.
+
+    Each has the shape `(batch_size, len(offsets), ...)`, for its own offsets. A mask is true where the offset
+    lies inside what is held of the episode, which includes its last observation.
+
+    Example::
+
+        windows = bank.sample_windows(32, obs=(-1, 0), action=range(16))
+        assert windows.action.shape == windows.action_mask.shape == (32, 16)
+    """
+
+    obs: Any
+    """The observations; for a `Dict`, only the `keys` asked for."""
+    action: Any
+    """The actions."""
+    reward: np.ndarray
+    """The rewards."""
+    fields: dict[str, Any]
+    """The values of the bank's fields, by name."""
+    is_terminal: np.ndarray
+    """Goes with `obs`, and is set on the last observation of an episode that terminated."""
+    obs_mask: np.ndarray
+    """The mask of `obs`."""
+    action_mask: np.ndarray
+    """The mask of `action`."""
+    reward_mask: np.ndarray
+    """The mask of `reward`."""
+    fields_mask: np.ndarray
+    """The mask of `fields`."""
+    id: np.ndarray
+    """The id of the transition at offset 0, of shape `(batch_size,)`."""
+    weight: np.ndarray
+    """Its importance weight; 1 without priorities."""

@@ -1,0 +1,296 @@
+"""What a `Bank` and a `View` of one have in common: reading."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+
+from replaybank._arguments import fraction
+from replaybank.bank import loading, reading, updates
+from replaybank.bank.batches import Batch, Sequences, Windows
+from replaybank.bank.prefetch import batches
+from replaybank.bank.ring import Ring
+from replaybank.bank.scope import PLAIN
+from replaybank.storage.columns import Damaged, Overwritten
+
+T = TypeVar("T")
+Offsets = Sequence[int] | np.ndarray
+_BATCH_READS = 100  # the tries at reading a batch whose rows a writer keeps replacing
+
+
+class Readable(ABC):
+    _lens = PLAIN
+
+    @property
+    @abstractmethod
+    def _ring(self) -> Ring:
+        """For a reader of a bank on disk, the ring as it was last flushed."""
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        beta: float = 0.4,
+        normalize: str = "buffer",
+    ) -> Batch:
+        """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
+
+        :param batch_size: the number of transitions
+        :param n_steps: sum up to this many rewards, stopping at the episode's end and at the newest step
+        :param gamma: the discount for each step
+        :param beta: the exponent of the importance weights
+        :param normalize: scale the weights so that the largest is 1 in the whole `"buffer"`, or in the
+            `"batch"`
+        :returns: a `Batch`, whose arrays are yours to change
+        :raises ValueError: if the bank is empty, or an argument is out of range
+
+        Example::
+
+            assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
+        """
+        return read_from(
+            self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+        )()
+
+    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float = 0.99) -> Batch:
+        """Read the transitions with these ids.
+
+        :param ids: a list of ids, from `Bank.ids` or from a batch
+        :param n_steps: as in `sample`
+        :param gamma: as in `sample`
+        :returns: a `Batch` in the order of `ids`, with every weight 1
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            newest = bank.get(bank.ids[-10:])
+        """
+        return read_from(self, reading.get, ids, n_steps, gamma)()
+
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        cross_episodes: bool = False,
+        beta: float = 0.4,
+        normalize: str = "buffer",
+    ) -> Sequences:
+        """Draw sequences of consecutive steps, each from one environment.
+
+        Every possible sequence is equally likely. With priorities, one is drawn by its first step's.
+
+        :param batch_size: the number of sequences
+        :param length: the number of steps in each
+        :param cross_episodes: let a sequence continue from one episode into the next
+        :param beta: the exponent of the importance weights
+        :param normalize: as in `sample`
+        :returns: `Sequences`
+        :raises ValueError: if there is no sequence of that length; the message names the longest
+
+        Example::
+
+            assert bank.sample_sequences(16, 8).obs.shape == (16, 8, 4)
+        """
+        return read_from(
+            self,
+            reading.sample_sequences,
+            batch_size,
+            length,
+            cross_episodes=cross_episodes,
+            beta=beta,
+            normalize=normalize,
+        )()
+
+    def sample_windows(
+        self,
+        batch_size: int,
+        *,
+        obs: Offsets = (0,),
+        action: Offsets = (0,),
+        reward: Offsets = (0,),
+        fields: Offsets = (0,),
+        keys: Collection[Any] | None = None,
+        pad: str = "edge",
+        beta: float = 0.4,
+        normalize: str = "buffer",
+    ) -> Windows:
+        """Draw transitions as `sample` does, and give the steps at some offsets from each, within its
+        episode.
+
+        :param batch_size: the number of windows
+        :param obs: the offsets of the observations, in steps and in any order: `(0, 1)` gives `obs` and
+            `next_obs`. A list has up to 4,096 offsets, each up to 65,536 either way.
+        :param action: the offsets of the actions
+        :param reward: the offsets of the rewards
+        :param fields: the offsets of the fields
+        :param keys: the entries of a `Dict` observation to give; the others are not decoded
+        :param pad: outside the episode, give the nearest value inside (`"edge"`), or `"zero"`
+        :param beta: as in `sample`
+        :param normalize: as in `sample`
+        :returns: `Windows`
+        :raises ValueError: if the bank is empty, a key is unknown, or an argument is out of range
+
+        Example::
+
+            assert bank.sample_windows(32, obs=range(-3, 1)).obs.shape == (32, 4, 4)
+        """
+        return read_from(
+            self, reading.sample_windows, batch_size, obs=obs, action=action, reward=reward, fields=fields,
+            keys=keys, pad=pad, beta=beta, normalize=normalize,
+        )()  # fmt: skip
+
+    def get_windows(
+        self,
+        ids: ArrayLike,
+        *,
+        obs: Offsets = (0,),
+        action: Offsets = (0,),
+        reward: Offsets = (0,),
+        fields: Offsets = (0,),
+        keys: Collection[Any] | None = None,
+        pad: str = "edge",
+        beta: float = 0.4,
+    ) -> Windows:
+        """Read the windows around the transitions with these `ids`.
+
+        It has the arguments of `sample_windows`, of which `beta` has no effect: every weight is 1.
+
+        :returns: `Windows`, in the order of `ids`
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            assert not bank.get_windows(bank.ids[:1], action=(-1,)).action_mask.any()
+        """
+        fraction("beta", beta)
+        return read_from(self, reading.get_windows, ids, (obs, action, reward, fields), keys, pad)()
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        length: int | None = None,
+        prefetch: int = 2,
+        windows: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """Iterate over batches without end, decoding them in the background.
+
+        A batch is chosen on the caller's thread, `prefetch` calls before it is returned. So a seed gives the
+        same batches, and a batch does not reflect what was added or updated after it was chosen.
+
+        :param batch_size: the number of transitions or sequences in a batch
+        :param length: give `Sequences` of this length in place of a `Batch`
+        :param prefetch: how many batches to keep ready
+        :param windows: give `Windows`, with these arguments of `sample_windows`
+        :param options: the other arguments of `sample`, `sample_sequences` or `sample_windows`
+        :returns: an iterator, whose `next` raises the errors of those methods
+
+        Example::
+
+            batches = bank.batches(256, n_steps=3)
+            batch = next(batches)
+        """
+        return batches(
+            partial(read_from, self),
+            batch_size,
+            length,
+            windows,
+            prefetch,
+            options,
+            self._lens.outlet.may_prefetch,
+        )
+
+    def update(self, ids: ArrayLike, **fields: Any) -> None:
+        """Give new rewards, or new values of fields, to stored transitions.
+
+        :param ids: of any shape, such as `sequences.id`. Ids that are no longer held, and -1, are skipped.
+        :param fields: `reward`, or any of the bank's fields: values of the shape of `ids` and then their own
+        :raises ValueError: for an unknown field or a wrong shape, a reward that is not finite, or an id that
+            the bank never gave
+
+        Example::
+
+            bank.update(bank.sample(32).id, value=np.ones(32))
+        """
+        updates.update(self._ring, ids, fields)
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Give new priorities to stored transitions.
+
+        :param ids: of any shape. Ids that are no longer held, and -1, are skipped.
+        :param priorities: one for each id; usually the absolute TD errors
+        :raises ValueError: if the bank has no priorities, or one is negative or NaN
+
+        Example::
+
+            bank.update_priorities(bank.sample(32).id, np.full(32, 0.5))
+        """
+        self._ring.update_priorities("ids", ids, priorities)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The ids of all the transitions held, oldest first."""
+        ring = self._ring
+        with ring.lock:
+            return self._lens.scope.ids(ring)
+
+    def __len__(self) -> int:
+        ring = self._ring
+        with ring.lock:
+            return self._lens.scope.size(ring)
+
+    @property
+    def observation_space(self) -> spaces.Space:
+        """The observation space of one environment."""
+        return self._ring.schema.observation_space
+
+    @property
+    def action_space(self) -> spaces.Space:
+        """The action space of one environment."""
+        return self._ring.schema.action_space
+
+    @property
+    def fields(self) -> dict[str, spaces.Space]:
+        """The space of each field, by name."""
+        return dict(self._ring.schema.fields)
+
+
+def _refuse_others(given: Any) -> None:
+    if not isinstance(given, Readable):
+        raise TypeError(
+            f"Expected a Bank, not a {type(given).__name__}. Our SB3 buffers have theirs as .bank."
+        )
+
+
+def read_all(
+    banks: Sequence[Readable], read: Callable[[list[Ring]], T], tries: int = loading.WHOLE_READS
+) -> T:
+    """If a writer replaces rows while `read` runs, it starts again from that writer's last flush."""
+    for bank in banks:
+        _refuse_others(bank)
+    rings = [bank._ring for bank in banks]
+    try:
+        return read(rings)
+    except (Overwritten, Damaged):
+        if tries == 1 or not any(ring.keeper and ring.keeper.is_outdated() for ring in rings):
+            raise
+    return read_all(banks, read, tries - 1)
+
+
+def read_from(bank: Readable, read: Callable[..., T], *args: Any, **options: Any) -> T:
+    """Call a function on the ring and the lens. It is called again if a writer elsewhere overtakes it."""
+    if not hasattr(bank, "_lens"):
+        _refuse_others(bank)
+    if (ring := bank._ring).keeper is None:
+        return read(ring, bank._lens, *args, **options)
+    return read_all([bank], lambda rings: read(rings[0], bank._lens, *args, **options), _BATCH_READS)

@@ -1,0 +1,145 @@
+"""The transitions that a sampler may draw: all of a ring's, or those of some episodes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank.bank.arguments import Size
+from replaybank.bank.ring import Ring
+from replaybank.sampling import episodes
+from replaybank.sampling.priorities import Priorities
+from replaybank.storage.outlet import HOST, Outlet
+
+_NO_LIMIT = np.zeros(0, np.int64)
+
+
+class Scope:
+    """All that the ring holds. Hold the ring's lock for every method."""
+
+    def ids(self, ring: Ring) -> np.ndarray:
+        return np.arange(ring.base + ring.oldest, ring.base + ring.count)
+
+    def size(self, ring: Ring) -> int:
+        return ring.count - ring.oldest
+
+    def members(self, ring: Ring) -> np.ndarray:
+        """The numbers of its transitions, or none if that is all."""
+        return _NO_LIMIT
+
+    def has(self, ring: Ring, ids: np.ndarray) -> np.ndarray:
+        return (ids >= ring.base + ring.oldest) & (ids < ring.base + ring.count)
+
+    def refuse_empty(self, ring: Ring) -> None:
+        if ring.count == ring.oldest:
+            raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
+
+    def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
+        low, high = ring.base + ring.oldest, ring.base + ring.count
+        if ids.size and not low <= ids.min() <= ids.max() < high:
+            absent = ids.min() if ids.min() < low else ids.max()
+            held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
+            raise KeyError(f"The bank has no transition with the id {absent}. {held}.")
+
+    def uniform(self, ring: Ring, size: int) -> np.ndarray:
+        return ring.rng.integers(ring.oldest, ring.count, Size(size))
+
+    def by_priority(self, ring: Ring, size: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """Transitions, and their importance weights."""
+        assert ring.priorities is not None
+        return ring.priorities.draw(ring.rng.random(size), beta, ring.count)
+
+    def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
+        assert ring.priorities is not None
+        return ring.priorities.weights(numbers, beta)
+
+
+class Subset(Scope):
+    """What the ring still holds of some episodes, which were whole."""
+
+    def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
+        """The episodes are held, and in the order of their ids."""
+        self.first_ids, self.lengths = first_ids, lengths
+        numbers = episodes.transitions(ring.chain, first_ids - ring.base, lengths)
+        if ring.schema.n_envs > 1 or len(ring.boundaries.links):  # then episodes lie among one another
+            is_member = np.zeros(ring.count - ring.oldest, bool)
+            is_member[numbers - ring.oldest] = True
+            numbers = np.flatnonzero(is_member) + ring.oldest
+        self._ids = numbers + ring.base if ring.base else numbers
+        self._forget_tree()
+
+    def _forget_tree(self) -> None:
+        # A sum tree with a leaf for each of `_ids`; the tree that it follows, that one's `updates`, and
+        # `_start`.
+        self._tree: tuple[Priorities, Priorities, int, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tree": None}
+
+    def _start(self, ring: Ring) -> int:
+        oldest = ring.base + ring.oldest
+        return 0 if self._ids.item(0) >= oldest else int(self._ids.searchsorted(oldest))
+
+    def ids(self, ring: Ring) -> np.ndarray:
+        return self._ids[self._start(ring) :].copy()
+
+    def size(self, ring: Ring) -> int:
+        return len(self._ids) - self._start(ring)
+
+    def members(self, ring: Ring) -> np.ndarray:
+        held = self._ids[self._start(ring) :]
+        return held - ring.base if ring.base else held
+
+    def _positions(self, ids: np.ndarray) -> np.ndarray:
+        return np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
+
+    def has(self, ring: Ring, ids: np.ndarray) -> np.ndarray:
+        return super().has(ring, ids) & (self._ids[self._positions(ids)] == ids)
+
+    def refuse_empty(self, ring: Ring) -> None:
+        if self._ids.item(-1) < ring.base + ring.oldest:
+            raise ValueError("The view is empty: its bank has dropped all its episodes. Make a new one.")
+
+    def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
+        super().refuse_others(ring, ids)
+        if len(outside := ids[~self.has(ring, ids)]):
+            raise KeyError(
+                f"The transition with the id {outside[0]} is outside the view. Get it from the bank."
+            )
+
+    def uniform(self, ring: Ring, size: int) -> np.ndarray:
+        ids = self._ids.take(ring.rng.integers(self._start(ring), len(self._ids), Size(size)))
+        return ids - ring.base if ring.base else ids
+
+    def _current_tree(self, ring: Ring) -> Priorities:
+        source, start, changed = ring.priorities, self._start(ring), None
+        assert source is not None
+        if self._tree is not None and self._tree[1] is source:
+            tree, _, updates, dropped = self._tree
+            if (updates, dropped) == (source.updates, start):
+                return tree
+            changed = _NO_LIMIT if updates == source.updates else source.updated_since(updates)
+        self._forget_tree()
+        if changed is None:
+            tree, positions = Priorities(len(self._ids), source.alpha), np.arange(start, len(self._ids))
+        else:
+            positions = np.concatenate([np.arange(dropped, start), self._positions(changed + ring.base)])
+        tree.set_masses(positions, source.masses(self._ids[positions] - ring.base) * (positions >= start))
+        self._tree = tree, source, source.updates, start
+        return tree
+
+    def by_priority(self, ring: Ring, size: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        positions, weights = self._current_tree(ring).draw(ring.rng.random(size), beta, len(self._ids))
+        return self._ids.take(positions) - ring.base, weights
+
+    def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
+        return self._current_tree(ring).weights(self._positions(numbers + ring.base), beta)
+
+
+class Lens(NamedTuple):
+    """How a ring is read: which of its transitions, and where they go."""
+
+    scope: Scope = Scope()
+    outlet: Outlet = HOST
+
+
+PLAIN = Lens()

@@ -1,0 +1,187 @@
+"""`View`: a bank, read through some of its episodes or onto a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank import _arguments
+from replaybank.bank import resets
+from replaybank.bank.episode import Episode, Episodes, refuse_gone
+from replaybank.bank.readable import Readable, read_from
+from replaybank.bank.ring import Ring
+from replaybank.bank.scope import Lens, Subset
+from replaybank.device.opening import open_outlet
+from replaybank.schema.schema import SAME_STEP
+from replaybank.storage.outlet import HOST
+
+Copier = Callable[[Lens, Mapping[str, Any]], Any]
+
+
+class View(Readable):
+    """Some of a bank's episodes, or its batches on a device. `len(view)` is the number of its transitions.
+
+    Get one from `Bank.view`, `Bank.split` or `Bank.on`. It has the bank's ids and generator, and stands
+    wherever a bank is only read. What the bank drops leaves the view.
+
+    Example::
+
+        view = bank.view(bank.episodes[:2])
+        assert set(view.sample(32).id) <= set(view.ids)
+    """
+
+    _bank: Any
+    _copier: Copier
+
+    @property
+    def _ring(self) -> Ring:
+        return read_from(self._bank, _the_ring)
+
+    @property
+    def episodes(self) -> Sequence[Episode]:
+        """Those of its episodes that are still held whole, in the order that they began."""
+        if not isinstance(scope := self._lens.scope, Subset):
+            return self._bank.episodes
+        ring = self._ring
+        start = scope.first_ids.searchsorted(ring.base + ring.oldest)
+        return Episodes(ring, scope.first_ids[start:], scope.lengths[start:])
+
+    def on(self, device: Any) -> View:
+        """Make a view of the same transitions whose batches are on a device.
+
+        :param device: as in `Bank.on`
+        :returns: the new view
+        """
+        return view_of(self._bank, self._copier, self._lens._replace(outlet=open_outlet(device)))
+
+    def copy(self, **options: Any) -> Any:
+        """Copy its transitions, with new ids.
+
+        :param options: as in `Bank.copy`
+        :returns: a new `Bank`
+        """
+        return self._copier(self._lens, options)
+
+    @property
+    def device_nbytes(self) -> int:
+        """The memory that it holds on its device, spare room included."""
+        return self._lens.outlet.nbytes
+
+    def _left_on_device(self, obs: Any, next_obs: Any, final_obs: Any) -> list[Any]:
+        if isinstance(self._lens.scope, Subset):
+            raise ValueError(
+                "A view of some episodes cannot be added to. Add to the bank, or to bank.on(device)."
+            )
+        ring, given = self._ring, {"obs": obs, "next_obs": next_obs}
+        if final_obs is not None:
+            given["final_obs"] = final_obs
+        if self._lens.outlet is HOST or resets.has_one_each(final_obs):
+            return [obs, next_obs, final_obs]
+        tree = ring.observation
+        parts = zip(*(tree.split(name, value) for name, value in given.items()), strict=True)
+        kept = [self._lens.outlet.remote(store, each) for store, each in zip(ring.stores, parts, strict=True)]
+        return [*map(tree.join, zip(*kept, strict=True)), None][:3]
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Mapping[str, Any] | None = None,
+        **others: Any,
+    ) -> Any:
+        """Store one step in the bank. Images that are on this view's device are compressed there.
+
+        It has the arguments, result and errors of `Bank.add`.
+        """
+        schema = self._ring.schema
+        if "final_obs" in schema.fields or others.get("final_obs") is None:
+            found = resets.final_in(info) if schema.autoreset == SAME_STEP else None
+            obs, next_obs, final = self._left_on_device(obs, next_obs, found)
+            info = {**info, "final_obs": final} if isinstance(info, Mapping) and final is not None else info
+        else:
+            obs, next_obs, others["final_obs"] = self._left_on_device(obs, next_obs, others["final_obs"])
+        return self._bank.add(obs, action, reward, next_obs, terminated, truncated, info, **others)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        **others: Any,
+    ) -> np.ndarray:
+        """Store many steps, as `add` does. It has the arguments, result and errors of `Bank.extend`."""
+        if "final_obs" in self._ring.schema.fields:
+            obs, next_obs, _ = self._left_on_device(obs, next_obs, None)
+        else:
+            obs, next_obs, others["final_obs"] = self._left_on_device(obs, next_obs, others.get("final_obs"))
+        return self._bank.extend(obs, action, reward, next_obs, terminated, truncated, **others)
+
+    def __repr__(self) -> str:
+        return f"<View of {len(self):,} transitions>"
+
+
+# The rest is for the package's own use.
+
+
+def _the_ring(ring: Ring, lens: Lens) -> Ring:
+    return ring
+
+
+def view_of(bank: Readable, copier: Copier, lens: Lens) -> View:
+    view = View()
+    view._bank, view._copier, view._lens = bank, copier, lens
+    return view
+
+
+def of_episodes(
+    bank: Readable, copier: Copier, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray
+) -> View:
+    if not len(first_ids):
+        raise ValueError(
+            "No episode was chosen, so the view would be empty. Choose at least one whole episode."
+        )
+    with ring.lock:
+        refuse_gone(ring, first_ids[0])
+        if first_ids[-1] + lengths[-1] > ring.base + ring.count:
+            raise KeyError("These episodes have not been flushed yet. Take them from this reader's episodes.")
+        return view_of(bank, copier, Lens(Subset(ring, first_ids, lengths)))
+
+
+def split(bank: Readable, copier: Copier, ring: Ring, fraction: float, seed: int | None) -> tuple[View, View]:
+    fraction = _arguments.fraction("fraction", fraction)
+    rng = ring.rng if seed is None else np.random.default_rng(_arguments.whole_number("seed", seed, 0))
+    with ring.lock:
+        first_ids, lengths = Episodes.of(ring).spans()
+        if not 0 < (count := round(fraction * len(lengths))) < len(lengths):
+            raise ValueError(
+                f"A fraction of {fraction:g} of {len(lengths):,} whole episodes leaves one view empty. "
+                f"Change "
+                "the fraction, or add episodes."
+            )
+        is_second = rng.permutation(len(lengths)) < count
+        first, second = (
+            of_episodes(bank, copier, ring, first_ids[at], lengths[at]) for at in (~is_second, is_second)
+        )
+        return first, second
+
+
+def on_host(readable: Readable) -> Readable:
+    """The same transitions, as NumPy arrays."""
+    return (
+        view_of(readable._bank, readable._copier, Lens(readable._lens.scope))
+        if isinstance(readable, View)
+        else readable
+    )
+
+
+def bank_under(readable: Readable) -> Any:
+    return readable._bank if isinstance(readable, View) else readable

@@ -1,0 +1,69 @@
+"""Batches that are decoded on the host, and copied to a device."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank.codec.reader import Output
+from replaybank.device.backend import Backend, Part
+from replaybank.device.pages import Page
+from replaybank.storage.base import Geometry, Order, Pending, Store
+from replaybank.storage.outlet import HOST, Outlet
+
+
+class OnHost(NamedTuple):
+    pending: Pending
+    geometry: Geometry
+    items: int
+    sides: int
+
+    def reserve(self, page: Page, backend: Backend, lead: tuple[int, ...] | None) -> list[Part]:
+        """Room for each side."""
+        shape, dtype = (
+            (*(lead or (self.items,)), *self.geometry.shape),
+            backend.dtype_for(self.geometry.dtype),
+        )
+        return [Part(page.reserve(prod(shape) * dtype.itemsize), shape, dtype) for _ in range(self.sides)]
+
+    def decode(self, page: np.ndarray, parts: list[Part], threads: int) -> None:
+        if parts[0].dtype == self.geometry.dtype:
+            self.pending(threads, Output(page, parts[0].at, parts[-1].at - parts[0].at))
+            return
+        for (at, shape, dtype), side in zip(parts, self.pending(threads), strict=True):
+            np.ndarray(shape, dtype, page, at)[...] = side.reshape(shape)
+
+
+class CopyingOutlet(Outlet):
+    """On CUDA, frames are decoded straight into pinned memory, and a batch goes in one copy."""
+
+    def __init__(self, backend: Backend, reopen: tuple[Callable[..., Outlet], tuple[Any, ...]]) -> None:
+        self._backend, self._reopen, self.device = backend, reopen, backend.device
+        self.may_prefetch = not backend.packs  # a copy belongs on the caller's stream
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reopen
+
+    def concatenate(self, arrays: Sequence[Any]) -> Any:
+        return (
+            np.concatenate(arrays) if isinstance(arrays[0], np.ndarray) else self._backend.concatenate(arrays)
+        )
+
+    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
+        return [OnHost(store.fetch(places, order), store.geometry, *places.shape) for store in stores]
+
+    def finish(
+        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
+    ) -> tuple[list[list[Any]], list[Any]]:
+        backend = self._backend
+        if not backend.packs:
+            found, _ = HOST.finish([each.pending for each in fetched], lead, arrays, threads)
+            return [list(map(backend.put, sides)) for sides in found], list(map(backend.put, arrays))
+        page = Page(backend)
+        small, places = list(map(page.add, arrays)), [each.reserve(page, backend, lead) for each in fetched]
+        memory = page.open()
+        for each, parts in zip(fetched, places, strict=True):
+            each.decode(memory, parts, threads)
+        sent = iter(page.send([*(part for parts in places for part in parts), *small])[0])
+        return [[next(sent) for _ in parts] for parts in places], list(sent)

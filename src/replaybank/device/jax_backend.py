@@ -1,0 +1,112 @@
+"""JAX's devices. JAX owns all the memory and the stream, and the kernels are launched from its callbacks."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from replaybank.device.backend import BYTE, Backend, Block, Form, Kernels, Launch, Part
+
+_ALIGNMENT = 64
+
+
+def _address(buffer: Any, is_cuda: bool) -> int:
+    return (buffer.__cuda_array_interface__ if is_cuda else np.asarray(buffer).__array_interface__)["data"][0]
+
+
+def _launch(
+    kernels: Kernels, launch: Launch, is_cuda: bool, context: Any, outs: Any, page: Any, turn: Any
+) -> None:
+    addresses = [_address(each, is_cuda) for each in outs[:-1]]
+    kernels.launch(launch, context.stream if is_cuda else 0, _address(page, is_cuda), addresses)
+
+
+def _part(page: jax.Array, part: Part) -> jax.Array:
+    own = page[part.at : part.at + prod(part.shape) * part.dtype.itemsize]
+    if part.dtype == bool:
+        return (own != 0).reshape(part.shape)
+    if part.dtype.itemsize > 1:
+        own = own.reshape(-1, part.dtype.itemsize)
+    return jax.lax.bitcast_convert_type(own, part.dtype).reshape(part.shape)
+
+
+@lru_cache(maxsize=256)
+def _program(
+    kernels: Kernels, is_cuda: bool, parts: tuple[Part, ...], launches: tuple[Launch, ...]
+) -> Callable[..., Any]:
+    """Each launch takes a `turn` from the one before it, so that JAX keeps them in order."""
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def run(page: jax.Array, turn: jax.Array) -> Any:
+        results = []
+        for launch in launches:
+            forms = [jax.ShapeDtypeStruct(*form) for form in (*launch.outs, ((1,), BYTE))]
+            *outs, turn = buffer_callback(partial(_launch, kernels, launch, is_cuda), forms)(page, turn)
+            results.append(outs)
+        return [_part(page, part) for part in parts], results, turn
+
+    return jax.jit(run)
+
+
+class JaxBackend(Backend):
+    """Each new size of anything is compiled anew, so sizes that vary are rounded up."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+        self.card = device.local_hardware_id if is_cuda else None
+        self._turn = jax.device_put(np.zeros(1, BYTE), device)
+        self._in_use: deque[tuple[Any, object]] = deque()
+
+    def put(self, array: np.ndarray) -> jax.Array:
+        return jax.device_put(array, self.device)
+
+    def concatenate(self, arrays: Sequence[Any]) -> jax.Array:
+        return jnp.concatenate(arrays)
+
+    def rounded(self, size: int) -> int:
+        return 1 << (size - 1).bit_length()
+
+    def dtype_for(self, dtype: np.dtype) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(dtype)
+
+    def page(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        size = self.rounded(size)
+        memory = np.empty(size + _ALIGNMENT, BYTE)
+        page = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        return page, page
+
+    def send(
+        self, page: np.ndarray, parts: Sequence[Part], launches: Sequence[Launch], kept: object = None
+    ) -> tuple[list[Any], list[list[Any]]]:
+        kernels: Any = self.kernels
+        program = _program(kernels, self.card is not None, tuple(parts), tuple(launches))
+        arrays, results, self._turn = program(self.put(page), self._turn)
+        while self._in_use and self._in_use[0][0].is_ready():
+            self._in_use.popleft()
+        self._in_use.append((self._turn, kept))
+        return arrays, results
+
+    def allocate(self, size: int) -> Block:
+        size = -(-size >> (shift := max(size.bit_length() - 4, 0))) << shift  # up by at most an eighth
+        array = jnp.zeros(size, BYTE, device=self.device).block_until_ready()
+        return Block(array, array.unsafe_buffer_pointer(), size)
+
+    def download(self, array: jax.Array, length: int | None = None) -> np.ndarray:
+        return np.array(array if length is None else array[: self.rounded(max(length, 1))])
+
+    def find(self, array: Any) -> tuple[Block, Form] | None:
+        if not (isinstance(array, jax.Array) and array.devices() == {self.device}):
+            return None
+        return Block(array, array.block_until_ready().unsafe_buffer_pointer(), array.nbytes), (
+            array.shape,
+            array.dtype,
+        )
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)

@@ -1,0 +1,44 @@
+"""Where a batch goes. This one gives NumPy arrays; `device` has the others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank.storage.base import Order, Store
+
+
+class Outlet:
+    device: Any = None
+    may_prefetch = True  # whether `finish` gains from running on a thread in the background
+
+    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
+        """`Store.fetch`, for each store. Hold the ring's lock."""
+        return [store.fetch(places, order) for store in stores]
+
+    def finish(
+        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
+    ) -> tuple[list[list[Any]], list[Any]]:
+        """For each store, its observations at each column of places; and the batch's other arrays.
+
+        With `lead`, the observations' first axis is split into that shape. The arrays must be new ones.
+        """
+        found = [decode(threads) for decode in fetched]
+        if lead is not None:
+            found = [[side.reshape(lead + side.shape[1:]) for side in sides] for sides in found]
+        return found, arrays
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds on its device."""
+        return 0
+
+    def remote(self, store: Store, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Batches of a store's observations that are to be added: as `Remote`s, if it can compress them."""
+        return arrays
+
+    def concatenate(self, arrays: Sequence[Any]) -> Any:
+        return np.concatenate(arrays)
+
+
+HOST = Outlet()
