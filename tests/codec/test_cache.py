@@ -62,3 +62,12 @@ def test_empty_files_and_failed_writes_only_cost_a_compilation(run, tmp_path):
     file.write_bytes(b"")
     assert run(2) == "2 0"
     assert file.stat().st_size > 4096
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_is_told_of_compiling_in_one_line(run):
+    terminal = "import os, sys; ours, theirs = os.openpty(); sys.stderr = open(theirs, 'w')\n"
+    shown = "import atexit; atexit.register(lambda: (sys.stderr.flush(), print(os.read(ours, 999))))\n"
+    second = "import numpy, little.kernels; little.kernels.pick(numpy.zeros(9)); print(file=sys.stderr)\n"
+    assert run(1, terminal + shown + second).count("compiling") == 1
+    assert "compiling" not in run(1, terminal + shown + second)

@@ -85,12 +85,24 @@ class _Files:
             partial.unlink(missing_ok=True)
 
 
+@cache
+def _announce() -> None:
+    """Once in a process, and only to someone who is watching."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("replaybank is compiling its kernels, which later runs will find cached.", file=sys.stderr)
+
+
 class KernelCache(caching.FunctionCache):
     """Kept where Numba would keep its own. Raises RuntimeError or OSError if there is no such place."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._cache_file = _Files(self.cache_path, function)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        if (compiled := super().load_overload(sig, target_context)) is None:
+            _announce()
+        return compiled
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):
