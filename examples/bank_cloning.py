@@ -32,9 +32,7 @@ def expert(env):
 
 
 def record(env, bank, episodes, rng):
-    """The expert's action is stored, but now and then another is played, so that it also shows how
-    to recover.
-    """
+    """The expert's action is stored. Now and then another is played, so that it shows how to recover."""
     for _ in range(episodes):
         obs, done = env.reset(seed=int(rng.integers(1 << 30)))[0], False
         while not done:

@@ -70,7 +70,9 @@ def test_it_samples_by_the_banks_priorities():
         np.testing.assert_allclose([counts[id] for id in ids], 50_000 * masses / masses.sum(), atol=3)
         for steps in (batch, view.sample_sequences(50, 2, beta=1)):
             np.testing.assert_allclose(
-                steps.weight, masses.min() / masses[np.searchsorted(ids, steps.id.reshape(len(steps.id), -1)[:, 0])], 1e-5
+                steps.weight,
+                masses.min() / masses[np.searchsorted(ids, steps.id.reshape(len(steps.id), -1)[:, 0])],
+                1e-5,
             )
         world.play(6)
 

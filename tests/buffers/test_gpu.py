@@ -123,7 +123,7 @@ def test_rollout_batches(make_play, cls, oracle, device):
         roll_out(play, ours, theirs)
         for batch_size in (7, None):
             assert_same(epoch(ours, batch_size), epoch(theirs, batch_size))
-        assert (ours.memory_report()["device copy"] > 0) == (method != "none" and device != "mps")
+        assert (ours.memory_report()["device copy"] > 0) == (device != "mps")
     copy = pickle.loads(pickle.dumps(ours))
     assert copy.storage_device.type == device
     assert_same(epoch(copy, 7), epoch(theirs, 7))

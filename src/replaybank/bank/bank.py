@@ -15,14 +15,16 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, arrivals, derived, loading, reading, steps
+from replaybank.bank import arguments, arrivals, derived, loading, reading, resets, steps
 from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes, chosen
+from replaybank.bank.express import REFUSED
 from replaybank.bank.readable import Readable, read_all, read_from
 from replaybank.bank.recorder import Recorder, new_recorder
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import PLAIN, Lens
+from replaybank.bank.usual import Usual
 from replaybank.bank.view import View
 from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
@@ -103,7 +105,7 @@ class Bank(Readable):
         return self
 
     def _hold(self, ring: Ring, owner: str | None = None) -> None:
-        self._held, self._owner = ring, owner
+        self._held, self._owner, self._usual = ring, owner, Usual(ring)
         self._episodes: tuple[object, Episodes] | None = None
 
     @property
@@ -174,6 +176,12 @@ class Bank(Readable):
             next_obs, reward, terminated, truncated, info = env.step(1)
             bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
         """
+        if env_ids is final_obs is priority is None and not (
+            fields or self._owner or resets.is_from_ale(info)
+        ):
+            first = self._usual.add(obs, action, reward, next_obs, terminated, truncated)
+            if first != REFUSED:
+                return steps.ids_of_usual(self._held, first)
         return steps.add(
             self._intake,
             obs,
@@ -573,7 +581,11 @@ class Bank(Readable):
             self._held.keeper.drop(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        others = {name: x for name, x in vars(self).items() if name not in ("_held", "_owner", "_episodes")}
+        others = {
+            name: x
+            for name, x in vars(self).items()
+            if name not in ("_held", "_owner", "_episodes", "_usual")
+        }
         if (keeper := self._held.keeper) is not None and not keeper.is_writer:
             place = {"directory": str(keeper.folder), "identity": keeper.identity}
             return place | {"threads": self._held.asked_threads, "attributes": others}

@@ -4,12 +4,38 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.bank.streams import NOBODY, Streams
-from replaybank.codec.machine import kernel
+from replaybank.codec.machine import inline, kernel
 from replaybank.sampling.chain import BROKEN, CUT, DONE, ENDS, FIRST, NONE, TERMINATED, TRUNCATED, UNFINISHED
 from replaybank.storage import circular
 from replaybank.storage.columns import Column
 
 _NARROW = np.iinfo(np.uint16).max
+
+
+@inline
+def link(
+    number: int, stream: int, mark: int, follows: bool, infer: bool, marks: np.ndarray, links: np.ndarray,
+    back: np.ndarray, newest: np.ndarray, running: np.ndarray,
+) -> bool:  # fmt: skip
+    """Join a new transition to its stream. Gives whether that found the episode before it broken off."""
+    before, behind, is_broken = newest[stream], 0, False
+    begins = not running[stream]  # all that is known if the transition before is gone
+    if before >= max(number - len(marks), 0):
+        slot = before % len(marks)
+        if not (follows or marks[slot] & ENDS):
+            marks[slot] |= BROKEN
+            is_broken = infer
+        begins = marks[slot] & ENDS != 0
+        if len(links):
+            links[slot] = behind = number - before
+    slot = number % len(marks)
+    marks[slot] = mark | FIRST if infer and begins else mark
+    if len(links):
+        links[slot] = 0
+    if len(back):
+        back[slot] = behind
+    newest[stream], running[stream] = number, not mark & ENDS
+    return is_broken
 
 
 @kernel
@@ -35,22 +61,7 @@ def _append(
             marks[newest[stream] % len(marks)] |= CUT
         running[stream] = False
     for i, stream in enumerate(streams):
-        number, before, mark = first + i, newest[stream], flags[i]
-        begins, behind = not running[stream], 0  # all that is known if the transition before is gone
-        if before >= max(number - len(marks), 0):
-            slot = before % len(marks)
-            if not (follows[i] or marks[slot] & ENDS):
-                marks[slot] |= BROKEN
-                broken += infer
-            begins = marks[slot] & ENDS != 0
-            if len(links):
-                links[slot] = behind = number - before
-        marks[number % len(marks)] = mark | FIRST if infer and begins else mark
-        if len(links):
-            links[number % len(marks)] = 0
-        if len(back):
-            back[number % len(marks)] = behind
-        newest[stream], running[stream] = number, not mark & ENDS
+        broken += link(first + i, stream, flags[i], follows[i], infer, marks, links, back, newest, running)
     return broken
 
 
@@ -109,7 +120,7 @@ class Boundaries(Streams):
         super().clear()
         self.marks = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
-        self._back = np.zeros(0, np.uint32)
+        self.back_links = np.zeros(0, np.uint32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
 
     def prepare(self, first: int, streams: np.ndarray) -> None:
@@ -156,7 +167,7 @@ class Boundaries(Streams):
             cuts,
             self.marks,
             self.links,
-            self._back,
+            self.back_links,
             self.newest,
             self.running,
         )
@@ -174,13 +185,13 @@ class Boundaries(Streams):
 
     def back(self, oldest: int, count: int, is_needed: bool = True) -> np.ndarray:
         """Like `links`, but to the transition before. It is made when first needed, and then kept up."""
-        if is_needed and len(self.links) and not len(self._back):
+        if is_needed and len(self.links) and not len(self.back_links):
             back, numbers = np.zeros(self._capacity, np.uint32), np.arange(oldest, count)
             steps = self.links[numbers % self._capacity]
             linked = (steps > 0) & (numbers + steps < count)
             back[(numbers + steps)[linked] % self._capacity] = steps[linked]
-            self._back = back
-        return self._back
+            self.back_links = back
+        return self.back_links
 
     def overwrite(self, slots: np.ndarray | slice, marks: np.ndarray) -> None:
         self.edits += 1
@@ -201,7 +212,7 @@ class Boundaries(Streams):
         return (
             self.marks.nbytes
             + self.links.nbytes
-            + self._back.nbytes
+            + self.back_links.nbytes
             + self.newest.nbytes
             + self.running.nbytes
         )

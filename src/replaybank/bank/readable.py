@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -24,13 +23,13 @@ Offsets = Sequence[int] | np.ndarray
 _BATCH_READS = 100  # the tries at reading a batch whose rows a writer keeps replacing
 
 
-class Readable(ABC):
+class Readable:
     _lens = PLAIN
 
     @property
-    @abstractmethod
     def _ring(self) -> Ring:
         """For a reader of a bank on disk, the ring as it was last flushed."""
+        raise NotImplementedError
 
     def sample(
         self,

@@ -16,13 +16,17 @@ from replaybank.schema.schema import NEXT_STEP, NO_FINAL_OBS
 _ENOUGH_STEPS = 16  # of each environment, to judge a loop by
 
 
+def is_from_ale(info: Any) -> bool:
+    return type(info) is dict and "frame_number" in info and "env_id" in info and "_env_id" not in info
+
+
 def games(intake: Intake, envs: np.ndarray, info: Any) -> np.ndarray:
     """`Streams.games` after this step of ale-py's own vector.
 
     With `life_loss_info` it sets `terminated` at a lost life and plays on. Only the frame at which the game
     began shows that.
     """
-    if type(info) is not dict or "frame_number" not in info or "env_id" not in info or "_env_id" in info:
+    if not is_from_ale(info):
         return NOBODY
     began = np.subtract(info["frame_number"], info.get("episode_frame_number", 0), dtype=np.int64)
     if began.shape != envs.shape or envs is intake.boundaries.everyone:
@@ -114,7 +118,7 @@ def transitions(intake: Intake, rows: Rows, games: np.ndarray) -> tuple[Rows, np
     return Rows(envs[real], sides, columns, flags[real], (resetting, games), rows.cuts, kept), real
 
 
-def warn_if_unchained(intake: Intake) -> None:
+def warn_if_unchained(intake: Intake, stacklevel: int) -> None:
     """Warn once if most steps do not continue the step before them."""
     streams = intake.boundaries
     if not streams.has_warned and streams.broken >= max(
@@ -125,5 +129,5 @@ def warn_if_unchained(intake: Intake) -> None:
             "In most steps, obs is not the previous step's next_obs. So each is stored as an episode of its "
             "own, and a vector's reset steps cannot be left out. Store observations before normalizing them, "
             "and if the environment reuses one array, copy obs before calling step.",
-            stacklevel=5,
+            stacklevel=stacklevel,
         )

@@ -15,6 +15,7 @@ from replaybank._arguments import fraction, whole_number
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import Boundaries
 from replaybank.bank.chunk import spaces_digest
+from replaybank.bank.express import REFUSED, Express
 from replaybank.bank.intake import Rows
 from replaybank.bank.metas import Metas
 from replaybank.disk.reader import Reader
@@ -32,6 +33,7 @@ from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.observations import ObservationRing
 from replaybank.storage.piece import detached
+from replaybank.storage.plain import PlainStore
 from replaybank.storage.segments import Coded
 
 _MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
@@ -89,6 +91,9 @@ class Ring(ObservationRing):
         self.action_columns = self._add_columns(self.action, None)
         self.field_columns = {name: self._add_columns(tree, keeper) for name, tree in self.fields.items()}
         self.saved_columns = len(self.columns)
+        self._express: Express | None = None
+        # Whether `add_usual` may be tried.
+        self.is_simple = keeper is None and len(self.stores) == 1 and len(self.columns) == 2
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
         self._max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
@@ -168,6 +173,66 @@ class Ring(ObservationRing):
                 self._append_foreign(rows.sides, rows.flags & FIRST == 0, rows, skipped)
             return self.base + first
 
+    def add_usual(
+        self,
+        obs: np.ndarray,
+        next_obs: np.ndarray,
+        action: np.ndarray,
+        reward: np.ndarray,
+        whole: tuple[int, int] | None,
+    ) -> int:
+        """Add a step that `express` may take, and give its first id; or change nothing, and give REFUSED.
+
+        The arrays are contiguous and of the right shapes and dtypes. `whole` is as `Express` takes it.
+        """
+        with self.writing:
+            first, store, boundaries, follows = self.count, self.stores[0], self.boundaries, None
+            if self._express is None:  # the first step compiles both ways, so that no later one has to
+                self._current_express(whole).takes(first, action, reward, obs, next_obs)
+                return REFUSED
+            if type(store) is FrameStore:
+                if not self._current_express(whole).takes(first, action, reward, obs, next_obs):
+                    return REFUSED
+                follows = store.prepare(first, boundaries.everyone, (obs, next_obs), boundaries.newest)
+            elif type(store) is not PlainStore or store.end != first:
+                return REFUSED
+            with self.lock:
+                express = self._current_express(whole)
+                if follows is not None:
+                    express.follows[:] = follows
+                try:
+                    return self._finish_usual(
+                        first, express, express.record(first, action, reward, obs, next_obs), follows
+                    )
+                except BaseException:
+                    if boundaries.newest[len(reward) - 1] >= first:
+                        self._finish_usual(first, express, 0, follows)
+                    raise
+
+    def _current_express(self, whole: tuple[int, int] | None) -> Express:
+        express = self._express
+        if express is None or not express.is_for(self.stores[0], self.columns, self.boundaries, whole):
+            express = self._express = Express(self.stores[0], self.columns, self.boundaries, whole)
+        return express
+
+    def _finish_usual(self, first: int, express: Express, broken: int, follows: Any) -> int:
+        """It is safe to repeat."""
+        if broken == REFUSED:
+            return REFUSED
+        store: Any = self.stores[0]
+        end, boundaries = first + len(express.follows), self.boundaries
+        if follows is None:
+            store.end = end
+        else:
+            store.commit(first, ())
+        if self.priorities is not None:
+            self.priorities.add(first, end - first)
+        if broken or not boundaries.chained:
+            boundaries.broken += broken
+            boundaries.chained |= 2 * first >= end and bool(express.follows.any())
+        self.count = end
+        return self.base + first
+
     def _make_room(self, first: int, rows: Rows) -> None:
         self.boundaries.prepare(first, rows.streams)
         self.rewards.make_room(rows.columns[0], self.count)
@@ -230,7 +295,7 @@ class Ring(ObservationRing):
             run_to_completion(self._clear, self.base + -(-self.count // capacity) * capacity)
 
     def _clear(self, base: int) -> None:
-        self.base = base
+        self.base, self._express = base, None
         super().clear()
         for part in (
             self.boundaries,

@@ -131,10 +131,16 @@ def _store(intake: Intake, rows: Rows, has_ends: bool, games: np.ndarray) -> Any
         rows = rows._replace(waiting=(NOBODY, games))
     first = intake.add(rows)
     if streams.broken:
-        resets.warn_if_unchained(intake)
+        resets.warn_if_unchained(intake, 5)
     if not intake.schema.is_vector:
         return first if real is None else NONE
     return np.arange(first, first + size) if real is None else np.where(real, first - 1 + real.cumsum(), NONE)
+
+
+def ids_of_usual(intake: Intake, first: int) -> Any:
+    if intake.boundaries.broken:
+        resets.warn_if_unchained(intake, 4)
+    return intake.boundaries.everyone + first if intake.schema.is_vector else first
 
 
 def add(

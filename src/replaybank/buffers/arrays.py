@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
+from replaybank.bank.express import REFUSED
 from replaybank.bank.intake import Rows
 from replaybank.bank.ring import Ring
 from replaybank.buffers import checks
@@ -40,11 +41,12 @@ class Sb3Arrays:
         elif not np.can_cast(kept, action_dtype):
             self._action_dtype = kept
         is_narrow = kept.kind in "iu" and kept != action_dtype
-        self._room = (np.iinfo(kept).min, np.iinfo(kept).max) if is_narrow else None
+        self._room = (int(np.iinfo(kept).min), int(np.iinfo(kept).max)) if is_narrow else None
         row = (self._n_envs,)
         # The shapes and dtypes of the action, reward and done that SB3 passes, which need no conversion.
         self._usual = row + self._actions.shape, self._action_dtype, row, _FLOAT, row, np.dtype(bool)
         self._no_flags, self.no_timeouts = np.zeros(self._n_envs, np.uint8), [False] * self._n_envs
+        self._none_done = bytes(self._n_envs)
 
     def _widen_actions(self) -> None:
         with self._ring.lock:
@@ -103,6 +105,20 @@ class Sb3Arrays:
         if self._flags:
             with self._ring.lock:
                 self._ring.boundaries.read_flags(self._ring.count, newest_only)
+
+    def add_usual(self, obs: np.ndarray, next_obs: np.ndarray, action: Any, reward: Any, done: Any) -> bool:
+        """Whether `Ring.add_usual` has stored this step, whose observations are checked and contiguous."""
+        return (
+            type(action) is type(reward) is type(done) is np.ndarray
+            and (action.shape, action.dtype, reward.shape, reward.dtype, done.shape, done.dtype)
+            == self._usual
+            and done.tobytes() == self._none_done
+            and action.flags.carray
+            and reward.flags.carray
+            and not self._flags
+            and (self._room is not None or self._actions.array.dtype == action.dtype != np.float16)
+            and self._ring.add_usual(obs, next_obs, action, reward, self._room) != REFUSED
+        )
 
     def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Rows:
         """Check the rest of a step, and make room for its values. What is stored stays as it is."""

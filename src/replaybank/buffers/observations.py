@@ -80,12 +80,25 @@ class Observations:
         self.parts = [Part(ring, number) for number in range(len(self._tree.leaves))]
         self._formats = [((part.geometry.n_envs, *part.shape), part.geometry.dtype) for part in self.parts]
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
-        self._is_one_array = self._tree.is_flat and not self._discrete
+        self.is_one_array = self._tree.is_flat and not self._discrete
+        is_usual = self.is_one_array and isinstance(ring, Ring) and ring.is_simple
+        self._is_image = not isinstance(ring.stores[0], PlainStore)
+        self._usual = (
+            self._formats[0] if is_usual and (self._is_image or self._formats[0][1] != np.float16) else None
+        )
         self.outlet: Outlet | None = None  # that of `storage_device`
+
+    def are_usual(self, obs: Any, next_obs: Any) -> bool:
+        """Whether they are as `Ring.add_usual` takes them."""
+        return (
+            type(obs) is type(next_obs) is np.ndarray
+            and (obs.shape, obs.dtype) == self._usual == (next_obs.shape, next_obs.dtype)
+            and (self._is_image or (obs.flags.carray and next_obs.flags.carray))
+        )
 
     def check_both(self, obs: Any, next_obs: Any) -> list[tuple[np.ndarray, ...]]:
         """A checked pair for each store."""
-        if self._is_one_array and type(obs) is type(next_obs) is np.ndarray:
+        if self.is_one_array and type(obs) is type(next_obs) is np.ndarray:
             form = self._formats[0]
             if (obs.shape, obs.dtype) == form and (next_obs.shape, next_obs.dtype) == form:
                 return [(obs, next_obs)]
@@ -110,7 +123,7 @@ class Observations:
 
     def sides(self, found: list[list[Any]]) -> list[Any]:
         """Given each store's arrays for some sides, a batch of observations for each side."""
-        return found[0] if self._is_one_array else [self.arrange(side) for side in zip(*found, strict=True)]
+        return found[0] if self.is_one_array else [self.arrange(side) for side in zip(*found, strict=True)]
 
     def each(self, function: Callable[[Part], Any]) -> Any:
         """`function`'s result for each part, arranged like an observation."""

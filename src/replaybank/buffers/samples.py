@@ -12,6 +12,7 @@ from replaybank.bank.arguments import Size
 from replaybank.bank.ring import Ring
 from replaybank.buffers import compat, tensors
 from replaybank.buffers.observations import Observations, leaves_observations
+from replaybank.device.torch_backend import aligned_tensor
 from replaybank.sampling.windows import Windows
 from replaybank.schema.tree import leaves, mapped
 from replaybank.storage.outlet import HOST
@@ -58,6 +59,29 @@ def begin(
 
     `drawn` has the weights and indices of a batch that was drawn by priority.
     """
+    if (
+        env is None
+        and drawn is None
+        and stored.is_one_array
+        and stored.outlet is None
+        and tensors.are_as_stored(buffer)
+    ):  # the usual case, with the fewest calls
+        pending = ring.stores[0].fetch(found.places)
+
+        def finish_on_host() -> Any:
+            obs, next_obs = pending(ring.threads)
+            tensor, aligned = th.from_numpy, th.from_numpy if obs.dtype.char != "f" else aligned_tensor
+            discounts = tensor(found.discounts) if buffer.n_steps > 1 else None
+            return ReplayBufferSamples(
+                aligned(obs),
+                tensor(actions),
+                aligned(next_obs),
+                tensor(found.terminal),
+                tensor(found.rewards),
+                discounts,
+            )
+
+        return finish_on_host
     outlet, is_raw = stored.outlet or tensors.default_outlet(buffer.device), leaves_observations(env)
     fetched = (outlet if is_raw else HOST).fetch(ring.stores, found.places)
     arrays = [actions, found.terminal, found.rewards]

@@ -36,6 +36,12 @@ def _torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
+def aligned_tensor(array: np.ndarray) -> torch.Tensor:
+    """Floats may go straight into a matrix product, whose rounding can depend on their alignment."""
+    tensor = torch.from_numpy(array)
+    return tensor.clone() if tensor.data_ptr() % 64 else tensor
+
+
 class TorchBackend(Backend):
     """Memory is freed in the order of the current stream, so nothing has to be kept alive for a kernel."""
 
@@ -45,14 +51,12 @@ class TorchBackend(Backend):
         self.card = device.index if self._is_cuda and torch.version.cuda else None  # else it may be AMD's
 
     def put(self, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
         if self.device.type != "cpu":
-            return tensor.to(self.device)
-        # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
+            return torch.from_numpy(array).to(self.device)
         return (
-            tensor.clone()
-            if array.ndim > 1 and array.dtype.char == "f" and tensor.data_ptr() % 64
-            else tensor
+            aligned_tensor(array)
+            if array.dtype.char == "f" and array.shape[1:] not in ((), (1,))
+            else torch.from_numpy(array)
         )
 
     def concatenate(self, arrays: Sequence[Any]) -> torch.Tensor:

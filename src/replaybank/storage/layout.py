@@ -148,8 +148,8 @@ class Layout:
 
     def stacks(self, sides: Sequence[np.ndarray]) -> list[np.ndarray]:
         """`split` for each of some batches of observations."""
-        rows = map(as_bytes, sides)
-        return list(map(self.split, rows) if self.scale or self.last_axis else rows)
+        rows = [as_bytes(side) for side in sides]
+        return list(map(self.split, rows)) if self.scale or self.last_axis else rows
 
     def join(self, stacks: np.ndarray, rows: np.ndarray) -> None:
         """Undo the reordering of `split` in the given rows, in place."""

@@ -56,23 +56,25 @@ class PlainStore(Store):
         self._hold([self._zeros() for _ in range(self.geometry.sides)])
 
     def seal(self) -> None:
-        self._end = -1  # the count for which `_latest` is right
+        self.end = -1  # the count for which `_latest` is right
         self._latest = np.empty((0, 0), np.uint8)
+        self.held: tuple[np.ndarray, ...] = ()  # while `_latest` is in use: the arrays, and then that
 
     def prepare(
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
         follows = np.zeros(len(envs), bool)
         if len(sides) > NEXT:
-            if self._end != first:
+            if self.end != first:
                 self._latest = as_bytes(self.read(self.last_places(first, newest)))
-            self._end = -1
+                self.held = *self.arrays, self._latest
+            self.end = -1
             _compare(as_bytes(sides[OBS]), as_bytes(sides[NEXT]), envs, self._latest, follows)
-            self._end = first + len(envs)
+            self.end = first + len(envs)
         return follows
 
     def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
-        self._end = first + size if self._end == first else -1
+        self.end = first + size if self.end == first else -1
 
     def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
         for array, values in zip(self.arrays, sides, strict=True):

@@ -91,6 +91,12 @@ class Segment:
         self.first, self.tracks, self.ends, self.sides, self.rows = first, tracks, ends, sides, len(ends)
 
     def shown(self) -> Shown:
+        if len(self.tracks) == 1:  # this is part of every add
+            log = self.tracks[0].log
+            return tuple.__new__(
+                Shown,
+                (self.first, self.rows, self.ends, self.tracks, [log.view], [log.extent()], self.is_open),
+            )
         views, extents = [], []
         for _, log in self.tracks:
             views.append(log.view)

@@ -138,7 +138,7 @@ def test_prefetched_batches_are_whole_while_steps_are_added(sampler):
 def test_a_sample_decodes_its_own_steps_once_and_no_others(sampler, ndim, monkeypatch):
     buffer = Twins(96, ndim, 2, sampler=SAMPLERS[sampler]).play(40).ours
     decoded, decode = [], Lookup.decode
-    monkeypatch.setattr(Lookup, "decode", lambda *args: decoded.append(len(args[2])) or decode(*args))
+    monkeypatch.setattr(Lookup, "decode", lambda *args: decoded.append(len(args[1].runs)) or decode(*args))
     batch = buffer.sample()
     assert decoded == [batch.numel()]
 
