@@ -6,11 +6,13 @@ import sys
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
+from replaybank import Bank
 from replaybank.codec import threads
 from replaybank.storage import choice
 from replaybank.storage.scaling import SCALES, Misfit, find_scale, narrowed, widen
-from tests.play import Play, ScaledPlay, assert_same
+from tests.play import Play, ScaledPlay, assert_same, box
 from tests.storage.test_frames import ATARI, CountedStore, fill, store_for
 
 BYTES = np.arange(256, dtype=np.uint8)[None]
@@ -150,3 +152,15 @@ def test_a_codec_that_a_large_vector_fills_at_once_gives_way_to_another_that_com
     expected = tuple(map(np.concatenate, zip(*added, strict=True)))
     assert_same(store.pairs(np.arange(0, store.count, 100)), expected)
     assert sum(store.memory().values()) < steps * obs.nbytes / 2
+
+
+@pytest.mark.parametrize("shape", [(3, 300, 400), (300, 400, 3), (17, 20_000)])
+def test_large_frames_find_their_codec_from_strips(shape):
+    rng, bank = np.random.default_rng(0), Bank(100, box(shape), spaces.Discrete(2))
+    shaded = [
+        (rng.integers(0, 3, shape) + 9 * n + np.indices(shape).sum(0) // 4).astype(np.uint8)
+        for n in range(21)
+    ]
+    bank.add_episode(np.array(shaded), np.zeros(20), np.zeros(20), terminated=True)
+    assert_same(bank.episodes[0].obs[:], np.array(shaded))
+    assert len(pickle.dumps(bank)) < 0.6 * 21 * shaded[0].nbytes  # tiles would take more than all of it

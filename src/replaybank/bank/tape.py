@@ -17,7 +17,7 @@ from replaybank.schema.tree import Tree
 from replaybank.storage.base import Geometry
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
-from replaybank.storage.layout import as_bytes
+from replaybank.storage.layout import as_bytes, in_c_order
 from replaybank.storage.locks import new_lock
 from replaybank.storage.observations import gains
 from replaybank.storage.segments import Segments
@@ -68,6 +68,8 @@ class Tape:
         return same
 
     def add(self, rows: Rows) -> int:
+        if rows.foreign is None:  # each side is read twice
+            rows = rows._replace(sides=[tuple(map(in_c_order, pair)) for pair in rows.sides])
         with self.writing:
             first, streams, size, broken = (
                 self.count,

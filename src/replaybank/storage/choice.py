@@ -14,6 +14,7 @@ from replaybank.codec.registry import CODECS
 from replaybank.storage.layout import Layout
 
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
+_STRIPS_BYTES, _STRIP_ROWS = 128 << 10, 16
 _WORTH_CHANGING = 0.9  # of the cost of the codec in use
 _ALIKE = 0.6  # the least ratio between two levels of data that is alike
 _MOST_REST = 16  # reviews between two trials, while the data stays alike
@@ -78,14 +79,29 @@ def _newest_frames(log: FrameLog, lane: int) -> list[np.ndarray]:
     return films
 
 
-def _trial(log: FrameLog, films: list[np.ndarray]) -> float:
-    """The bytes of a frame. The first half of each film warms the empty log, and the second is measured."""
+def _strips(layout: Layout) -> np.ndarray:
+    """The rows of a frame to try codecs on. Of a large one, a trial of all would hold up its `add`."""
+    (height, width), planes = layout.matrix, 3 if layout.pixels.planar else 1
+    if layout.frame_size <= 2 * _STRIPS_BYTES:
+        return np.arange(height)
+    count, rows = max(_STRIPS_BYTES // (planes * _STRIP_ROWS * width), 1), height // planes
+    tops = rows * (2 * np.arange(count) + 1) // (2 * count) // _STRIP_ROWS * _STRIP_ROWS
+    chosen = np.unique(np.minimum(tops[:, None] + np.arange(_STRIP_ROWS), rows - 1))
+    return (rows * np.arange(planes)[:, None] + chosen).ravel()
+
+
+def _trial(plan: Plan, films: list[np.ndarray]) -> float:
+    """The bytes of a frame. The first half of each film warms an empty log, and the second is measured."""
+    (height, width), rows = plan.layout.matrix, _strips(plan.layout)
+    log = plan.codec(len(films), len(rows), width, pixels=plan.layout.pixels)
+    if len(rows) < height:
+        films = [film.reshape(-1, height, width).take(rows, 1).reshape(len(film), -1) for film in films]
     halves = [(film[: len(film) // 2], film[len(film) // 2 :]) for film in films]
     for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-4:],)]:
         before, lanes = log.outlay, np.arange(len(parts)).repeat([len(part) for part in parts])
         if not log.append(np.concatenate(parts), lanes, len(lanes)):
             return inf
-    return (log.outlay - before) / len(lanes)
+    return (log.outlay - before) / len(lanes) * (height / len(rows))
 
 
 def _level(log: FrameLog, lane: int, bytes_per_frame: float) -> float:
@@ -116,9 +132,9 @@ def better_codec(
         return plan
 
     # The trial's frames may be easier than most, as when a camera stands still. Rivals pay the difference.
-    handicap = max(bytes_per_frame - _trial(plan.new_log(len(films)), films), 0)
-    logs = [Plan(plan.layout, codec).new_log(len(films)) for codec in rivals]
-    costs = {type(each): each.cost(_trial(each, films) + handicap) for each in logs}
+    handicap = max(bytes_per_frame - _trial(plan, films), 0)
+    plans = [Plan(plan.layout, codec) for codec in rivals]
+    costs = {each.codec: each.new_log(1).cost(_trial(each, films) + handicap) for each in plans}
     best = min(costs, key=costs.__getitem__)
     if costs[best] >= goal:
         return Plan(plan.layout, plan.codec, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)

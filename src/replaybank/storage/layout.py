@@ -75,6 +75,10 @@ def as_bytes(batch: np.ndarray) -> np.ndarray:
     return rows if rows.dtype is _BYTE else rows.view(_BYTE)
 
 
+def in_c_order(batch: np.ndarray) -> np.ndarray:
+    return batch if batch.flags.c_contiguous else as_bytes(batch).view(batch.dtype).reshape(batch.shape)
+
+
 @dataclass(frozen=True)
 class Layout:
     """`depth` frames, oldest first, along the first axis of `shape` or along its last.

@@ -256,12 +256,13 @@ def decode(
     """Serve a `table.Request`. `grids` and `canvas` are scratch space."""
     items, sides, on_canvas = len(order), runs.shape[1], -1
     holds = _NOTHING
-    last_log = last_lane = last_end = last_at = -1  # the run before, unless it was one of a pair
+    last_log = last_lane = last_end = last_at = -1  # the run before
+    done = -1  # the last turn that was served along with the one before it
     for turn in range(-3, items):
         for stage in range(3):
             if 0 <= turn + 3 - stage < items:
                 _fetch_ahead(table, codec, runs[order[turn + 3 - stage], 0], stage)
-        if turn < 0:
+        if turn <= done:
             continue
         item, side = order[turn], 0
         while side < sides:
@@ -273,19 +274,25 @@ def decode(
             index = lane_index(about, lane)
             frame_size, widths = about[HEIGHT] * about[WIDTH], own_array(about, WIDTHS, np.int64)
             step, bits = widths[CHANGE_SIZE], widths[TILE_BITS] & 31
-            depth, lag, paired = size // frame_size, 0, False
-            same_lane = side < sides and runs[item, side, 0] == number and runs[item, side, 1] == lane
-            if same_lane and 0 <= runs[item, side, 2] - end <= depth:
-                lag, paired, side = runs[item, side, 2] - end, True, side + 1  # both sides in one pass
-            known = 0
-            if number == last_log and lane == last_lane and not paired and 0 <= end - last_end <= depth:
+            depth, lag, apart, known = size // frame_size, 0, 0, 0
+            goes_on = number == last_log and lane == last_lane and 0 <= end - last_end <= depth
+            # Two runs that overlap are made in one pass: an item's sides, or the first two of a window.
+            if side < sides:
+                partner, distance = runs[item, side], stride
+            else:
+                later = order[min(turn + 1, items - 1)] if sides == 1 and not goes_on else item
+                partner, distance = runs[later, 0], (later - item) * size
+            if distance and partner[0] == number and partner[1] == lane and 0 <= partner[2] - end <= depth:
+                lag, apart, side, done = partner[2] - end, distance, side + 1, turn + (sides == 1)
+            paired = apart != 0
+            if goes_on and not paired:
                 known = depth - (end - last_end)  # a sequence goes on from the frame on the canvas
                 copy(out, at, out, last_at + size - known * frame_size, known * frame_size)
             else:
                 holds = _SOME_FRAME if number == on_canvas else _NOTHING
-            last_log, last_lane, last_end, last_at = -1 if paired else number, lane, end, at
+            last_log, last_lane, last_end, last_at = number, lane, end + lag, at + apart
             ahead = address = np.int64(out.ctypes.data) + at
-            bounds = address + size, paired * stride
+            bounds = address + size, apart
             for position in range(known, depth + lag):
                 frame = end - depth + position
                 blank = index[frame + 1] & BLANK
@@ -298,7 +305,7 @@ def decode(
                         ahead = _show(*shown, step, bits)
                     holds, on_canvas = _FRAME_BEFORE, number
                 here = at + position * frame_size
-                there = here + stride - lag * frame_size
+                there = here + apart - lag * frame_size
                 on_first, on_second = position < depth, paired and position >= lag
                 if not blank and on_first and on_second:
                     _put(out, (here, there), canvas, frame_size)
