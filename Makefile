@@ -27,7 +27,7 @@ test: .venv/test
 # A quick set of tests on the oldest versions that pyproject.toml allows.
 # Those left out need EnvPool, a newer ale-py, and the dtypes of a newer SB3's rollouts.
 floors: $(FLOORS)/installed
-	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest --numprocesses 2 \
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest \
 		-k "not (test_envpool or test_ale_vectors or test_a_rollout_pickle_of_version_2)" \
 		tests/test_same_weights.py tests/test_package.py tests/test_warmup.py \
 		$(addprefix tests/bank/test_,bank.py copying.py light.py sequences.py vectors.py) \

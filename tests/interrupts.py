@@ -10,6 +10,15 @@ import replaybank
 _PACKAGE = str(Path(replaybank.__file__).parent)
 
 
+def _counts(frame):
+    """Python swallows an interrupt in a finalizer, and the collector runs those at any moment."""
+    if not frame.f_code.co_filename.startswith(_PACKAGE):
+        return False
+    while frame is not None and frame.f_code.co_name != "__del__":
+        frame = frame.f_back
+    return frame is None
+
+
 def interrupted(call, line):
     """Run `call`, and interrupt it before the line with this number among those of ours that it runs.
 
@@ -19,7 +28,7 @@ def interrupted(call, line):
 
     def trace(frame, event, _):
         nonlocal left
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
+        if event == "call" and not _counts(frame):
             return None
         left -= event == "line"
         if left < 0:
@@ -45,7 +54,7 @@ def first_runs(call, *folders):
     wanted = tuple(str(Path(_PACKAGE, folder)) for folder in folders) or _PACKAGE
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
+        if event == "call" and not _counts(frame):
             return None
         if event == "line":
             numbers.setdefault((frame.f_code.co_filename, frame.f_lineno), next(counter))

@@ -42,7 +42,10 @@ class Descriptor:
     def __enter__(self) -> "Descriptor":
         return self
 
-    __exit__ = __del__ = close
+    __exit__ = close
+
+    def __del__(self) -> None:
+        self.close()
 
 
 def _sync(path: str | os.PathLike[str], flags: int, ignored: set[int]) -> None:

@@ -105,7 +105,7 @@ def test_a_bad_step_is_named_and_changes_nothing(position, spoil, cause):
         (lambda bank: bank.update([4, 10], mode=[1, 1]), ValueError, "names no transition"),
         (lambda bank: bank.update([4, 5], mode=[1]), ValueError, "mode has shape"),
         (lambda bank: bank.update([4], mode=[1], latent=[0]), ValueError, "latent has shape"),
-        (lambda bank: bank.update([4], reward=[1]), ValueError, "reward cannot be changed"),
+        (lambda bank: bank.update([4], action=[1]), ValueError, "action cannot be changed"),
         (lambda bank: bank.update_priorities([4], [1]), ValueError, "prioritized=True"),
     ],
 )

@@ -39,7 +39,8 @@ def in_use(folder):
 
 def assert_tidy(folder, descriptors):
     gc.collect()
-    assert not list(folder.glob(".*")) and len(os.listdir("/dev/fd")) <= descriptors
+    assert not list(folder.glob(".*"))
+    assert len(now := os.listdir("/dev/fd")) <= descriptors, [os.path.realpath(f"/dev/fd/{n}") for n in now]
 
 
 @pytest.mark.parametrize("is_flushed", [False, True])
@@ -88,6 +89,7 @@ COPIES = {
 def test_an_interrupted_copy_leaves_no_bank_and_can_be_repeated(tmp_path, name):
     source, folder, whole = numbered.add(numbered.new(None, 10), 10), tmp_path / "bank", []
     descriptors = len(os.listdir("/dev/fd"))
+    COPIES[name](source, tmp_path / "warm").close()  # the first call runs more lines
     moments = first_runs(lambda: whole.append(COPIES[name](source, tmp_path / "first")), "bank", "disk")
     whole.pop().close()
     for line in moments:

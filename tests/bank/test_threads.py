@@ -113,7 +113,7 @@ def test_a_batch_in_waiting_is_whole_after_its_transitions_are_pushed_out():
 
 def test_an_error_in_the_background_reaches_the_caller(monkeypatch):
     batches = World(20).play(20).bank.batches(8)
-    monkeypatch.setattr(Lookup, "_decode", lambda *_: 1 / 0)
+    monkeypatch.setattr(Lookup, "decode", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         next(batches)
 

@@ -1,7 +1,7 @@
 """The shortcut for usual steps stores what the general path would, and leaves the rest to it."""
 
-import itertools
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from replaybank import Bank, CompressedReplayBuffer
 from replaybank.bank.express import REFUSED
 from replaybank.bank.ring import Ring
 from tests.bank.twin import leaves
-from tests.interrupts import interrupted
+from tests.interrupts import first_runs, interrupted
 from tests.play import assert_same_samples, box
 
 VECTOR, IMAGE = spaces.Box(-np.inf, np.inf, (3,), np.float32), box((1, 24, 24))
@@ -110,12 +110,15 @@ def test_an_interrupt_leaves_all_of_a_step_or_none(space, taken):
     for step in first:
         whole.add(*step)
     assert taken[3]
-    for line in itertools.count(step=1 if space is VECTOR else 3):
+
+    def started():
         bank = new_bank(space, ACTIONS[0], 2)
         for step in first[:3]:
             bank.add(*step)
-        if not interrupted(lambda bank=bank: bank.add(*first[3]), line):
-            break
+        return bank
+
+    for line in first_runs(partial(started().add, *first[3]), "bank"):
+        interrupted(partial((bank := started()).add, *first[3]), line)
         for step in first[len(bank) // 2 :]:
             bank.add(*step)
         assert contents(bank) == contents(whole)

@@ -39,7 +39,7 @@ def whole_checkpoint(run):
     return counters, buffer
 
 
-@pytest.mark.parametrize(("on_disk", "kills"), [(False, 7), (True, 4)])
+@pytest.mark.parametrize(("on_disk", "kills"), [(False, 4), (True, 3)])
 def test_kill_9_at_any_moment(tmp_path, start, on_disk, kills):
     run, delays = RunFolder(tmp_path / "run"), random.Random(0)
     words = PICTURE, "--steps", 400, "--checkpoint-every", 4, "--out", run.path

@@ -85,8 +85,8 @@ def test_a_buffer_is_extended_with_a_view_of_itself():
 
 
 def test_a_view_decodes_only_the_steps_that_are_used(monkeypatch):
-    buffer, decoded, decode = Twins().play(48).ours, [], Lookup._decode
-    monkeypatch.setattr(Lookup, "_decode", lambda *args: decoded.append(len(args[2])) or decode(*args))
+    buffer, decoded, decode = Twins().play(48).ours, [], Lookup.decode
+    monkeypatch.setattr(Lookup, "decode", lambda *args: decoded.append(len(args[1].runs)) or decode(*args))
     steps, grid = list(buffer[:]), buffer[:].reshape(6, 8)["pixels"][:, :, -1]
     assert (steps[5]["pixels"].sum(), grid[[1, 2], [0, 0]].shape, decoded) == (18, (2, 24, 24), [1, 2])
 
