@@ -115,8 +115,7 @@ class Recorder:
         if len(self):
             raise ValueError(
                 f"This recorder holds {len(self):,} steps, which each copy would send again. Pickle the "
-                f"chunk "
-                "from take(), or a new recorder."
+                "chunk from take(), or a new recorder."
             )
         schema, *others = self._arguments
         return {"schema": schema.state(), "others": others}

@@ -326,8 +326,7 @@ class Ring(ObservationRing):
         if size * (item + _OFFSET_BYTES * sum(widths)) > _MAX_BATCH_BYTES or size > _MAX_BATCH:
             raise ValueError(
                 f"{size:,} such windows would take more than {_MAX_BATCH_BYTES >> 30} GiB. Draw several "
-                f"smaller "
-                "batches, or ask for fewer offsets or keys."
+                "smaller batches, or ask for fewer offsets or keys."
             )
         return size
 

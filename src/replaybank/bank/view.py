@@ -164,8 +164,7 @@ def split(bank: Readable, copier: Copier, ring: Ring, fraction: float, seed: int
         if not 0 < (count := round(fraction * len(lengths))) < len(lengths):
             raise ValueError(
                 f"A fraction of {fraction:g} of {len(lengths):,} whole episodes leaves one view empty. "
-                f"Change "
-                "the fraction, or add episodes."
+                "Change the fraction, or add episodes."
             )
         is_second = rng.permutation(len(lengths)) < count
         first, second = (

@@ -38,8 +38,8 @@ def compiled(major: int, minor: int) -> bytes:
             _value(nvrtc.nvrtcGetProgramLog(program, log))
             raise RuntimeError(
                 f"NVRTC cannot compile for a card of compute capability {major}.{minor}. Install the "
-                f"versions of "
-                f"cuda-bindings and NVRTC that support it. It said: {log[:-1].decode(errors='replace')}"
+                "versions of cuda-bindings and NVRTC that support it. It said: "
+                f"{log[:-1].decode(errors='replace')}"
             )
         binary = bytearray(_value(nvrtc.nvrtcGetCUBINSize(program)))
         _value(nvrtc.nvrtcGetCUBIN(program, binary))

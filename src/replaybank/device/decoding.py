@@ -110,9 +110,9 @@ class DecodingOutlet(CopyingOutlet):
                         raise
                     cause = str(error)  # the error itself would keep the arrays alive
         raise MemoryError(
-            f"{self.device} has too little memory for the compressed frames and this batch. Nothing is "
-            f"lost: the "
-            f"host has every transition. Free some memory and sample again, or sample on the host. {cause}"
+            f"{self.device} has too little memory for the compressed frames and this batch. Nothing is lost: "
+            "the host has every transition. Free some memory and sample again, or sample on the host. "
+            f"{cause}"
         )
 
     def _catch_up(self, wanted: _OnDevice, moves: list[np.ndarray], kept: list[object]) -> _Table:
@@ -226,9 +226,8 @@ class DecodingOutlet(CopyingOutlet):
             ):
                 names = sorted({wanted.lookup.tracks[number].log.NAME for number in new})
                 raise RuntimeError(
-                    f"Frames in {names} were decoded wrongly on {self.device}. This is a bug in "
-                    f"replaybank: please "
-                    "report it with the card's name. Nothing stored is affected; sample on the host "
+                    f"Frames in {names} were decoded wrongly on {self.device}. This is a bug in replaybank: "
+                    "please report it with the card's name. Nothing stored is affected; sample on the host "
                     "meanwhile."
                 )
         self._checked.update(table.kinds[number] for number in new)

@@ -64,8 +64,7 @@ class Encoder:
                     raise
                 raise MemoryError(
                     f"{self._backend.device} has too little memory to compress this step, so it was not "
-                    f"stored. "
-                    f"Free some and add it again, or add it to the bank itself. {error}"
+                    f"stored. Free some and add it again, or add it to the bank itself. {error}"
                 ) from None
 
     def _move(self, moves: np.ndarray, kept: object, size: int = 0) -> list[list[Any]]:

@@ -155,8 +155,8 @@ class FrameStore(Store):
             if not np.array_equal(as_bytes(found), as_bytes(np.asarray(side[numbers]))):
                 raise RuntimeError(
                     "Frames were compressed wrongly on the device, so this step was not stored. This is a "
-                    "bug in "
-                    "replaybank: please report it with the card's name. Add to the bank itself meanwhile."
+                    "bug in replaybank: please report it with the card's name. Add to the bank itself "
+                    "meanwhile."
                 )
         self._checks_left -= 1
 
