@@ -3,7 +3,7 @@
 Each actor sends chunks through a plain queue, with its TD errors as priorities. Most games take millions of
 steps to learn. This one takes a few minutes:
 
-    python examples/bank_actors.py --env ALE/Freeway-v5 --steps 60000
+    python examples/bank_actors.py --env ALE/Freeway-v5 --steps 140000
 """
 
 import argparse
