@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -20,7 +21,7 @@ from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 
-from replaybank import CompressedHerReplayBuffer, CompressedReplayBuffer, FramelessRecordBuffer, load
+from replaybank import Bank, CompressedHerReplayBuffer, CompressedReplayBuffer, FramelessRecordBuffer, load
 from replaybank.adapters.ray import WorkerError, Workers
 from replaybank.adapters.ray.connection import loopback_settings
 from replaybank.cli import main
@@ -66,6 +67,32 @@ def traced(cluster):
 
 def tiny():
     return {"batch_size": 8, "policy_kwargs": {"net_arch": [8]}, "seed": 0, "device": "cpu"}
+
+
+def test_recorders_work_in_actors_of_the_users_own():
+    def look(actor, step):
+        return np.full((1, 24, 24), 50 * actor + step, np.uint8)
+
+    @ray.remote(num_cpus=0)
+    class Player:
+        def __init__(self, number, recorder):
+            self.number, self.recorder = number, recorder
+
+        def play(self, steps):
+            for step in steps:
+                obs, next_obs = look(self.number, step), look(self.number, step + 1)
+                self.recorder.add(obs, self.number, 1.0, next_obs, step == 19, False)
+            return self.recorder.take()
+
+    bank = Bank(100, gym.spaces.Box(0, 255, (1, 24, 24), np.uint8), gym.spaces.Discrete(2))
+    recorder = ray.put(bank.recorder())
+    players = [Player.remote(number, recorder) for number in range(2)]
+    for steps in (range(12), range(12, 20)):
+        for chunk in ray.get([player.play.remote(steps) for player in players]):
+            bank.add_chunk(chunk)
+    assert len(bank.episodes) == 2
+    for number, episode in enumerate(bank.episodes):
+        np.testing.assert_array_equal(episode.obs[:], [look(number, step) for step in range(21)])
 
 
 class Every(BaseCallback):
