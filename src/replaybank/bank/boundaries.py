@@ -9,7 +9,7 @@ from replaybank.sampling.chain import BROKEN, CUT, DONE, ENDS, FIRST, NONE, TERM
 from replaybank.storage import circular
 from replaybank.storage.columns import Column
 
-_NARROW = np.iinfo(np.uint16).max
+LONGEST_SHORT_LINK = np.iinfo(np.uint16).max
 
 
 @inline
@@ -131,14 +131,14 @@ class Boundaries(Streams):
                 return
             if np.array_equal(streams, np.arange(first, first + len(streams)) % n_envs):
                 return
-            links = np.zeros(capacity, np.uint16 if n_envs <= _NARROW else np.uint32)
+            links = np.zeros(capacity, np.uint16 if n_envs <= LONGEST_SHORT_LINK else np.uint32)
             links[:first] = n_envs
             links[self.newest[self.newest != NONE] % capacity] = 0
             self.links = links
         if (
             self.links.itemsize == 2
-            and capacity > _NARROW
-            and _reach(first, streams, self.newest, capacity) > _NARROW
+            and capacity > LONGEST_SHORT_LINK
+            and _reach(first, streams, self.newest, capacity) > LONGEST_SHORT_LINK
         ):
             self.links = self.links.astype(np.uint32)
 

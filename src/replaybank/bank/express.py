@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank.boundaries import Boundaries, link
+from replaybank.bank.boundaries import LONGEST_SHORT_LINK, Boundaries, link
 from replaybank.codec.machine import address_of, array_at, copy, equal, kernel
 from replaybank.storage.base import Store
 from replaybank.storage.columns import Column
@@ -20,7 +20,7 @@ _CAPACITY, _ENVS, _STREAMS, _REWARD_SIZE, _ACTION_SIZE, _LINK_SIZE, _HAS_BACK, _
 _REWARDS, _ACTIONS, _MARKS, _LINKS, _BACK, _NEWEST, _RUNNING, _FOLLOWS, _OBS, _NEXT_OBS, _LATEST = range(
     9, 20
 )
-_SHORT_LINK, _LARGEST_REWARD = 0xFFFF, 1e30
+_LARGEST_REWARD = 1e30
 
 
 @kernel
@@ -50,7 +50,9 @@ def _record(
         )
         is_usual &= is_small or (table[_REWARD_SIZE] == 4 and value == value)
         is_usual &= (
-            table[_LINK_SIZE] != 2 or capacity <= _SHORT_LINK or first + env - newest[env] <= _SHORT_LINK
+            table[_LINK_SIZE] != 2
+            or capacity <= LONGEST_SHORT_LINK
+            or first + env - newest[env] <= LONGEST_SHORT_LINK
         )
     for number in range(len(given) if table[_LOW] <= table[_HIGH] else 0):
         is_usual &= table[_LOW] <= given[number] <= table[_HIGH]
@@ -90,6 +92,24 @@ def _record(
         else:
             broken += link(number, env, 0, follows[env], True, marks, short_links, back, newest, running)
     return broken
+
+
+class UsualObservations:
+    """Recognises the observations that `Express` takes for this store.
+
+    :param form: their shape and dtype, or None if no step can be usual
+    """
+
+    def __init__(self, store: Store, form: tuple[tuple[int, ...], np.dtype] | None) -> None:
+        self._is_image = not isinstance(store, PlainStore)
+        self._form = form if form and (self._is_image or form[1] != np.float16) else None
+
+    def match(self, obs: Any, next_obs: Any) -> bool:
+        return (
+            type(obs) is type(next_obs) is np.ndarray
+            and (obs.shape, obs.dtype) == self._form == (next_obs.shape, next_obs.dtype)
+            and (self._is_image or (obs.flags.carray and next_obs.flags.carray))
+        )
 
 
 class Express:

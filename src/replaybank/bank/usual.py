@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank.express import REFUSED
+from replaybank.bank.express import REFUSED, UsualObservations
 from replaybank.bank.ring import Ring
-from replaybank.storage.plain import PlainStore
 
 _FLOATS, _BOOL, _WHOLE = (np.dtype(np.float32), np.dtype(np.float64)), np.dtype(bool), np.dtype(np.int64)
 _REWARD_TYPES, _WHOLE_TYPES = {float, np.float32, np.float64}, {int, np.int64}
@@ -16,25 +15,21 @@ class Usual:
     def __init__(self, ring: Ring) -> None:
         schema = ring.schema
         self._lead = lead = (schema.n_envs,) if schema.is_vector else ()
-        self._obs: object = None  # the shape and dtype of observations, if any step can be usual
+        self._obs = UsualObservations(ring.stores[0], None)
         if not (ring.is_simple and ring.observation.is_flat and ring.action.is_flat):
             return
         self._ring = ring  # not a reader's, which is replaced at each flush
         obs, action = ring.observation.leaves[0], ring.action.leaves[0]
         self._whole, self._action = action.range, (lead + action.shape, action.dtype)
-        self._is_image, self._none_ended = not isinstance(ring.stores[0], PlainStore), bytes(schema.n_envs)
+        self._none_ended = bytes(schema.n_envs)
         self._is_index = not lead and self._action == ((), _WHOLE)
         is_plain_range = action.range is None or (type(action.range[0]) is int and action.dtype.kind == "i")
         if is_plain_range and obs.range is None and np.float16 not in (action.dtype, obs.dtype):
-            self._obs = lead + obs.shape, obs.dtype
+            self._obs = UsualObservations(ring.stores[0], (lead + obs.shape, obs.dtype))
 
     def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> int:
         """The first id, or REFUSED with nothing changed."""
-        if not (
-            type(obs) is type(next_obs) is np.ndarray
-            and (obs.shape, obs.dtype) == self._obs == (next_obs.shape, next_obs.dtype)
-            and (self._is_image or (obs.flags.carray and next_obs.flags.carray))
-        ):
+        if not self._obs.match(obs, next_obs):
             return REFUSED
         ring, lead = self._ring, self._lead
         if lead:

@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from replaybank.bank.express import UsualObservations
 from replaybank.bank.ring import Ring
 from replaybank.buffers import checks
 from replaybank.buffers.frame_ring import FrameRing
@@ -82,19 +83,8 @@ class Observations:
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
         self.is_one_array = self._tree.is_flat and not self._discrete
         is_usual = self.is_one_array and isinstance(ring, Ring) and ring.is_simple
-        self._is_image = not isinstance(ring.stores[0], PlainStore)
-        self._usual = (
-            self._formats[0] if is_usual and (self._is_image or self._formats[0][1] != np.float16) else None
-        )
+        self.usual = UsualObservations(ring.stores[0], self._formats[0] if is_usual else None)
         self.outlet: Outlet | None = None  # that of `storage_device`
-
-    def are_usual(self, obs: Any, next_obs: Any) -> bool:
-        """Whether they are as `Ring.add_usual` takes them."""
-        return (
-            type(obs) is type(next_obs) is np.ndarray
-            and (obs.shape, obs.dtype) == self._usual == (next_obs.shape, next_obs.dtype)
-            and (self._is_image or (obs.flags.carray and next_obs.flags.carray))
-        )
 
     def check_both(self, obs: Any, next_obs: Any) -> list[tuple[np.ndarray, ...]]:
         """A checked pair for each store."""

@@ -286,7 +286,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         :param infos: a list of dicts, which is read for `"TimeLimit.truncated"`
         :raises ValueError: for a wrong shape, or a value that its space cannot hold
         """
-        if self._stored.are_usual(obs, next_obs) and not self._claimed:
+        if self._stored.usual.match(obs, next_obs) and not self._claimed:
             is_cut = self.handle_timeout_termination and True in checks.timeouts(infos, self.n_envs)
             if not is_cut and self._arrays.add_usual(obs, next_obs, action, reward, done):
                 return
