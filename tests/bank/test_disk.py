@@ -148,12 +148,21 @@ def test_it_can_be_read_while_it_is_written_and_opens_after_a_kill_at_any_moment
                     assert bank.ids[-1] >= flushed and len(bank) == min(bank.ids[-1] + 1, 700)
                     assert_whole(batch := bank.get(bank.ids))
                     assert not np.ptp(batch.fields["latent"], axis=1).any()
+                    assert not list((tmp_path / "left").glob(".*"))
                 shutil.rmtree(tmp_path / "left")
         finally:
             writer.kill()
     with Bank.open(folder) as bank:
         assert_whole(bank.get(bank.ids))
         assert not list(folder.glob(".*"))
+
+
+def test_a_half_written_file_is_removed_by_the_next_writer_and_not_by_a_reader(tmp_path):
+    World(300, directory=tmp_path).play(50).bank.close()
+    (left := tmp_path / ".0123456789abcdef.partial").write_bytes(b"half")
+    assert len(Bank.open(tmp_path, readonly=True)) and left.exists()
+    with Bank.open(tmp_path):
+        assert not left.exists()
 
 
 @pytest.mark.parametrize("fields", [(), FIELDS])

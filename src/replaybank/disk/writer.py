@@ -18,7 +18,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _files, _saved
 from replaybank.disk import folder as folders
 from replaybank.disk.field_files import FieldFile
 from replaybank.disk.reader import Reader, slack
@@ -132,6 +132,7 @@ class Writer(Reader):
                 raise ValueError(f"{self.folder} holds another bank. Delete it, or give another folder.")
             self._shelf.write(state)
         state, ring = self.load(build)
+        _files.remove_leftovers(self.folder)  # of a writer that was killed
         self._shelf.settle(ring.slot_arrays(), ring.count)
         self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
         self._version = _saved.VERSION
