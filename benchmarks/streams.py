@@ -12,7 +12,7 @@ import numpy as np
 import zstandard
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecTransposeImage
 
 from replaybank import make_env
 
@@ -45,8 +45,21 @@ SCENES = (
     "MsPacman-colour",
 )
 SCENE_STEPS = 3000
+# dm_control at 128×128: depth as float32 metres and as uint16 millimetres, and each pixel's object as int32.
+SENSOR_KINDS = ("metres", "millimetres", "objects")
+SENSORS = tuple(
+    f"{task}-{kind}"
+    for kind in SENSOR_KINDS
+    for task in ("walker-walk", "cheetah-run", "cartpole-swingup", "finger-spin", "quadruped-walk", "reacher-easy")
+)
+SENSOR_STEPS = 1500
 STACK = 4
 CACHE = (Path(__file__).parent / ".streams").resolve()
+
+
+def _box(shape: tuple[int, ...], dtype: np.dtype) -> spaces.Box:
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return spaces.Box(limits.min, limits.max, shape, dtype.type)
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class Stream:
     def stacked_spaces(self, stack: int, channels_last: bool = False) -> tuple[Any, Any]:
         channels, height, width = self.frames.shape[1:]
         shape = (height, width, stack * channels) if channels_last else (stack * channels, height, width)
-        box = spaces.Box(0, 255 if self.frames.dtype == np.uint8 else 1, shape, self.frames.dtype.type)
+        box = _box(shape, self.frames.dtype)
         if self.n_actions:
             return box, spaces.Discrete(int(self.n_actions))
         return box, spaces.Box(-1, 1, self.actions.shape[1:], np.float32)
@@ -116,7 +129,7 @@ def _doom(name: str) -> Any:
 
 
 def _scene(name: str, seed: int) -> Any:
-    """A Gymnasium environment that gives one channel-last colour frame."""
+    """A Gymnasium environment that gives one channel-last frame."""
     import gymnasium as gym
 
     if name == "CarRacing":
@@ -159,24 +172,40 @@ def _scene(name: str, seed: int) -> Any:
     os.environ.setdefault("MUJOCO_GL", "osmesa")
     from dm_control import suite
 
-    task = suite.load(*name.split("-"), task_kwargs={"random": seed})
+    domain, goal, *kind = name.split("-")
+    task = suite.load(domain, goal, task_kwargs={"random": seed})
 
     def picture(_: Any = None) -> np.ndarray:
-        return task.physics.render(64, 64, camera_id=0).copy()
+        if not kind:
+            return task.physics.render(64, 64, camera_id=0).copy()
+        if kind == ["objects"]:
+            return task.physics.render(128, 128, camera_id=0, segmentation=True)[..., :1].copy()
+        depth = task.physics.render(128, 128, camera_id=0, depth=True)[..., None].copy()
+        return depth if kind == ["metres"] else np.minimum(depth * 1000, 65535).astype(np.uint16)
 
     def twice(action: np.ndarray) -> Any:
         steps = [task.step(action) for _ in range(2)]
         return picture(), sum(step.reward for step in steps), steps[-1].last()
 
-    return Scene(
+    scene = Scene(
         spaces.Box(-1, 1, task.action_spec().shape, np.float32), lambda: picture(task.reset()), twice
     )
+    scene.observation_space = _box(picture().shape, picture().dtype)
+    return scene
+
+
+class _ChannelsFirst(VecTransposeImage):
+    """SB3's own takes only uint8."""
+
+    def __init__(self, venv: VecEnv) -> None:
+        self.skip = False
+        VecEnvWrapper.__init__(self, venv)
 
 
 def _source(name: str, seed: int, backend: str) -> VecEnv:
     """One unstacked, channel-first environment."""
-    if name in SCENES:
-        return VecTransposeImage(make_vec_env(lambda: _scene(name, seed), seed=seed))
+    if name in SCENES + SENSORS:
+        return _ChannelsFirst(make_vec_env(lambda: _scene(name, seed), seed=seed))
     if name not in DOOM:
         return make_env(f"{name}NoFrameskip-v4", 1, framestack=1, seed=seed, backend=backend)
     return VecTransposeImage(make_vec_env(lambda: _doom(name), seed=seed))
