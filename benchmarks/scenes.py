@@ -16,6 +16,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import zstandard
 from gymnasium import spaces
 
 from benchmarks import streams
@@ -38,6 +39,8 @@ Row = dict[str, float]
 
 
 def load(name: str) -> Stream:
+    if name in streams.SENSORS:
+        return streams.load(name, streams.SENSOR_STEPS[name.rpartition("-")[2]])
     return streams.load(name, 5000 if name in streams.DOOM else streams.SCENE_STEPS)
 
 
@@ -125,6 +128,20 @@ def beside_peers(name: str) -> dict[str, Row]:
     }
 
 
+def sensors(name: str) -> dict[str, Row]:
+    """Depth and segmentation. zstd is charged for one frame a transition, and for nothing else."""
+    stream = load(name)
+    steps, forms = len(stream.dones), stream.stacked_spaces(1)
+    buffers = {OURS: ours(steps, forms), "SB3": PEERS["SB3"](steps, forms)}
+    for buffer in buffers.values():
+        fill(buffer, stream.transitions(stack=1))
+    size = buffers[OURS].nbytes / steps
+    packed = sum(len(zstandard.compress(frame.data, 3)) for frame in stream.frames[:steps]) / steps
+    times = alternate({peer: partial(each.sample, 32) for peer, each in buffers.items()}, rounds=5)
+    ratios = {"ours ÷ zstd's": size / packed, "sample(32), time ÷ SB3's": times[OURS] / times["SB3"]}
+    return {"bytes of depth and objects": {OURS: size, "zstd, level 3": packed} | ratios}
+
+
 def layouts(name: str) -> dict[str, Row]:
     stream, sizes = load(name), {}
     forms = {form: (stream, *options) for form, options in LAYOUTS.items()} | {
@@ -190,6 +207,7 @@ def noise(name: str) -> dict[str, Row]:
 PARTS: dict[str, tuple[Callable[[str], dict[str, Row]], tuple[str, ...]]] = {
     "scenes": (beside_peers, streams.SCENES),
     "doom": (beside_peers, streams.DOOM),
+    "sensors": (sensors, streams.SENSORS),
     "layouts": (layouts, streams.SCENES),
     "many": (many_environments, streams.SCENES),
     "noise": (noise, tuple(f"{n} of {shape}" for n in (2000, 50_000) for shape in ("3×64×64", "4×84×84"))),

@@ -46,13 +46,20 @@ SCENES = (
 )
 SCENE_STEPS = 3000
 # dm_control at 128×128: depth as float32 metres and as uint16 millimetres, and each pixel's object as int32.
-SENSOR_KINDS = ("metres", "millimetres", "objects")
+# Each has its number of steps. Depth is slow to render.
+SENSOR_STEPS = {"metres": 1500, "millimetres": 1500, "objects": 6000}
 SENSORS = tuple(
     f"{task}-{kind}"
-    for kind in SENSOR_KINDS
-    for task in ("walker-walk", "cheetah-run", "cartpole-swingup", "finger-spin", "quadruped-walk", "reacher-easy")
+    for kind in SENSOR_STEPS
+    for task in (
+        "walker-walk",
+        "cheetah-run",
+        "cartpole-swingup",
+        "finger-spin",
+        "quadruped-walk",
+        "reacher-easy",
+    )
 )
-SENSOR_STEPS = 1500
 STACK = 4
 CACHE = (Path(__file__).parent / ".streams").resolve()
 

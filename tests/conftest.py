@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from replaybank.device import opening
+from replaybank.storage import compiling
 
 # The networks here are tiny, and the test workers share the cores.
 torch.set_num_threads(1)
@@ -16,6 +17,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """With a cold cache, the first tests would have helper processes beside them, and choose codecs later."""
+    for job in compiling.JOBS.values():
+        job()
 
 
 @pytest.fixture

@@ -191,7 +191,9 @@ if os.fork() == 0:
     print("child")
 else:
     os.wait()
-    atexit.register(share, print, ["at", "exit"])
+    seen = []
+    atexit.register(lambda: print(*sorted(seen), sep="\\n"))
+    atexit.register(share, seen.append, ["at", "exit"])
 """
 
 

@@ -15,6 +15,7 @@ from replaybank.bank.intake import Rows
 from replaybank.bank.ring import Ring
 from replaybank.buffers import checks
 from replaybank.buffers.rows import gap_marks, shared_places
+from replaybank.buffers.usual_batch import UsualBatches
 from replaybank.sampling import windows
 from replaybank.sampling.chain import DONE, TRUNCATED, sb3_marks
 from replaybank.schema import values
@@ -47,6 +48,7 @@ class Sb3Arrays:
         self._usual = row + self._actions.shape, self._action_dtype, row, _FLOAT, row, np.dtype(bool)
         self._no_flags, self.no_timeouts = np.zeros(self._n_envs, np.uint8), [False] * self._n_envs
         self._none_done = bytes(self._n_envs)
+        self._batches: UsualBatches | None = None
 
     def _widen_actions(self) -> None:
         with self._ring.lock:
@@ -160,6 +162,13 @@ class Sb3Arrays:
         if self._flags:
             self.sync(newest_only=True)
         return Rows(envs, sides, (reward, action, done, timeouts), flags)
+
+    def usual_batches(self) -> UsualBatches | None:
+        """None if the ring's own arrays do not give SB3's. Hold the ring's lock."""
+        batches = self._batches
+        if batches is None or not batches.is_current():
+            batches = self._batches = UsualBatches(self._ring, self._action_shape[1], self._action_dtype)
+        return batches if batches.is_usable and not self._flags else None
 
     def outcomes(
         self, numbers: np.ndarray, n_steps: int, gamma: float, normalize: Callable[..., np.ndarray] | None

@@ -23,12 +23,13 @@ from replaybank.bank.intake import Foreign, Rows
 from replaybank.bank.readable import read_from
 from replaybank.bank.ring import Ring
 from replaybank.bank.view import View
-from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving
+from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving, tensors
 from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Observations, refuse_other_spaces
 from replaybank.buffers.rows import numbers_at
 from replaybank.buffers.samples import PrioritizedSamples
+from replaybank.buffers.usual_batch import UsualBatches
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import Shelf
@@ -321,7 +322,9 @@ class CompressedReplayBuffer(ReplayBuffer):
         with ring.lock:
             if not (self.size() if self._claimed and ring.priorities is None else ring.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
-            if ring.priorities is None:
+            if env is None and not is_overridden and (usual := self._usual_batches()):
+                finish = usual.begin(size)
+            elif ring.priorities is None:
                 rows = samples.draw_rows(self, size)
                 if is_overridden:
                     return self._get_samples(rows, env)
@@ -332,6 +335,18 @@ class CompressedReplayBuffer(ReplayBuffer):
                 drawn = weights.reshape(size, 1), numbers + ring.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()
+
+    def _usual_batches(self) -> UsualBatches | None:
+        stored = self._stored
+        is_usual = (
+            self.n_steps == 1
+            and stored.is_one_array
+            and self._ring.count >= self.n_envs
+            and stored.outlet is self._ring.priorities is None
+            and not (self._claimed or self.optimize_memory_usage)
+            and tensors.are_as_stored(self)
+        )
+        return self._arrays.usual_batches() if is_usual else None
 
     def _through_subclass(
         self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any

@@ -3,22 +3,27 @@
 import numpy as np
 
 from replaybank.bank.ring import Ring
-from replaybank.codec.machine import kernel
+from replaybank.codec.machine import inline, kernel
 from replaybank.sampling.chain import BROKEN, CUT
 from replaybank.storage.base import NEXT, NOWHERE, OBS
+
+
+@inline
+def number_in(slot: int, capacity: int, count: int) -> int:
+    """The transition in a slot; negative if none has been written."""
+    written = count % capacity
+    return count - written + slot - (0 if slot < written else capacity)
 
 
 @kernel
 def _number(
     rows: np.ndarray, envs: np.ndarray, n_envs: int, capacity: int, count: int, out: np.ndarray
 ) -> bool:
-    lap, written = count - count % capacity, count % capacity
     for i in range(len(rows)):
         slot = rows[i] * n_envs + (envs[i] if len(envs) else 0)
         if not -(capacity // n_envs) <= rows[i] < capacity // n_envs:
             return False
-        slot += capacity if slot < 0 else 0
-        out[i] = lap + slot - (0 if slot < written else capacity)
+        out[i] = number_in(slot + (capacity if slot < 0 else 0), capacity, count)
     return True
 
 

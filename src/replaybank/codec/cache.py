@@ -10,8 +10,10 @@ import pickle
 import re
 import secrets
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -92,17 +94,51 @@ def _announce() -> None:
         print("replaybank is compiling its kernels, which later runs will find cached.", file=sys.stderr)
 
 
+class NotCached(Exception):
+    """See `loading_only`."""
+
+
+class _Mode(threading.local):
+    loads_only = False
+
+
+_mode = _Mode()
+_expected: list[tuple[str, Callable[[], bool]]] = []
+
+
+@contextmanager
+def loading_only() -> Iterator[None]:
+    """In this block and on this thread, a kernel that could be cached but is not raises NotCached."""
+    try:
+        _mode.loads_only = True
+        yield
+    finally:
+        _mode.loads_only = False
+
+
+def expect(package: str, is_coming: Callable[[], bool]) -> None:
+    """Another process is caching a package's kernels. While `is_coming`, wait for one that is needed."""
+    _expected.append((f"{package}.", is_coming))
+
+
 class KernelCache(caching.FunctionCache):
     """Kept where Numba would keep its own. Raises RuntimeError or OSError if there is no such place."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._cache_file = _Files(self.cache_path, function)
+        self._cache_file, self._module = _Files(self.cache_path, function), function.__module__
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        if (compiled := super().load_overload(sig, target_context)) is None:
+        while True:
+            is_coming = any(self._module.startswith(package) and coming() for package, coming in _expected)
+            if (compiled := super().load_overload(sig, target_context)) is not None:
+                return compiled
+            if _mode.loads_only:
+                raise NotCached
             _announce()
-        return compiled
+            if not is_coming:
+                return None
+            time.sleep(0.05)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):

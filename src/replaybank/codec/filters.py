@@ -7,9 +7,13 @@ Two more codes stand alone, for a frame of at most 256 colours, in three planes 
 They give a palette of 256 three-byte colours, and then each pixel's place in it.
 """
 
-import numpy as np
+from typing import Any
 
-from replaybank.codec.machine import copy, inline, kernel, load32
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from replaybank.codec.machine import BYTE, WORD, copy, inline, intrinsic, kernel, load32, pointer_to
 
 NONE, LEFT, ABOVE, RGB = 0, 1, 2, 4
 PLANE_PALETTE, PIXEL_PALETTE = 8, 16
@@ -54,12 +58,46 @@ def _index_colours(code: int, frame: np.ndarray, table: np.ndarray, filtered: np
     return True
 
 
+@intrinsic
+def _store_colours(typing: Any, frame: Any, at: Any, apart: Any, colours: Any, by_channel: Any) -> Any:
+    """Write four colours as three words, so many bytes `apart`: each a channel, or else pixel after pixel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        words = ir.VectorType(word, 4)(None)
+        for lane in range(4):
+            words = builder.insert_element(
+                words, builder.trunc(builder.extract_value(args[3], lane), word), WORD(lane)
+            )
+        values, picks = builder.bitcast(words, ir.VectorType(BYTE, 16)), ir.VectorType(word, 16)
+        orders = [4 * (n % 4) + n // 4 for n in range(12)], [4 * (n // 3) + n % 3 for n in range(12)]
+        choices = [builder.shuffle_vector(values, values, picks(order + [0] * 4)) for order in orders]
+        words = builder.bitcast(builder.select(args[4], *choices), words.type)
+        for lane in map(WORD, range(3)):
+            offset = builder.add(args[1], builder.mul(args[2], lane))
+            target = pointer_to(context, builder, word, frame, args[0], offset)
+            builder.store(builder.extract_element(words, lane), target, align=1)
+
+    return types.void(frame, types.int64, types.int64, colours, types.boolean), emit
+
+
 @inline
 def _paint(code: int, filtered: np.ndarray, frame: np.ndarray) -> None:
+    """Four pixels at a time, so that a store serves four bytes."""
     (step, apart), places = _strides(code, len(frame)), filtered[3 * _COLOURS :]
-    for pixel in range(np.uint64(len(places))):
-        at, colour = pixel * step, load32(filtered, 3 * np.int64(places[pixel]))
-        frame[at], frame[at + apart], frame[at + apart + apart] = colour, colour >> 8, colour >> 16
+    whole = len(places) & ~3
+    for pixel in range(0, whole, 4):
+        four = load32(places, pixel)
+        a, b = load32(filtered, 3 * (four & 255)), load32(filtered, 3 * ((four >> 8) & 255))
+        c, d = load32(filtered, 3 * ((four >> 16) & 255)), load32(filtered, 3 * (four >> 24))
+        if code == PLANE_PALETTE:
+            _store_colours(frame, pixel, len(places), (a, b, c, d), True)
+        else:
+            _store_colours(frame, 3 * pixel, 4, (a, b, c, d), False)
+    for pixel in range(whole, len(places)):
+        for channel in range(3):
+            at = pixel * np.int64(step) + channel * np.int64(apart)
+            frame[at] = filtered[3 * np.int64(places[pixel]) + channel]
 
 
 def apply(code: int, frame: np.ndarray, width: int) -> np.ndarray | None:

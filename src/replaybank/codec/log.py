@@ -20,6 +20,11 @@ class Pixels(NamedTuple):
     size: int  # in bytes
     planar: bool = False  # whether a pixel's three bytes lie in three planes, one below the other
 
+    @property
+    def is_wide(self) -> bool:
+        """Neither grey nor three colours: most likely depth, or the numbers of objects."""
+        return self.size not in (1, 3)
+
 
 BYTES = Pixels(1)
 
@@ -82,14 +87,28 @@ class FrameLog(ABC):
         return True
 
     @classmethod
-    def compile(cls) -> None:
-        """Run every kernel that storing and sampling need, so that none compiles during training."""
+    def compile_reading(cls) -> None:
+        """Run the kernels of `decode`, on no frames."""
+        log, nothing = cls(1, 24, 30), np.zeros(0, np.int64)
+        runs, size = nothing.reshape(0, 1, 3), log.frame_size
+        cls.decode(
+            Request(log.view.row[None], 0, runs, nothing, np.zeros(0, np.uint8), size, size), (size, size)
+        )
+
+    @classmethod
+    def compile_writing(cls: type[Log]) -> Log:
+        """Run the kernels of `append`, and give the log that they wrote."""
         frames, log = (np.arange(4 * 24 * 30) // 7).astype(np.uint8).reshape(4, -1), cls(1, 24, 30)
         log.append(frames, np.zeros(4, np.int64), 4)
-        log, size = log.closed(np.ones(1, np.int64))[0], log.frame_size
+        return log
+
+    @classmethod
+    def compile(cls) -> None:
+        """Run every kernel that storing and sampling need."""
+        log = cls.compile_writing().closed(np.ones(1, np.int64))[0]
+        cls.compile_reading()
+        cls(1, log.height, log.width).restore(log.state())
         log.empty().graft(log, np.array([[0, 0, 1]]))
-        runs, order = np.array([[[0, 0, 1]]]), np.zeros(1, np.int64)
-        cls.decode(Request(log.view.row[None], 0, runs, order, frames[0], size, size), (size, size))
 
     @abstractmethod
     def cost(self, bytes_per_frame: float) -> float:

@@ -201,3 +201,15 @@ def array_at(typing: Any, address: Any, length: Any, dtype: Any) -> Any:
         return array._getvalue()
 
     return vector(types.int64, types.int64, dtype), emit
+
+
+@intrinsic
+def call32(typing: Any, function: Any, argument: Any) -> Any:
+    """Call the C function `uint32_t (*)(void *)` that lies at an address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = BYTE.as_pointer()
+        callee = builder.inttoptr(args[0], ir.FunctionType(ir.IntType(32), [pointer]).as_pointer())
+        return builder.zext(builder.call(callee, [builder.inttoptr(args[1], pointer)]), WORD)
+
+    return types.int64(types.int64, types.int64), emit

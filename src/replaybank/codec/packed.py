@@ -16,7 +16,9 @@ from replaybank.codec.machine import copy, kernel
 from replaybank.codec.records import RecordLog
 from replaybank.codec.table import CODEC, HEIGHT, WIDTH, Request
 
-DEFAULT_LEVEL = 3
+DEFAULT_LEVEL = 3  # for whoever asks for zstd, and for comparing filters
+# Where zstd is chosen, it is for size. This level reads as fast, and still writes as fast as matches do.
+_CHOSEN_LEVEL = 7
 _COPY = -1
 _REFILTER_EVERY = 128  # frames
 
@@ -55,21 +57,26 @@ class PackedLog(RecordLog):
     SHARES = False
 
     def __init__(
-        self, lanes: int, height: int, width: int, level: int = DEFAULT_LEVEL, *, pixels: Pixels = BYTES
+        self, lanes: int, height: int, width: int, level: int = _CHOSEN_LEVEL, *, pixels: Pixels = BYTES
     ) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
         self._level, self._filter, self._until_refilter = level, filters.NONE, 0
 
     def cost(self, bytes_per_frame: float) -> float:
-        return bytes_per_frame + self.frame_size / 5  # it is by far the slowest to read
+        """Its time grows with its records. It is the slowest to read, unless a pixel is one whole value."""
+        if self.pixels.is_wide:
+            return 1.15 * bytes_per_frame
+        if self.pixels.size == 3 and (self._filter >= filters.PLANE_PALETTE or not self.counts.any()):
+            return 1.2 * bytes_per_frame + self.frame_size / 100
+        return bytes_per_frame + self.frame_size / 5
 
     @staticmethod
     def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
         _decode(request, frame_sizes[0])
 
     @classmethod
-    def compile(cls) -> None:
-        super().compile()
+    def compile_reading(cls) -> None:
+        super().compile_reading()
         frame = np.zeros(3, np.uint8)
         filters.undo(filters.LEFT, np.frombuffer(bytes(3), np.uint8), 3, frame)
 

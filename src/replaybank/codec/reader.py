@@ -1,7 +1,6 @@
 """Reading a batch of frames from many logs at once, on one thread or several."""
 
 import copy
-import ctypes
 from collections.abc import Sequence
 from functools import partial
 from operator import is_
@@ -10,8 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank.codec.log import FrameLog
+from replaybank.codec.machine import kernel
 from replaybank.codec.table import ALIGNMENT, CODEC, HEIGHT, WIDTH, Request, View
 from replaybank.codec.threads import in_parts
+
+
+@kernel
+def to_alignment(out: np.ndarray) -> int:
+    """Python's own ways to an address take several times as long."""
+    return -np.int64(out.ctypes.data) % ALIGNMENT  # type: ignore[return-value]
 
 
 def _with_row(rows: np.ndarray, number: int, view: View) -> None:
@@ -73,14 +79,14 @@ class Reader:
             # gives two of half the size back to the system, and then every page faults again.
             stride = -(-items * size // ALIGNMENT) * ALIGNMENT
             out = np.empty(sides * stride + ALIGNMENT, np.uint8)
-            begin = (
-                -ctypes.addressof(ctypes.c_char.from_buffer(out.data)) % ALIGNMENT
-            )  # quicker than out.ctypes
+            begin = to_alignment(out)
         else:
             out, begin, stride = into
         order = np.arange(items) if order is None else order
-
-        in_parts(partial(self._decode, runs, out[begin:], size, stride), order, sides * size, threads)
+        if threads == 1:
+            self._decode(runs, out[begin:], size, stride, order)
+        else:
+            in_parts(partial(self._decode, runs, out[begin:], size, stride), order, sides * size, threads)
         return out, begin, stride
 
     def _decode(self, runs: np.ndarray, out: np.ndarray, size: int, stride: int, part: np.ndarray) -> None:

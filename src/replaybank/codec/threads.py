@@ -1,10 +1,13 @@
-"""One pool of threads for the whole process, made on first use and again after a fork."""
+"""One pool of threads for the whole process, made on first use and again after a fork.
+
+A batch is decoded in under a millisecond, and the futures of `ThreadPoolExecutor` would add a sixth to that.
+"""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -12,30 +15,64 @@ import numpy as np
 Part = TypeVar("Part")
 
 BYTES_PER_THREAD = 2 << 20  # of output; for less, waking a thread costs about what it saves
+_MOST_THREADS = os.cpu_count() or 1
+
+
+class _Job:
+    __slots__ = ("error", "lock", "work")
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.work: Callable[[], object] | None = work
+        self.error: BaseException | None = None
+        self.lock = threading.Lock()
+
+    def finish(self) -> None:
+        """Do the work, or wait for the thread that has begun it."""
+        with self.lock:
+            work, self.work = self.work, None
+            try:
+                if work is not None:
+                    work()
+            except BaseException as error:
+                self.error = error
+
+
+def _serve(jobs: "SimpleQueue[_Job]") -> None:
+    while True:
+        if (job := jobs.get()).work is not None:
+            job.finish()
+        del job
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int) -> tuple["SimpleQueue[_Job]", list[threading.Thread]]:
     """A forked child has none of its parent's threads, so each process id gets a pool of its own."""
-    return ThreadPoolExecutor(os.cpu_count(), "replaybank")
+    return SimpleQueue(), []
 
 
 def share(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
     """Call `work` on every part. The caller does the first, and any that no thread has started by then."""
-    futures: list[Future[object]] = []
-    with suppress(RuntimeError):  # Python is exiting, and starts no more threads
-        for part in parts[1:]:
-            futures.append(_pool(os.getpid()).submit(work, part))
+    (waiting, threads), jobs = _pool(os.getpid()), [_Job(partial(work, part)) for part in parts[1:]]
     try:
-        for part in (parts[0], *parts[1 + len(futures) :]):
-            work(part)
-        for future, part in reversed(list(zip(futures, parts[1:], strict=False))):
-            if future.cancel():
-                work(part)
-            else:
-                future.result()
+        while len(threads) < min(len(jobs), _MOST_THREADS):
+            thread = threading.Thread(target=_serve, args=[waiting], name="replaybank", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # Python is exiting, or the system has no more threads
+                break
+            threads.append(thread)
+        for job in jobs if threads else ():
+            waiting.put(job)
+        work(parts[0])
+        for job in reversed(jobs):
+            job.finish()
+            if job.error is not None:
+                raise job.error
     except BaseException:  # the caller may then touch what the threads are working on
-        wait([future for future in futures if not future.cancel()])
+        for job in jobs:
+            job.work = None
+        for job in jobs:
+            job.finish()
         raise
 
 

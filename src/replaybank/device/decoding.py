@@ -8,6 +8,7 @@ import numpy as np
 
 from replaybank.codec.log import FrameLog
 from replaybank.codec.machine import address_of
+from replaybank.codec.packed import PackedLog
 from replaybank.codec.reader import Output
 from replaybank.device import logs
 from replaybank.device.backend import Backend, Launch, working
@@ -91,6 +92,7 @@ class DecodingOutlet(CopyingOutlet):
                 isinstance(store, FrameStore) and len(places) and self._backend.dtype_for(dtype) == dtype
             )
             if is_usable and (lookup := store.lookup(places)):  # type: ignore[attr-defined]
+                store.avoid(PackedLog)  # type: ignore[attr-defined]  # which only the host can decode
                 fetched.append(_OnDevice(lookup, lookup.segments[-1], lookup.locate(places)))
             else:
                 fetched += super().fetch([store], places, order)

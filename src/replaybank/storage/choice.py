@@ -11,6 +11,7 @@ import zstandard
 from replaybank.codec.log import FrameLog
 from replaybank.codec.reader import read_lane
 from replaybank.codec.registry import CODECS
+from replaybank.storage.compiling import puts_trials_off
 from replaybank.storage.layout import Layout
 
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
@@ -90,8 +91,8 @@ def _strips(layout: Layout) -> np.ndarray:
     return (rows * np.arange(planes)[:, None] + chosen).ravel()
 
 
-def _trial(plan: Plan, films: list[np.ndarray]) -> float:
-    """The bytes of a frame. The first half of each film warms an empty log, and the second is measured."""
+def _trial(plan: Plan, films: list[np.ndarray]) -> tuple[FrameLog, float]:
+    """A log, and the bytes of a whole frame. The first half of each film warms it; the second is measured."""
     (height, width), rows = plan.layout.matrix, _strips(plan.layout)
     log = plan.codec(len(films), len(rows), width, pixels=plan.layout.pixels)
     if len(rows) < height:
@@ -100,8 +101,8 @@ def _trial(plan: Plan, films: list[np.ndarray]) -> float:
     for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-4:],)]:
         before, lanes = log.outlay, np.arange(len(parts)).repeat([len(part) for part in parts])
         if not log.append(np.concatenate(parts), lanes, len(lanes)):
-            return inf
-    return (log.outlay - before) / len(lanes) * (height / len(rows))
+            return log, inf
+    return log, (log.outlay - before) / len(lanes) * (height / len(rows))
 
 
 def _level(log: FrameLog, lane: int, bytes_per_frame: float) -> float:
@@ -111,19 +112,32 @@ def _level(log: FrameLog, lane: int, bytes_per_frame: float) -> float:
     return len(zstandard.compress(np.diff(read_lane(log, lane, 2).ravel()).data, 1)) / 2
 
 
+def _goal(log: FrameLog, bytes_per_frame: float) -> float:
+    """The cost that another codec must beat. Raw frames beat any that is above their size."""
+    cost = log.cost(bytes_per_frame)
+    return max(_WORTH_CHANGING * cost, log.frame_size + 1 if cost > log.frame_size else 0)
+
+
+def rivals(
+    plan: Plan, log: FrameLog, bytes_per_frame: float, barred: Container[type[FrameLog]]
+) -> list[type[FrameLog]]:
+    """The codecs that could replace that of `log`, whose recent frames took `bytes_per_frame`."""
+    goal = _goal(log, bytes_per_frame)
+    return [
+        codec for codec, least in _candidates(plan.layout, barred) if codec is not plan.codec and least < goal
+    ]
+
+
 def better_codec(
     plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float, barred: Container[type[FrameLog]]
 ) -> Plan:
-    """Review the codec of `log`, whose recent frames took `bytes_per_frame`."""
-    cost = log.cost(bytes_per_frame)
-    goal = max(
-        _WORTH_CHANGING * cost, log.frame_size + 1 if cost > log.frame_size else 0
-    )  # raw frames meet it
-    rivals = [
-        codec for codec, least in _candidates(plan.layout, barred) if codec is not plan.codec and least < goal
-    ]
-    if not rivals:
+    """Try the `rivals` on the newest frames of a lane."""
+    goal, others = _goal(log, bytes_per_frame), rivals(plan, log, bytes_per_frame, barred)
+    is_urgent = bytes_per_frame > log.frame_size / 2
+    if not others or (log.counts.sum() < _TRIAL_FRAMES and not is_urgent):  # a few frames prove little
         return replace(plan, in_doubt=False)
+    if not is_urgent and puts_trials_off():
+        return plan
     level = _level(log, lane, bytes_per_frame)
     alike = _ALIKE * plan.level < level < plan.level / _ALIKE
     if alike and plan.rested < plan.rest:
@@ -132,14 +146,14 @@ def better_codec(
         return plan
 
     # The trial's frames may be easier than most, as when a camera stands still. Rivals pay the difference.
-    handicap = max(bytes_per_frame - _trial(plan, films), 0)
-    plans = [Plan(plan.layout, codec) for codec in rivals]
-    costs = {each.codec: each.new_log(1).cost(_trial(each, films) + handicap) for each in plans}
+    handicap, costs = max(bytes_per_frame - _trial(plan, films)[1], 0), {}
+    for codec in others:
+        tried, size = _trial(Plan(plan.layout, codec), films)
+        share = tried.frame_size / log.frame_size
+        costs[codec] = tried.cost((size + handicap) * share) / share
     best = min(costs, key=costs.__getitem__)
     if costs[best] >= goal:
         return Plan(plan.layout, plan.codec, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)
-    if plan.in_doubt or bytes_per_frame > log.frame_size / 2:
+    if plan.in_doubt or is_urgent:
         return Plan(plan.layout, best)
-    return Plan(
-        plan.layout, plan.codec, in_doubt=log.counts.sum() >= _TRIAL_FRAMES // 2
-    )  # a few prove little
+    return Plan(plan.layout, plan.codec, in_doubt=True)

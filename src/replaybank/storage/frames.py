@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
+from replaybank.codec.log import FrameLog
 from replaybank.codec.rice.log import RiceLog
 from replaybank.codec.threads import BYTES_PER_THREAD
 from replaybank.schema.remote import Remote
 from replaybank.storage.base import Geometry, Order, Pending, Store
+from replaybank.storage.compiling import prepare_kernels
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.piece import Piece
 from replaybank.storage.remote_track import OBS_DIFFERS, Encoder
-from replaybank.storage.review import Review, compile_kernels
+from replaybank.storage.review import Review
 from replaybank.storage.scaling import Misfit
 from replaybank.storage.segment import Segment, Unread
 from replaybank.storage.segments import Coded, Segments, restored
@@ -102,6 +104,10 @@ class FrameStore(Store):
             found = Segments(self.geometry, self.segments).fetch(self.last_places(first, newest)[:, None])
             encoder.load(as_bytes(found(self.threads)[0]))
             self._encoder, self._end, self._checks_left = encoder, first, _CHECKED_STEPS
+
+    def avoid(self, codec: type[FrameLog]) -> None:
+        """From the next review on, write no frames in this codec, unless it was asked for. Needs no lock."""
+        self._review.avoid(codec)
 
     @property
     def encodes_remotely(self) -> bool:
@@ -192,11 +198,14 @@ class FrameStore(Store):
                 if not (changed and self._rewrite(segment, newest, alone)) and (changed or ripe):
                     self._start(first)
                 segment = self._open or segment
-            while not segment.append(envs, sides, self._last(first, newest, alone), follows, alone):
+            while True:
+                if (latest := self._latest.get(alone)) is None:
+                    latest = self._last(first, newest, alone)
+                if segment.append(envs, sides, latest, follows, alone):
+                    return follows
                 self._review.note_full(segment)
                 self._latest = {}
                 segment = self._start(first)
-            return follows
         except Misfit:
             self._review.drop_scale(first)
             self._latest = {}
@@ -227,7 +236,7 @@ class FrameStore(Store):
             done += rows
 
     def _take_in(self, first: int, coded: Coded) -> None:
-        compile_kernels(only=None)
+        prepare_kernels(self._review.plan.codec)
         for source, rows in coded.source.runs(coded.numbers):
             is_range = rows[-1] - rows[0] == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
             is_large = len(rows) >= _WHOLE_ROWS or source.size >= _WHOLE_BYTES
@@ -259,20 +268,21 @@ class FrameStore(Store):
         self._graft(first + len(rows) // 2, owner, source, rows[len(rows) // 2 :])
 
     def _is_ripe(self, segment: OpenSegment) -> bool:
-        geometry = self.geometry
-        if segment.size != self._sized:  # the payload is worth adding up only after it has grown
-            self._sized, logs = segment.size, [track.log for track in segment.tracks]
-            # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
-            step_bytes = geometry.n_envs * segment.layout.stack_size
-            wanted = sum(log.SEGMENT_BYTES for log in logs)
-            limit = min(max(wanted, 16 * step_bytes), geometry.plain_bytes // 16)
-            limit = max(limit, min(8 * step_bytes, geometry.plain_bytes // 4))
-            room = (limit << len(self.segments) // _SEGMENTS_PER_DOUBLING) - sum(log.payload for log in logs)
+        geometry, logs, size = self.geometry, [track.log for track in segment.tracks], segment.size
+        # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
+        step_bytes = geometry.n_envs * segment.layout.stack_size
+        wanted = sum([log.SEGMENT_BYTES for log in logs])
+        limit = min(max(wanted, 16 * step_bytes), geometry.plain_bytes // 16)
+        limit = max(limit, min(8 * step_bytes, geometry.plain_bytes // 4))
+        limit <<= len(self.segments) // _SEGMENTS_PER_DOUBLING
+        room = limit - size
+        if size != self._sized:  # the payload is worth adding up only after it has grown
+            self._sized, room = size, limit - sum([log.payload for log in logs])
             if room <= 0:
                 self._sized = 0
                 return segment.rows > 0
-            rows = segment.rows + room // (_MOST_GROWTH * geometry.sides * segment.layout.stack_size)
-            self._ripe_from = segment.first + min(rows, geometry.capacity)
+        rows = segment.rows + room // (_MOST_GROWTH * geometry.sides * segment.layout.stack_size)
+        self._ripe_from = segment.first + min(rows, geometry.capacity)
         return segment.rows >= geometry.capacity
 
     def _opened(self, first: int) -> OpenSegment:

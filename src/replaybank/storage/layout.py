@@ -152,7 +152,7 @@ class Layout:
 
     def stacks(self, sides: Sequence[np.ndarray]) -> list[np.ndarray]:
         """`split` for each of some batches of observations."""
-        rows = [as_bytes(side) for side in sides]
+        rows = list(map(as_bytes, sides))
         return list(map(self.split, rows)) if self.scale or self.last_axis else rows
 
     def join(self, stacks: np.ndarray, rows: np.ndarray) -> None:

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
 from replaybank.codec.log import FrameLog
 from replaybank.codec.packed import PackedLog
-from replaybank.codec.registry import CODECS
-from replaybank.storage import choice, open_segment
+from replaybank.storage import choice
 from replaybank.storage.base import Geometry
 from replaybank.storage.choice import Plan
+from replaybank.storage.compiling import prepare_kernels
 from replaybank.storage.layout import Layout, as_bytes
 from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.scaling import FLOATS, SCALES, find_scale, values_of
@@ -26,17 +25,6 @@ _FEWEST_STEPS = (
 )
 
 
-@cache
-def compile_kernels(only: type[FrameLog] | None = None) -> None:
-    """Compile all that a later plan may need, once in a process. In mid-run it would look like a hang."""
-    for codec in [only] if only else CODECS:
-        codec.compile()
-    stack, observation = Layout((2,), 1, 2, last_axis=True), np.zeros((1, 2), np.uint8)
-    stack.join(stack.split(observation), np.zeros(1, np.int64))
-    stack.cost([(observation[0], observation[0])])
-    open_segment.compile_kernel()
-
-
 class Review:
     """Owns the plan: the layout and codec of the next segment. `zstd_level` forces zstd."""
 
@@ -44,10 +32,11 @@ class Review:
         self._geometry, self._zstd_level = geometry, zstd_level
         self._period = max(_PERIOD, 8 * geometry.n_envs)
         self._turn = 0
-        self._seen = (-1, 0, 0)  # a segment's `first`, and its outlay and frames when it was last reviewed
+        self._seen = -1, 0, 0, 0  # a segment's `first`, and its outlay, frames and rows at its last review
         self._may_scale = geometry.dtype in FLOATS
         self._unscaled_until = self._unscaled_for = 0  # counted in transitions
         self._barred: set[type[FrameLog]] = set()  # codecs whose logs filled too soon
+        self._avoided: set[type[FrameLog]] = set()  # and those that stay barred
         self._barred_until, self._barred_for = 0, 4 * self._period
         self._has_begun = False
         self.plan = self._first_plan(Layout(geometry.shape, geometry.dtype.itemsize))
@@ -65,7 +54,7 @@ class Review:
     def begin(self, count: int, sides: Sequence[np.ndarray]) -> None:
         """Before the first step that this store takes: compile, and learn what that step shows."""
         if not self._has_begun:
-            compile_kernels(only=None if self._zstd_level is None else PackedLog)
+            prepare_kernels(self.plan.codec, alone=self._zstd_level is not None)
             if self._may_scale:
                 values_of(SCALES[0], self._geometry.dtype.itemsize)  # compiles
             layout = self._better_layout(count, [as_bytes(np.asarray(side[:1])) for side in sides])
@@ -85,6 +74,11 @@ class Review:
             self._barred_until, self._barred_for = count + self._barred_for, 2 * self._barred_for
             self.plan = self._first_plan(self.plan.layout)
             self.restart(count)
+
+    def avoid(self, codec: type[FrameLog]) -> None:
+        """Choose this codec no more, unless it was asked for. The next review acts on that."""
+        if codec not in self._avoided:
+            self._avoided = self._avoided | {codec}
 
     def drop_scale(self, count: int) -> None:
         """A float was not on the scale. Each time, wait twice as long before trying one again."""
@@ -113,8 +107,30 @@ class Review:
         if not (segment.rows and segment.encoded):
             return False
         self.due, self._turn = count + min(count - self._since, self._period), self._turn + 1
-        if count >= self._barred_until:
-            self._barred.clear()
+        self._barred = self._avoided | (self._barred if count < self._barred_until else set())
+        if self.plan.codec in self._avoided and self._zstd_level is None:
+            self.plan = self._first_plan(self.plan.layout)
+            self.restart(count)
+            return True
+        before = self._seen if self._seen[0] == segment.first else (0, 0, 0, 0)
+        logs, old = [segment.tracks[number].log for number in segment.encoded], self.plan
+        outlay, frames = sum([each.outlay for each in logs]), sum([int(each.counts.sum()) for each in logs])
+        self._seen = segment.first, outlay, frames, segment.rows
+        new_bytes, new_frames = outlay - before[1], frames - before[2]
+        # A stack that slides by about a frame a step cannot be bettered, unless its floats have a scale.
+        is_settled = (
+            old.layout.depth > 1
+            and len(logs) == len(segment.tracks)
+            and 0.9 < new_frames / max(segment.rows - before[3], 1) < 1.2
+            and not (self._may_scale and not old.layout.scale)
+        )
+        is_tried = self._zstd_level is None and new_frames > 0 and not layout_only
+        if is_settled and not (
+            is_tried and choice.rivals(old, logs[0], new_bytes / new_frames, self._barred)
+        ):
+            self.plan = replace(old, in_doubt=False) if old.in_doubt else old
+            return False
+
         rows = np.arange(max(segment.rows - _LOOK_BACK * geometry.n_envs, 0), segment.rows)
         lanes, owners = segment.lanes(rows), segment.track_numbers(rows)
         if not len(own := np.flatnonzero((owners[:, None] == segment.encoded).any(axis=1))):
@@ -124,21 +140,11 @@ class Review:
         numbers = segment.first + rows[(lanes == lane) & (owners == owners[chosen])][-_LOOK_BACK:]
         found = Segments(geometry, (segment,), segment.shown()).decoded(numbers)
         layout = self._better_layout(count, [as_bytes(side) for side in found])
-
-        before = self._seen if self._seen[0] == segment.first else (0, 0, 0)
-        logs = [segment.tracks[number].log for number in segment.encoded]
-        self._seen = (
-            segment.first,
-            sum(each.outlay for each in logs),
-            sum(int(each.counts.sum()) for each in logs),
-        )
-        new_bytes, new_frames = self._seen[1] - before[1], self._seen[2] - before[2]
-        old = self.plan
         if layout != old.layout:
             self.plan = self._first_plan(layout)
-        elif self._zstd_level is None and new_frames > 0 and not layout_only:
+        elif is_tried:
             self.plan = choice.better_codec(old, log, lane, new_bytes / new_frames, self._barred)
         if self.plan != old:
-            self._seen = -1, 0, 0
+            self._seen = -1, 0, 0, 0
             self.restart(count)
         return self.plan != old

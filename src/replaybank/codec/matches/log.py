@@ -73,7 +73,9 @@ class MatchLog(FrameLog):
         return _MIN_BYTES <= height * width <= _MAX_BYTES
 
     def cost(self, bytes_per_frame: float) -> float:
-        if self.pixels.size != 3:  # in grey, tiles are several times faster to write and to read
+        if self.pixels.is_wide:
+            return 1.1 * bytes_per_frame
+        if self.pixels.size == 1:  # in grey, tiles are several times faster to write and to read
             return bytes_per_frame + self.frame_size / 10
         return bytes_per_frame + (self.frame_size / 64 if self.frame_size > _FIRST_LEVEL_CACHE else 0)
 
