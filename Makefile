@@ -22,7 +22,8 @@ test: .venv/test
 	OMP_NUM_THREADS=1 NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		tests/codec tests/sampling tests/storage/test_frames.py \
 		tests/buffers/test_bad_files.py tests/buffers/test_state_machine.py \
-		tests/bank/test_state_machine.py tests/bank/test_sequences.py tests/bank/test_usual_steps.py
+		tests/bank/test_state_machine.py tests/bank/test_sequences.py tests/bank/test_usual_steps.py \
+		tests/buffers/test_usual_batches.py
 
 # A quick set of tests on the oldest versions that pyproject.toml allows.
 # Those left out need EnvPool, a newer ale-py, and the dtypes of a newer SB3's rollouts.

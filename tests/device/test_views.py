@@ -23,6 +23,7 @@ from tests.device import cases
 from tests.device.cases import Film, assert_same
 from tests.device.on_cpu import CpuKernels, library
 from tests.interrupts import first_runs, interrupted
+from tests.play import Play
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 needs_jax_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs JAX on a GPU")
@@ -298,3 +299,16 @@ def test_jax_needs_no_torch():
         cases.assert_same(view.get(bank.ids), bank.get(bank.ids))
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_bank_that_is_decoded_on_a_device_stops_choosing_zstd(kernels):
+    play, codecs = Play((3, 120, 160), depth=1, kind="palette"), []
+    bank = Bank(200, play.space, play.action_space, seed=0)
+    for _ in range(2):
+        for _ in range(70):
+            obs, next_obs, *_ = play.step()
+            bank.add(obs[0], 0, 0, next_obs[0], False, False)
+        codecs.append(bank._ring.stores[0].segments[-1].tracks[0].log.NAME)
+        view = bank.on("cpu")
+    assert codecs[0] == "zstd" != codecs[1]
+    assert_same(view.get(bank.ids), bank.get(bank.ids))

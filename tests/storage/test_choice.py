@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import zstandard
 from gymnasium import spaces
 
 from replaybank import Bank
@@ -164,3 +165,41 @@ def test_large_frames_find_their_codec_from_strips(shape):
     bank.add_episode(np.array(shaded), np.zeros(20), np.zeros(20), terminated=True)
     assert_same(bank.episodes[0].obs[:], np.array(shaded))
     assert len(pickle.dumps(bank)) < 0.6 * 21 * shaded[0].nbytes  # tiles would take more than all of it
+
+
+def codecs_of(store):
+    return [segment.tracks[0].log.NAME for segment in store.segments]
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_busy", "stays"), [(8, True, True), (8, False, False), (40, True, False)]
+)
+def test_a_trial_is_put_off_while_helpers_compile_unless_frames_hardly_shrink(
+    monkeypatch, rows, is_busy, stays
+):
+    monkeypatch.setattr(choice, "puts_trials_off", lambda: is_busy)
+    frames, store = np.zeros((301, 1, 40, 40), np.uint16), CountedStore(2000, 1, (40, 40), np.uint16)
+    frames[:, :, :rows] = np.random.default_rng(0).integers(0, 4, (301, 1, rows, 40)) * 0x0101 * 77
+    for step in range(300):
+        store.add(frames[step], frames[step + 1])
+    assert (codecs_of(store) == ["tiles"]) == stays
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint16, np.int32])
+def test_depth_and_objects_take_less_room_than_under_zstd(dtype):
+    rng, (y, x) = np.random.default_rng(0), np.indices((96, 96))
+    frames = np.empty((601, 1, 96, 96), dtype)
+    for step, frame in enumerate(frames):  # a floor that scrolls, and a ball
+        ball = np.hypot(x - rng.integers(96), y - 50) < 6
+        floor = 2000 + 30 * y + 700 * np.sin((x + step) / 9) + np.hypot(x + step % 50, y)
+        frame[0] = (
+            np.where(ball, 1, (x + step) // 12 % 5 + y // 20)
+            if dtype == np.int32
+            else np.where(ball, 900, floor)
+        )
+    store = CountedStore(600, 1, (96, 96), dtype)
+    for step in range(600):
+        store.add(frames[step], frames[step + 1])
+    assert_same(store.pairs(np.arange(600)), (frames[:-1, 0], frames[1:, 0]))
+    payload = sum(segment.tracks[0].log.payload for segment in store.segments)
+    assert payload < sum(len(zstandard.compress(frame.data, 3)) for frame in frames)

@@ -388,7 +388,8 @@ class Bank(Readable):
 
             batch = bank.on("cpu").sample(32)
         """
-        return views.view_of(self, self._copy, Lens(outlet=open_outlet(device)))
+        (outlet := open_outlet(device)).serve(self._ring.stores)
+        return views.view_of(self, self._copy, Lens(outlet=outlet))
 
     @property
     def capacity(self) -> int:

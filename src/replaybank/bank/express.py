@@ -4,6 +4,7 @@ A step is usual if it is of all the environments, ends no episode, and has only 
 its one array of observations. Any other, and any whose values need a closer look, takes `Ring.add`.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ _REWARDS, _ACTIONS, _MARKS, _LINKS, _BACK, _NEWEST, _RUNNING, _FOLLOWS, _OBS, _N
     9, 20
 )
 _LARGEST_REWARD = 1e30
+NO_OBS = np.zeros(0, np.uint8)
 
 
 @kernel
@@ -121,7 +123,7 @@ class Express:
     def __init__(
         self, store: Store, columns: list[Column], boundaries: Boundaries, whole: tuple[int, int] | None
     ) -> None:
-        self.is_plain, self._whole = isinstance(store, PlainStore), whole
+        self._is_plain, self._whole = isinstance(store, PlainStore), whole
         self._rewards, self._actions, self._links = columns[0].array, columns[1].array, boundaries.links
         self._newest, self._back = boundaries.newest, boundaries.back_links
         self.follows, self._plain = np.zeros(len(boundaries.everyone), bool), getattr(store, "held", ())
@@ -143,8 +145,9 @@ class Express:
             self._newest,
             boundaries.running,
         )
-        self._table = np.array([*sizes, *map(address_of, (*arrays, self.follows, *self._plain))], np.int64)
-        self._nothing = np.zeros(0, np.uint8)
+        table = np.array([*sizes, *map(address_of, (*arrays, self.follows, *self._plain))], np.int64)
+        # `_record`, on this table. For a compressed store, it takes NO_OBS, and `follows` has been filled in.
+        self.record = partial(_record, table)
 
     def is_for(
         self, store: Any, columns: list[Column], boundaries: Boundaries, whole: tuple[int, int] | None
@@ -156,21 +159,5 @@ class Express:
             and boundaries.newest is self._newest
             and boundaries.back_links is self._back
             and whole is self._whole
-            and (not self.is_plain or store.held is self._plain)
+            and (not self._is_plain or store.held is self._plain)
         )
-
-    def record(
-        self, first: int, action: np.ndarray, reward: np.ndarray, obs: np.ndarray, next_obs: np.ndarray
-    ) -> int:
-        """The arrays are contiguous. For a compressed store, `follows` has been filled in."""
-        if self.is_plain:
-            return _record(self._table, first, action, reward, obs, next_obs, False)
-        return _record(self._table, first, action, reward, self._nothing, self._nothing, False)
-
-    def takes(
-        self, first: int, action: np.ndarray, reward: np.ndarray, obs: np.ndarray, next_obs: np.ndarray
-    ) -> bool:
-        """Whether `record` would store it."""
-        if not self.is_plain:
-            obs = next_obs = self._nothing
-        return _record(self._table, first, action, reward, obs, next_obs, True) != REFUSED

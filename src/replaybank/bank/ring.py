@@ -15,7 +15,7 @@ from replaybank._arguments import fraction, whole_number
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import Boundaries
 from replaybank.bank.chunk import spaces_digest
-from replaybank.bank.express import REFUSED, Express
+from replaybank.bank.express import NO_OBS, REFUSED, Express
 from replaybank.bank.intake import Rows
 from replaybank.bank.metas import Metas
 from replaybank.disk.reader import Reader
@@ -186,45 +186,44 @@ class Ring(ObservationRing):
         The arrays are contiguous and of the right shapes and dtypes. `whole` is as `Express` takes it.
         """
         with self.writing:
-            first, store, boundaries, follows = self.count, self.stores[0], self.boundaries, None
-            if self._express is None:  # the first step compiles both ways, so that no later one has to
-                self._current_express(whole).takes(first, action, reward, obs, next_obs)
-                return REFUSED
-            if type(store) is FrameStore:
-                if not self._current_express(whole).takes(first, action, reward, obs, next_obs):
+            first, store, boundaries, express = self.count, self.stores[0], self.boundaries, self._express
+            sides, is_compressed = (obs, next_obs), type(store) is FrameStore
+            if is_compressed:
+                obs = next_obs = NO_OBS
+            if express is None:
+                self._express = Express(store, self.columns, boundaries, whole)
+                self._express.record(first, action, reward, obs, next_obs, True)
+                return REFUSED  # so the first step compiles both ways, and no later one has to
+            if is_compressed:
+                if not express.is_for(store, self.columns, boundaries, whole):
+                    express = self._express = Express(store, self.columns, boundaries, whole)
+                if express.record(first, action, reward, obs, next_obs, True) == REFUSED:
                     return REFUSED
-                follows = store.prepare(first, boundaries.everyone, (obs, next_obs), boundaries.newest)
+                store.prepare(first, boundaries.everyone, sides, boundaries.newest, express.follows)  # type: ignore[call-arg]
             elif type(store) is not PlainStore or store.end != first:
                 return REFUSED
             with self.lock:
-                express = self._current_express(whole)
-                if follows is not None:
-                    express.follows[:] = follows
+                if not express.is_for(store, self.columns, boundaries, whole):
+                    self._express = Express(store, self.columns, boundaries, whole)
+                    self._express.follows[:], express = express.follows, self._express
                 try:
-                    return self._finish_usual(
-                        first, express, express.record(first, action, reward, obs, next_obs), follows
-                    )
+                    broken = express.record(first, action, reward, obs, next_obs, False)
+                    return self._finish_usual(first, express, broken, is_compressed)
                 except BaseException:
                     if boundaries.newest[len(reward) - 1] >= first:
-                        self._finish_usual(first, express, 0, follows)
+                        self._finish_usual(first, express, 0, is_compressed)
                     raise
 
-    def _current_express(self, whole: tuple[int, int] | None) -> Express:
-        express = self._express
-        if express is None or not express.is_for(self.stores[0], self.columns, self.boundaries, whole):
-            express = self._express = Express(self.stores[0], self.columns, self.boundaries, whole)
-        return express
-
-    def _finish_usual(self, first: int, express: Express, broken: int, follows: Any) -> int:
+    def _finish_usual(self, first: int, express: Express, broken: int, is_compressed: bool) -> int:
         """It is safe to repeat."""
         if broken == REFUSED:
             return REFUSED
         store: Any = self.stores[0]
         end, boundaries = first + len(express.follows), self.boundaries
-        if follows is None:
-            store.end = end
-        else:
+        if is_compressed:
             store.commit(first, ())
+        else:
+            store.end = end
         if self.priorities is not None:
             self.priorities.add(first, end - first)
         if broken or not boundaries.chained:

@@ -132,6 +132,8 @@ class Observations:
                 f"Frames will be decoded on the host, and copied to {device}. {error}", stacklevel=4
             )
             self.outlet = open_outlet(device, decodes=False)
+        if self.outlet is not None:
+            self.outlet.serve(self._ring.stores)
 
     def place_again(self, device: str | None) -> None:
         """After unpickling, perhaps on another machine."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from numpy.random.mtrand import get_bit_generator
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from replaybank.bank.ring import Ring
@@ -76,7 +77,7 @@ class UsualBatches:
     """The addresses of a ring's arrays and of NumPy's generator. It is out of date once one is replaced."""
 
     def __init__(self, ring: Ring, action_dim: int, action_dtype: np.dtype) -> None:
-        self._ring, self._generator = ring, np.random.get_bit_generator()
+        self._ring, self._generator = ring, get_bit_generator()
         self._rewards, self._actions = ring.columns[0].array, ring.columns[1].array
         self._marks, self._action_dim, self._action_dtype = ring.boundaries.marks, action_dim, action_dtype
         kept, interface = self._actions.dtype, self._generator.ctypes
@@ -95,7 +96,7 @@ class UsualBatches:
             ring.columns[0].array is self._rewards
             and ring.columns[1].array is self._actions
             and ring.boundaries.marks is self._marks
-            and np.random.get_bit_generator() is self._generator
+            and get_bit_generator() is self._generator
         )
 
     def begin(self, size: int) -> Callable[[], Any]:
@@ -110,5 +111,7 @@ class UsualBatches:
         return partial(self._finish, self._ring.stores[0].fetch(places), actions, dones, rewards)
 
     def _finish(self, pending: Any, actions: np.ndarray, dones: np.ndarray, rewards: np.ndarray) -> Any:
-        tensor, (obs, next_obs) = th.from_numpy, map(self._tensor, pending(self._ring.threads))
-        return ReplayBufferSamples(obs, tensor(actions), next_obs, tensor(dones), tensor(rewards), None)
+        (obs, next_obs), tensor, aligned = pending(self._ring.threads), th.from_numpy, self._tensor
+        return ReplayBufferSamples(
+            aligned(obs), tensor(actions), aligned(next_obs), tensor(dones), tensor(rewards)
+        )

@@ -1,6 +1,7 @@
 """The interface of a codec: an append-only log of frames, in lanes."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -78,7 +79,6 @@ class FrameLog(ABC):
         self.counts = np.zeros(lanes, np.int64)
         self.index = np.zeros((lanes, 1), np.uint32)
         self.data = np.zeros(self.PADDING, np.uint8)
-        self._view: View | None = None
         self._index_room = 0  # frames that any one lane can take
 
     @staticmethod
@@ -171,23 +171,20 @@ class FrameLog(ABC):
             row += [address_of(array), array.size]
         return View(np.array(row, np.int64), (self.index, self.data, own), type(self))
 
-    @property
+    @cached_property
     def view(self) -> View:
         """The log as the kernels see it. It is a new object whenever an array has moved."""
-        if self._view is None:
-            self._view = self._describe()
-        return self._view
+        return self._describe()
 
     def extent(self) -> Extent:
         """How much it holds now, which `view` does not say."""
-        return self.counts.tobytes(), self._totals_now()
-
-    def _totals_now(self) -> object:
-        return None
+        return self.counts.tobytes(), None
 
     def _move(self, **attributes: object) -> None:
         """Replace arrays, in one step that no interrupt can split."""
-        self.__dict__.update(attributes, _view=None)
+        moved = vars(self) | attributes
+        moved.pop("view", None)
+        self.__dict__ = moved
 
     def __getstate__(self) -> None:
         raise TypeError("A frame log holds addresses, so it cannot be copied or pickled. Use its state().")

@@ -18,7 +18,8 @@ from replaybank.codec.table import CODEC, HEIGHT, WIDTH, Request
 
 DEFAULT_LEVEL = 3  # for whoever asks for zstd, and for comparing filters
 # Where zstd is chosen, it is for size. This level reads as fast, and still writes as fast as matches do.
-_CHOSEN_LEVEL = 7
+_CHOSEN_LEVEL = 9
+_CALL_BYTES = 600  # the charge for calling zstd from Python, once for each frame
 _COPY = -1
 _REFILTER_EVERY = 128  # frames
 
@@ -67,7 +68,7 @@ class PackedLog(RecordLog):
         if self.pixels.is_wide:
             return 1.15 * bytes_per_frame
         if self.pixels.size == 3 and (self._filter >= filters.PLANE_PALETTE or not self.counts.any()):
-            return 1.2 * bytes_per_frame + self.frame_size / 100
+            return 1.2 * bytes_per_frame + max(self.frame_size / 100, _CALL_BYTES)
         return bytes_per_frame + self.frame_size / 5
 
     @staticmethod

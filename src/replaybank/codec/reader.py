@@ -91,7 +91,8 @@ class Reader:
 
     def _decode(self, runs: np.ndarray, out: np.ndarray, size: int, stride: int, part: np.ndarray) -> None:
         for number, codec in enumerate(self._codecs):  # `self` keeps the arrays alive while a thread works
-            codec.decode(Request(self._rows, number, runs, part, out, size, stride), self._frame_sizes)
+            request = tuple.__new__(Request, (self._rows, number, runs, part, out, size, stride))
+            codec.decode(request, self._frame_sizes)
 
 
 def read_lane(source: FrameLog, lane: int, count: int) -> np.ndarray:

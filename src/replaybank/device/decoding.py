@@ -77,6 +77,11 @@ class DecodingOutlet(CopyingOutlet):
                 each.nbytes for each in self._encoders.values()
             )
 
+    def serve(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            if isinstance(store, FrameStore):
+                store.avoid(PackedLog)  # which only the host can decode
+
     def remote(self, store: Store, arrays: Sequence[Any]) -> Sequence[Any]:
         if not isinstance(store, FrameStore):
             return arrays
@@ -86,13 +91,13 @@ class DecodingOutlet(CopyingOutlet):
 
     def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
         fetched: list[Any] = []
+        self.serve(stores)
         for store in stores:
             dtype = store.geometry.dtype
             is_usable = (
                 isinstance(store, FrameStore) and len(places) and self._backend.dtype_for(dtype) == dtype
             )
             if is_usable and (lookup := store.lookup(places)):  # type: ignore[attr-defined]
-                store.avoid(PackedLog)  # type: ignore[attr-defined]  # which only the host can decode
                 fetched.append(_OnDevice(lookup, lookup.segments[-1], lookup.locate(places)))
             else:
                 fetched += super().fetch([store], places, order)

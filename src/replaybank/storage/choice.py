@@ -31,6 +31,7 @@ class Plan:
     level: float = field(default=0, compare=False)  # how hard the frames were to compress at that trial
     rest: int = field(default=0, compare=False)  # the reviews to skip after it
     rested: int = field(default=0, compare=False)
+    handicap: float = field(default=0, compare=False)  # see `better_codec`
 
     def new_log(self, lanes: int) -> FrameLog:
         return self.codec(lanes, *self.layout.matrix, pixels=self.layout.pixels)
@@ -145,15 +146,17 @@ def better_codec(
     if not (films := _newest_frames(log, lane)):
         return plan
 
-    # The trial's frames may be easier than most, as when a camera stands still. Rivals pay the difference.
-    handicap, costs = max(bytes_per_frame - _trial(plan, films)[1], 0), {}
+    # The trial's frames may be more alike than most, as when a camera stands still. Rivals that gain from
+    # that pay the difference. A codec that does not gain cannot measure it, and keeps what was last measured.
+    handicap = max(bytes_per_frame - _trial(plan, films)[1], 0) if log.SHARES else plan.handicap
+    costs, kept = {}, Plan(plan.layout, plan.codec, handicap=max(handicap, plan.handicap / 2))
     for codec in others:
         tried, size = _trial(Plan(plan.layout, codec), films)
         share = tried.frame_size / log.frame_size
-        costs[codec] = tried.cost((size + handicap) * share) / share
+        costs[codec] = tried.cost((size + handicap * codec.SHARES) * share) / share
     best = min(costs, key=costs.__getitem__)
     if costs[best] >= goal:
-        return Plan(plan.layout, plan.codec, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)
+        return replace(kept, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)
     if plan.in_doubt or is_urgent:
-        return Plan(plan.layout, best)
-    return Plan(plan.layout, plan.codec, in_doubt=True)
+        return replace(kept, codec=best)
+    return replace(kept, in_doubt=True)

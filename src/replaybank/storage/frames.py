@@ -84,16 +84,23 @@ class FrameStore(Store):
         self._replace(self._closed(first, shelve=True))
 
     def prepare(
-        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
+        self,
+        first: int,
+        envs: np.ndarray,
+        sides: Sequence[np.ndarray],
+        newest: np.ndarray,
+        follows: np.ndarray | None = None,
     ) -> np.ndarray:
-        follows = None
-        if type(sides[0]) is Remote and (follows := self._encode_remote(first, envs, sides, newest)) is None:
+        """`follows` is an array for the result of a step on the host."""
+        if type(sides[0]) is Remote:
+            if (found := self._encode_remote(first, envs, sides, newest)) is not None:
+                self._end = self._prepared = first + len(envs)
+                return found
             sides = list(map(np.asarray, sides))
-        if follows is None:
-            if self._end != first or self._encoder is not None:
-                self._resume(first)
-            self._end = _UNKNOWN
-            follows = self._encode(first, envs, sides, newest)
+        if self._end != first or self._encoder is not None:
+            self._resume(first)
+        self._end, follows = _UNKNOWN, np.empty(len(envs), bool) if follows is None else follows
+        self._encode(first, envs, sides, newest, follows)
         self._end = self._prepared = first + len(envs)
         return follows
 
@@ -184,10 +191,15 @@ class FrameStore(Store):
         self._ahead, self._prepared, self._end = ahead, first + size, stop
 
     def _encode(
-        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
-    ) -> np.ndarray:
+        self,
+        first: int,
+        envs: np.ndarray,
+        sides: Sequence[np.ndarray],
+        newest: np.ndarray,
+        follows: np.ndarray,
+    ) -> None:
         """With no `newest`, the transitions are of none of the environments."""
-        segment, alone, follows = self._open, newest is _NO_ENVS, np.empty(len(envs), bool)
+        segment, alone = self._open, newest is _NO_ENVS
         if segment is None or not segment.encoded:
             self._review.begin(first, sides)
         try:
@@ -202,7 +214,7 @@ class FrameStore(Store):
                 if (latest := self._latest.get(alone)) is None:
                     latest = self._last(first, newest, alone)
                 if segment.append(envs, sides, latest, follows, alone):
-                    return follows
+                    return
                 self._review.note_full(segment)
                 self._latest = {}
                 segment = self._start(first)
@@ -210,7 +222,7 @@ class FrameStore(Store):
             self._review.drop_scale(first)
             self._latest = {}
             self._start(first)
-            return self._encode(first, envs, sides, newest)
+            self._encode(first, envs, sides, newest, follows)
 
     def _last(self, first: int, newest: np.ndarray, alone: bool) -> np.ndarray:
         if (latest := self._latest.get(alone)) is None:
@@ -232,7 +244,13 @@ class FrameStore(Store):
         most, done = min(max(_PART_BYTES // self.geometry.obs_bytes, 1), _PART_ROWS), 0
         while done < size:
             rows = min(most, size - done, max(self._review.due - first - done, 1))
-            self._encode(first + done, np.zeros(rows, np.int64), sides(slice(done, done + rows)), _NO_ENVS)
+            self._encode(
+                first + done,
+                np.zeros(rows, np.int64),
+                sides(slice(done, done + rows)),
+                _NO_ENVS,
+                np.empty(rows, bool),
+            )
             done += rows
 
     def _take_in(self, first: int, coded: Coded) -> None:

@@ -1,6 +1,5 @@
 """How an observation splits into a stack of frames."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isqrt, prod
@@ -149,11 +148,6 @@ class Layout:
         stacks = np.empty_like(observations)
         _separate(stacks, observations, self.depth, self.unit)
         return stacks
-
-    def stacks(self, sides: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """`split` for each of some batches of observations."""
-        rows = list(map(as_bytes, sides))
-        return list(map(self.split, rows)) if self.scale or self.last_axis else rows
 
     def join(self, stacks: np.ndarray, rows: np.ndarray) -> None:
         """Undo the reordering of `split` in the given rows, in place."""

@@ -1,7 +1,6 @@
 """Finding and decoding the observations at given places, across segments."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from replaybank.codec.machine import address_of, array_at, clear, inline, kernel
 from replaybank.codec.reader import Output, Reader
 from replaybank.codec.threads import in_parts
-from replaybank.storage.base import Geometry, Order, Pending
+from replaybank.storage.base import Geometry, Order
 from replaybank.storage.layout import Layout, as_bytes
 from replaybank.storage.scaling import widen
 from replaybank.storage.segment import Shown
@@ -112,12 +111,8 @@ class Lookup:
         blanks = _locate(places, self.geometry.sides, self._table, runs, by_age)
         if blanks == _OUTSIDE:
             raise IndexError("The store does not hold an observation that was asked for.")
-        return Located(
-            self.reader, runs, blanks, by_age[0] if order is False else None if order is True else order
-        )
-
-    def fetch(self, places: np.ndarray, order: Order) -> Pending:
-        return partial(self.decode, self.locate(places, order))
+        turns = by_age[0] if order is False else None if order is True else order
+        return tuple.__new__(Located, (self.reader, runs, blanks, turns))  # half the time of Located(...)
 
     def decode(self, located: Located, threads: int, into: Output | None = None) -> list[np.ndarray]:
         """It needs no lock."""

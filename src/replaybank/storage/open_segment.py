@@ -9,7 +9,7 @@ from replaybank.codec.log import FrameLog, resized, roomy
 from replaybank.codec.machine import copy, equal, kernel
 from replaybank.codec.threads import share
 from replaybank.schema.remote import Remote
-from replaybank.storage.layout import Layout
+from replaybank.storage.layout import Layout, as_bytes
 from replaybank.storage.remote_track import RemoteTrack
 from replaybank.storage.segment import MAX_TRACKS, Segment, Track
 
@@ -155,11 +155,15 @@ class OpenSegment(Segment):
         ends: np.ndarray,
         row: int,
     ) -> bool:
-        layout, stacks = self.layout, self.layout.stacks(sides)
+        layout, obs = self.layout, as_bytes(sides[0])
+        next_obs = as_bytes(sides[1]) if len(sides) > 1 else obs
+        if layout.scale or layout.last_axis:
+            obs = layout.split(obs)
+            next_obs = layout.split(next_obs) if len(sides) > 1 else obs
         most = len(lanes) * self.sides * layout.depth
         frames, owners = np.empty((most, layout.frame_size), np.uint8), np.empty(most, np.int64)
         found = _find_new_frames(
-            stacks[0], stacks[-1], self.sides, lanes, latest, follows, group.tops, ends, row, frames, owners
+            obs, next_obs, self.sides, lanes, latest, follows, group.tops, ends, row, frames, owners
         )
         if group.track:
             ends[row : row + len(lanes), -1] = group.track

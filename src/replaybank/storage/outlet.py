@@ -12,6 +12,9 @@ class Outlet:
     device: Any = None
     may_prefetch = True  # whether `finish` gains from running on a thread in the background
 
+    def serve(self, stores: Sequence[Store]) -> None:
+        """Batches will be asked of these stores."""
+
     def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
         """`Store.fetch`, for each store. Hold the ring's lock."""
         return [store.fetch(places, order) for store in stores]

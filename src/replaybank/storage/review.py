@@ -109,7 +109,7 @@ class Review:
         self.due, self._turn = count + min(count - self._since, self._period), self._turn + 1
         self._barred = self._avoided | (self._barred if count < self._barred_until else set())
         if self.plan.codec in self._avoided and self._zstd_level is None:
-            self.plan = self._first_plan(self.plan.layout)
+            self.plan, self._seen = self._first_plan(self.plan.layout), (-1, 0, 0, 0)
             self.restart(count)
             return True
         before = self._seen if self._seen[0] == segment.first else (0, 0, 0, 0)

@@ -50,7 +50,7 @@ class Segments:
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         if lookup := self.lookup(places):
-            return lookup.fetch(places, order)
+            return partial(lookup.decode, lookup.locate(places, order))
         shape, dtype = (len(places), *self.geometry.shape), self.geometry.dtype
         return partial(copied_into, [np.zeros(shape, dtype) for _ in range(places.shape[1])])
 

@@ -54,6 +54,9 @@ def _repeat(target: int, gap: int, size: int) -> None:
     while -WIDE < gap < 0 and target < end:  # each copy doubles the pattern
         move_wide(target, target + gap)
         target, gap = target - gap, 2 * gap
+    if target < end:  # the later stores are aligned, which is quicker
+        move_wide(target, target + gap)
+        target = (target + WIDE) & -(WIDE // 2)
     while target < end:
         move_wide(target, target + gap)
         target += WIDE

@@ -6,7 +6,7 @@ from math import gcd
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec.log import BYTES, FrameLog, Pixels, frames_of, gather, resized, roomy
+from replaybank.codec.log import BYTES, Extent, FrameLog, Pixels, frames_of, gather, resized, roomy
 from replaybank.codec.machine import address_of, kernel
 from replaybank.codec.matches import decode, encode, parse, sources
 from replaybank.codec.matches.encode import CODED, FREE, FREE_AT, OUTLAY, PICTURES, RAW, WANTED
@@ -138,8 +138,8 @@ class MatchLog(FrameLog):
         self.counts[0] += len(index)
         return True
 
-    def _totals_now(self) -> object:
-        return self._totals.item(PICTURES)
+    def extent(self) -> Extent:
+        return self.counts.tobytes(), self._totals.item(PICTURES)
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.links, self.addresses, self.form

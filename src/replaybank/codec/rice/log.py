@@ -5,7 +5,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank.codec import colours
 from replaybank.codec.colours import SAMPLES
-from replaybank.codec.log import BYTES, Pixels, gather, resized, roomy
+from replaybank.codec.log import BYTES, Extent, Pixels, gather, resized, roomy
 from replaybank.codec.machine import address_of
 from replaybank.codec.records import RecordLog
 from replaybank.codec.rice import frames as rice_frames
@@ -97,8 +97,8 @@ class RiceLog(RecordLog):
             self._move(key_ends=resized(self.key_ends, roomy(count) + 4))
         return True
 
-    def _totals_now(self) -> object:
-        return self.key_count
+    def extent(self) -> Extent:
+        return self.counts.tobytes(), self.key_count
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.keys, self.key_ends

@@ -4,7 +4,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, frames_of, gather, resized
+from replaybank.codec.log import BYTES, SPARE, Extent, Pixels, frames_of, gather, resized
 from replaybank.codec.table import Request
 from replaybank.codec.tiles import decode, encode, graft, hashing
 from replaybank.codec.tiles.encode import BLOCKS_USED, TILES_USED
@@ -169,8 +169,8 @@ class TileLog(LaneLog):
         self._move(widths=widths, starts=starts // 3 * 4, data=data, index=index)
         return True
 
-    def _totals_now(self) -> object:
-        return self.totals.tobytes(), self.widths
+    def extent(self) -> Extent:
+        return self.counts.tobytes(), (self.totals.tobytes(), self.widths)
 
     def _arrays(self) -> tuple[np.ndarray, ...]:
         return self.tiles, self.blocks, self.base, self.origins, np.array(self.widths, np.int64)
