@@ -53,6 +53,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.scenes
 	$(BIN)/python -m benchmarks.leave_out
+	$(BIN)/python -m benchmarks.first_run
 	$(BIN)/python -m benchmarks.bank
 	$(BIN)/python -m benchmarks.writers
 	$(BIN)/python -m benchmarks.windows

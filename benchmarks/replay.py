@@ -21,6 +21,7 @@ from benchmarks.measure import alternate, begin, resident, table
 from benchmarks.peers import PEERS
 
 OURS, FILL = "replaybank", "only filling the output"
+THREADED = "replaybank, two threads"
 RECORDS = "sb3-extra-buffers, records alone"
 VECTORISED = (OURS, "Bank", "SB3", "sb3-extra-buffers")
 Figures = dict[str, dict[str, float]]  # by measure, then by peer
@@ -32,6 +33,12 @@ def filled(name: str, stream: streams.Stream, n_envs: int = 1, size: int | None 
     for step in islice(stream.transitions(n_envs), size // n_envs):
         buffer.add(*step)
     return buffer
+
+
+def on_two_threads(buffer: Any, size: int) -> None:
+    buffer.threads = 2
+    buffer.sample(size)
+    buffer.threads = 1
 
 
 def add_times(buffers: dict[str, Any], steps: Any) -> dict[str, float]:
@@ -68,6 +75,7 @@ def run(stream: streams.Stream, names: list[str]) -> Figures:
     space = stream.spaces[0]
     for size in (32, 256):
         calls = {name: partial(buffer.sample, size) for name, buffer in buffers.items()}
+        calls[THREADED] = partial(on_two_threads, buffers[OURS], size)
         calls[FILL] = lambda size=size: np.empty(2 * size * space.low.nbytes, np.uint8).fill(1)
         figures[f"sample({size})"] = alternate(calls, rounds=9)
     figures["add"] = add_times(buffers, stream.transitions())

@@ -191,6 +191,8 @@ class Ring(ObservationRing):
             if is_compressed:
                 obs = next_obs = NO_OBS
             if express is None:
+                if isinstance(store, FrameStore):
+                    store.compile()
                 self._express = Express(store, self.columns, boundaries, whole)
                 self._express.record(first, action, reward, obs, next_obs, True)
                 return REFUSED  # so the first step compiles both ways, and no later one has to

@@ -116,9 +116,11 @@ def loading_only() -> Iterator[None]:
         _mode.loads_only = False
 
 
-def expect(package: str, is_coming: Callable[[], bool]) -> None:
-    """Another process is caching a package's kernels. While `is_coming`, wait for one that is needed."""
-    _expected.append((f"{package}.", is_coming))
+def expect(name: str, is_coming: Callable[[], bool]) -> None:
+    """Another process is caching a package's or module's kernels. While `is_coming`, wait for one
+    that is needed.
+    """
+    _expected.append((f"{name}.", is_coming))
 
 
 class KernelCache(caching.FunctionCache):
@@ -130,7 +132,7 @@ class KernelCache(caching.FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         while True:
-            is_coming = any(self._module.startswith(package) and coming() for package, coming in _expected)
+            is_coming = any(f"{self._module}.".startswith(name) and coming() for name, coming in _expected)
             if (compiled := super().load_overload(sig, target_context)) is not None:
                 return compiled
             if _mode.loads_only:

@@ -4,6 +4,7 @@ Every operation takes a C-contiguous array and a byte offset into it, and checks
 NUMBA_BOUNDSCHECK=1, as Numba's own indexing does.
 """
 
+import gc
 import signal
 import threading
 from collections.abc import Callable
@@ -31,14 +32,21 @@ def _refuse_to_run(*args: Any) -> None:
 
 
 def _undisturbed(compile: Callable[..., Any], *args: Any) -> Any:
-    """Hold Ctrl-C back until Numba is done: an interrupt can leave it half set up for good."""
+    """Hold Ctrl-C back until Numba is done: an interrupt can leave it half set up for good.
+
+    The garbage collector waits too, since it would take a tenth of the time.
+    """
     handler, waiting = signal.getsignal(signal.SIGINT), []
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         return compile(*args)
+    was_collecting = gc.isenabled()
     try:
         signal.signal(signal.SIGINT, lambda *call: waiting.append(call))
+        gc.disable()
         return compile(*args)
     finally:
+        if was_collecting:
+            gc.enable()
         signal.signal(signal.SIGINT, handler)
         if waiting:
             handler(*waiting[0])

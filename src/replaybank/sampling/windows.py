@@ -105,4 +105,4 @@ def follow(
         sums = normalize(sums)
     if n_steps > 1:
         sums = np.add.reduce(sums * powers[:-1], axis=1, keepdims=True)  # in NumPy's order, as SB3 adds
-    return Windows(places, slots, sums, terminal, discounts, endings)
+    return tuple.__new__(Windows, (places, slots, sums, terminal, discounts, endings))  # half the time

@@ -6,7 +6,6 @@ of other codecs can usually be put off instead.
 """
 
 import atexit
-import gc
 import os
 import subprocess
 import sys
@@ -23,7 +22,7 @@ from replaybank.codec.cache import NotCached, expect, loading_only
 from replaybank.codec.log import FrameLog
 from replaybank.codec.reader import to_alignment
 from replaybank.codec.registry import CODECS
-from replaybank.storage import open_segment
+from replaybank.storage import lookup, open_segment
 from replaybank.storage.layout import Layout
 
 
@@ -37,6 +36,7 @@ def _compile_layouts() -> None:
 JOBS: dict[str, Callable[[], None]] = {
     **{f"read-{each.NAME}": each.compile_reading for each in CODECS},
     **{each.NAME: each.compile for each in CODECS},
+    "lookup": lookup.compile_kernel,
     "layouts": _compile_layouts,
 }
 _begun: set[str] = set()  # the jobs that are done, or left to a helper
@@ -94,14 +94,17 @@ def _start_helpers(jobs: list[str]) -> list["subprocess.Popen[bytes]"]:
 def prepare_kernels(first: type[FrameLog], alone: bool = False) -> None:
     """For a store that begins with this codec, and that may come to use the others unless it is `alone`."""
     others = [each.NAME for each in CODECS if each is not first and not alone]
-    wanted = [job for job in (f"read-{first.NAME}", "layouts", first.NAME, *others) if job not in _begun]
+    wanted = [
+        job for job in (f"read-{first.NAME}", "lookup", "layouts", first.NAME, *others) if job not in _begun
+    ]
     missing = [job for job in wanted if not _is_cached(job)]
     if missing and (helpers := _start_helpers(missing)):
         _begun.update(missing)
         _helpers.extend(helpers)
         first.compile_writing()
         to_alignment(np.zeros(1, np.uint8))
-        expect(codec.__name__, _is_compiling)
+        for module in (codec, lookup):
+            expect(module.__name__, _is_compiling)
     else:
         for job in missing:
             JOBS[job]()
@@ -109,6 +112,5 @@ def prepare_kernels(first: type[FrameLog], alone: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    gc.disable()  # collecting takes a tenth of the time, and this process is short-lived
     for name in sys.argv[1:]:
         JOBS[name]()

@@ -112,6 +112,10 @@ class FrameStore(Store):
             encoder.load(as_bytes(found(self.threads)[0]))
             self._encoder, self._end, self._checks_left = encoder, first, _CHECKED_STEPS
 
+    def compile(self) -> None:
+        """The first add does this too. Called before other kernels compile, its helpers start sooner."""
+        self._review.compile()
+
     def avoid(self, codec: type[FrameLog]) -> None:
         """From the next review on, write no frames in this codec, unless it was asked for. Needs no lock."""
         self._review.avoid(codec)

@@ -66,6 +66,11 @@ def _locate(places: np.ndarray, sides: int, table: np.ndarray, runs: np.ndarray,
     return blanks
 
 
+def compile_kernel() -> None:
+    places, table = np.zeros((0, 1), np.int64), np.zeros((1, _LANES + 1), np.int64)
+    _locate(places, 1, table, np.zeros((0, 1, 3), np.int64), np.zeros((2, 0), np.int64))
+
+
 def _entry(segment: Shown) -> tuple[int, int, int, int]:
     return segment.first, segment.rows, address_of(segment.ends), segment.ends.shape[1]
 

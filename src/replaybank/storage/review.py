@@ -51,10 +51,13 @@ class Review:
         """A new plan is reviewed after 1, 2, 4, ... steps, and then once a period."""
         self._since, self.due = count, count + self._geometry.n_envs
 
+    def compile(self) -> None:
+        prepare_kernels(self.plan.codec, alone=self._zstd_level is not None)
+
     def begin(self, count: int, sides: Sequence[np.ndarray]) -> None:
         """Before the first step that this store takes: compile, and learn what that step shows."""
         if not self._has_begun:
-            prepare_kernels(self.plan.codec, alone=self._zstd_level is not None)
+            self.compile()
             if self._may_scale:
                 values_of(SCALES[0], self._geometry.dtype.itemsize)  # compiles
             layout = self._better_layout(count, [as_bytes(np.asarray(side[:1])) for side in sides])
