@@ -117,9 +117,7 @@ def loading_only() -> Iterator[None]:
 
 
 def expect(name: str, is_coming: Callable[[], bool]) -> None:
-    """Another process is caching a package's or module's kernels. While `is_coming`, wait for one
-    that is needed.
-    """
+    """Another process is caching this package or module. While `is_coming`, wait for a kernel of it."""
     _expected.append((f"{name}.", is_coming))
 
 

@@ -17,8 +17,8 @@ from replaybank.codec.records import RecordLog
 from replaybank.codec.table import CODEC, HEIGHT, WIDTH, Request
 
 DEFAULT_LEVEL = 3  # for whoever asks for zstd, and for comparing filters
-# Where zstd is chosen, it is for size. This level reads as fast, and still writes as fast as matches do.
-_CHOSEN_LEVEL = 9
+# Where zstd is chosen, it is for size. This level saves up to a seventh, and reads as fast.
+_CHOSEN_LEVEL = 7
 _CALL_BYTES = 600  # the charge for calling zstd from Python, once for each frame
 _COPY = -1
 _REFILTER_EVERY = 128  # frames
@@ -62,14 +62,16 @@ class PackedLog(RecordLog):
     ) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
         self._level, self._filter, self._until_refilter = level, filters.NONE, 0
+        self._unpainted = 0  # the frames that were written with no palette
 
     def cost(self, bytes_per_frame: float) -> float:
         """Its time grows with its records. It is the slowest to read, unless a pixel is one whole value."""
         if self.pixels.is_wide:
             return 1.15 * bytes_per_frame
-        if self.pixels.size == 3 and (self._filter >= filters.PLANE_PALETTE or not self.counts.any()):
-            return 1.2 * bytes_per_frame + max(self.frame_size / 100, _CALL_BYTES)
-        return bytes_per_frame + self.frame_size / 5
+        if self.pixels.size == 1:
+            return bytes_per_frame + self.frame_size / 5
+        unpainted = self._unpainted / max(int(self.counts.sum()), 1)  # a palette leaves a third to decode
+        return 1.2 * bytes_per_frame + max(self.frame_size * (0.01 + 0.2 * unpainted), _CALL_BYTES)
 
     @staticmethod
     def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
@@ -89,10 +91,14 @@ class PackedLog(RecordLog):
             while (record := _pack(frame, self.width, self._filter, self._level)) is None:
                 self._refilter(frame)
             self._write(lane, record)
+            self._unpainted += self._filter < filters.PLANE_PALETTE and bool(frame.any())
         return True
 
     def _refilter(self, frame: np.ndarray) -> None:
-        self._filter, self._until_refilter = _best_filter(frame, self.width), _REFILTER_EVERY
+        palette = filters.PLANE_PALETTE if self.pixels.planar else filters.PIXEL_PALETTE
+        fits = self.pixels.size == 3 and filters.apply(palette, frame, self.width) is not None
+        self._filter = palette if fits else _best_filter(frame, self.width)
+        self._until_refilter = _REFILTER_EVERY
 
     def _check(self, state: _saved.State) -> None:
         super()._check(state)

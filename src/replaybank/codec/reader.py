@@ -95,6 +95,13 @@ class Reader:
             codec.decode(request, self._frame_sizes)
 
 
+def read_frames(source: FrameLog, lanes: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """One frame of each of these lanes."""
+    runs, size = np.stack([0 * lanes, lanes, frames + 1], 1)[:, None], source.frame_size
+    out, begin, _ = Reader([source.view]).read(runs, size)
+    return out[begin : begin + len(lanes) * size].reshape(-1, size)
+
+
 def read_lane(source: FrameLog, lane: int, count: int) -> np.ndarray:
     """The newest frames of a lane, at most `count`."""
     end, size = int(source.counts[lane]), source.height * source.width

@@ -9,12 +9,13 @@ import numpy as np
 import zstandard
 
 from replaybank.codec.log import FrameLog
-from replaybank.codec.reader import read_lane
+from replaybank.codec.reader import read_frames, read_lane
 from replaybank.codec.registry import CODECS
 from replaybank.storage.compiling import puts_trials_off
 from replaybank.storage.layout import Layout
 
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
+_SPREAD_FRAMES, _SPREAD_OVER = 8, 256
 _STRIPS_BYTES, _STRIP_ROWS = 128 << 10, 16
 _WORTH_CHANGING = 0.9  # of the cost of the codec in use
 _ALIKE = 0.6  # the least ratio between two levels of data that is alike
@@ -31,7 +32,6 @@ class Plan:
     level: float = field(default=0, compare=False)  # how hard the frames were to compress at that trial
     rest: int = field(default=0, compare=False)  # the reviews to skip after it
     rested: int = field(default=0, compare=False)
-    handicap: float = field(default=0, compare=False)  # see `better_codec`
 
     def new_log(self, lanes: int) -> FrameLog:
         return self.codec(lanes, *self.layout.matrix, pixels=self.layout.pixels)
@@ -81,6 +81,15 @@ def _newest_frames(log: FrameLog, lane: int) -> list[np.ndarray]:
     return films
 
 
+def _spread_frames(log: FrameLog) -> np.ndarray:
+    """A few frames from all over the recent past, for codecs that take each frame on its own."""
+    used, turns = np.flatnonzero(log.counts), min(_SPREAD_FRAMES, max(_TRIAL_BYTES // log.frame_size, 2))
+    lanes = used[np.arange(turns) * len(used) // turns]
+    spans = np.minimum(log.counts[lanes], max(_SPREAD_OVER // len(used), turns))
+    frames = read_frames(log, lanes, log.counts[lanes] - 1 - np.arange(turns) * spans // turns)
+    return frames[frames.any(axis=1)]
+
+
 def _strips(layout: Layout) -> np.ndarray:
     """The rows of a frame to try codecs on. Of a large one, a trial of all would hold up its `add`."""
     (height, width), planes = layout.matrix, 3 if layout.pixels.planar else 1
@@ -99,7 +108,7 @@ def _trial(plan: Plan, films: list[np.ndarray]) -> tuple[FrameLog, float]:
     if len(rows) < height:
         films = [film.reshape(-1, height, width).take(rows, 1).reshape(len(film), -1) for film in films]
     halves = [(film[: len(film) // 2], film[len(film) // 2 :]) for film in films]
-    for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-4:],)]:
+    for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-_SPREAD_FRAMES:],)]:
         before, lanes = log.outlay, np.arange(len(parts)).repeat([len(part) for part in parts])
         if not log.append(np.concatenate(parts), lanes, len(lanes)):
             return log, inf
@@ -146,17 +155,17 @@ def better_codec(
     if not (films := _newest_frames(log, lane)):
         return plan
 
-    # The trial's frames may be more alike than most, as when a camera stands still. Rivals that gain from
-    # that pay the difference. A codec that does not gain cannot measure it, and keeps what was last measured.
-    handicap = max(bytes_per_frame - _trial(plan, films)[1], 0) if log.SHARES else plan.handicap
-    costs, kept = {}, Plan(plan.layout, plan.codec, handicap=max(handicap, plan.handicap / 2))
+    # The newest frames may be easier than most, as when a camera stands still. Rivals pay the difference.
+    handicap, costs = max(bytes_per_frame - _trial(plan, films)[1], 0), {}
+    spread = _spread_frames(log)
     for codec in others:
-        tried, size = _trial(Plan(plan.layout, codec), films)
+        is_spread = not codec.SHARES and len(spread) > 0
+        tried, size = _trial(Plan(plan.layout, codec), [spread] if is_spread else films)
         share = tried.frame_size / log.frame_size
-        costs[codec] = tried.cost((size + handicap * codec.SHARES) * share) / share
+        costs[codec] = tried.cost((size + handicap * (not is_spread)) * share) / share
     best = min(costs, key=costs.__getitem__)
     if costs[best] >= goal:
-        return replace(kept, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)
+        return Plan(plan.layout, plan.codec, level=level, rest=min(2 * plan.rest + 1, _MOST_REST) * alike)
     if plan.in_doubt or is_urgent:
-        return replace(kept, codec=best)
-    return replace(kept, in_doubt=True)
+        return Plan(plan.layout, best)
+    return Plan(plan.layout, plan.codec, in_doubt=True)
