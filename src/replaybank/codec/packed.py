@@ -70,7 +70,8 @@ class PackedLog(RecordLog):
             return 1.15 * bytes_per_frame
         if self.pixels.size == 1:
             return bytes_per_frame + self.frame_size / 5
-        unpainted = self._unpainted / max(int(self.counts.sum()), 1)  # a palette leaves a third to decode
+        # A palette leaves a third to decode. If even a few frames have too many colours, more will follow.
+        unpainted = min(8 * self._unpainted / max(int(self.counts.sum()), 1), 1)
         return 1.2 * bytes_per_frame + max(self.frame_size * (0.01 + 0.2 * unpainted), _CALL_BYTES)
 
     @staticmethod
