@@ -35,12 +35,6 @@ def filled(name: str, stream: streams.Stream, n_envs: int = 1, size: int | None 
     return buffer
 
 
-def on_two_threads(buffer: Any, size: int) -> None:
-    buffer.threads = 2
-    buffer.sample(size)
-    buffer.threads = 1
-
-
 def add_times(buffers: dict[str, Any], steps: Any) -> dict[str, float]:
     times = defaultdict(list)
     for _ in range(20):
@@ -72,10 +66,11 @@ def run(stream: streams.Stream, names: list[str]) -> Figures:
         records = sum(map(len, [*extra.observations.flat, *extra.next_observations.flat]))
         figures["bytes"][RECORDS] = records / steps
 
-    space = stream.spaces[0]
+    space, threaded = stream.spaces[0], filled(OURS, stream)
+    threaded.threads = 2
     for size in (32, 256):
         calls = {name: partial(buffer.sample, size) for name, buffer in buffers.items()}
-        calls[THREADED] = partial(on_two_threads, buffers[OURS], size)
+        calls[THREADED] = partial(threaded.sample, size)
         calls[FILL] = lambda size=size: np.empty(2 * size * space.low.nbytes, np.uint8).fill(1)
         figures[f"sample({size})"] = alternate(calls, rounds=9)
     figures["add"] = add_times(buffers, stream.transitions())

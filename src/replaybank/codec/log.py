@@ -72,6 +72,7 @@ class FrameLog(ABC):
     PADDING: ClassVar[int] = 1  # bytes after the last record, which a wide load may touch
     SEGMENT_BYTES: ClassVar[int] = 4 << 20  # the payload worth closing at; it bounds the copy that this makes
     SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
+    HEAD_START: ClassVar[int] = 0  # the bytes that it decodes in the time that a thread takes to wake
     MIXES_LANES: ClassVar[bool] = False  # whether a few frames of one lane may need many of the others'
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:

@@ -86,7 +86,8 @@ class Reader:
         if threads == 1:
             self._decode(runs, out[begin:], size, stride, order)
         else:
-            in_parts(partial(self._decode, runs, out[begin:], size, stride), order, sides * size, threads)
+            work = partial(self._decode, runs, out[begin:], size, stride)
+            in_parts(work, order, sides * size, threads, self._codecs[-1].HEAD_START)
         return out, begin, stride
 
     def _decode(self, runs: np.ndarray, out: np.ndarray, size: int, stride: int, part: np.ndarray) -> None:

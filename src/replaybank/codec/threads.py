@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -76,9 +77,20 @@ def share(work: Callable[[Part], object], parts: Sequence[Part]) -> None:
         raise
 
 
-def in_parts(work: Callable[[np.ndarray], object], items: np.ndarray, item_bytes: int, threads: int) -> None:
-    """Call `work` on the items, which write so many bytes each: in one part, or in one for each thread."""
+def in_parts(
+    work: Callable[[np.ndarray], object],
+    items: np.ndarray,
+    item_bytes: int,
+    threads: int,
+    head_start: int = 0,
+) -> None:
+    """Call `work` on the items, which write so many bytes each: in one part, or in one for each thread.
+
+    The caller's part is larger by up to `head_start`, the bytes that it writes while the others wake.
+    """
     if threads > 1 and (count := min(threads, len(items), len(items) * item_bytes // BYTES_PER_THREAD)) > 1:
-        share(work, [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)])
+        lead = min(head_start // item_bytes, len(items) // (4 * count))
+        stops = [lead + (len(items) - lead) * n // count for n in range(1, count + 1)]
+        share(work, [items[start:stop] for start, stop in pairwise([0, *stops])])
     else:
         work(items)

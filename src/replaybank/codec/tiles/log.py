@@ -71,6 +71,7 @@ class TileLog(LaneLog):
 
     NAME = "tiles"
     OFFSET_MASK = OFFSET_MASK
+    HEAD_START = 3 << 19
     SEGMENT_BYTES = 32 << 20  # tiles recur over hours of play, and each log needs its own copy
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
