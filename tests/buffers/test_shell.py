@@ -1,6 +1,7 @@
 """SB3's attributes and habits, on a buffer that keeps none of them in SB3's way."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -29,8 +30,8 @@ def test_an_interrupt_at_every_line_of_an_add(play, options):
     play = Play(n_envs=2, **play)
     ours, theirs = pair(play, 10, **options)
     play.fill(3, ours, theirs)
-    stored = 0
-    for line in range(400):
+    stored = last_interrupt = 0
+    for line in itertools.count():
         step = play.step()
         was_interrupted = interrupted(lambda: ours.add(*step), line)  # noqa: B023
         if ours.pos == theirs.pos:
@@ -40,7 +41,10 @@ def test_an_interrupt_at_every_line_of_an_add(play, options):
             stored += was_interrupted
         theirs.add(*step)
         assert_same_samples(ours, theirs)
-    assert stored and not was_interrupted
+        last_interrupt = line if was_interrupted else last_interrupt
+        if line > last_interrupt + 20:  # four laps of the ring, so the longest kind of add has run to its end
+            break
+    assert stored
 
 
 def test_an_interrupt_at_every_line_of_the_other_buffers_adds():
