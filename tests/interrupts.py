@@ -45,6 +45,23 @@ def interrupted(call, line):
     return left < 0
 
 
+def line_by_line():
+    """Give each line's number, with a function that is `interrupted` at that line.
+
+    Calls differ in length, so it ends only when 50 in a row have run to their end.
+    """
+    line = finished = 0
+
+    def interrupt(call):
+        nonlocal finished
+        finished = 0 if interrupted(call, line) else finished + 1
+        return not finished
+
+    while finished < 50:
+        yield line, interrupt
+        line += 1
+
+
 def first_runs(call, *folders):
     """Run `call`, and give the numbers for `interrupted` at which each line of ours first runs.
 

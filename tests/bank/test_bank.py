@@ -15,7 +15,7 @@ from replaybank.bank import copying
 from replaybank.bank.readable import read_from
 from tests.bank import twin
 from tests.bank.twin import IMAGE, World
-from tests.interrupts import interrupted
+from tests.interrupts import line_by_line
 from tests.play import Play, assert_same
 
 ACTIONS = spaces.Discrete(3)
@@ -135,10 +135,10 @@ def test_tensors_lists_and_wider_floats_are_taken():
 @pytest.mark.parametrize("obs", ["stack", "vector"])
 def test_an_interrupt_at_every_line_of_an_add(obs):
     world = World(12, 3, "next_step", obs, fields=["mode"], prioritized=True).play(5)
-    for line in range(0, 400):
+    for line, interrupt in line_by_line():
         before, (arguments, fields, real) = world.bank.ids[-1], world.step()
         if real:
-            interrupted(lambda: world.bank.add(*arguments, **fields), line)  # noqa: B023
+            interrupt(lambda: world.bank.add(*arguments, **fields))  # noqa: B023
         if world.bank.ids[-1] == before:
             twin.assert_holds(
                 pickle.loads(pickle.dumps(world.bank)) if line % 9 == 0 else world.bank, world.twin

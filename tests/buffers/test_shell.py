@@ -1,7 +1,6 @@
 """SB3's attributes and habits, on a buffer that keeps none of them in SB3's way."""
 
 import copy
-import itertools
 import pickle
 
 import numpy as np
@@ -15,7 +14,7 @@ from stable_baselines3.her import HerReplayBuffer
 import replaybank
 from replaybank import CompressedReplayBuffer
 from tests.buffers.saved import LEAN, GoalPlay
-from tests.interrupts import interrupted
+from tests.interrupts import line_by_line
 from tests.play import DictPlay, Play, assert_same, assert_same_samples, box
 
 VECTOR = {"frame": (3,), "depth": 1, "kind": "noise"}
@@ -30,10 +29,10 @@ def test_an_interrupt_at_every_line_of_an_add(play, options):
     play = Play(n_envs=2, **play)
     ours, theirs = pair(play, 10, **options)
     play.fill(3, ours, theirs)
-    stored = last_interrupt = 0
-    for line in itertools.count():
+    stored = 0
+    for line, interrupt in line_by_line():
         step = play.step()
-        was_interrupted = interrupted(lambda: ours.add(*step), line)  # noqa: B023
+        was_interrupted = interrupt(lambda: ours.add(*step))  # noqa: B023
         if ours.pos == theirs.pos:
             assert_same_samples(pickle.loads(pickle.dumps(ours)) if line % 9 == 0 else ours, theirs)
             ours.add(*step)
@@ -41,9 +40,6 @@ def test_an_interrupt_at_every_line_of_an_add(play, options):
             stored += was_interrupted
         theirs.add(*step)
         assert_same_samples(ours, theirs)
-        last_interrupt = line if was_interrupted else last_interrupt
-        if line > last_interrupt + 20:  # four laps of the ring, so the longest kind of add has run to its end
-            break
     assert stored
 
 
@@ -52,11 +48,11 @@ def test_an_interrupt_at_every_line_of_the_other_buffers_adds():
     her = [play.build(cls, 30, env=None) for cls in (replaybank.CompressedHerReplayBuffer, HerReplayBuffer)]
     rollouts = [play.build(cls, 4) for cls in (replaybank.CompressedDictRolloutBuffer, DictRolloutBuffer)]
     record, shown = replaybank.RecordBuffer((20, 28), 3, 5), []
-    for line in range(400):
+    for line, interrupt in line_by_line():
         step, frame = play.step(), frames.draw()
         row = step[0], step[2], step[3], step[4], th.zeros(1), th.zeros(1)
         for (ours, theirs), arguments in ((her, step), (rollouts, row)):
-            interrupted(lambda: ours.add(*arguments), line)  # noqa: B023
+            interrupt(lambda: ours.add(*arguments))  # noqa: B023
             if ours.pos == theirs.pos:
                 ours.add(*arguments)
             theirs.add(*arguments)
@@ -65,7 +61,7 @@ def test_an_interrupt_at_every_line_of_the_other_buffers_adds():
         assert_same(*((x.ep_start, x.ep_length) for x in her))
         for buffer in rollouts if rollouts[1].full else ():
             buffer.reset()
-        interrupted(lambda: record.add(frame, line, 0), line)  # noqa: B023
+        interrupt(lambda: record.add(frame, line, 0))  # noqa: B023
         if record.pos == len(shown) % 5:
             record.add(frame, line, 0)
         shown.append(frame.transpose(2, 0, 1))
