@@ -60,11 +60,7 @@ def begin(
     `drawn` has the weights and indices of a batch that was drawn by priority.
     """
     if (
-        env is None
-        and drawn is None
-        and stored.is_one_array
-        and stored.outlet is None
-        and tensors.are_as_stored(buffer)
+        env is None and stored.is_one_array and stored.outlet is None and tensors.are_as_stored(buffer)
     ):  # the usual case, with the fewest calls
         pending = ring.stores[0].fetch(found.places)
 
@@ -72,14 +68,16 @@ def begin(
             obs, next_obs = pending(ring.threads)
             tensor, aligned = th.from_numpy, th.from_numpy if obs.dtype.char != "f" else aligned_tensor
             discounts = tensor(found.discounts) if buffer.n_steps > 1 else None
-            return ReplayBufferSamples(
+            parts = (
                 aligned(obs),
                 tensor(actions),
                 aligned(next_obs),
                 tensor(found.terminal),
                 tensor(found.rewards),
-                discounts,
             )
+            if drawn is None:
+                return ReplayBufferSamples(*parts, discounts)
+            return PrioritizedSamples(*parts, discounts, tensor(drawn[0]), drawn[1])
 
         return finish_on_host
     outlet, is_raw = stored.outlet or tensors.default_outlet(buffer.device), leaves_observations(env)

@@ -16,14 +16,19 @@ NAMES = ("observations", "next_observations")
 
 
 @kernel
-def _gather(obs: np.ndarray, next_obs: np.ndarray, places: np.ndarray, column: int, out: np.ndarray) -> None:
-    size = out.shape[1]
-    for item in range(len(places)):
-        place = places[item, column]
-        if place < 0:
-            clear(out, item * size, size)
-        else:
-            copy(out, item * size, next_obs if place & 1 else obs, (place >> 1) % len(obs) * size, size)
+def _gather(
+    obs: np.ndarray, next_obs: np.ndarray, places: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> None:
+    """Fill `first` from the first column of `places`, and `second` from the second, if there is one."""
+    size = first.shape[1]
+    for column in range(places.shape[1]):
+        out = second if column else first
+        for item in range(len(places)):
+            place = places[item, column]
+            if place < 0:
+                clear(out, item * size, size)
+            else:
+                copy(out, item * size, next_obs if place & 1 else obs, (place >> 1) % len(obs) * size, size)
 
 
 @kernel
@@ -81,12 +86,12 @@ class PlainStore(Store):
             circular.write(array, first, values)
 
     def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
-        geometry, found = self.geometry, []
-        for column in range(places.shape[1]):
-            out = np.empty((len(places), geometry.obs_bytes), np.uint8)
-            _gather(self._bytes[OBS], self._bytes[-1], places, column, out)
-            found.append(np.ndarray((len(places), *geometry.shape), geometry.dtype, out))
-        return found
+        geometry, (size, columns) = self.geometry, places.shape
+        rows, shape = (size, geometry.obs_bytes), (size, *geometry.shape)
+        first = np.empty(rows, np.uint8)
+        second = np.empty(rows, np.uint8) if columns > 1 else first
+        _gather(self._bytes[OBS], self._bytes[-1], places, first, second)
+        return [np.ndarray(shape, geometry.dtype, first), np.ndarray(shape, geometry.dtype, second)][:columns]
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         return partial(copied_into, self._copy_out(places))  # now, since the next add may overwrite them
