@@ -62,7 +62,7 @@ class PackedLog(RecordLog):
     ) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
         self._level, self._filter, self._until_refilter = level, filters.NONE, 0
-        self._unpainted = 0  # the frames that were written with no palette
+        self._unpainted = 0  # the colour frames that were written with no palette
 
     def cost(self, bytes_per_frame: float) -> float:
         """Its time grows with its records. It is the slowest to read, unless a pixel is one whole value."""
@@ -92,7 +92,8 @@ class PackedLog(RecordLog):
             while (record := _pack(frame, self.width, self._filter, self._level)) is None:
                 self._refilter(frame)
             self._write(lane, record)
-            self._unpainted += self._filter < filters.PLANE_PALETTE and bool(frame.any())
+            if self.pixels.size == 3 and self._filter < filters.PLANE_PALETTE and frame.any():
+                self._unpainted += 1
         return True
 
     def _refilter(self, frame: np.ndarray) -> None:

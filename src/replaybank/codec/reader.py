@@ -96,16 +96,19 @@ class Reader:
             codec.decode(request, self._frame_sizes)
 
 
+def _read_runs(source: FrameLog, runs: np.ndarray, length: int) -> np.ndarray:
+    """The frames of runs in one log, each run of `length` frames."""
+    size = length * source.frame_size
+    out, begin, _ = Reader([source.view]).read(runs, size)
+    return out[begin : begin + len(runs) * size].reshape(-1, source.frame_size)
+
+
 def read_frames(source: FrameLog, lanes: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """One frame of each of these lanes."""
-    runs, size = np.stack([0 * lanes, lanes, frames + 1], 1)[:, None], source.frame_size
-    out, begin, _ = Reader([source.view]).read(runs, size)
-    return out[begin : begin + len(lanes) * size].reshape(-1, size)
+    return _read_runs(source, np.stack([0 * lanes, lanes, frames + 1], 1)[:, None], 1)
 
 
 def read_lane(source: FrameLog, lane: int, count: int) -> np.ndarray:
     """The newest frames of a lane, at most `count`."""
-    end, size = int(source.counts[lane]), source.height * source.width
-    total = min(count, end) * size
-    out, begin, _ = Reader([source.view]).read(np.array([[[0, lane, end]]]), total)
-    return out[begin : begin + total].reshape(-1, size)
+    end = int(source.counts[lane])
+    return _read_runs(source, np.array([[[0, lane, end]]]), min(count, end))

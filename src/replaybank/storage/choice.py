@@ -157,7 +157,7 @@ def better_codec(
 
     # The newest frames may be easier than most, as when a camera stands still. Rivals pay the difference.
     handicap, costs = max(bytes_per_frame - _trial(plan, films)[1], 0), {}
-    spread = _spread_frames(log)
+    spread = _spread_frames(log) if any(not codec.SHARES for codec in others) else np.empty(0)
     for codec in others:
         is_spread = not codec.SHARES and len(spread) > 0
         tried, size = _trial(Plan(plan.layout, codec), [spread] if is_spread else films)
