@@ -27,6 +27,7 @@ LAYERS = [
     "storage",
     "schema",
     "codec",
+    "_lock",
     "_arguments _extras _files _saved",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
