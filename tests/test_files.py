@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import struct
 import subprocess
 import sys
 from textwrap import dedent
@@ -10,8 +11,10 @@ from textwrap import dedent
 import numpy as np
 import pytest
 
+from replaybank import Bank
 from replaybank._files import leftovers, replacing
 from replaybank.disk import snapshot
+from tests.bank import numbered
 
 
 def refuse(monkeypatch, name, code, when=lambda *args: True):
@@ -111,3 +114,57 @@ def test_a_path_that_cannot_be_a_file_is_named_in_the_error(tmp_path, name):
         pass
     assert str(tmp_path / name) in str(raised.value)
     assert sorted(os.listdir(tmp_path)) == ["folder", "pipe"]
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664, 0o400])
+def test_a_save_keeps_the_files_mode(path, mode):
+    path.chmod(mode)
+    numbered.add(numbered.new(), 3).save(path)
+    assert mode_of(path) == mode and len(Bank.load(path)) == 3
+
+
+def test_what_will_replace_a_private_file_is_private_while_it_is_written(path):
+    path.chmod(0o600)
+    with replacing(path) as partial:
+        assert mode_of(partial) == 0o600
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid(), reason="only root can give a file away")
+@pytest.mark.parametrize("may_chown", [True, False])
+def test_a_file_keeps_its_owner_and_group_or_else_the_groups_rights_go(path, monkeypatch, may_chown):
+    os.chown(path, 1234, 5678)
+    path.chmod(0o664)
+    if not may_chown:
+        refuse(monkeypatch, "chown", errno.EPERM)
+    snapshot.write(path, {"data": np.arange(3)})
+    expected = (1234, 5678, 0o664) if may_chown else (os.geteuid(), os.getegid(), 0o644)
+    assert (path.stat().st_uid, path.stat().st_gid, mode_of(path)) == expected
+
+
+def test_a_file_keeps_its_access_list(path):
+    """Without the list, the mode would give the whole group what one named user has."""
+    owner, user, group, mask, others = 1, 2, 4, 16, 32
+    entries = [(owner, 6, -1), (user, 4, 1234), (group, 0, -1), (mask, 4, -1), (others, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except (AttributeError, OSError):
+        pytest.skip("no POSIX access lists here")
+    snapshot.write(path, {"data": np.arange(3)})
+    assert os.getxattr(path, "system.posix_acl_access") == acl
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a bank on disk needs Linux or macOS")
+def test_a_folder_whose_files_were_made_private_stays_so(tmp_path):
+    numbered.add(numbered.new(tmp_path), 3).close()
+    for path in (before := set(tmp_path.iterdir())):
+        path.chmod(0o600)
+    with Bank.open(tmp_path) as bank:
+        numbered.update(bank, [0], 1)
+        numbered.add(bank, 400)
+    assert {path.suffix for path in set(tmp_path.iterdir()) - before} == {".piece", ".spare"}
+    assert set(map(mode_of, tmp_path.iterdir())) == {0o600}

@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 _UNSUPPORTED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY}
 # Windows cannot open a folder, and some network file systems refuse to sync one in these ways too.
 _REFUSED_FOR_FOLDERS = _UNSUPPORTED | {errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR, errno.EROFS}
+_ACL = "system.posix_acl_access"
 
 
 class Descriptor:
@@ -23,8 +25,8 @@ class Descriptor:
         self._held = []
         self._close = map(os.close, iter(self._held.pop, None))
 
-    def open(self, path: str | os.PathLike[str], flags: int) -> int:
-        self._held.extend(map(os.open, [path], [flags], [0o666]))  # no signal is handled inside one C call
+    def open(self, path: str | os.PathLike[str], flags: int, mode: int = 0o666) -> int:
+        self._held.extend(map(os.open, [path], [flags], [mode]))  # no signal is handled inside one C call
         return self.number
 
     @property
@@ -85,12 +87,37 @@ def remove_leftovers(folder: Path) -> None:
         path.unlink()
 
 
+def copy_permissions(source: Path, target: Path) -> None:
+    """Open `target` to those who may use `source`. FAT and many network mounts have no permissions."""
+    wanted = source.stat()
+    made = target.stat()
+    mode = stat.S_IMODE(wanted.st_mode)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if _ACL in os.listxattr(source):
+                os.setxattr(target, _ACL, os.getxattr(source, _ACL))
+            elif _ACL in os.listxattr(target):  # the folder's default
+                os.removexattr(target, _ACL)
+    if made.st_gid != wanted.st_gid:
+        try:
+            os.chown(target, -1, wanted.st_gid)
+        except OSError:  # It stays in another group, which gets no more than everyone has.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with suppress(OSError):
+        target.chmod(mode)
+    if made.st_uid != wanted.st_uid:
+        with suppress(OSError):  # Only root may give a file away.
+            os.chown(target, wanted.st_uid, -1)
+
+
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterator[Path]:
     """Yield an empty temporary file beside `path`, which replaces `path` in one step when the block ends.
 
     If the block raises, the temporary file is removed and `path` is left as it was. A symbolic link is
     followed. The folder must exist. When several processes write one path, the last to finish wins.
+
+    The file keeps its permissions. A new one gets those of the file `like`, if that exists.
     """
     target = Path(path).resolve()
     if target.is_dir():
@@ -98,17 +125,21 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise OSError(f"{path} is a device or a pipe. Give the name of a regular file.")
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    model = next((each for each in (target, like) if each is not None and each.exists()), None)
     try:
         try:
             with Descriptor() as file:
-                file.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+                file.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if model else 0o666)
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         mode = partial.stat().st_mode  # Some writers, such as safetensors, make the file private.
         yield partial
         sync_file(partial)
-        with suppress(OSError):  # FAT and many network mounts have no permissions.
-            partial.chmod(mode)
+        with suppress(OSError):
+            if model is None:
+                partial.chmod(mode)
+            else:
+                copy_permissions(model, partial)
         partial.replace(target)
     finally:
         with suppress(OSError):

@@ -21,6 +21,7 @@ import numpy as np
 
 from replaybank import _files, _saved
 from replaybank.codec.machine import copy, inline, kernel, load64, store64
+from replaybank.disk.shelf import MANIFEST
 from replaybank.storage.circular import SlotArray, restored
 from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
 from replaybank.storage.piece import Live
@@ -138,6 +139,8 @@ class FieldFile(Column):
         with _files.Descriptor() as file:
             file.open(self._paths[which], os.O_WRONLY | os.O_CREAT)
             os.ftruncate(file.number, self._slots * (_HEADER + self._size))
+        if (manifest := self._paths[which].with_name(MANIFEST)).exists():
+            _files.copy_permissions(manifest, self._paths[which])
         self._unsynced.add(self._paths[which])
         self._map(which)
 

@@ -86,7 +86,7 @@ class Shelf:
                 try:
                     os.link(source, path)
                 except OSError:  # another file system, or one without hard links
-                    with _files.replacing(path) as partial_path:
+                    with _files.replacing(path, like=source) as partial_path:
                         shutil.copyfile(source, partial_path)
                 return True
         return False
@@ -95,7 +95,7 @@ class Shelf:
         if piece.checksum is None or not self._has(piece.checksum, piece.path):
             packed = snapshot.pack(piece.contents())
             if not self._has(packed.checksum, None):
-                snapshot.write_packed(self._path(packed.checksum), packed)
+                snapshot.write_packed(self._path(packed.checksum), packed, like=self.folder / MANIFEST)
             piece.checksum = packed.checksum
         if self._present is not None:
             self._present.add(piece.checksum)

@@ -59,9 +59,10 @@ def to_bytes(state: State) -> bytes:
     return save(packed.arrays, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
 
 
-def write_packed(path: str | os.PathLike[str], packed: Packed) -> None:
+def write_packed(path: str | os.PathLike[str], packed: Packed, like: Path | None = None) -> None:
+    """`like` is as in `replacing`."""
     try:
-        with replacing(path) as partial:
+        with replacing(path, like) as partial:
             save_file(packed.arrays, partial, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
     except SafetensorError as error:
         code = re.search(r"os error (\d+)", str(error))
