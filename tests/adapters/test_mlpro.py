@@ -121,6 +121,19 @@ def test_without_adaptivity_it_only_acts():
     assert model.replay_buffer.pos == model.num_timesteps == 0
 
 
+def test_a_schedule_needs_a_cycle_limit_only_to_train():
+    env = grid(True)
+    both = env.get_state_space(), env.get_action_space()
+    with pytest.raises(ValueError, match=r"exploration rate.*p_cycle_limit"):
+        WrPolicySB32MLPro(unbuilt(DQN), 0, *both, **QUIET)
+    policy = WrPolicySB32MLPro(unbuilt(DQN), 0, *both, p_ada=False, **QUIET)
+    env.reset(0)
+    policy.compute_action(env.get_state())
+    policy.switch_adaptivity(True)
+    with pytest.raises(ValueError, match=r"exploration rate.*p_cycle_limit"):
+        policy.compute_action(env.get_state())
+
+
 def test_evaluation_periods_are_not_stored():
     model = unbuilt(DQN)
     results = train(model, grid(True), episode_limit=5, run={"p_eval_frequency": 2, "p_eval_grp_size": 1})

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from sb3_contrib import ARS, RecurrentPPO
-from stable_baselines3 import A2C, DQN
+from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import StepAgent
+from replaybank import PrioritizedDQN, StepAgent
 from tests.scripted import Counter, Goals, Picture, vector
 
 OBS = np.zeros(3, np.float32)
@@ -136,12 +136,37 @@ def test_schedules_stop_at_their_end():
     assert model.policy.optimizer.param_groups[0]["lr"] == 0.01
 
 
-@pytest.mark.filterwarnings("error")
-def test_schedules_without_a_total_are_warned_of():
-    with pytest.warns(UserWarning, match="exploration rate will never change"):
-        step(StepAgent(dqn()))
-    agent = StepAgent(A2C("MlpPolicy", Counter()))
-    assert any(step(agent) for _ in range(5)) and not agent.finished
+def warm_up_and_decay(progress):
+    return 1e-3 * progress * (1 - progress)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "name"),
+    [
+        (DQN, {"buffer_size": 9}, "exploration rate"),
+        (A2C, {"learning_rate": warm_up_and_decay}, "learning_rate"),
+        (PPO, {"clip_range": lambda progress: progress}, "clip_range"),
+        (PPO, {"clip_range_vf": lambda progress: progress}, "clip_range_vf"),
+        (PrioritizedDQN, {"buffer_size": 9, "exploration_final_eps": 1.0}, "beta"),
+    ],
+)
+def test_a_schedule_without_a_total_is_refused(algorithm, options, name):
+    model = algorithm("MlpPolicy", Counter(), **options)
+    with pytest.raises(ValueError, match=f"schedule for its {name},.*total_timesteps"):
+        StepAgent(model)
+    agent = StepAgent(model, training=False)
+    step(agent)
+    agent.training = True
+    with pytest.raises(ValueError, match=f"schedule for its {name},"):
+        agent.act(OBS)
+    assert model.num_timesteps == 0
+
+
+def test_a_model_without_schedules_needs_no_total():
+    constant = dqn(exploration_initial_eps=0.1, exploration_final_eps=0.1)
+    for model in (A2C("MlpPolicy", Counter()), constant):
+        agent = StepAgent(model)
+        assert any(step(agent) for _ in range(6)) and not agent.finished
 
 
 def test_a_vector_environment_that_resets_late_is_refused():

@@ -1,7 +1,6 @@
 """`StepAgent`: the order of calls, and the choice between training and only acting."""
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from replaybank._arguments import whole_number
 from replaybank.agent.batches import Outcome, read_observations, read_outcome
 from replaybank.agent.episodes import EpisodeStats
 from replaybank.agent.learners import Learner, learner_class
+from replaybank.agent.schedules import refuse_schedules
 from replaybank.collection.step import Observations
 from replaybank.envs.batches import copy_row
 
@@ -23,13 +23,14 @@ class StepAgent:
     Call `act`, step your environment, then call `observe`. The agent never steps the model's environment.
 
     :param model: An SB3 or sb3-contrib algorithm.
-    :param total_timesteps: The number of steps that schedules span. With None they stay at their current
-        values.
+    :param total_timesteps: The number of steps that schedules span. Only a model that has none, or that
+        only acts, can do without it.
     :param training: If False, the agent only acts and needs no `observe`. You can set it at any time.
     :param deterministic: Whether actions are deterministic while not training.
     :param reset_num_timesteps: As in `learn()`: False continues from the model's step count.
     :param log_interval: As in `learn()`: episodes (off-policy) or rollouts (on-policy) between log entries.
     :raises TypeError: If the model is to be trained but has a `collect_rollouts` of its own.
+    :raises ValueError: If the model is to be trained and has a schedule, but `total_timesteps` is None.
 
     Example::
 
@@ -54,13 +55,13 @@ class StepAgent:
             raise ValueError(
                 "The model has no networks yet. Build it with an environment that has its spaces."
             )
-        if training:
-            learner_class(model)
         self.model = model
         self.training = training
         self.deterministic = deterministic
         self._total = None if total_timesteps is None else whole_number("total_timesteps", total_timesteps, 1)
         self._log_interval = None if log_interval is None else whole_number("log_interval", log_interval, 1)
+        if training:
+            self._check_trainable()
         self._reset_num_timesteps = reset_num_timesteps
         self._takes_masks = "action_masks" in inspect.signature(model.predict).parameters
         # Made at the first training step, so that an agent that only acts leaves the model alone.
@@ -170,8 +171,7 @@ class StepAgent:
         self._check_reset(obs)
         self._check_normalization()
         if self._learner is None:
-            if self._total is None:
-                _warn_of_schedules(self.model)
+            self._check_trainable()
             self._learner = learner_class(self.model)(
                 self.model, self._total, self._reset_num_timesteps, self._log_interval
             )
@@ -187,6 +187,11 @@ class StepAgent:
         )
         self._episode_starts = None
         return actions
+
+    def _check_trainable(self) -> None:
+        learner_class(self.model)
+        if self._total is None:
+            refuse_schedules(self.model, "Pass total_timesteps, or training=False to only act.")
 
     def _check_reset(self, obs: Observations) -> None:
         last = self._last
@@ -213,18 +218,3 @@ class StepAgent:
                 "The model was built on a VecNormalize, but this step did not come through it. Step "
                 "model.get_env(), or build the model without VecNormalize and normalise in your own loop."
             )
-
-
-def _warn_of_schedules(model: Any) -> None:
-    schedules = {
-        "exploration rate": getattr(model, "exploration_schedule", None),
-        "learning rate": model.lr_schedule,
-        "clip range": getattr(model, "clip_range", None),
-    }
-    frozen = [name for name, schedule in schedules.items() if schedule and schedule(1.0) != schedule(0.0)]
-    if frozen:
-        warnings.warn(
-            f"Without total_timesteps, the model's {' and '.join(frozen)} will never change. "
-            "Say how many steps the schedules should span.",
-            stacklevel=4,
-        )

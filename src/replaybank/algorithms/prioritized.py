@@ -101,9 +101,18 @@ class Prioritized(OffPolicyAlgorithm):
             self.replay_buffer = before
             raise
 
+    def beta_schedule(self, progress_remaining: float) -> float:
+        """The exponent of the importance weights at a point of training.
+
+        :param progress_remaining: from 1 at the start to 0 at the end, as in SB3's schedules
+        :returns: `beta`, which increases linearly to 1
+        """
+        first = self._suitable(self.replay_buffer)._initial_beta
+        return first + (1 - first) * min(max(1 - progress_remaining, 0.0), 1.0)
+
     def train(self, *args: Any, **kwargs: Any) -> None:
         buffer = self._suitable(self.replay_buffer)
-        buffer.anneal_beta(min(max(1 - self._current_progress_remaining, 0.0), 1.0))
+        buffer.beta = self.beta_schedule(self._current_progress_remaining)
         replay = Replay(buffer)
         with ExitStack() as undo:
             for network, watch in self._watchers(replay).items():

@@ -15,6 +15,7 @@ from replaybank.adapters.mlpro.envs import DummyEnv
 from replaybank.adapters.mlpro.fitting import fit_model, read_goal
 from replaybank.adapters.mlpro.spaces import action_offsets
 from replaybank.agent import StepAgent
+from replaybank.agent.schedules import refuse_schedules
 
 
 class WrPolicySB32MLPro(Wrapper, Policy):
@@ -22,7 +23,7 @@ class WrPolicySB32MLPro(Wrapper, Policy):
 
     :param p_sb3_policy: The algorithm: built on a `DummyEnv`, loaded from a file, or made with `env=None` and
         `_init_setup_model=False` to take its spaces from MLPro's.
-    :param p_cycle_limit: The number of training cycles that its schedules span, or 0 if unknown.
+    :param p_cycle_limit: The number of training cycles that its schedules span. It may be 0 if it has none.
     :param p_observation_space: MLPro's state space.
     :param p_action_space: MLPro's action space.
     :param p_ada: If False, the policy only acts, deterministically.
@@ -30,7 +31,8 @@ class WrPolicySB32MLPro(Wrapper, Policy):
     :param p_logging: MLPro's log level.
     :param p_num_envs: Must be 1, because an MLPro scenario has one environment.
     :param p_desired_goals: For HER, the state to reach. The achieved goal is the state itself.
-    :raises ValueError: If a space cannot be converted, or does not match the model's.
+    :raises ValueError: If a space cannot be converted, or does not match the model's, or if the model is
+        to be trained and has a schedule, but `p_cycle_limit` is 0.
 
     Example::
 
@@ -76,6 +78,8 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         self.sb3 = p_sb3_policy
         self._offsets = action_offsets(p_action_space)
         self._cycle_limit = p_cycle_limit if p_cycle_limit and p_cycle_limit > 0 else None
+        if p_ada:
+            self._check_schedules()
         self._agent = StepAgent(self.sb3, self._cycle_limit, training=p_ada)
         self._trained_cycles = 0
         self._action: np.ndarray | None = None  # the last one chosen, until MLPro reports on it
@@ -83,6 +87,8 @@ class WrPolicySB32MLPro(Wrapper, Policy):
 
     def compute_action(self, p_obs: State) -> Action:
         values = np.array(p_obs.get_values(), dtype=float)
+        if self._adaptivity and not self._agent.training:
+            self._check_schedules()
         self._agent.training = bool(self._adaptivity)
         # MLPro flags nothing when it cuts an episode at p_cycles_per_epi_limit, and an agent that sees only
         # part of the state gets no flags at all. So a jump in the state also starts an episode.
@@ -111,6 +117,10 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         self._action, self._reached = None, reached
         self._trained_cycles += self._agent.training
         return trained
+
+    def _check_schedules(self) -> None:
+        if self._cycle_limit is None:
+            refuse_schedules(self.sb3, "Build the policy with the cycles that you expect as p_cycle_limit.")
 
     def _observation(self, values: np.ndarray) -> Any:
         space: Any = self.sb3.observation_space
@@ -146,6 +156,7 @@ class WrPolicySB32MLPro(Wrapper, Policy):
                 buffer.set_env(model.get_env())
         self.sb3 = model
         remaining = self._cycle_limit and max(self._cycle_limit - self._trained_cycles, 1)
+        # It starts training at its first action, so a scenario opens even if it can only act.
         self._agent = StepAgent(
-            model, remaining, training=bool(self._adaptivity), reset_num_timesteps=self._trained_cycles == 0
+            model, remaining, training=False, reset_num_timesteps=self._trained_cycles == 0
         )
