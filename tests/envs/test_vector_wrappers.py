@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers import vector as wrappers
 
 from replaybank import eval_model
@@ -142,12 +142,19 @@ class StepBonus(VectorWrapper):
         return observations, rewards + self.steps, *rest
 
 
-def test_a_custom_wrapper_with_state_is_named():
-    with (
-        pytest.warns(UserWarning, match="StepBonus will not see the reset step"),
-        pytest.raises(RuntimeError, match=r"StepBonus changed its 'steps'.*SameStep"),
-    ):
-        our_loop(StepBonus(counters([2, 3])), 2)
+class RewardBonus(VectorRewardWrapper):
+    reset = StepBonus.reset
+
+    def rewards(self, rewards):
+        self.steps += 1
+        return rewards + self.steps
+
+
+def test_a_custom_wrapper_that_would_miss_reset_steps_is_refused():
+    with pytest.raises(ValueError, match=r"StepBonus has its own step\(\).*SameStep"):
+        GymnasiumVecEnv(StepBonus(counters([2, 3])))
+    with pytest.raises(RuntimeError, match=r"RewardBonus changed its 'steps'.*SameStep"):
+        our_loop(RewardBonus(counters([2, 3])), 2)
 
 
 @pytest.mark.filterwarnings("error")

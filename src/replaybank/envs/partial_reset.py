@@ -4,7 +4,6 @@ SB3 restarts an episode in the step that ends it, so `GymnasiumVecEnv` resets a 
 `reset_mask`. A next-step vector's own loop never does that, and most wrappers treat it as a full reset.
 """
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ _STATE = {
     NormalizeReward: ("accumulated_reward",),
     RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
 }
-_USE_SAME_STEP = "Build the vector with autoreset_mode='SameStep'."
 
 
 def wrappers_of(env: VectorEnv) -> list[VectorWrapper]:
@@ -30,7 +28,7 @@ def wrappers_of(env: VectorEnv) -> list[VectorWrapper]:
 
 
 def check_wrappers(env: VectorEnv, mode: AutoresetMode) -> None:
-    """Refuse the wrappers that cannot work behind `GymnasiumVecEnv`, and warn of those that may not."""
+    """Refuse the wrappers that cannot work behind `GymnasiumVecEnv`."""
     for wrapper in wrappers_of(env):
         name = type(wrapper).__name__
         if isinstance(wrapper, DictInfoToList):
@@ -43,11 +41,11 @@ def check_wrappers(env: VectorEnv, mode: AutoresetMode) -> None:
                 "and wrap the GymnasiumVecEnv in SB3's VecNormalize."
             )
         if mode is AutoresetMode.NEXT_STEP and not _is_gymnasiums(type(wrapper).step):
-            warnings.warn(
-                f"{name} will not see the reset step that follows each episode in Gymnasium's next-step "
-                "mode: GymnasiumVecEnv calls reset(options={'reset_mask': ...}) instead. If the wrapper "
-                f"keeps state for each episode, its results may differ. {_USE_SAME_STEP}",
-                stacklevel=3,
+            raise ValueError(
+                f"{name} has its own step(), which would not see the reset step that follows each episode in "
+                "Gymnasium's next-step mode, so any state that it keeps would go wrong. Build the vector "
+                "with autoreset_mode='SameStep' or 'Disabled', or subclass Gymnasium's "
+                "VectorObservationWrapper, VectorRewardWrapper or VectorActionWrapper."
             )
 
 
@@ -70,7 +68,8 @@ def reset_some(env: VectorEnv, mode: AutoresetMode, mask: np.ndarray, *, finishe
             elif finished and mode is AutoresetMode.NEXT_STEP and _differs(old, new, ~mask):
                 raise RuntimeError(
                     f"{type(wrapper).__name__} changed its {name!r} for every environment when only some "
-                    f"were reset, so its results would be wrong. {_USE_SAME_STEP}"
+                    "were reset, so its results would be wrong. Build the vector with "
+                    "autoreset_mode='SameStep'."
                 )
     return result
 
