@@ -91,6 +91,18 @@ def test_scaled_frames_and_seeds_on_an_id_that_skips(envpool):
     assert np.array_equal(scaled, frames() / np.float32(255))
 
 
+@pytest.mark.parametrize("task", ["AdventureNoFrameskip-v4", "ALE/Carnival-v5"])
+def test_a_tall_game_is_whole_though_envpool_is_installed(task):
+    def frames(envpool):
+        factory = AtariEnvFactory(task, 2, use_envpool_if_available=envpool, venv_type=VectorEnvType.DUMMY)
+        with closing(factory.create_venv(1, EnvMode.TRAINING, 0)) as venv:
+            return [venv.reset()[0], *(venv.step(np.array([3]))[0] for _ in range(9))]
+
+    assert np.array_equal(frames(True), frames(False))
+    with pytest.raises(ValueError, match="only the top 210"):
+        AtariEnvFactory(task, 2).envpool_factory.create_venv(task, 1, EnvMode.TEST, 0, {})
+
+
 def test_the_factory_suits_the_high_level_api():
     factory = pickle.loads(pickle.dumps(AtariEnvFactory("ALE/Pong-v5", 3)))
     assert isinstance(factory, EnvFactoryRegistered) and "ALE/Pong-v5" in factory.pprints()

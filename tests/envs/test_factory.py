@@ -147,9 +147,18 @@ def test_features_that_need_a_recent_ale_py_say_so(kwargs, monkeypatch):
         make_env(BREAKOUT, 2, **kwargs)
 
 
-def test_envpool_warns_that_it_crops_a_tall_screen():
-    with pytest.warns(UserWarning, match="top 210 of the 250 rows"):
-        make_env("ALE/Pacman-v5", 1, backend="envpool").close()
+@pytest.mark.parametrize(
+    ("game", "wrapper_kwargs"), [("Adventure", {}), ("Carnival", {}), ("Asteroids", {"frame_skip": 1})]
+)
+def test_envpool_neither_crops_a_tall_screen_nor_pools_unasked(game, wrapper_kwargs):
+    def frames(backend, **options):
+        env = make_env(f"ALE/{game}-v5", 1, seed=0, backend=backend, wrapper_kwargs=wrapper_kwargs, **options)
+        with closing(env):
+            return [env.reset(), *(env.step(np.array([3]))[0] for _ in range(20))]
+
+    assert np.array_equal(frames("envpool"), frames("ale"))
+    with pytest.raises(ValueError, match=r"EnvPool .* backend='sb3'"):
+        frames("envpool", env_kwargs={"difficulty": 0})
 
 
 def test_envpool_names_its_extra_when_missing(monkeypatch):

@@ -4,7 +4,6 @@ Both play to game over and return raw rewards. ale-py's life-loss mode would res
 its clipping would hide the score, so `native.py` ends episodes and clips rewards for both emulators.
 """
 
-import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +17,7 @@ from replaybank.envs.games import load_rom, require_recent_ale, silence_emulator
 # Both take seeds as 32-bit integers, and ale-py reads a negative one as "no seed".
 SEED_LIMIT = 2**31 - 1
 NO_LIMIT_FRAMES = 2**30
-ENVPOOL_ROWS = 210  # It crops taller screens to this.
+ENVPOOL_ROWS = 210
 
 
 @dataclass(frozen=True)
@@ -127,6 +126,16 @@ class AleEmulator:
         return Step(frames, rewards, terminated, truncated, lives, last_frames)
 
 
+def envpool_fault(settings: Settings) -> str | None:
+    """Why EnvPool cannot give the frames that `settings` ask for, if it cannot."""
+    rows = load_rom(settings.game).getScreenDims()[0]
+    if rows > ENVPOOL_ROWS:
+        return f"EnvPool shows only the top {ENVPOOL_ROWS} of the {rows} rows of {settings.game}"
+    if settings.frame_skip > 1 and not settings.max_pool:
+        return "EnvPool cannot skip frames without pooling the last two"
+    return None
+
+
 def envpool_task(game: str) -> str:
     """EnvPool's id for the game whose ROM has this name."""
     return "".join(word.capitalize() for word in game.split("_")) + "-v5"
@@ -160,12 +169,6 @@ class EnvPoolEmulator:
         self._pool: Any = None
         # Ask ale-py: EnvPool does not name its actions, and aborts the process if a game lacks a mode.
         probe = load_rom(settings.game, settings.mode, settings.difficulty)
-        if (rows := probe.getScreenDims()[0]) > ENVPOOL_ROWS:
-            warnings.warn(
-                f"EnvPool shows only the top {ENVPOOL_ROWS} of the {rows} rows of {self._task}'s screen. "
-                "Use backend='ale' or 'sb3' to see all of it.",
-                stacklevel=4,
-            )
         actions = probe.getLegalActionSet() if settings.full_action_space else probe.getMinimalActionSet()
         self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
 
@@ -192,3 +195,15 @@ class EnvPoolEmulator:
             frames[ended], new_info = self._pool.reset(ended.astype(np.int32))
             lives[ended] = new_info["lives"]
         return Step(frames, rewards, terminated, truncated, lives, last_frames)
+
+
+def make_emulator(backend: str, settings: Settings, n_envs: int) -> Emulator:
+    """The back end's emulator. ale-py's stands in for EnvPool where EnvPool would give other frames."""
+    if backend == "envpool":
+        require("envpool", "envpool")
+        fault = envpool_fault(settings)
+        if fault is None:
+            return EnvPoolEmulator(settings, n_envs)
+        if settings.mode is not None or settings.difficulty is not None:
+            raise ValueError(f"{fault}, and ale-py's threads have no mode or difficulty. Use backend='sb3'.")
+    return AleEmulator(settings, n_envs)

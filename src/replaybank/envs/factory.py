@@ -58,7 +58,8 @@ def make_env(
     :param framestack: The number of frames in an observation. Values below 2 give one frame.
     :param seed: Environment `i` is seeded with `seed + i`.
     :param backend: `"sb3"` gives SB3's frames byte for byte. `"ale"` and `"envpool"` use native threads:
-        they are faster, and their frames are close to SB3's but not equal.
+        they are faster, and their frames are close to SB3's but not equal. `"envpool"` runs on ale-py's
+        threads where EnvPool would crop the screen or pool frames unasked.
     :param kwargs: Arguments of SB3's `make_atari_env`.
     :returns: An SB3 `VecEnv`.
     :raises ValueError: If the id is unknown, or the back end does not support an argument.

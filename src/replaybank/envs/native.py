@@ -10,14 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from replaybank._arguments import fraction, whole_number
 from replaybank.envs._checks import check_names
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
-from replaybank.envs.emulators import (
-    NO_LIMIT_FRAMES,
-    SEED_LIMIT,
-    AleEmulator,
-    Emulator,
-    EnvPoolEmulator,
-    Settings,
-)
+from replaybank.envs.emulators import NO_LIMIT_FRAMES, SEED_LIMIT, Emulator, Settings, make_emulator
 
 FIRE = 1
 
@@ -228,7 +221,7 @@ def make_native_env(
     settings = read_settings(spec, env_kwargs, wrapper_kwargs, stack, vec_env_kwargs.get("num_threads", 0))
 
     env = NativeAtariVecEnv(
-        AleEmulator(settings, n_envs) if backend == "ale" else EnvPoolEmulator(settings, n_envs),
+        make_emulator(backend, settings, n_envs),
         n_envs,
         settings,
         EpisodeLog(n_envs, spec.id, options.get("monitor_dir"), start_index),

@@ -15,7 +15,7 @@ from replaybank._arguments import whole_number
 from replaybank._extras import require
 from replaybank.adapters.tianshou.supervised import SupervisedVectorEnv
 from replaybank.envs.atari import SCREEN_SIZE, wrap_deepmind
-from replaybank.envs.emulators import SEED_LIMIT, envpool_arguments, envpool_task
+from replaybank.envs.emulators import SEED_LIMIT, Settings, envpool_arguments, envpool_fault, envpool_task
 from replaybank.envs.games import STANDARD_SKIP, find_game, find_spec, make_game, share_out_skip
 from replaybank.envs.native import read_settings
 
@@ -41,6 +41,7 @@ def make_atari_env(
     """Build an Atari game's environments for Tianshou's procedural API, on EnvPool if it is installed.
 
     Only training has life-loss episodes and clipped rewards, so a test return is a full episode's score.
+    A game whose screen EnvPool would crop runs on `wrap_deepmind`.
 
     :param task: The game's Gymnasium id.
     :param seed: Seeds the environments.
@@ -98,7 +99,7 @@ class AtariEnvFactory(EnvFactoryRegistered):
     :param frame_stack: Frames in an observation.
     :param scale: Whether frames are float32 from 0 to 1, with or without EnvPool.
     :param use_envpool_if_available: Whether training and test vectors are EnvPool's when it is installed.
-        Ids with a random frame skip, which EnvPool lacks, never are.
+        Ids with a random frame skip, which EnvPool lacks, never are; nor are games that it would crop.
     :param venv_type: The kind of vector otherwise.
     :raises ValueError: If `task` is not an Atari game, or `frame_stack` is not positive.
 
@@ -123,15 +124,9 @@ class AtariEnvFactory(EnvFactoryRegistered):
             return envpool_task(find_game(task).kwargs["game"])
 
         def _transform_kwargs(self, kwargs: dict, mode: EnvMode) -> dict:
-            spec = find_game(self.parent.task)
-            env_kwargs, skip = share_out_skip(spec, {}, None)
-            wrappers = {
-                "frame_skip": skip,
-                "noop_max": 30,
-                "screen_size": SCREEN_SIZE,
-                "action_repeat_probability": 0,
-            }
-            settings = read_settings(spec, env_kwargs, wrappers, self.parent.frame_stack)
+            settings = self.parent._emulator_settings()
+            if fault := envpool_fault(settings):
+                raise ValueError(f"{fault}. Build the vector with AtariEnvFactory.create_venv.")
             training = dict.fromkeys(("episodic_life", "reward_clip"), mode is EnvMode.TRAINING)
             return envpool_arguments(settings) | training | super()._transform_kwargs(kwargs, mode)
 
@@ -156,7 +151,8 @@ class AtariEnvFactory(EnvFactoryRegistered):
     def create_venv(self, num_envs: int, mode: EnvMode, seed: int | None = None) -> BaseVectorEnv:
         num_envs = whole_number("num_envs", num_envs)
         # Tianshou's EnvPool factory drops the render mode, which is all that watching is for.
-        if self.envpool_factory is not None and mode is not EnvMode.WATCH:
+        may_pool = self.envpool_factory is not None and mode is not EnvMode.WATCH
+        if may_pool and envpool_fault(self._emulator_settings()) is None:
             return super().create_venv(num_envs, mode, seed)
         env_fns = [partial(self.create_env, mode)] * num_envs
         venv_type = VectorEnvType.DUMMY if mode is EnvMode.WATCH else self.venv_type
@@ -167,6 +163,17 @@ class AtariEnvFactory(EnvFactoryRegistered):
             venv = venv_type.create_venv(env_fns)
         venv.seed(np.random.default_rng(seed).integers(SEED_LIMIT, size=num_envs).tolist())
         return venv
+
+    def _emulator_settings(self) -> Settings:
+        spec = find_game(self.task)
+        env_kwargs, skip = share_out_skip(spec, {}, None)
+        wrappers = {
+            "frame_skip": skip,
+            "noop_max": 30,
+            "screen_size": SCREEN_SIZE,
+            "action_repeat_probability": 0,
+        }
+        return read_settings(spec, env_kwargs, wrappers, self.frame_stack)
 
     def _create_env(self, mode: EnvMode) -> gym.Env:
         spec = find_game(self.task)
