@@ -13,10 +13,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 import replaybank
-from replaybank import eval_model, make_env, process_outcome
+from replaybank import CutScore, eval_model, make_env, process_outcome
 from tests.scripted import Constant, Counter, Goals, Lives, Masked, Picture, buffer_for, vector
-
-pytestmark = pytest.mark.filterwarnings("error:.*step limit")
 
 
 def three_lives(length=15):
@@ -140,19 +138,19 @@ def test_without_a_monitor_rewards_are_summed():
 
 def test_endless_games_stop_at_the_limit_and_the_rest_are_whole():
     env = vector(Counter(None), Counter(7, name=1), Counter(13, name=2))
-    with pytest.warns(UserWarning, match="6 of 9 episodes reached the step limit"):
-        returns, _ = eval_model(9, env, Constant(), max_game_steps=10)
+    returns, _ = eval_model(9, env, Constant(), max_game_steps=10)
     assert sorted(returns) == [7] * 3 + [10] * 6
+    assert [isinstance(score, CutScore) for score in sorted(returns)] == [False] * 3 + [True] * 6
+    assert (repr(sorted(returns)[2:4]), str(max(returns))) == ("[7.0, 10.0 (cut)]", "10.0")
 
 
 def test_a_game_at_the_limit_has_its_raw_score_and_the_next_starts_afresh():
-    with pytest.warns(UserWarning, match="2 of 2 episodes"):
-        # 20 steps, and an idle one after each of two lost lives.
-        assert eval_model(2, three_lives(None), Constant(), max_game_steps=20)[0] == [220, 220]
+    # 20 steps, and an idle one after each of two lost lives.
+    assert eval_model(2, three_lives(None), Constant(), max_game_steps=20)[0] == [220, 220]
 
 
 def test_a_game_that_ends_on_the_limit_is_whole():
-    assert eval_model(2, Counter(10), Constant(), max_game_steps=10)[0] == [10, 10]
+    assert repr(eval_model(2, Counter(10), Constant(), max_game_steps=10)[0]) == "[10.0, 10.0]"
 
 
 @pytest.mark.parametrize(("limit", "emulator_frames"), [(60, 108_000), (None, 300)])
@@ -164,16 +162,16 @@ def test_breakout_without_firing_ends_and_says_so(limit, emulator_frames):
         wrapper_kwargs={"terminal_on_life_loss": False},
         env_kwargs={"max_num_frames_per_episode": emulator_frames},
     )
-    with pytest.warns(UserWarning, match="step limit"):
-        assert len(eval_model(2, env, Constant(0), max_game_steps=limit)[0]) == 2
+    scores, _ = eval_model(2, env, Constant(0), max_game_steps=limit)
+    assert [type(score) for score in scores] == [CutScore, CutScore]
 
 
 @pytest.mark.parametrize("backend", ["sb3", "ale"])
 def test_a_real_game_at_the_limit_has_its_unclipped_score(backend):
     env = make_env("MsPacmanNoFrameskip-v4", 1, seed=0, backend=backend)
     buffer = buffer_for(env, size=120)
-    with pytest.warns(UserWarning, match="step limit"):
-        (score,), _ = eval_model(1, env, Constant(0), buffer=buffer, max_game_steps=110)
+    (score,), _ = eval_model(1, env, Constant(0), buffer=buffer, max_game_steps=110)
+    assert isinstance(score, CutScore)
     assert score == 10 * buffer.rewards.sum() > 0  # 10 points a dot
 
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from replaybank._scores import CutScore as CutScore
     from replaybank.agent import StepAgent as StepAgent
     from replaybank.algorithms.dqn import PrioritizedDQN as PrioritizedDQN
     from replaybank.algorithms.qrdqn import PrioritizedQRDQN as PrioritizedQRDQN
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that worker processes and `replaybank --help` import only what they need.
 _MODULES = {
+    "_scores": ["CutScore"],
     "agent": ["StepAgent"],
     "algorithms.dqn": ["PrioritizedDQN"],
     "algorithms.sac": ["PrioritizedSAC"],

@@ -41,8 +41,8 @@ def eval_model(
     :param close_env: Whether to close `eval_env` afterwards.
     :param buffer: A replay or record buffer, or an iterable of them, to receive every step.
     :param deterministic: Passed to `predict`.
-    :param max_game_steps: A full episode that reaches this length counts with its score so far, and a warning
-        is given. None sets no limit.
+    :param max_game_steps: A full episode that reaches this length counts with its score so far, as a
+        `CutScore`. None sets no limit.
     :param seed: Seeds the environments and random actions.
     :returns: The `n_eps` scores, unclipped and unnormalised, and the seconds that each buffer spent in `add`.
     :raises ValueError: If a buffer does not fit the environment. Nothing has been stepped or stored.

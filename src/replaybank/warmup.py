@@ -50,8 +50,8 @@ def warm_up(
     :param warmup_steps: Instead of either, collect exactly this many transitions in all. It must be a
         multiple of the number of environments.
     :param deterministic: Passed to `predict`.
-    :param max_game_steps: A full episode that reaches this length counts with its score so far, and a warning
-        is given. None sets no limit. It does not apply with `warmup_steps`.
+    :param max_game_steps: A full episode that reaches this length counts with its score so far, as a
+        `CutScore`. None sets no limit. It does not apply with `warmup_steps`.
     :param seed: Seeds the environments and random actions.
     :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
     :raises ValueError: If no length is given, or a buffer does not fit the environment.

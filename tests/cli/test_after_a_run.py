@@ -17,7 +17,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import load_from_zip_file
 
 import replaybank
-from replaybank.runs import comparison, curves, logs
+from replaybank.runs import comparison, curves, logs, scoring
 from replaybank.runs.folder import RunFolder
 from replaybank.runs.scoring import confidence_interval
 from tests.cli.commands import COUNTER, DOT, command, figures, progress, record, refusal
@@ -198,6 +198,34 @@ def test_compare_shows_what_differs_and_draws_seeds_as_one_band(capsys):
     figure.savefig("labels.png")
     assert [text.get_text() for text in figure.legends[0].get_texts()] == labels
     assert [(len(axes.lines), len(axes.collections)) for axes in figure.axes] == [(2, 2), (2, 2)]
+
+
+def test_a_short_run_is_scored_on_the_whole_of_a_long_game(capsys):
+    train(COUNTER, "--env-arg", "length=3100", "--steps", 8, "--eval-episodes", 0)
+    scored = figures(capsys, "eval", "run", "--episodes", 1)
+    assert (scored["scores"], scored["cut"]) == ([3100], [False])
+
+
+def test_a_cut_score_is_marked_wherever_it_is_shown(capsys, monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_GAME_STEPS", 4)  # of the game's 6
+    words = DOT, *SMALL, "--steps", 16, "--eval-every", 8, "--eval-episodes", 2
+    assert command("train", *words, "--out", "run") == 0
+    assert capsys.readouterr().out.count("with 2 cut at the step limit") == 2  # the last score and the best
+    trained = figures(capsys, "train", "--resume", "run")
+    assert (trained["cut"], trained["best_cut_episodes"]) == ([True, True], 2)
+    assert logs.read_curves(Path("run/evaluations.csv"), logs.EVAL_CUT) == [[(8, 2), (16, 2)]]
+    assert figures(capsys, "inspect", "run")["run"]["cut"] == [True, True]
+    for name in ("eval", "play"):
+        assert figures(capsys, name, "run", "--episodes", 1)["cut"] == [True]
+        assert figures(capsys, name, "run", "--episodes", 1, "--max-game-steps", 6)["cut"] == [False]
+    for name in ("eval", "play", "inspect"):
+        assert command(name, "run") == 0 and "cut at the step limit" in capsys.readouterr().out
+
+    (row,) = figures(capsys, "compare", "run")["runs"]
+    assert (row["cut_episodes"], row["best_cut_episodes"]) == (2, 2)
+    assert command("compare", "run") == 0 and capsys.readouterr().out.splitlines()[1].count("(cut)") == 2
+    (crosses,) = curves.draw("", [("", [comparison.summarize(Path("run"))])]).axes[-1].collections
+    assert crosses.get_offsets()[:, 0].tolist() == [8, 16]
 
 
 def test_a_band_covers_the_curves_that_reach_each_step():

@@ -131,8 +131,8 @@ def run(arguments: argparse.Namespace) -> None:
         buffer.save(arguments.out)
     memory = MemoryUse.of(buffer, arguments.steps, arguments.steps)
     if arguments.json:
-        figures = {"snapshot": str(arguments.out), "seed": settings.seed, "scores": scores}
-        display.say_json(figures | asdict(memory))
+        figures = {"snapshot": str(arguments.out), "seed": settings.seed}
+        display.say_json(figures | display.scores_for_json(scores) | asdict(memory))
     else:
         rows = [("Score", display.scores(scores))] if scores else []
         display.table([*rows, *display.memory(memory), ("Snapshot", str(arguments.out))])

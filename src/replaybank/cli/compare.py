@@ -72,12 +72,15 @@ def _row(run: "RunSummary", names: list[str]) -> dict[str, str]:
     def shown(name: str, write: Any) -> str:
         return "-" if figures[name] is None else write(figures[name])
 
+    def score(name: str, cut: str) -> str:
+        return shown(name, number) + (" (cut)" if figures[cut] else "")
+
     planned = "" if figures["finished"] else f" of {run.configuration['steps']:,}"
     return {
         "Run": str(run.path),
         "Steps": f"{figures['steps']:,}{planned}",
-        "Score": shown("score", number) + ("*" if figures["score_from"] == "training" else ""),
-        "Best": shown("best_score", number),
+        "Score": score("score", "cut_episodes") + ("*" if figures["score_from"] == "training" else ""),
+        "Best": score("best_score", "best_cut_episodes"),
         "Steps/s": shown("steps_per_second", "{:,}".format),
         "Buffer": shown("buffer_nbytes", display.size),
         "Settings that differ": _assignments(
@@ -93,3 +96,5 @@ def _table(runs: list["RunSummary"], names: list[str]) -> None:
         display.say(
             "* The mean of recent training episodes, at the newest checkpoint. `eval` scores the agent."
         )
+    if any(run.figures["cut_episodes"] or run.figures["best_cut_episodes"] for run in runs):
+        display.say("(cut) The mean includes unfinished episodes, which were cut at the step limit.")

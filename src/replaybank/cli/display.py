@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, redi
 from math import isfinite
 from typing import Any
 
+from replaybank._scores import cut_flags
 from replaybank.runs.memory import MemoryUse
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -96,10 +97,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def cut_note(count: int) -> str:
+    """What follows a mean score that includes `count` unfinished episodes."""
+    return f", with {count:,} cut at the step limit" if count else ""
+
+
 def scores(values: list[float]) -> str:
     mean = sum(values) / len(values)
-    episodes = counted(len(values), "full episode")
-    return f"{number(mean)} over {episodes} (from {min(values):,.6g} to {max(values):,.6g})"
+    cut = sum(cut_flags(values))
+    episodes = counted(len(values), "episode" if cut else "full episode")
+    return f"{number(mean)} over {episodes} (from {min(values):,.6g} to {max(values):,.6g}){cut_note(cut)}"
+
+
+def scores_for_json(values: list[float]) -> dict[str, Any]:
+    return {"scores": values, "cut": cut_flags(values)}
 
 
 def memory(use: MemoryUse) -> list[tuple[str, str]]:

@@ -42,7 +42,8 @@ def model_row(agent: "SavedPolicy") -> tuple[str, str]:
 
 
 def figures(agent: "SavedPolicy", seed: int, scores: list[float]) -> dict[str, Any]:
-    return {"model": agent.name, "steps": agent.steps, "seed": seed, "scores": scores, "mean": fmean(scores)}
+    played = {"model": agent.name, "steps": agent.steps, "seed": seed}
+    return played | display.scores_for_json(scores) | {"mean": fmean(scores)}
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -51,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         from replaybank.runs import scoring
 
-        scores = scoring.score(settings, agent, arguments.episodes, seed)
+        scores = scoring.score(settings, agent, arguments.episodes, seed, arguments.max_game_steps)
     interval = scoring.confidence_interval(scores)
     if arguments.json:
         display.say_json(figures(agent, seed, scores) | {"confidence_interval": interval})

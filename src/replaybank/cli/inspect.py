@@ -5,6 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from replaybank._scores import cut_flags
 from replaybank.cli import display, options
 from replaybank.cli.display import CommandError, counted, size, user_errors
 from replaybank.runs.memory import MemoryUse
@@ -83,6 +84,8 @@ def run(arguments: argparse.Namespace) -> None:
                 plot.write_plot(timeline, _title(summary), arguments.plot)
 
     if arguments.json:
+        if source.run and "scores" in source.run:
+            summary["run"]["cut"] = source.run["scores"] and cut_flags(source.run["scores"])
         display.say_json(summary)
     else:
         rows = _run_rows(summary["run"]) if summary["run"] else []

@@ -42,6 +42,7 @@ def add_agent(parser: argparse.ArgumentParser, episodes: int) -> None:
     add("folder", type=Path, metavar="RUN", help="a run folder that you trust, finished or not")
     add("--episodes", type=int, default=episodes, metavar="N", help=f"whole episodes (default: {episodes})")
     add("--seed", type=int, metavar="N", help="default: one derived from the run's, and new to the agent")
+    add("--max-game-steps", type=int, metavar="N", help="cut an episode at this length (default: 27,000)")
     add("--best", action="store_true", help="use the best model of --eval-every, not the newest")
     add_json(parser)
 
@@ -57,6 +58,7 @@ def check_range(flag: str, value: float | None, low: float, high: float) -> None
 
 def check_agent(arguments: argparse.Namespace) -> None:
     check_range("--episodes", arguments.episodes, 1, RANGES["eval_episodes"][1])
+    check_range("--max-game-steps", arguments.max_game_steps, *RANGES["steps"])
     check_range("--seed", arguments.seed, *RANGES["seed"])
 
 

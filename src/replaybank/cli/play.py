@@ -33,7 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
 
         from replaybank.runs import video
 
-        scores = video.record(settings, agent, out, arguments.episodes, seed, arguments.fps)
+        scores = video.record(
+            settings, agent, out, arguments.episodes, seed, arguments.fps, arguments.max_game_steps
+        )
     if arguments.json:
         display.say_json(evaluate.figures(agent, seed, scores) | {"video": str(out)})
     else:

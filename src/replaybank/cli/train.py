@@ -147,16 +147,22 @@ def _report(run: "Run", scores: list[float], as_json: bool) -> None:
     buffer, folder, steps, best = run.buffer, run.folder, run.model.num_timesteps, run.folder.read_best()
     memory = MemoryUse.of(buffer, buffer.size() * buffer.n_envs, buffer.buffer_size * buffer.n_envs)
     if as_json:
-        figures = {"run": str(folder.path), "model": str(folder.model), "seed": run.settings.seed}
-        display.say_json(figures | {"steps": steps, "scores": scores, "best": best} | asdict(memory))
+        figures: dict[str, Any] = {
+            "run": str(folder.path),
+            "model": str(folder.model),
+            "seed": run.settings.seed,
+        }
+        figures |= {"steps": steps} | display.scores_for_json(scores)
+        figures["best"] = best and {"score": best.score, "steps": best.steps}
+        figures["best_cut_episodes"] = best and best.cut_episodes
+        display.say_json(figures | asdict(memory))
         return
     rows = [("Steps", f"{steps:,}")]
     if scores:
         rows.append(("Score", display.scores(scores)))
     if best:
-        rows.append(
-            ("Best", f"{display.number(best['score'])} at step {best['steps']:,}, in {folder.best_model}")
-        )
+        score = f"{display.number(best.score)} at step {best.steps:,}{display.cut_note(best.cut_episodes)}"
+        rows.append(("Best", f"{score}, in {folder.best_model}"))
     if memory.transitions:
         rows += display.memory(memory)
     if directory := run.settings.buffer_directory:

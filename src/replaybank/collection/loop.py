@@ -1,6 +1,5 @@
 """The collection loop: takes steps until a goal is met, and writes them to sinks."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -73,11 +72,4 @@ def showing_progress(goal: Goal, label: str, wanted: bool = True) -> Iterator[Ca
 
 
 def results(goal: Goal, sinks: Sequence[Sink]) -> tuple[list[float], list[float]]:
-    if goal.episodes_cut_short:
-        warnings.warn(
-            f"{goal.episodes_cut_short} of {goal.total} episodes reached the step limit, and count with "
-            "their score so far. The policy may be stuck, for example never firing: try deterministic=False. "
-            "If the episodes really are that long, raise max_game_steps and the environment's own limit.",
-            stacklevel=4,  # the caller of the public function, such as eval_model
-        )
     return goal.returns, [sink.add_seconds for sink in sinks]

@@ -7,6 +7,7 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_normalize, unwrap_vec_wrapper
 
+from replaybank._scores import CutScore
 from replaybank.envs.adapted import AdaptedVecEnv
 from replaybank.envs.returns import ReturnCounter
 
@@ -72,13 +73,13 @@ class Scoreboard:
         self._clear(game_over)
         return scores, game_over
 
-    def score_so_far(self, env: int) -> float:
+    def score_so_far(self, env: int) -> CutScore:
         """The score of a full episode that has not ended."""
         if isinstance(vector := self._env.unwrapped, AdaptedVecEnv):
-            return vector.score_so_far(env)  # It does Monitor's job itself, before any clipping.
+            return CutScore(vector.score_so_far(env))  # It does Monitor's job itself, before any clipping.
         if self._env.env_is_wrapped(Monitor, env)[0] and self._env.has_attr("rewards"):
-            return float(sum(self._env.get_attr("rewards", env)[0]))
-        return float(self._earlier_lives[env] + self._this_life.returns[env])
+            return CutScore(sum(self._env.get_attr("rewards", env)[0]))
+        return CutScore(self._earlier_lives[env] + self._this_life.returns[env])
 
     def _lost_life(self, infos: list[dict[str, Any]]) -> np.ndarray:
         if not self._has_lives:

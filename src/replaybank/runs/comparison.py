@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from replaybank._scores import cut_flags
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import logs, values
 from replaybank.runs.folder import RunFolder
@@ -21,6 +22,7 @@ class RunSummary:
     figures: dict[str, Any]
     training: Curve
     evaluations: Curve
+    cut_evaluations: Curve  # those in which an episode was cut
 
 
 def _mean(scores: list[Any]) -> float | None:
@@ -59,12 +61,17 @@ def summarize(path: Path) -> RunSummary:
         "score": _mean(scores),
         "score_from": source if scores else None,
         "episodes": len(scores),
-        "best_score": best and _mean([best["score"]]),
+        "cut_episodes": sum(cut_flags(scores)),
+        "best_score": best and _mean([best.score]),
+        "best_cut_episodes": best and best.cut_episodes,
         "steps_per_second": _last(speed),
         "buffer_nbytes": _last(memory),
     }
-    (evaluations,) = logs.read_curves(folder.evaluations, logs.EVAL_SCORE)
-    return RunSummary(path, _configuration(settings.given(), hyperparameters), figures, training, evaluations)
+    evaluations, cut_counts = logs.read_curves(folder.evaluations, logs.EVAL_SCORE, logs.EVAL_CUT)
+    cut_at = {step for step, count in cut_counts if count}
+    cut_evaluations = [point for point in evaluations if point[0] in cut_at]
+    configuration = _configuration(settings.given(), hyperparameters)
+    return RunSummary(path, configuration, figures, training, evaluations, cut_evaluations)
 
 
 def differing(runs: list[RunSummary]) -> list[str]:

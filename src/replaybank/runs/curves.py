@@ -42,6 +42,10 @@ def draw(title: str, groups: list[tuple[str, list[RunSummary]]]) -> Any:
                 (lines[index],) = axes.plot(steps, mean, color=colour, linestyle=dashes, marker=marker)
                 if len(curves) > 1:
                     axes.fill_between(steps, low, high, color=colour, alpha=0.2, linewidth=0)
+        cut = [point for _, runs in groups for run in runs for point in run.cut_evaluations]
+        if name == "evaluations" and cut:
+            axes.scatter(*np.transpose(cut), marker="x", color="black", zorder=3)
+            axes.set_title("× has cut episodes", loc="right", fontsize=9)
         axes.set_title(_PANELS[name], loc="left", fontsize=11)
         axes.set_xlabel("environment steps")
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))

@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from replaybank._files import leftovers
+from replaybank._scores import CutScore, cut_flags
 from replaybank.runs import checkpoint_sets, files
 from replaybank.runs.checkpoint_sets import Result
 from replaybank.runs.settings import Settings, suggestion
 
 VERSION, _RESULT_VERSION = 2, 1
 RECORD, RESULT = "run.json", "result.json"
-BEST_SCORE = "eval_score"  # an attribute of the model in best_model.zip
+# Attributes of the model in best_model.zip.
+BEST_SCORE = "eval_score"
+BEST_CUT = "eval_cut_episodes"
 _PACKAGES = ("replaybank", "stable-baselines3", "torch", "gymnasium", "ale-py")
 _REQUIRED = {
     "env_id",
@@ -30,6 +33,15 @@ _REQUIRED = {
     "checkpoint_every",
     "eval_episodes",
 }
+
+
+@dataclass(frozen=True)
+class Best:
+    """The evaluation that chose the best model."""
+
+    score: float
+    steps: int
+    cut_episodes: int
 
 
 @dataclass(frozen=True)
@@ -91,14 +103,14 @@ class RunFolder:
         found = checkpoint_sets.read_newest(self.checkpoints, lambda each: read(each / checkpoint_sets.MODEL))
         return read(self.model) if found is None and self.model.exists() else found
 
-    def read_best(self) -> dict[str, Any] | None:
-        """The best model's `score` and `steps`, from the JSON in its file."""
+    def read_best(self) -> Best | None:
+        """From the JSON in the best model's file."""
         if not self.best_model.exists():
             return None
         try:
             with zipfile.ZipFile(self.best_model) as archive:
                 data = json.loads(archive.read("data"))
-            return {"score": float(data[BEST_SCORE]), "steps": int(data["num_timesteps"])}
+            return Best(float(data[BEST_SCORE]), int(data["num_timesteps"]), int(data.get(BEST_CUT, 0)))
         except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self.best_model} is damaged, or is not this run's. Move it away.") from error
 
@@ -143,8 +155,21 @@ class RunFolder:
         return settings, record["hyperparameters"]
 
     def write_result(self, steps: int, scores: list[float]) -> None:
-        files.write_record(self.path / RESULT, _RESULT_VERSION, {"steps": steps, "scores": scores})
+        result = {"steps": steps, "scores": scores}
+        if any(cut := cut_flags(scores)):
+            result["cut"] = cut
+        files.write_record(self.path / RESULT, _RESULT_VERSION, result)
 
     def read_result(self) -> dict[str, Any] | None:
+        """The last evaluation's `steps` and `scores`. One that was cut is a `CutScore` again."""
         path = self.path / RESULT
-        return files.read_record(path, _RESULT_VERSION, steps=int, scores=list) if path.exists() else None
+        if not path.exists():
+            return None
+        result = files.read_record(path, _RESULT_VERSION, steps=int, scores=list)
+        if "cut" in result:
+            try:
+                marked = zip(result["scores"], result["cut"], strict=True)
+                result["scores"] = [CutScore(score) if cut else score for score, cut in marked]
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{path} is damaged: 'cut' does not match 'scores'.") from error
+        return result

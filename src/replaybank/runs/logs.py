@@ -14,6 +14,7 @@ from replaybank.runs.folder import RunFolder
 
 STEP, SPEED, NBYTES = "time/total_timesteps", "time/fps", "buffer/nbytes"
 SCORE, EVAL_SCORE = "rollout/ep_rew_mean", "eval/mean_reward"
+EVAL_CUT = "eval/cut_episodes"
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

@@ -13,17 +13,16 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from replaybank._files import replacing
+from replaybank._scores import cut_flags
 from replaybank.collection import MAX_GAME_STEPS
 from replaybank.evaluation import eval_model
 from replaybank.runs.environments import build_env, is_atari
-from replaybank.runs.folder import BEST_SCORE, RunFolder
-from replaybank.runs.logs import EVAL_SCORE
+from replaybank.runs.folder import BEST_CUT, BEST_SCORE, RunFolder
+from replaybank.runs.logs import EVAL_CUT, EVAL_SCORE
 from replaybank.runs.saved_policy import SavedPolicy
 from replaybank.runs.settings import Settings
 
 _MOST_ENVS = 8
-# A short run's policy may be stuck, so its episodes are cut off at the run's length, but not before this.
-_LEAST_EPISODE_STEPS = 3000
 
 
 def evaluation_seed(settings: Settings, *, fresh: bool = False) -> int:
@@ -59,9 +58,14 @@ class _Announcing:
 
 
 def play_episodes(
-    settings: Settings, agent: SavedPolicy, env: VecEnv, episodes: int, before_step: Callable[[], None]
+    settings: Settings,
+    agent: SavedPolicy,
+    env: VecEnv,
+    episodes: int,
+    before_step: Callable[[], None],
+    max_game_steps: int | None = None,
 ) -> list[float]:
-    assert settings.env_id and settings.steps
+    assert settings.env_id
     agent.check_fits(env.observation_space, env.action_space)
     scores, _ = eval_model(
         episodes,
@@ -69,7 +73,7 @@ def play_episodes(
         _Announcing(agent, before_step),
         close_env=False,
         deterministic=not is_atari(settings.env_id),  # A deterministic Atari policy can loop forever.
-        max_game_steps=min(max(settings.steps, _LEAST_EPISODE_STEPS), MAX_GAME_STEPS),
+        max_game_steps=max_game_steps or MAX_GAME_STEPS,
     )
     return scores
 
@@ -78,10 +82,12 @@ def evaluation_env(settings: Settings, episodes: int, seed: int) -> VecEnv:
     return build_env(settings, min(episodes, _MOST_ENVS), seed)
 
 
-def score(settings: Settings, agent: SavedPolicy, episodes: int, seed: int) -> list[float]:
+def score(
+    settings: Settings, agent: SavedPolicy, episodes: int, seed: int, max_game_steps: int | None = None
+) -> list[float]:
     """The scores of `episodes` full episodes, in new environments."""
     with seeded(seed), closing(evaluation_env(settings, episodes, seed)) as env:
-        return play_episodes(settings, agent, env, episodes, lambda: None)
+        return play_episodes(settings, agent, env, episodes, lambda: None, max_game_steps)
 
 
 def confidence_interval(scores: list[float]) -> tuple[float, float] | None:
@@ -144,15 +150,18 @@ class PeriodicEvaluation(BaseCallback):
             raise _StoppingError
 
     def record(self, model: Any, scores: list[float]) -> None:
-        mean, best = float(np.mean(scores)), self._folder.read_best()
+        mean = float(np.mean(scores))
+        cut = sum(cut_flags(scores))
+        best = self._folder.read_best()
         self._log.record(EVAL_SCORE, mean)
+        self._log.record(EVAL_CUT, cut)
         self._log.dump(model.num_timesteps)
-        if best is None or mean >= best["score"]:
-            setattr(
-                model, BEST_SCORE, mean
-            )  # inside the model's file, so that a kill cannot separate the two
+        if best is None or mean >= best.score:
+            # Inside the model's file, so that a kill cannot separate the two.
+            vars(model).update({BEST_SCORE: mean, BEST_CUT: cut})
             try:
                 with replacing(self._folder.best_model) as partial, partial.open("wb") as file:
                     model.save(file)
             finally:
                 delattr(model, BEST_SCORE)
+                delattr(model, BEST_CUT)

@@ -96,7 +96,13 @@ def _real_time_fps(settings: Settings, env: gym.Env) -> float:
 
 
 def record(
-    settings: Settings, agent: SavedPolicy, path: Path, episodes: int, seed: int, fps: float | None
+    settings: Settings,
+    agent: SavedPolicy,
+    path: Path,
+    episodes: int,
+    seed: int,
+    fps: float | None,
+    max_game_steps: int | None,
 ) -> list[float]:
     """Write full episodes to an .mp4 or .gif file, and return their scores."""
     with scoring.seeded(seed), closing(build_env(settings, 1, seed, renders=True)) as env:
@@ -106,4 +112,4 @@ def record(
         path.parent.mkdir(parents=True, exist_ok=True)
         with _writing(path, fps or _real_time_fps(settings, wrapper.env)) as write:
             wrapper.env = camera = _Camera(wrapper.env, write)
-            return scoring.play_episodes(settings, agent, env, episodes, camera.before_action)
+            return scoring.play_episodes(settings, agent, env, episodes, camera.before_action, max_game_steps)

@@ -178,10 +178,8 @@ def test_evaluation_does_not_lean_toward_short_games(traced):
 
 
 def test_a_game_at_the_step_limit_is_reported(traced):
-    with pytest.warns(UserWarning, match="of 10 episodes reached the step limit") as caught:
-        scores, _ = traced.eval_model(10, None, max_game_steps=20, seed=0)
-    assert set(scores) == {2, 20}
-    assert __file__ in [warning.filename for warning in caught]
+    scores, _ = traced.eval_model(10, None, max_game_steps=20, seed=0)
+    assert set(map(repr, scores)) == {"2.0", "20.0 (cut)"}
 
 
 def test_warm_up_stores_whole_games_or_exact_steps(traced):

@@ -121,7 +121,7 @@ class Actor:
     def _play(self, job: Job, goal: Goal) -> Parcel:
         writer = ParcelWriter(self._collector, job.transposed)
         collect_until(self._collector, goal, [writer] if job.sends_steps else [])
-        return Parcel(writer.parts, goal.returns, goal.episodes_cut_short)
+        return Parcel(writer.parts, goal.returns)
 
 
 def _build_env(env_fn: Callable[..., Any], index: int) -> VecEnv:

@@ -26,7 +26,6 @@ class Parcel:
     parts: list[CodedSteps]
     returns: list[float]
     """The scores of the full episodes that count."""
-    episodes_cut_short: int = 0
 
     def steps(self) -> Iterator[Step]:
         return chain.from_iterable(self.parts)

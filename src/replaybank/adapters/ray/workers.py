@@ -134,8 +134,8 @@ class Workers:
         :param model: Anything with SB3's `predict`. None acts at random.
         :param buffer: A replay or record buffer, or an iterable of them, to receive every step.
         :param deterministic: Passed to `predict`.
-        :param max_game_steps: A full episode that reaches this length counts with its score so far, and a
-            warning is given. None sets no limit.
+        :param max_game_steps: A full episode that reaches this length counts with its score so far, as a
+            `CutScore`. None sets no limit.
         :param seed: The same seed gives the same scores with any number of workers.
         :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
         :raises WorkerError: If a worker raises an exception, or dies too often.
@@ -169,8 +169,8 @@ class Workers:
         :param warmup_steps: Instead of either, collect exactly this many transitions, a multiple of
             `num_envs`.
         :param deterministic: Passed to `predict`.
-        :param max_game_steps: A full episode that reaches this length counts with its score so far, and a
-            warning is given. None sets no limit.
+        :param max_game_steps: A full episode that reaches this length counts with its score so far, as a
+            `CutScore`. None sets no limit.
         :param seed: Seeds the environments and the actions.
         :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
         :raises WorkerError: If a worker raises an exception, or dies too often.
@@ -299,7 +299,6 @@ class Workers:
             for chunk, size in self._chunks(job, self._crew.ray.put(pack_model(model)), goal):
                 store_coded(chunk.parts, sinks)
                 goal.returns += chunk.returns
-                goal.episodes_cut_short += chunk.episodes_cut_short
                 goal.progress = min(goal.progress + size, goal.total)
                 show()
         return results(goal, sinks)
