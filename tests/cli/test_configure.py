@@ -95,6 +95,84 @@ def test_a_file_as_people_save_it(encoding):
     )
 
 
+SCALARS = {
+    "010": 10,
+    "0o10": 8,
+    "0x10": 16,
+    "1e3": 1000.0,
+    "12:30": "12:30",
+    "2024_01": "2024_01",
+    "2024-01-02": "2024-01-02",
+    "NO": "NO",
+    "off": "off",
+    "=": "=",
+    "<<": "<<",
+    "True": True,
+    "None": None,
+    "'010'": "010",
+    "[010, no]": [10, "no"],
+}
+
+
+@pytest.mark.parametrize(("text", "value"), SCALARS.items())
+def test_values_are_yaml_1_2(text, value):
+    Path("file.yaml").write_text(f"env_args:\n  task: {text}")
+    for assignments, path in [((), Path("file.yaml")), ([f"env_args.task={text}"], None)]:
+        assert repr(config.combine({}, assignments, path)[0].env_args) == repr({"task": value})
+
+
+def test_a_file_may_merge_mappings_and_override_their_keys():
+    Path("file.yaml").write_text("default: &all {gamma: 0.5, tau: 0.5}\nOwn-v0:\n  <<: *all\n  tau: 0.25")
+    assert config.combine({"env_id": "Own-v0"}, (), Path("file.yaml"))[1] == {"gamma": 0.5, "tau": 0.25}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["pick #2", "go to: door", "#2", "*.xml", "&a b", "!go", "- a", "? a", "| a", "@a", "%a", "---", "a: [b"],
+)
+def test_text_on_the_command_line_is_taken_whole(text):
+    assert config.combine({}, [f"env_kwargs.task={text}"], None)[0].env_args == {"task": text}
+
+
+@pytest.mark.parametrize("text", ["[a] #2", '"a" #2', '"go to": door', "'tis"])
+def test_text_that_only_begins_as_yaml_is_refused(capsys, text):
+    assert "put it in quotes" in refusal(capsys, "train", NEVER, "--env-arg", f"task={text}")
+
+
+def test_text_is_taken_for_the_number_the_boolean_or_the_choice_that_it_spells():
+    Path("file.yaml").write_text(
+        'algo: DQN\nsteps: "16"\nprioritized: yes\nnormalize: off\nbuffer_size: 1_000\ngamma: "0.5"\n'
+        "learning_starts: 1_0\npolicy_kwargs: {net_arch: ['4'], normalize_images: no}\n"
+        "replay_buffer_kwargs: {n_steps: '2'}\nenv_args: {is_slippery: no, max_episode_steps: '1'}"
+    )
+    words = "--config", "file.yaml", "--checkpoint-every", "1e3", "--backend", "SB3", "--out", "run"
+    assert command("train", "FrozenLake-v1", *words) == 0
+    settings, chosen, buffer = (
+        record("run")["settings"],
+        record("run")["hyperparameters"],
+        saved_buffer("run"),
+    )
+    assert (settings["algo"], settings["checkpoint_every"], settings.get("normalize")) == ("dqn", 1000, None)
+    assert (buffer.size(), buffer.buffer_size, buffer.prioritized, buffer.n_steps) == (16, 1000, True, 2)
+    assert (chosen["gamma"], chosen["learning_starts"]) == (0.5, 10)
+    assert chosen["policy_kwargs"] == {"net_arch": [4], "normalize_images": False}
+    # From the corner, on ice that is not slippery: left, down, right and up.
+    reached = np.array([0, 4, 1, 0])[buffer.actions[:16].ravel()]
+    assert np.ravel(buffer.next_observations[:16]).tolist() == reached.tolist()
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    home.mkdir()
+    (home / "file.yaml").write_text("buffer_directory: ~/first")
+    assert command("train", "CartPole-v1", "--config=~/file.yaml", *SHORT[:-2], "--out=~/runs/a") == 0
+    assert command("train", "--resume=~/runs/a", "--buffer-directory=~/second") == 0
+    assert command("collect", "--model=~/runs/a", "--steps", 2, "--out=~/play") == 0
+    assert command("compare", "~/runs/a") == 0
+    assert replaybank.ResumeCallback("~/own").folder == home / "own"
+    assert os.listdir() == ["home"] and {"first", "second", "runs", "play"} <= set(os.listdir(home))
+
+
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_zoo_entry_is_taken_or_refused_for_its_python(algo):
     taken = 0
@@ -194,6 +272,7 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
         ("gamma: !!python/object/apply:os.mkdir [made]", "not plain YAML"),
         ("policy_kwargs: dict(net_arch=__import__('os').mkdir('made'))", "policy_kwargs needs Python"),
         ("replay_buffer_class: __import__('os').mkdir('made')", "replay_buffer_class needs Python"),
+        ("gamma: !!bool perhaps", "not plain YAML"),
         ("Other-v0: {gamma: 0.5}", "has no entry for"),
         ("gamma: &self [*self]", "contains itself"),
         pytest.param(LAUGHS, "too large", id="laughs"),

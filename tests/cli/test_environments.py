@@ -1,6 +1,8 @@
 """The environment flags, and `collect` in this process."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -174,6 +176,7 @@ def test_the_flags_apply_to_atari_games():
         (f"{STACK} --grayscale", "needs a grey or RGB image"),
         (f"{DOT} --env-arg lenght=3", "Did you mean length?"),
         ("FrozenLake-v1 --env-arg map_name=9x9", "does not take --env-arg"),
+        ("FrozenLake-v1 --env-arg is_slippery=never", "must be true or false"),
         ("CartPole-v1 --wrapper gymnasium.wrappers:TimeLimit", "max_episode_steps"),
         ("CartPole-v1 --wrapper builtins:str", "must return a Gymnasium environment"),
         ("CartPole-v1 --policy CnnPolicy", "Use --pixels"),
@@ -216,6 +219,20 @@ def test_a_closed_pipe_is_a_quiet_exit(words):
     done = subprocess.run([sys.executable, "-m", "replaybank", *words], stdout=write, stderr=subprocess.PIPE)
     os.close(write)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_an_ascii_terminal_gets_the_table_with_escapes():
+    for name, task in [("für", "tür"), ("plain", "door")]:
+        shutil.copytree(Path(__file__).with_name("run-v1"), name)
+        edited = record(name)
+        edited["settings"]["env_args"] = {"task": task}
+        Path(name, "run.json").write_text(json.dumps(edited))
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    words = sys.executable, "-m", "replaybank", "compare", "für", "plain"
+    _, first, second = subprocess.run(
+        words, env=ascii_only, capture_output=True, check=True
+    ).stdout.splitlines()
+    assert first.endswith(rb"task=t\xfcr") and first.index(b"task=") == second.index(b"task=")
 
 
 def test_inspect_survives_a_closed_pipe_and_names_sb3s_files(capsys, monkeypatch):

@@ -7,12 +7,14 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 import replaybank
 from replaybank.cli import collect, compare, evaluate, inspect, play, train
 from replaybank.cli.display import CommandError, printable, say, show_warning
 from replaybank.runs.settings import abridged
+from replaybank.runs.values import meant_as
 
 __all__ = ["main"]
 
@@ -21,7 +23,20 @@ _COMMANDS = (train, evaluate, play, compare, collect, inspect)
 _LONGEST_ERROR = 1500  # Other libraries quote the user's values whole.
 
 
+def _whole_number(text: str) -> int:
+    """Also as a config file may write it, such as `1e6`."""
+    if not isinstance(number := meant_as([int], text), int):
+        raise ValueError(text)
+    return number
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # A shell leaves the `~` of `--out=~/run` as it is.
+        self.register("type", Path, lambda text: Path(os.path.expanduser(text)))
+        self.register("type", int, _whole_number)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
 

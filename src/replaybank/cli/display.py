@@ -49,10 +49,16 @@ def show_warning(message: object, *origin: Any, **more: Any) -> None:
     print(f"warning: {_one_line(message)}", file=sys.stderr)
 
 
+def _encodable(text: str) -> str:
+    """Escape what stdout's encoding lacks, as Python does on stderr."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(*lines: str) -> None:
     """Print lines. If the reader has gone, as `head` does, the command finishes its work without them."""
     try:
-        sys.stdout.write("".join(f"{line}\n" for line in lines))
+        sys.stdout.write("".join(f"{_encodable(line)}\n" for line in lines))
         sys.stdout.flush()
     except BrokenPipeError:
         with open(os.devnull, "w") as nowhere:
@@ -127,7 +133,7 @@ def memory(use: MemoryUse) -> list[tuple[str, str]]:
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
     """Print aligned columns. `right` lists those that hold numbers."""
-    cells = [[printable(cell) for cell in row] for row in rows]
+    cells = [[_encodable(printable(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (

@@ -1,6 +1,7 @@
 """`replaybank train`."""
 
 import argparse
+import os
 import shlex
 import sys
 from contextlib import ExitStack
@@ -33,7 +34,7 @@ def add_parser(commands: Any) -> None:
     options.add_environment(parser)
 
     add = parser.add_argument_group("algorithm").add_argument
-    add("--algo", choices=ALGORITHMS, help="default: dqn, or sac for continuous actions")
+    add("--algo", type=str.lower, choices=ALGORITHMS, help="default: dqn, or sac for continuous actions")
     add(
         "--policy",
         help="MlpPolicy, CnnPolicy, MultiInputPolicy or MODULE:NAME (default: by the observations)",
@@ -55,7 +56,12 @@ def add_parser(commands: Any) -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--device", help="where the networks run: auto (the default), cpu, cuda, cuda:1, mps")
     add("--storage-device", metavar="DEVICE", help="where batches are decoded: host (the default), cuda, mps")
-    add("--buffer-directory", metavar="DIR", help="keep the replay buffer on disk, in a new or empty folder")
+    add(
+        "--buffer-directory",
+        type=os.path.expanduser,
+        metavar="DIR",
+        help="keep the replay buffer on disk, in a new or empty folder",
+    )
     add("--workers", type=int, metavar="N", help="Ray actors that play during training (default: 0)")
     add("--address", help=options.ADDRESS_HELP)
 

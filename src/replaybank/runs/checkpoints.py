@@ -36,7 +36,7 @@ class ResumeCallback(BaseCallback):
 
     def __init__(self, folder: str | os.PathLike[str], every: int = 100_000) -> None:
         super().__init__()
-        self.folder = Path(folder).absolute()
+        self.folder = Path(os.path.expanduser(folder)).absolute()
         self.every = whole_number("every", every, 1)
         self._lock = FolderLock(self.folder)
         self._signals = StopSignals()

@@ -1,12 +1,14 @@
 """Combines a config file, `--set` and the other flags into a run's settings and the algorithm's arguments."""
 
+import os
 import re
 from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from replaybank.runs import values
-from replaybank.runs.settings import RANGES, Settings, flag
+from replaybank.runs.settings import CHOICES, RANGES, Settings, flag
 
 # rl-zoo3's names for our settings.
 _ZOO_NAMES = {"n_timesteps": "steps", "env_kwargs": "env_args", "env_wrapper": "wrappers"}
@@ -19,6 +21,7 @@ _BUFFER_SETTINGS = {
 }
 # `n_steps` is a setting only when the algorithm, which may not be known yet, is not PPO.
 SETTING_NAMES = vars(Settings()).keys() - {"n_steps", "channels_first"}
+_KINDS = {field.name: get_args(field.type) for field in fields(Settings)} | {"normalize": (bool, dict)}
 
 
 def _is_by_environment(content: dict[Any, Any]) -> bool:
@@ -47,6 +50,17 @@ def _section(path: Path, env_id: str | None) -> dict[str, Any]:
     return values.plain(f"{name} in {path}", content[name])
 
 
+def _as_setting(name: str, value: Any) -> Any:
+    """The value that the flag of this name would give. Any other name's is left as it is."""
+    if name in CHOICES and isinstance(value, str):
+        return value.lower()
+    if name in RANGES and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if name == "buffer_directory" and isinstance(value, str):
+        return os.path.expanduser(value)
+    return values.meant_as(_KINDS.get(name, ()), value)
+
+
 def _translated(given: dict[str, Any]) -> dict[str, Any]:
     """The same values under our names and in our forms."""
     found: dict[str, Any] = {}
@@ -57,10 +71,9 @@ def _translated(given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{written} sets {name}, which is already set. Give it once.")
         if name in _ZOO_PYTHON:
             raise ValueError(f"rl-zoo3's {name} needs Python code, and is not supported. Remove it.")
+        value = _as_setting(name, value)
         if name in _MAPPINGS and isinstance(value, str):
             value = values.python_literal(written, value)
-        elif name in RANGES and isinstance(value, float) and value.is_integer():
-            value = int(value)
         if name == "wrappers" and isinstance(value, str | dict):
             value = [value]
         elif name == "normalize" and isinstance(value, bool):
@@ -68,7 +81,8 @@ def _translated(given: dict[str, Any]) -> dict[str, Any]:
         found = values.merged(found, values.nested(name, value))
     for kwargs, names in _BUFFER_SETTINGS.items():
         for name in names & found[kwargs].keys() if isinstance(found.get(kwargs), dict) else ():
-            if found.setdefault(name, found[kwargs][name]) != found[kwargs].pop(name):
+            value = _as_setting(name, found[kwargs].pop(name))
+            if found.setdefault(name, value) != value:
                 raise ValueError(f"{name} and {kwargs}.{name} disagree. Give one of them.")
     return found
 

@@ -75,13 +75,21 @@ def _renders_rgb(env_id: str, env: gym.Env) -> bool:
     return isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,)
 
 
+def _creator(env_id: str) -> Any:
+    entry = games.find_spec(env_id).entry_point
+    return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+
+
+def _env_args(settings: Settings) -> dict[str, Any]:
+    return as_annotated(gym.make, as_annotated(_creator(str(settings.env_id)), settings.env_args or {}))
+
+
 def _make(settings: Settings, renders: bool) -> gym.Env:
     env_id, arguments = str(settings.env_id), settings.env_args or {}
     cannot_render = ValueError(f"{env_id} cannot render RGB frames, which --pixels and `play` need.")
     if renders and arguments.get("render_mode", "rgb_array") != "rgb_array":
         raise ValueError("--pixels and `play` set render_mode themselves. Remove it from --env-arg.")
-    entry = games.find_spec(env_id).entry_point
-    creator: Any = gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+    creator = _creator(env_id)
     declared = getattr(creator, "metadata", None)
     if renders and isinstance(declared, dict) and "rgb_array" not in declared.get("render_modes", ()):
         raise cannot_render
@@ -90,7 +98,7 @@ def _make(settings: Settings, renders: bool) -> gym.Env:
         known = parameters(gym.make, ["id", "kwargs"]) | parameters(creator)
         check(dict.fromkeys(arguments), dict.fromkeys(known, Any), env_id)
     try:
-        env = gym.make(env_id, **as_annotated(creator, arguments) | rendering)
+        env = gym.make(env_id, **_env_args(settings) | rendering)
     except (TypeError, KeyError, AssertionError) as error:
         if renders and "render_mode'" in str(error).partition(" was raised from")[0]:
             raise cannot_render from error
@@ -141,7 +149,8 @@ def _make_game(settings: Settings, spec: Any, arguments: dict[str, Any]) -> gym.
 
 def _build_atari(settings: Settings, n_envs: int, seed: int | None, backend: str) -> VecEnv:
     source: Any = settings.env_id
-    arguments, skip = settings.env_args or {}, settings.action_repeat
+    arguments = _env_args(settings)
+    skip = settings.action_repeat
     if skip:  # It replaces the skip that an id such as ALE/Pong-v5 has.
         arguments = {"frameskip": 1} | arguments
     if _wrappers(settings):

@@ -22,7 +22,7 @@ ENVIRONMENT = (
     "action_repeat",
     "channels_first",
 )
-_CHOICES = {"algo": ALGORITHMS, "backend": BACKENDS}
+CHOICES = {"algo": ALGORITHMS, "backend": BACKENDS}
 RANGES = {
     "steps": (1, 10**12),
     "buffer_size": (1, 1 << 31),
@@ -111,7 +111,7 @@ class Settings:
             if type(value := getattr(self, field.name)) not in (kinds := get_args(field.type)):
                 raise ValueError(f"{flag(field.name)} must be {_KINDS[kinds[0]]}, not {shown(value)}.")
         given = self.given()
-        for name, choices in _CHOICES.items():
+        for name, choices in CHOICES.items():
             if given.get(name, choices[0]) not in choices:
                 raise ValueError(
                     f"{flag(name)} must be one of {', '.join(choices)}, not {shown(given[name])}."

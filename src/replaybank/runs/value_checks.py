@@ -11,6 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import numpy as np
 
 from replaybank.runs.settings import shown, suggestion
+from replaybank.runs.values import meant_as
 
 Limit = tuple[Callable[[float], bool], str]
 _FRACTION: Limit = (lambda x: 0 <= x <= 1, "from 0 to 1")
@@ -53,28 +54,50 @@ def parameters(function: Callable[..., Any], skip: Sequence[str] = ()) -> dict[s
 
 
 def as_annotated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with each list made a tuple or an array if `function` wants one. YAML has neither."""
-    known: dict[str, Any] = {}
-    for each in getattr(function, "__mro__", [function]):  # A subclass's **kwargs go to its parent.
-        with suppress(ValueError, TypeError):  # Compiled code may have no signature.
-            known = parameters(each) | known
-        if known.pop("**", None) is None:
+    """`given`, with lists and texts made into the tuples, arrays, numbers and booleans that `function` wants.
+
+    An argument with no annotation is taken to want a boolean or a number if its default is one.
+    """
+    known: dict[str, inspect.Parameter] = {}
+    for each in getattr(function, "__mro__", [function]):
+        try:
+            own = inspect.signature(each).parameters
+        except (ValueError, TypeError):  # Compiled code may have no signature.
             break
-    return {name: _from_list(x, known.get(name)) if isinstance(x, list) else x for name, x in given.items()}
+        known = dict(own) | known
+        if all(one.kind is not one.VAR_KEYWORD for one in own.values()):  # **kwargs go to the parent.
+            break
+    return {name: _converted(x, known[name]) if name in known else x for name, x in given.items()}
 
 
-def _from_list(value: list[Any], annotation: Any) -> Any:
-    # It is read as text, since a postponed annotation may name things that its module never imports.
+def _outer_types(annotation: Any) -> set[str]:
+    """It is read as text, since a postponed annotation may name things that its module never imports."""
     text, count = str(annotation).lower(), 1
     text = re.sub(r"\b(?:optional|union)\[", "", text)
     while count:
         text, count = re.subn(r"\[[^\[\]]*\]", "", text)
-    kinds = set(re.findall(r"\w+", text))
-    if kinds & {"list", "sequence", "iterable", "collection", "any"}:
+    return set(re.findall(r"\w+", text))
+
+
+def _converted(value: Any, parameter: inspect.Parameter) -> Any:
+    annotated = parameter.annotation is not parameter.empty
+    if isinstance(value, str):
+        types = _outer_types(parameter.annotation if annotated else type(parameter.default))
+        if types & {"any", "literal"}:
+            return value
+        kinds = [kind for kind in (str, bool, int, float) if kind.__name__ in types]
+        meant = meant_as(kinds, value)
+        if (
+            annotated and types - {"class", "typing", "none"} == {"bool"} and isinstance(meant, str)
+        ):  # Any text would count as true.
+            raise ValueError(f"{parameter.name} must be true or false, not {shown(value)}.")
+        return meant
+    types = _outer_types(parameter.annotation)
+    if not isinstance(value, list) or types & {"list", "sequence", "iterable", "collection", "any"}:
         return value
-    if "tuple" in kinds:
+    if "tuple" in types:
         return tuple(value)
-    return np.array(value) if "ndarray" in kinds else value
+    return np.array(value) if "ndarray" in types else value
 
 
 def _options(annotation: Any) -> tuple[Any, ...]:
@@ -126,9 +149,11 @@ def _as(name: str, value: Any, annotation: Any) -> Any:
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
+    # Numbers come before text, since SB3 reads the text of `ent_coef` as a number too.
+    meant = meant_as([option for option in _options(annotation) if option is not str], value)
     for option in _options(annotation):
         with suppress(_WrongTypeError):
-            return _as(name, value, option)
+            return _as(name, meant, option)
     words = [
         " or ".join(map(str, get_args(each)))
         if get_origin(each) is Literal
