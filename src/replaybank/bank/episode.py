@@ -172,10 +172,8 @@ class Episodes(Sequence[Episode]):
         return f"<{len(self)} episodes>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A few episodes are copied one by one, and most of a bank's with the bank."""
-        if 2 * self._lengths.sum() < self._ring.count - self._ring.oldest:
-            return tuple, (list(self),)
-        return Episodes, (self._ring, self._first_ids, self._lengths)
+        """The episodes alone, so that a pickle holds nothing of the others."""
+        return tuple, (list(self),)
 
     @overload
     def __getitem__(self, index: int) -> Episode: ...

@@ -286,7 +286,7 @@ class Ring(ObservationRing):
     def clear(self) -> None:
         with self.writing, self.lock:
             if self.keeper is not None and self.count:
-                self.keeper.refuse_changes()
+                self.keeper.note_change()
             capacity = self.schema.capacity
             run_to_completion(self._clear, self.base + -(-self.count // capacity) * capacity)
 

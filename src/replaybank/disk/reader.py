@@ -12,6 +12,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.disk.field_files import FieldFile
+from replaybank.disk.flushing import wait_for_flush
 from replaybank.disk.mapping import map_file
 from replaybank.disk.shelf import MANIFEST, Shelf
 from replaybank.legacy import bare_fields
@@ -39,6 +40,7 @@ class Reader:
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.folder = Path(directory).resolve()
+        wait_for_flush(self.folder)
         self._shelf, self._manifest = Shelf(self.folder), os.fspath(self.folder / MANIFEST)
         self.identity = secrets.token_hex(16)  # tells this bank from another in the same place
         self._version, self._session = _saved.VERSION, 0
@@ -123,6 +125,9 @@ class Reader:
         self.refuse_changes()
 
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
+        self.refuse_changes()
+
+    def note_change(self) -> None:
         self.refuse_changes()
 
     def touch(self, arrays: Sequence[Any], numbers: np.ndarray) -> None:

@@ -162,7 +162,7 @@ class Shelf:
                 named.update(ledger.names())
                 return entry
             chunks = _chunks_by_content(array) if by_content else _chunks(array)
-            named.update(names := [self._put_state({"values": chunk}) for chunk in chunks])
+            named.update(names := [self._put_state({"values": chunk.copy()}) for chunk in chunks])
             return {_CHUNKS: names, "rows": len(array)}
 
         def listed(node: Any, by_content: bool = False) -> Any:
@@ -171,8 +171,8 @@ class Shelf:
                     return {key: listed(value, key == "data") for key, value in node.contents().items()}
                 named.add(checksum := self._put(node))
                 return {_PIECE: checksum, "label": node.label}
-            if isinstance(node, np.ndarray) and node.nbytes > INLINE_BYTES:
-                return listed_array(node, by_content)
+            if isinstance(node, np.ndarray):  # copied, since a program may write to it as it is hashed
+                return listed_array(node, by_content) if node.nbytes > INLINE_BYTES else node.copy()
             if isinstance(node, dict):
                 return {key: listed(value) for key, value in node.items()}
             if isinstance(node, Live):

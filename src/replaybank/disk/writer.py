@@ -6,14 +6,12 @@ manifest: what the manifest names is the bank, for a reader and after a crash.
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -21,6 +19,7 @@ import numpy as np
 from replaybank import _files, _saved
 from replaybank.disk import folder as folders
 from replaybank.disk.field_files import FieldFile
+from replaybank.disk.flushing import Timer
 from replaybank.disk.reader import Reader, slack
 from replaybank.disk.shelf import MANIFEST, Shelf
 from replaybank.legacy import bare_fields
@@ -30,9 +29,6 @@ from replaybank.storage.columns import Column
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.observations import ON_DISK_BYTES
 from replaybank.storage.piece import Piece
-
-_FLUSH_SECONDS = 5
-_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 
 class Kept(Protocol):
@@ -51,22 +47,12 @@ class Kept(Protocol):
 Ring = TypeVar("Ring", bound=Kept)
 
 
-def _drop_writers() -> None:
-    for writer in list(_writers):
-        writer.drop()
-
-
-@cache
-def _watch_exit() -> None:
-    atexit.register(_drop_writers)
-
-
 def _nothing() -> None:
     return None
 
 
 class Writer(Reader):
-    """It flushes every few seconds while steps are added, when its owner is dropped, and at exit."""
+    """It flushes a few seconds after each change, when its owner is dropped, and at exit."""
 
     is_writer = True
 
@@ -75,9 +61,11 @@ class Writer(Reader):
         self._shelf, self._session = Shelf(self.folder, check=self.refuse_changes), time.time_ns()
         self._claim: folders.Claim | None = None
         self._describe: Callable[[], Callable[[], _saved.State] | None] = _nothing
-        self._ring: Callable[[], Kept | None] = _nothing
+        self._ring: Kept | None = None  # until it is closed
+        self._timer: Timer | None = None  # while it has the folder
         self._fields: dict[int, FieldFile] = {}
-        self._flushed, self._flushed_at, self._slack = 0, time.monotonic(), 0
+        self._flushed = 0
+        self._slack = 0
         self._is_new = False  # the folder held no bank when it was claimed
         self._is_filling = False
         self._is_unsure = True  # of which manifest the folder has, and so of which rows are free
@@ -92,8 +80,7 @@ class Writer(Reader):
                 folders.refuse_unless_new(self.folder)
                 self._is_new = True
                 folders.remove_files(self.folder)
-            _watch_exit()
-            _writers.add(self)
+            self._timer = Timer(self)
         except BaseException:
             self._claim = None
             claim.undo(self._is_new)
@@ -117,6 +104,13 @@ class Writer(Reader):
         """After a failure: stop without flushing, and leave the folder as it was found."""
         if self._claim is not None:
             self._claim.undo(self._is_new)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._timer is not None:
+            self._timer.stop()
+        self._timer = None
+        self._ring = None
 
     def open(
         self, build: Callable[[_saved.State, Any], Ring], checkpoint: Reader | None = None
@@ -165,7 +159,8 @@ class Writer(Reader):
             elif store.geometry.obs_bytes >= ON_DISK_BYTES:
                 raise ValueError("Only compressed observations of up to 64 MB can be kept in a directory.")
         self._slack = slack(store.geometry.capacity, store.geometry.n_envs)
-        self._ring, self._describe = weakref.ref(ring), weakref.WeakMethod(describe)
+        self._ring = ring
+        self._describe = weakref.WeakMethod(describe)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -185,9 +180,9 @@ class Writer(Reader):
             return self._shelf.shelve(piece)
 
     def refuse_changes(self, quickly: bool = False) -> None:
-        if self._claim is None:
+        if self._claim is None and self._ring is not None:
             self._take(new=True)
-        elif not self._claim.is_held:
+        elif self._claim is None or not self._claim.is_held:
             raise ValueError(
                 f"The bank in {self.folder} was closed, or belongs to the process that this one was forked "
                 "from. Open it again to change it."
@@ -201,13 +196,13 @@ class Writer(Reader):
     def before_add(self, size: int, values: Sequence[Any]) -> None:
         """`size` transitions are about to be added. `values` has the newest of them, for each column."""
         self.refuse_changes(quickly=True)
-        ring = self._ring()
-        assert ring is not None
-        is_due = ring.base + ring.count + size - self._flushed > self._slack
-        if (is_due or self._is_unsure or time.monotonic() - self._flushed_at > _FLUSH_SECONDS) and (
-            not self._is_filling
-        ):
-            self.flush()
+        ring = self._ring
+        assert ring is not None and self._timer is not None
+        if not self._is_filling:
+            has_room = ring.base + ring.count + size - self._flushed <= self._slack
+            if not has_room or self._is_unsure or time.monotonic() >= self._timer.due:
+                self.flush()
+            self._timer.note_change()
         if self._fields and size:
             with ring.lock, self._writing():
                 for position, field in self._fields.items():
@@ -218,24 +213,32 @@ class Writer(Reader):
         self.refuse_changes()
         if self._is_unsure and self._fields:
             self.flush()
+        self.flush_if_due(time.monotonic())
         with self._writing():
             for column, values in changes:
                 column.prepare_update(numbers, values)
         self.touch([each.array for column, _ in changes for each in column.slot_arrays()], numbers)
 
+    def note_change(self) -> None:
+        """The ring is about to change. Hold one of its locks."""
+        self.refuse_changes(quickly=True)
+        if self._timer is not None and not self._is_filling:
+            self._timer.note_change()
+
     def touch(self, arrays: Sequence[Any], numbers: np.ndarray) -> None:
         """These transitions' entries in these arrays are about to change."""
-        self.refuse_changes(quickly=True)
+        self.note_change()
         for array in arrays:
             self._shelf.touch(array, numbers)
 
     def flush(self, describe: Callable[[], _saved.State] | None = None, last: bool = False) -> None:
         """The `last` flush writes the open segment whole, in place of its instalments."""
-        self.refuse_changes()
-        ring, describe = self._ring(), describe or self._describe()
-        if ring is None or describe is None:
-            return
+        if (ring := self._ring) is None:
+            return self.refuse_changes()
         with ring.writing:
+            self.refuse_changes()
+            if (describe := describe or self._describe()) is None:  # its owner's `__del__` is about to
+                return
             for store in ring.stores:
                 if isinstance(store, FrameStore):
                     store.seal() if last else store.shelve_newest(ring.count)
@@ -249,18 +252,41 @@ class Writer(Reader):
                     field.note_flush(ring.count)
                 if was_unsure:
                     folders.remove_files(self.folder, bare_fields.NAMES)
-                self._flushed, self._flushed_at = ring.base + ring.count, time.monotonic()
+                self._flushed = ring.base + ring.count
                 self._is_filling = self._is_unsure = False
+                assert self._timer is not None
+                self._timer.note_flush()
+
+    def flush_if_due(self, now: float) -> None:
+        ring = self._ring
+        timer = self._timer
+        if ring is None or timer is None or now < timer.due:
+            return
+        with ring.writing:
+            if now >= timer.due and self._claim is not None:  # unless another thread has flushed or closed it
+                if self._claim.is_deleted():
+                    timer.note_flush()
+                else:
+                    self.flush()
 
     def close(self, describe: Callable[[], Any] | None = None) -> None:
         """If the flush fails, the bank stays open."""
-        if self._claim is not None and self._claim.is_held:
-            self.flush(describe, last=True)
-            self._claim.release()
+        if (ring := self._ring) is None:
+            return
+        with ring.writing, ring.lock:
+            if self._claim is not None and self._claim.is_held:
+                self.flush(describe, last=True)
+                self._claim.release()
+                self._let_go()
 
     def drop(self, describe: Callable[[], Any] | None = None) -> None:
-        if self._claim is not None and self._claim.is_held:
-            if self._is_filling or self._claim.is_lost():
-                self.abandon()
-            else:
-                self.close(describe)
+        try:
+            if self._claim is not None and self._claim.is_held:
+                if self._is_filling or self._claim.is_lost():
+                    self.abandon()
+                else:
+                    self.close(describe)
+        finally:
+            if self._claim is not None:
+                self._claim.release()
+            self._let_go()
