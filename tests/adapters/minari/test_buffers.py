@@ -135,8 +135,11 @@ def test_flags_become_sb3s():
 def test_no_n_step_return_joins_two_episodes_or_earlier_play():
     env = vector(*(Counter(None, name=9) for _ in range(3)))
     buffer = play(env, 2, empty(CompressedReplayBuffer, env, n_steps=3, gamma=1.0))
-    with pytest.warns(UserWarning, match="last 2 steps are left out"):
-        assert fill_buffer(buffer, recorded((7, False, False), (2, True, False), (8, False, True))) == 15
+    dataset = recorded((7, False, False), (2, True, False), (8, False, True))
+    with pytest.raises(ValueError, match=r"last 2 of the dataset's 17.*drop_remainder=True"):
+        fill_buffer(buffer, dataset)
+    assert buffer.size() == 2
+    assert fill_buffer(buffer, dataset, drop_remainder=True) == 15
     batch = buffer.sample(500)
     moved = batch.next_observations - batch.observations
     assert (moved[:, :2] == 0).all()
@@ -164,15 +167,37 @@ def test_her():
     assert_same_samples(*buffers)
 
 
-def test_her_gets_the_datasets_infos_and_says_that_it_exports_none():
-    env = chase(keyed=True)
-    with pytest.warns(UserWarning, match="info dicts are not exported"):
-        dataset = export_dataset(play(env, 1, empty(HerReplayBuffer, env, copy_info_dict=True)), "ours-v0")
-    fields = {name: value for name, value in vars(dataset[0]).items() if name != "id"}
-    dataset.update_dataset_from_buffer([EpisodeBuffer(**fields | {"infos": {"grip": np.array([5, 6])}})])
-    buffer = empty(CompressedHerReplayBuffer, env, copy_info_dict=True)
-    fill_buffer(buffer, dataset)
-    assert buffer.infos[1, 0]["grip"] == 6
+def with_infos(cls, info_of, steps):
+    """A HER buffer of two environments, whose reward names each step."""
+    env = chase(2, keyed=True)
+    buffer, obs = empty(cls, env, rows=6, copy_info_dict=True), env.reset()
+    for t in range(steps):
+        names = np.array([t, 100 + t])
+        buffer.add(obs, obs, np.zeros(2, int), names, names % 3 == 0, [info_of(name) for name in names])
+    return buffer
+
+
+@pytest.mark.parametrize("cls", [HerReplayBuffer, CompressedHerReplayBuffer])
+@pytest.mark.parametrize("steps", [4, 9])
+def test_hers_infos_go_to_a_dataset_and_back(cls, steps):
+    def info_of(name):
+        return {"name": name, "grip": {"at": np.full(2, name / 2)}} | ({} if name % 3 else {"episode": {}})
+
+    copy = with_infos(cls, info_of, 0)
+    assert fill_buffer(copy, export_dataset(with_infos(cls, info_of, steps), "ours-v0")) == 2 * min(steps, 6)
+    for at in np.ndindex(copy.size(), 2):
+        assert copy.infos[at]["name"] == copy.rewards[at] == 2 * copy.infos[at]["grip"]["at"][1]
+
+
+def test_infos_that_a_dataset_cannot_hold_are_named(datasets):
+    def info_of(name):
+        return {"name": name, "text": "go", "ragged": [0] * name} | ({"rare": 1} if name == 2 else {})
+
+    buffer = with_infos(CompressedHerReplayBuffer, info_of, 4)
+    with pytest.raises(ValueError, match=r"\['text', 'ragged', 'rare'\] lack. Pass info_keys=\['name'\]"):
+        export_dataset(buffer, "ours-v0")
+    assert not list(datasets.iterdir())
+    assert list(export_dataset(buffer, "ours-v0", info_keys=["name"])[0].infos) == ["name"]
 
 
 def test_refusals(datasets, tmp_path, monkeypatch):

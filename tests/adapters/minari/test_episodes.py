@@ -124,6 +124,62 @@ def test_nested_infos_of_plain_numbers(written):
             import_dataset(dataset, fields={"x": wrong})
 
 
+def test_numeric_infos_become_fields(written):
+    arm = {"at": list(np.eye(3, dtype=np.uint8))}
+    infos = {"success": [False, False, True], "cost": [0.0, 0.1, np.nan], "arm": arm}
+    bank = import_dataset(written([(THREE, {"infos": infos})] * 2))
+    found = bank.get(bank.ids).fields
+    assert found.keys() == infos.keys()
+    assert_same(found["success"], np.array([False, True] * 2))
+    assert_same(found["cost"], np.array([0.1, np.nan] * 2))
+    np.testing.assert_equal(found["arm"]["at"], np.eye(3)[[1, 2, 1, 2]])
+
+
+def test_a_field_holds_the_values_of_every_episode():
+    bank = import_dataset(theirs([(THREE, {"infos": {"cost": cost}}) for cost in ([0, 0, 1], [0, 0.1, 2])]))
+    assert bank.get(bank.ids).fields["cost"].tolist() == [0, 1, 0.1, 2]
+
+
+def test_text_among_the_infos_is_named(written):
+    with pytest.raises(ValueError, match=r"'task' is not numeric.*fields=\['done'\]"):
+        import_dataset(written([(THREE, {"infos": {"done": [0, 0, 1], "task": ["go"] * 3}})]))
+
+
+def test_other_infos_are_named_and_can_be_left_out(tmp_path):
+    both = {"success": [0, 0, 1], "task": ["go"] * 3}
+    first, second = {"early": [1] * 3, "size": np.ones((3, 2))}, {"late": [1] * 3, "size": np.ones((3, 4))}
+    dataset = theirs([(THREE, {"infos": both | first}), (THREE, {"infos": both | second})])
+    with pytest.raises(ValueError, match=r"Pass fields=\['success'\]") as refusal:
+        import_dataset(dataset, directory=tmp_path / "bank")
+    assert all(repr(name) in str(refusal.value) for name in ("task", "early", "late", "size"))
+    assert not (tmp_path / "bank").exists()
+    assert import_dataset(dataset, fields=["success"]).episodes[1].fields["success"].tolist() == [0, 1]
+    assert not import_dataset(dataset, fields=[]).fields
+    with pytest.raises(ValueError, match="'absent' is missing"):
+        import_dataset(dataset, fields=["absent"])
+
+
+def test_an_info_with_a_reserved_name_is_renamed():
+    names = ["discount", "discount_", "meta", "reward"]
+    dataset = theirs([(THREE, {"infos": {name: [n] * 3 for n, name in enumerate(names)}, "seed": 7})])
+    [episode] = import_dataset(dataset).episodes
+    assert {name: values[0] for name, values in episode.fields.items()} == {
+        "discount__": 0,
+        "discount_": 1,
+        "meta_": 2,
+        "reward_": 3,
+    }
+    assert episode.meta == {"seed": 7}
+
+
+def test_metadata_that_is_too_large_is_refused_and_can_be_left_out():
+    dataset = theirs([(THREE, {"seed": 7})])
+    dataset.storage.update_episode_metadata([{"scene": "x" * 100_000}], [0])
+    with pytest.raises(ValueError, match=r"episode 0.*'scene'.*meta_keys"):
+        import_dataset(dataset)
+    assert import_dataset(dataset, meta_keys=["seed"]).episodes[0].meta == {"seed": 7}
+
+
 def test_arrows_form_of_a_nested_info_needs_no_pyarrow():
     rows = np.array([None, *({"t": {"0": n, "1": np.full(4, n)}} for n in (1, 2))])
     space = spaces.Dict(t=spaces.Tuple([TWO, spaces.Box(0, 9, (2, 2))]))
@@ -134,4 +190,4 @@ def test_combine_datasets_loses_what_the_guide_says():
     bank = random_bank(SPACES["image"], fields={"kept": VECTOR})
     combined = minari.combine_datasets([export_dataset(bank, f"{n}-v0") for n in "ab"], "both-v0")
     back = import_dataset(combined)
-    assert not back.fields and not np.array_equal(back.episodes[0].obs[:], bank.episodes[0].obs[:])
+    assert not np.array_equal(back.episodes[0].obs[:], bank.episodes[0].obs[:])

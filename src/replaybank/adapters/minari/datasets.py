@@ -35,7 +35,7 @@ def row(values: Any, index: Any) -> Any:
     return mapped(itemgetter(index), values)
 
 
-def _is_hdf5_name(key: Any) -> bool:
+def is_hdf5_name(key: Any) -> bool:
     if not isinstance(key, str) or key in ("", "."):
         return False
     return not any(letter in "/\0" or "\ud800" <= letter <= "\udfff" for letter in key)
@@ -45,7 +45,7 @@ def check_storable(space: spaces.Space, owner: str) -> None:
     """Refuse a space whose values Minari would not read back."""
     if isinstance(space, spaces.Dict):
         for key, inner in space.spaces.items():
-            if not _is_hdf5_name(key):
+            if not is_hdf5_name(key):
                 raise ValueError(
                     f"Minari cannot store the key {key!r} of {owner}. A key is a name in an HDF5 file: text "
                     'other than "" and ".", with no "/". Rename it.'

@@ -69,8 +69,7 @@ def _check_infos(name: str, values: Any, steps: int) -> None:
 def field(name: str, space: spaces.Space, info: Any, steps: int) -> Any:
     """An info's value at each step. It may or may not begin with that of the reset."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        if _is_dicts(info):
-            info = {key: [each and each[key] for each in info] for key in info[-1]}
+        info = by_key(info)
         if not isinstance(info, dict):
             raise ValueError(f"Its info {name!r} is missing, or is not nested as {space} is.")
         if isinstance(space, spaces.Dict):
@@ -78,21 +77,33 @@ def field(name: str, space: spaces.Space, info: Any, steps: int) -> Any:
         # Minari reads a tuple among the infos back as a dict, whose keys depend on the format.
         parts = [info.get(f"_index_{i}", info.get(str(i))) for i in range(len(space))]
         return tuple(field(name, inner, part, steps) for inner, part in zip(space, parts, strict=True))
-    count = len(info) if isinstance(info, list) else _count(info)
-    if count not in (steps, steps + 1) or (isinstance(info, list) and any(x is None for x in info[-steps:])):
+    values = at_each_step(info, steps)
+    if values is None:
         raise ValueError(f"It has no info {name!r} with a value for each step. Leave that out of fields.")
-    if not isinstance(info, list):
-        return info[-steps:]
     # Arrow flattens the arrays inside a nested info, and Minari does not give them their shape back.
-    values, shape = _stacked(info[-steps:]), space.shape or ()
+    shape = space.shape or ()
     return values.reshape(steps, *shape) if values.shape == (steps, prod(shape)) else values
 
 
-def _is_dicts(info: Any) -> bool:
-    """From Arrow and Parquet, a nested info is a dict for each step, where HDF5 gives a dict of arrays."""
-    return (
-        isinstance(info, list | np.ndarray) and np.iterable(info) and len(info) > 0 and type(info[-1]) is dict
-    )
+def by_key(info: Any) -> Any:
+    """From Arrow and Parquet, a nested info is a dict for each step. This gives HDF5's dict of arrays."""
+    if isinstance(info, list | np.ndarray) and np.iterable(info) and len(info) and type(info[-1]) is dict:
+        return {key: [each and each[key] for each in info] for key in info[-1]}
+    return info
+
+
+def at_each_step(info: Any, steps: int) -> np.ndarray | None:
+    """An info that is not nested, without the reset's value. None unless each step has one of one shape."""
+    count = len(info) if isinstance(info, list) else _count(info)
+    if count not in (steps, steps + 1):
+        return None
+    values = info[count - steps :]
+    if isinstance(values, list) and any(each is None for each in values):
+        return None
+    try:
+        return _stacked(values)
+    except ValueError:
+        return None
 
 
 def _stacked(values: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Writing a bank or a replay buffer as a Minari dataset."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ from gymnasium import spaces
 from tqdm import tqdm
 
 from replaybank.adapters.minari import datasets, scaling
-from replaybank.adapters.minari.datasets import minari
+from replaybank.adapters.minari.datasets import minari, row
 from replaybank.adapters.minari.metadata import metadata_of
-from replaybank.adapters.minari.sb3 import bank_of
+from replaybank.adapters.minari.sb3 import bank_of, copied_infos
 from replaybank.bank.episode import Episode
 from replaybank.bank.outline import facts, outline
 from replaybank.bank.readable import Readable
@@ -20,7 +20,12 @@ from replaybank.schema.tree import mapped
 
 
 def export_dataset(
-    buffer: Any, dataset_id: str, *, scale_actions: bool | None = None, **metadata: Any
+    buffer: Any,
+    dataset_id: str,
+    *,
+    scale_actions: bool | None = None,
+    info_keys: Collection[str] | None = None,
+    **metadata: Any,
 ) -> Any:
     """Write every transition as a new local dataset, with no lossy encoding.
 
@@ -31,10 +36,11 @@ def export_dataset(
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
         in the environment's range. By default they are in a replay buffer, and in a bank from one.
+    :param info_keys: which of the infos that a HER buffer copied to export; by default, all
     :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `env` and `description`
     :returns: the `MinariDataset`
-    :raises ValueError: if there are no transitions, Minari cannot store a space, or actions that should be
-        scaled are not
+    :raises ValueError: if there are no transitions, Minari cannot store a space, a copied info is not
+        numeric at every step, or actions that should be scaled are not
     :raises FileExistsError: if the dataset exists
 
     Example::
@@ -54,8 +60,7 @@ def export_dataset(
         scale_actions = not is_bank or schema.scaled_actions
     if unscale := scale_actions and scaling.is_scalable(bank.action_space):
         scaling.check_scaled(bank)
-    if getattr(buffer, "copy_info_dict", False):
-        warnings.warn("The buffer's info dicts are not exported. A snapshot keeps them.", stacklevel=2)
+    copied = copied_infos(buffer, info_keys)
 
     metas: list[dict[str, Any]] = []
     fixed = {"observation_space": bank.observation_space, "action_space": bank.action_space}
@@ -63,7 +68,7 @@ def export_dataset(
         warnings.filterwarnings("ignore", r"`?\w+`? is (set to )?None")  # one for each optional field
         dataset = minari.create_dataset_from_buffers(
             dataset_id,
-            _episodes(bank, unscale, metas),
+            _episodes(bank, unscale, copied, metas),
             data_format="hdf5",
             jpeg_encoding=False,
             **fixed,
@@ -79,14 +84,17 @@ def export_dataset(
     return dataset
 
 
-def _episodes(bank: Readable, unscale: bool, metas: list[dict[str, Any]]) -> Iterator[Any]:
+def _episodes(
+    bank: Readable, unscale: bool, copied: dict[str, Any], metas: list[dict[str, Any]]
+) -> Iterator[Any]:
     """The partial episodes too, which `bank.episodes` leaves out. It notes the meta of each in `metas`."""
     held = outline(bank)
+    oldest = bank.ids[0] if copied else 0
     order = np.argsort(held.streams[held.spans.firsts], kind="stable").tolist()
     for number in tqdm(order, "Exporting", leave=False, disable=None, unit="episode"):
         episode = held.episodes[number]
         metas.append(episode.meta)
-        yield _for_minari(bank, episode, unscale)
+        yield _for_minari(bank, episode, unscale, row(copied, episode.id - oldest))
 
 
 def _after_reset(values: np.ndarray) -> np.ndarray:
@@ -94,8 +102,8 @@ def _after_reset(values: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(values[:1]), values])
 
 
-def _for_minari(bank: Readable, episode: Episode, unscale: bool) -> Any:
-    actions, infos = episode.action, episode.fields
+def _for_minari(bank: Readable, episode: Episode, unscale: bool, copied: dict[str, Any]) -> Any:
+    actions, infos = episode.action, episode.fields | copied
     if unscale:
         actions, infos = (
             scaling.unscaled(actions, bank.action_space),

@@ -1,6 +1,5 @@
 """Adding a Minari dataset to an SB3 replay buffer."""
 
-import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -29,7 +28,9 @@ def _as_declared(space: Any, wanted: Any) -> Any:
     return wanted if are_discrete and (space.n, space.start) == (wanted.n, wanted.start) else space
 
 
-def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int:
+def fill_buffer(
+    buffer: Any, dataset: Any, *, scale_actions: bool = True, drop_remainder: bool = False
+) -> int:
     """Add a dataset's transitions to a replay buffer, as SB3 would have stored them.
 
     With several environments, the steps are cut into one equal run for each. An episode that is cut, or that
@@ -38,9 +39,10 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
     :param buffer: a replay buffer, ours or SB3's
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on
+    :param drop_remainder: leave out the last steps if they are too few to give one to each environment
     :returns: the number of transitions added
-    :raises ValueError: if the spaces do not fit, the dataset is larger than the buffer, or an episode is
-        incomplete. Nothing is added.
+    :raises ValueError: if the spaces do not fit, the dataset is larger than the buffer, its steps cannot
+        be shared equally among the environments, or an episode is incomplete. Nothing is added.
 
     Example::
 
@@ -65,17 +67,17 @@ def fill_buffer(buffer: Any, dataset: Any, *, scale_actions: bool = True) -> int
             f"The dataset has {dataset.total_steps:,} steps, but the buffer holds {sink.capacity:,}. "
             "Build a larger buffer, or pass part of the dataset, from its filter_episodes."
         )
+    if spare and not drop_remainder:
+        raise ValueError(
+            f"A buffer with n_envs={n_envs} takes {n_envs} steps at a time, so it cannot hold the last "
+            f"{spare} of the dataset's {dataset.total_steps:,}. Pass drop_remainder=True to leave them out, "
+            "or use a buffer with n_envs=1."
+        )
     with_infos = getattr(buffer, "copy_info_dict", False)
     # A buffer cannot take steps back, so every episode is read once before any is added.
     checked = episodes.checked(dataset, observed, with_infos)
     for _ in tqdm(checked, "Checking", len(dataset), leave=False, disable=None, unit="episode"):
         pass
-    if spare:
-        warnings.warn(
-            f"The dataset's last {spare} steps are left out: a buffer with n_envs={n_envs} takes {n_envs} at "
-            "a time. One with n_envs=1 takes them all.",
-            stacklevel=2,
-        )
     starts = np.cumsum([0, *episodes.lengths(dataset)])
     runs = [_run(dataset, starts, env * rows, rows, scale, with_infos) for env in range(n_envs)]
     for steps in tqdm(zip(*runs, strict=True), "Importing", rows, leave=False, disable=None, unit="row"):

@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from replaybank import _arguments
 from replaybank.adapters.minari import datasets
-from replaybank.adapters.minari.datasets import minari, row
+from replaybank.adapters.minari.datasets import row
 from replaybank.adapters.minari.episodes import checked, field
+from replaybank.adapters.minari.infos import info_spaces
 from replaybank.adapters.minari.metadata import meta_of
 from replaybank.bank import arguments
 from replaybank.bank.bank import Bank, filled
@@ -23,22 +24,24 @@ def import_dataset(
     *,
     capacity: int | None = None,
     observation_keys: Collection[str] | None = None,
-    fields: Mapping[str, spaces.Space] | None = None,
+    fields: Mapping[str, spaces.Space] | Collection[str] | None = None,
+    meta_keys: Collection[str] | None = None,
     **options: Any,
 ) -> Bank:
     """A new bank of a dataset's episodes, read one at a time. An unfinished episode ends as truncated.
 
-    An episode's metadata, such as its seed, becomes its `meta`.
+    Infos become fields, and an episode's metadata, such as its seed, becomes its `meta`.
 
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param capacity: by default, the dataset's number of steps. Give more to go on adding.
     :param observation_keys: keep only these keys of a `Dict` observation, to leave out a `Text` one
-    :param fields: the infos to keep as fields, each with its space; by default, those that were exported
-        from a bank's fields
+    :param fields: the names of the infos to keep, or a dict that gives each a space; by default, all. A name
+        that a field cannot have, such as `discount`, gets `_` after it.
+    :param meta_keys: keep only these keys of each episode's metadata
     :param options: `directory`, `prioritized`, `alpha`, `seed` or `threads`, as `Bank` takes them
     :returns: a bank of one environment, with actions as the environment took them
-    :raises ValueError: if the dataset is empty or larger than `capacity`, an episode is incomplete, or a
-        value does not fit its space
+    :raises ValueError: if the dataset is empty or larger than `capacity`, an episode is incomplete, a
+        value does not fit its space, an info is not numeric at every step, or metadata is too large
 
     Example::
 
@@ -57,24 +60,37 @@ def import_dataset(
             f"The dataset has {steps:,} steps, but the capacity is {capacity:,}. Raise it, or pass part of "
             "the dataset, from its filter_episodes."
         )
-    if fields is None:
-        described = dataset.storage.metadata.get(datasets.FIELDS, {})
-        fields = {name: minari.serialization.deserialize_space(space) for name, space in described.items()}
+    if isinstance(meta_keys, str):
+        raise ValueError(f"meta_keys must be a list of keys, not {meta_keys!r}.")
     observed = _observation_space(dataset.observation_space, observation_keys)
+    metas = [
+        meta_of(each, meta_keys) for each in dataset.storage.get_episode_metadata(dataset.episode_indices)
+    ]
+    kept = info_spaces(dataset, observed, fields)
+    info_names = {_field_name(name, kept): name for name in kept}
 
     def fill(bank: Bank) -> None:
         episodes = checked(dataset, observed)
         shown = tqdm(episodes, "Importing", len(dataset), leave=False, disable=None, unit="episode")
-        described = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
-        for episode, metadata in zip(shown, described, strict=True):
+        for episode, meta in zip(shown, metas, strict=True):
             try:
-                _add(bank, episode, meta_of(metadata))
+                _add(bank, episode, info_names, meta)
             except ValueError as error:
                 raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
 
+    fields = {name: kept[info] for name, info in info_names.items()}
     return filled(
         fill, arguments.schema(capacity, observed, dataset.action_space, None, None, fields), **options
     )
+
+
+def _field_name(info: str, infos: Collection[str]) -> str:
+    name = info
+    while name in (*arguments._TAKEN_NAMES, "meta", "discount", "has_final_obs") or (
+        name != info and name in infos
+    ):
+        name += "_"
+    return name
 
 
 def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spaces.Space:
@@ -89,11 +105,13 @@ def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spa
     return spaces.Dict([(key, part) for key, part in parts.items() if key in keys])
 
 
-def _add(bank: Bank, episode: Any, meta: dict[str, Any]) -> None:
+def _add(bank: Bank, episode: Any, info_names: dict[str, str], meta: dict[str, Any]) -> None:
     steps, observations, infos = len(episode.rewards), episode.observations, episode.infos or {}
     if isinstance(bank.observation_space, spaces.Dict):
         observations = {key: observations[key] for key in bank.observation_space.spaces}
-    fields = {name: field(name, space, infos.get(name), steps) for name, space in bank.fields.items()}
+    fields = {
+        name: field(info, bank.fields[name], infos.get(info), steps) for name, info in info_names.items()
+    }
     ends = np.flatnonzero(np.logical_or(episode.terminations, episode.truncations)[:-1]) + 1
     for start, stop in pairwise(
         [0, *ends.tolist(), steps] if steps else []
@@ -103,10 +121,7 @@ def _add(bank: Bank, episode: Any, meta: dict[str, Any]) -> None:
             "terminated": bool(episode.terminations[stop - 1]),
             "truncated": bool(episode.truncations[stop - 1]),
         }
-        own: dict[str, Any] = (
-            {} if "meta" in fields else {"meta": meta}
-        )  # a field of that name keeps the keyword
         obs = row(observations, slice(start, stop + 1))
         bank.add_episode(
-            obs, row(episode.actions, at), episode.rewards[at], **flags, **own, **row(fields, at)
+            obs, row(episode.actions, at), episode.rewards[at], **flags, meta=meta, **row(fields, at)
         )

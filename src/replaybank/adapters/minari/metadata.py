@@ -1,7 +1,7 @@
 """An episode's `meta` as Minari's metadata, and back."""
 
 import json
-import warnings
+from collections.abc import Collection
 from math import isfinite
 from typing import Any
 
@@ -33,13 +33,17 @@ def _as_json(value: Any) -> Any:
     )
 
 
-def meta_of(metadata: dict[str, Any]) -> dict[str, Any]:
+def meta_of(metadata: dict[str, Any], keys: Collection[str] | None) -> dict[str, Any]:
     """Without what Minari works out from the steps. A value that JSON lacks, such as NaN, becomes text."""
     own = json.loads(metadata.get(_META, "{}"))
     meta = _as_json({key: value for key, value in metadata.items() if key not in (_META, *_DERIVED)}) | own
+    if keys is not None:
+        meta = {key: value for key, value in meta.items() if key in keys}
     try:
         metas.encoded(meta)
     except ValueError as error:
-        warnings.warn(f"The metadata of episode {metadata.get('id')} is left out: {error}", stacklevel=2)
-        return {}
+        raise ValueError(
+            f"Cannot import the metadata of episode {metadata.get('id')}. A bank keeps up to "
+            f"{metas.MAX_BYTES:,} bytes of valid JSON for each. Pass some of {list(meta)} as meta_keys."
+        ) from error
     return meta
