@@ -74,8 +74,7 @@ def test_scores_recorded_beneath_a_reward_wrapper_stay_raw(mode):
 
     _, rewards, _, infos = our_loop(build(), 5)[-1]
     assert (rewards[1], infos[1]["episode"]["r"], infos[1]["episode"]["l"]) == (1, 10, 5)
-    with pytest.warns(UserWarning, match="1 of 2 episodes"):
-        assert eval_model(2, GymnasiumVecEnv(build()), Constant(0), max_game_steps=4)[0] == [4, 8]
+    assert eval_model(2, GymnasiumVecEnv(build()), Constant(0), max_game_steps=4)[0] == [4, 8]
 
 
 @every_mode

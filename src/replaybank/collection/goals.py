@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._arguments import whole_number
+from replaybank._scores import CutScore
 from replaybank.collection.scores import Scoreboard
 from replaybank.collection.step import Step
 
@@ -30,7 +31,6 @@ class Goal:
         self.total = total
         self.progress = 0
         self.returns: list[float] = []
-        self.episodes_cut_short = 0
 
     def count(self, step: Step, scoreboard: Scoreboard) -> bool:
         """Count one step. Returns whether the environments must be reset before the next."""
@@ -44,7 +44,7 @@ class StepBudget(Goal):
 
     def count(self, step: Step, scoreboard: Scoreboard) -> bool:
         self.progress += len(step.dones)
-        self.returns += step.scores[step.game_over].tolist()
+        self.returns += [_score(step, env) for env in np.flatnonzero(step.game_over).tolist()]
         return False
 
 
@@ -66,8 +66,7 @@ class EpisodeQuota(Goal):
         counting = (self._owed > 0) & ~self._overrun
         at_limit = counting & (scoreboard.game_steps >= self._limit)
         for env in np.flatnonzero(at_limit | (counting & step.game_over)).tolist():
-            self.returns.append(scoreboard.score_so_far(env) if at_limit[env] else float(step.scores[env]))
-            self.episodes_cut_short += bool(at_limit[env]) or _stopped_by_emulator(step.infos[env])
+            self.returns.append(scoreboard.score_so_far(env) if at_limit[env] else _score(step, env))
             self._owed[env] -= 1
         self.progress = len(self.returns)
         self._overrun = (self._overrun & ~step.game_over) | at_limit
@@ -77,6 +76,8 @@ class EpisodeQuota(Goal):
         return stuck
 
 
-def _stopped_by_emulator(info: dict[str, Any]) -> bool:
+def _score(step: Step, env: int) -> float:
     # A time limit is how Pendulum ends, but an Atari episode that reaches one is unfinished.
-    return bool(info.get("TimeLimit.truncated")) and "lives" in info
+    info = step.infos[env]
+    is_cut = info.get("TimeLimit.truncated") and "lives" in info
+    return CutScore(step.scores[env]) if is_cut else float(step.scores[env])
