@@ -108,9 +108,10 @@ def test_the_weights_are_those_of_learn_however_episodes_are_cut(algorithm, opti
     torch.testing.assert_close(model.policy.state_dict(), oracle.policy.state_dict(), rtol=0, atol=1e-6)
 
 
-def test_a_real_end_is_no_timeout():
+@pytest.mark.parametrize("copy_space", [False, True])
+def test_a_real_end_is_no_timeout(copy_space):
     model = unbuilt(DQN)
-    episodes = train(model, grid(True)).num_episodes
+    episodes = train(model, grid(True), copy_space=copy_space).num_episodes
     assert model.replay_buffer.dones.sum() == episodes > 0
     assert not model.replay_buffer.timeouts.any()
 

@@ -13,6 +13,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from replaybank.adapters.mlpro.envs import DummyEnv
 from replaybank.adapters.mlpro.fitting import fit_model, read_goal
+from replaybank.adapters.mlpro.flags import with_flags
 from replaybank.adapters.mlpro.spaces import action_offsets
 from replaybank.agent import StepAgent
 from replaybank.agent.schedules import refuse_schedules
@@ -90,11 +91,11 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         if self._adaptivity and not self._agent.training:
             self._check_schedules()
         self._agent.training = bool(self._adaptivity)
-        # MLPro flags nothing when it cuts an episode at p_cycles_per_epi_limit, and an agent that sees only
-        # part of the state gets no flags at all. So a jump in the state also starts an episode.
+        # MLPro flags nothing when it cuts an episode at p_cycles_per_epi_limit, and not every environment
+        # flags its first state. So a jump in the state also starts an episode.
         reached, self._reached = self._reached, None
         jumped = self._agent.training and (reached is None or not np.array_equal(values, reached))
-        if p_obs.get_initial() or jumped:
+        if with_flags(p_obs).get_initial() or jumped:
             self._agent.end_episode()
         self._action = np.ravel(self._agent.act(self._observation(values))) + self._offsets
         return Action(self.get_id(), self.get_action_space(), self._action.copy())
@@ -108,8 +109,9 @@ class WrPolicySB32MLPro(Wrapper, Policy):
                 "once to each of its own actions, and cannot learn from an action planner's."
             )
         # A timeout sets the terminal flag too. Success or breakage on the last cycle is still a real end.
-        timeout = bool(state.get_timeout())
-        terminated = bool(state.get_terminal() and (not timeout or state.get_success() or state.get_broken()))
+        flags = with_flags(state)
+        timeout = bool(flags.get_timeout())
+        terminated = bool(flags.get_terminal() and (not timeout or flags.get_success() or flags.get_broken()))
         reached = np.array(state.get_values(), dtype=float)
         trained = self._agent.observe(
             self._observation(reached), self._reward(step["reward"]), terminated, timeout
