@@ -11,6 +11,7 @@ from replaybank.collection.actions import ActionChooser
 from replaybank.collection.normalization import RawTap, tapped
 from replaybank.collection.scores import Scoreboard
 from replaybank.collection.step import Observations, Step, with_terminal_rows
+from replaybank.envs.copying import keeping_last
 from replaybank.schema.tree import mapped
 
 # Atari's standard limit: 30 minutes of play, at 4 frames a step.
@@ -65,7 +66,7 @@ class Collector:
             raise RuntimeError("Call reset() before the first step().")
         obs = self._raw
         actions = self._actions.choose(self._seen, self._episode_starts)
-        with self._normalization():
+        with self._normalization(), keeping_last(self.env.unwrapped):
             seen, rewards, dones, infos = self.env.step(actions)
         self._see(seen)
         rewards = np.array(rewards) if self._normalize is None else self._normalize.get_original_reward()

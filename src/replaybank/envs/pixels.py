@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces, wrappers
 
+from replaybank.envs.copying import CopyObservation
+
 SMALLEST_CNN_INPUT = 36  # for SB3's NatureCNN
 
 
@@ -108,6 +110,7 @@ def preprocess(
         env = wrappers.ResizeObservation(env, (resize, resize))
     if grayscale and found == 3:
         env = wrappers.GrayscaleObservation(env, keep_dim=True)
+    env = CopyObservation(env)
     if frame_stack and frame_stack > 1:
         env = wrappers.FrameStackObservation(env, frame_stack)
     return env

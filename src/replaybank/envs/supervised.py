@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, NoReturn
@@ -14,7 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 import gymnasium as gym
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper, VecEnvIndices
+from stable_baselines3.common.vec_env.patch_gym import _patch_env
 from stable_baselines3.common.vec_env.subproc_vec_env import _worker
+
+from replaybank.envs.copying import step_keeping_last
 
 __all__ = ["SupervisedVecEnv", "WorkerError"]
 
@@ -62,10 +66,18 @@ def stop_processes(processes: Sequence[BaseProcess], grace_seconds: float) -> No
         process.join()
 
 
+def _build(env_fn: Callable[[], gym.Env]) -> gym.Env:
+    env = _patch_env(env_fn())
+    # Not a wrapper, which would receive what `set_attr` means for the environment.
+    vars(env)["step"] = partial(step_keeping_last, env.step)
+    return env
+
+
 def _serve(remote: Connection, parent_remote: Connection, pickled_env_fn: bytes) -> None:
     try:
         # Unpickled here, so that a module which the worker cannot import is reported like any other failure.
-        _worker(remote, parent_remote, pickle.loads(pickled_env_fn))
+        env_fn = pickle.loads(pickled_env_fn).var
+        _worker(remote, parent_remote, CloudpickleWrapper(partial(_build, env_fn)))
     except Exception:
         with suppress(OSError):
             remote.send(Failure(traceback.format_exc()))

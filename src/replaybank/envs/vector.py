@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
 from replaybank.envs.batches import copy_row, final_obs, unbatch_info
+from replaybank.envs.copying import keeping_last
 from replaybank.envs.partial_reset import check_wrappers, reset_some, wrappers_of
 from replaybank.envs.supervised import EXIT_SECONDS, Failure, WorkerError, describe_failure, stop_processes
 from replaybank.schema.tree import leaves, mapped
@@ -100,7 +101,8 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminated, truncated, info = self._call(self.env.step, self._actions)
+        with keeping_last(self._core):
+            observations, rewards, terminated, truncated, info = self._call(self.env.step, self._actions)
         # Everything is copied, since a vector may write its next results into the same arrays.
         self._observations = mapped(np.array, observations)
         dones = np.logical_or(terminated, truncated)

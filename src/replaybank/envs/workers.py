@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import CloudpickleWrapper
 
 from replaybank._arguments import whole_number
+from replaybank.envs.copying import step_keeping_last
 from replaybank.envs.games import silence_emulator
 from replaybank.envs.supervised import SupervisedVecEnv
 from replaybank.envs.tensors import VecPyTorch
@@ -89,10 +90,7 @@ class _WorkerEnv(gym.Wrapper, RecordConstructorArgs):
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if terminated or truncated:  # SB3 keeps it across the reset, which may overwrite it.
-            observation = deepcopy(observation)
-        return observation, reward, terminated, truncated, info
+        return step_keeping_last(self.env.step, action)
 
 
 def _base_seed(env_fn: EnvFn, env_kwargs: Mapping[str, Any], seed: int | None) -> int:
