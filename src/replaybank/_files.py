@@ -119,7 +119,7 @@ def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterato
 
     The file keeps its permissions. A new one gets those of the file `like`, if that exists.
     """
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     if target.exists() and not target.is_file():

@@ -16,6 +16,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import replaybank
 from replaybank import Bank, CompressedReplayBuffer
+from replaybank.buffers.replay import save_folder
 from tests.bank import twin
 from tests.bank.twin import World
 from tests.buffers.saved import GoalPlay
@@ -229,6 +230,28 @@ def test_folders_that_are_not_ours_to_write_are_refused_and_left_alone(tmp_path)
     world.play(600).bank = None  # dropping it flushes it
     twin.assert_holds(Bank.open(tmp_path / "bank"), world.twin)
     assert (tmp_path / "bank" / "notes.txt").exists()
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with World(99, directory="~/bank").play(7).bank as bank:
+        bank.save("~/saved/file")
+    assert len(Bank.open("~/bank")) == len(Bank.load("~/bank")) == len(Bank.load("~/saved/file")) == 7
+    assert os.listdir(tmp_path) == ["home"]
+
+
+@pytest.mark.parametrize("directory", [None, "buffer"])
+def test_the_buffer_of_a_checkpoint_is_not_opened_for_writing(tmp_path, directory):
+    play, folder = Play(), tmp_path / "checkpoint"
+    buffer = play.build(CompressedReplayBuffer, 400, directory=directory and tmp_path / directory)
+    play.fill(5, buffer)
+    save_folder(buffer, folder, [])
+    names = os.listdir(folder)
+    for open_it in (Bank.open, CompressedReplayBuffer.open):
+        with pytest.raises(ValueError, match=r"of a checkpoint.*readonly=True"):
+            open_it(folder)
+    assert os.listdir(folder) == names and len(Bank.open(folder, readonly=True)) == len(buffer.bank)
 
 
 def test_it_is_flushed_when_python_exits(tmp_path):

@@ -1,6 +1,7 @@
 """`view` and `split`: a view gives what its episodes hold, and nothing else."""
 
 import pickle
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from replaybank import Bank, CompressedReplayBuffer
 from replaybank.adapters.torch import Transitions
-from tests.bank import twin
+from tests.bank import numbered, twin
 from tests.bank.twin import World
 
 
@@ -102,6 +103,62 @@ def test_a_view_of_a_reader_follows_its_flushes(tmp_path):
     world.play(20).bank.flush()
     assert view.ids.tolist() == still_held(world, episodes) and len(reader.view(kept).episodes) == 5
     twin.assert_batch(view, view.sample(50), world.twin)
+
+
+@pytest.mark.parametrize("as_list", [True, False])
+def test_a_reader_views_only_those_of_the_writers_episodes_that_are_flushed(tmp_path, as_list):
+    world, outcomes = World(5000, 4, "next_step", directory=tmp_path), Counter()
+    reader = Bank.open(tmp_path, readonly=True)
+    for _ in range(8):
+        world.play(7).bank.flush()
+        episodes = world.play(3).bank.episodes
+        for at, episode in enumerate(episodes):
+            given, is_flushed = [episode] if as_list else episodes[at : at + 1], episode.id[-1] < len(reader)
+            outcomes[is_flushed, episode.id[0] + len(episode) <= len(reader)] += 1
+            if is_flushed:
+                assert reader.view(given).ids.tolist() == episode.id.tolist()
+            else:
+                with pytest.raises(KeyError, match="not been flushed"):
+                    reader.view(given)
+    assert outcomes[True, True] and outcomes[False, True]
+
+
+@pytest.mark.parametrize("is_backed_up_open", [True, False])
+def test_what_was_kept_is_refused_once_the_folder_is_restored_from_a_backup(tmp_path, is_backed_up_open):
+    folder, backup = tmp_path / "bank", tmp_path / "backup"
+    writer = numbered.add(numbered.new(folder, width=2, prioritized=True), 30)
+    writer.flush() if is_backed_up_open else writer.close()
+    shutil.copytree(folder, backup)
+    numbered.add(writer if is_backed_up_open else Bank.open(folder), 30).close()
+    reader = Bank.open(folder, readonly=True)
+    episodes = reader.episodes
+    early, late = reader.view(episodes[:3]), reader.view(episodes[2:5])
+    pickled, dataset = pickle.dumps(late), Transitions(reader)
+    reads = [
+        lambda: late.sample(50),
+        lambda: late.sample_sequences(5, 2),
+        lambda: late.sample_windows(5),
+        lambda: late.get([25]),
+        lambda: late.ids,
+        lambda: late.episodes,
+        lambda: late.copy(),
+        lambda: len(late),
+        lambda: pickle.loads(pickled).sample(5),
+        lambda: reader.view(episodes[3:4]),
+        lambda: reader.view([episodes[3]]),
+        lambda: dataset[45],
+    ]
+    shutil.rmtree(folder)
+    shutil.copytree(backup, folder)
+    for more in (0, 70, 10):
+        with Bank.open(folder) as writer:
+            numbered.add(writer, more)
+        for read in reads:
+            with pytest.raises(KeyError, match="from a backup"):
+                read()
+        numbered.check(early.sample(50))
+        numbered.check_episode(episodes[4])
+        assert early.ids.tolist() == reader.view(episodes[:3]).ids.tolist() == list(range(30))
 
 
 def test_bad_input_is_named():

@@ -10,7 +10,9 @@ from torch.utils import data
 
 from replaybank.bank.bank import Bank, reader_of
 from replaybank.bank.batches import Batch, Windows
+from replaybank.bank.origin import Origin
 from replaybank.bank.outline import facts
+from replaybank.bank.readable import read_from
 from replaybank.bank.view import View, bank_under
 from replaybank.schema.tree import mapped
 
@@ -57,6 +59,7 @@ class Transitions(data.Dataset[Batch]):
 
     _ids: np.ndarray | None = None  # for a view; a bank's are consecutive
     _windows: dict[str, Any] | None = None
+    _origin: Origin | None = None
 
     def __init__(
         self,
@@ -71,6 +74,8 @@ class Transitions(data.Dataset[Batch]):
         if isinstance(bank, View):
             self._ids = bank.ids
             self._length = len(self._ids)
+        newest = ids.stop - 1 if self._ids is None else int(self._ids.max(initial=-1))
+        self._origin = read_from(bank, lambda ring, _: Origin.of(ring, newest))
         if windows is not None and n_steps != 1:
             raise ValueError(
                 'n_steps does not apply to windows. Ask for the rewards: windows={"reward": range(n)}.'
@@ -102,6 +107,8 @@ class Transitions(data.Dataset[Batch]):
             raise IndexError(f"An index is out of range for a dataset of {length:,} transitions.")
         if data.get_worker_info() is not None:  # The bank is this worker's copy, and others share the cores.
             self._bank.threads = 1
+        if (origin := self._origin) is not None:
+            read_from(self._bank, lambda ring, _: origin.check(ring))
         items = places.astype(np.int64) % max(length, 1)
         try:
             return _Rows(self._get(self._first_id + items if self._ids is None else self._ids[items]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank.bank import copying, metas
+from replaybank.bank.origin import Origin
 from replaybank.bank.reading import actions_and_fields
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
@@ -25,11 +26,19 @@ def refuse_gone(ring: Ring, first_id: int) -> None:
         )
 
 
-def _is_same(a: Ring, b: Ring) -> bool:
-    """A reader has a new ring after each flush."""
-    if a.keeper is None or b.keeper is None:
-        return a is b
-    return (a.keeper.folder, a.keeper.identity) == (b.keeper.folder, b.keeper.identity)
+def _refuse_others(ring: Ring, source: Ring, newest: Callable[[], int]) -> None:
+    """Refuse episodes from `source` that `ring` lacks. `newest` gives the last of their ids.
+
+    A bank on disk has several rings: its writer's, and its readers' at different flushes.
+    """
+    if source is ring:
+        return
+    places = [each.keeper and (each.keeper.folder, each.keeper.identity) for each in (ring, source)]
+    if places[0] != places[1] or (origin := Origin.of(source, newest())) is None:
+        raise ValueError(
+            "These episodes are of another bank, or of a copy. Take them from this bank's episodes."
+        )
+    origin.check(ring)
 
 
 class Observations:
@@ -64,8 +73,8 @@ class Observations:
     def __repr__(self) -> str:
         return f"<{len(self)} observations of {self._space}>"
 
-    def is_of(self, ring: Ring) -> bool:
-        return _is_same(self._ring, ring)
+    def refuse_unless_of(self, ring: Ring) -> None:
+        _refuse_others(ring, self._ring, lambda: self._ids.item(-1))
 
     def _chosen(self, key: Any) -> np.ndarray:
         """`np.arange(len(self))[key]`, in time that does not grow with the episode."""
@@ -161,8 +170,16 @@ class Episodes(Sequence[Episode]):
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def is_of(self, ring: Ring) -> bool:
-        return _is_same(self._ring, ring)
+    def refuse_unless_of(self, ring: Ring) -> None:
+        if len(self):
+            _refuse_others(ring, self._ring, self._newest)
+
+    def _newest(self) -> int:
+        ring = self._ring
+        with ring.lock:
+            refuse_gone(ring, self._first_ids.min())
+            numbers = episodes.transitions(ring.chain, self._first_ids - ring.base, self._lengths)
+            return ring.base + int(numbers.max())
 
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
         """The id of each one's first transition, and its length."""
@@ -214,18 +231,15 @@ def chosen(ring: Ring, given: Any) -> tuple[np.ndarray, np.ndarray]:
             f"view takes a list of episodes or a function that tests one, not a {type(given).__name__}."
         )
     if isinstance(given, Episodes):
-        (first_ids, lengths), is_own = given.spans(), given.is_of(ring)
+        given.refuse_unless_of(ring)
+        first_ids, lengths = given.spans()
     else:
-        found, is_own = [], True
+        found = []
         for episode in given:
             if not isinstance(episode, Episode):
                 raise TypeError(f"view takes episodes from bank.episodes, not a {type(episode).__name__}.")
             found.append((episode.id[0], len(episode)))
-            is_own &= episode.obs.is_of(ring)
+            episode.obs.refuse_unless_of(ring)
         first_ids, lengths = np.array(found, np.int64).reshape(-1, 2).T
-    if not is_own:
-        raise ValueError(
-            "These episodes are of another bank, or of a copy. Take them from this bank's episodes."
-        )
     first_ids, at = np.unique(first_ids, return_index=True)
     return first_ids, lengths[at]

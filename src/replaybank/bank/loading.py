@@ -42,7 +42,7 @@ def _read_folder(path: str | os.PathLike[str], tries: int = WHOLE_READS) -> _sav
 
 def read(path: str | os.PathLike[str]) -> _saved.State:
     """The state in a snapshot or a folder, of a version that this release reads."""
-    if os.path.isdir(path):
+    if os.path.isdir(os.path.expanduser(path)):
         return _read_folder(path)
     state = snapshot.read(path)
     _saved.check_version(state)

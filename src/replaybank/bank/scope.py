@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank.bank.arguments import Size
+from replaybank.bank.origin import Origin
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.priorities import Priorities
@@ -56,6 +57,8 @@ class Scope:
 class Subset(Scope):
     """What the ring still holds of some episodes, which were whole."""
 
+    _origin: Origin | None = None
+
     def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
         """The episodes are held, and in the order of their ids."""
         self.first_ids, self.lengths = first_ids, lengths
@@ -65,6 +68,7 @@ class Subset(Scope):
             is_member[numbers - ring.oldest] = True
             numbers = np.flatnonzero(is_member) + ring.oldest
         self._ids = numbers + ring.base if ring.base else numbers
+        self._origin = Origin.of(ring, self._ids.item(-1))
         self._forget_tree()
 
     def _forget_tree(self) -> None:
@@ -75,7 +79,18 @@ class Subset(Scope):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tree": None}
 
+    def held_episodes(self, ring: Ring) -> tuple[np.ndarray, np.ndarray]:
+        """The first id and the length of each one that is still whole."""
+        self._check_origin(ring)
+        start = self.first_ids.searchsorted(ring.base + ring.oldest)
+        return self.first_ids[start:], self.lengths[start:]
+
+    def _check_origin(self, ring: Ring) -> None:
+        if self._origin is not None:
+            self._origin.check(ring)
+
     def _start(self, ring: Ring) -> int:
+        self._check_origin(ring)
         oldest = ring.base + ring.oldest
         return 0 if self._ids.item(0) >= oldest else int(self._ids.searchsorted(oldest))
 
@@ -93,6 +108,7 @@ class Subset(Scope):
         return np.minimum(self._ids.searchsorted(ids), len(self._ids) - 1)
 
     def has(self, ring: Ring, ids: np.ndarray) -> np.ndarray:
+        self._check_origin(ring)
         return super().has(ring, ids) & (self._ids[self._positions(ids)] == ids)
 
     def refuse_empty(self, ring: Ring) -> None:
@@ -100,6 +116,7 @@ class Subset(Scope):
             raise ValueError("The view is empty: its bank has dropped all its episodes. Make a new one.")
 
     def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
+        self._check_origin(ring)
         super().refuse_others(ring, ids)
         if len(outside := ids[~self.has(ring, ids)]):
             raise KeyError(

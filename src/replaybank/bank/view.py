@@ -45,8 +45,8 @@ class View(Readable):
         if not isinstance(scope := self._lens.scope, Subset):
             return self._bank.episodes
         ring = self._ring
-        start = scope.first_ids.searchsorted(ring.base + ring.oldest)
-        return Episodes(ring, scope.first_ids[start:], scope.lengths[start:])
+        with ring.lock:
+            return Episodes(ring, *scope.held_episodes(ring))
 
     def on(self, device: Any) -> View:
         """Make a view of the same transitions whose batches are on a device.
@@ -151,8 +151,6 @@ def of_episodes(
         )
     with ring.lock:
         refuse_gone(ring, first_ids[0])
-        if first_ids[-1] + lengths[-1] > ring.base + ring.count:
-            raise KeyError("These episodes have not been flushed yet. Take them from this reader's episodes.")
         return view_of(bank, copier, Lens(Subset(ring, first_ids, lengths)))
 
 

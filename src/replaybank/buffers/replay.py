@@ -602,5 +602,5 @@ def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[
     ring = buffer._ring
     folder.mkdir()
     with ring.writing, ring.lock:
-        identity = ring.keeper.identity if isinstance(ring.keeper, Writer) else ""
-        Shelf(folder, earlier).write(buffer._state() | {"identity": identity}, split_growing=True)
+        provenance = ring.keeper.provenance(ring) if isinstance(ring.keeper, Writer) else {"identity": ""}
+        Shelf(folder, earlier).write(buffer._state() | provenance, split_growing=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from replaybank import _files
+from replaybank import _files, _saved
 from replaybank._lock import Lock, lock_files
 from replaybank.disk import field_files, shelf
 from replaybank.legacy import bare_fields
@@ -34,6 +34,17 @@ def refuse_unless_new(folder: Path) -> None:
         if not folder.is_dir():
             raise ValueError(f"{folder} is a file. Give a bank a new or empty folder.")
         _refuse_other_files(folder)
+
+
+def refuse_checkpoint(folder: Path, manifest: _saved.State) -> None:
+    """A checkpoint's buffer is a folder of the same kind, which no writer has ever had."""
+    has_sessions = _saved.check_version(manifest) > bare_fields.LAST_VERSION
+    lacks_writer = "session" not in manifest if has_sessions else manifest.get("identity") == ""
+    if lacks_writer and not (folder / _LOCK).exists():
+        raise ValueError(
+            "It is the buffer of a checkpoint, which must not change. Open it with Bank.open(..., "
+            "readonly=True), and call copy(directory=...) on that for a bank to add to."
+        )
 
 
 def remove_files(folder: Path, names: re.Pattern[str] = _DATA) -> None:

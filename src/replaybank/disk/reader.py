@@ -13,6 +13,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank.disk.field_files import FieldFile
 from replaybank.disk.flushing import wait_for_flush
+from replaybank.disk.history import History
 from replaybank.disk.mapping import map_file
 from replaybank.disk.shelf import MANIFEST, Shelf
 from replaybank.legacy import bare_fields
@@ -39,10 +40,11 @@ class Reader:
     is_writer = False
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self.folder = Path(directory).resolve()
+        self.folder = Path(directory).expanduser().resolve()
         wait_for_flush(self.folder)
         self._shelf, self._manifest = Shelf(self.folder), os.fspath(self.folder / MANIFEST)
         self.identity = secrets.token_hex(16)  # tells this bank from another in the same place
+        self.history = History()
         self._version, self._session = _saved.VERSION, 0
         self._stamp: tuple[int, ...] | None = None
         self._pin: np.ndarray | None = None
@@ -106,6 +108,7 @@ class Reader:
     def _note(self, state: _saved.State) -> None:
         self.identity = _saved.field(state, "identity", str)
         self._session = _saved.integer(state, "session", 0, 1 << 62) if "session" in state else 0
+        self.history = History.of(state)
 
     def following(self) -> Reader:
         """A reader for a later flush, which does not map or check again what this one has."""

@@ -72,7 +72,7 @@ def write_packed(path: str | os.PathLike[str], packed: Packed, like: Path | None
 
 def write(path: str | os.PathLike[str], state: State) -> None:
     """Write beside `path`, flush, then rename: a kill or a full disk leaves the file that was there."""
-    (folder := Path(path).resolve().parent).mkdir(parents=True, exist_ok=True)
+    (folder := Path(path).expanduser().resolve().parent).mkdir(parents=True, exist_ok=True)
     write_packed(path, pack(state, folder))
 
 
@@ -116,6 +116,7 @@ def read(path: str | os.PathLike[str], resolve: Resolver | None = None) -> Any:
 
     `resolve` is given each dict in it, and returns what is to stand there.
     """
+    path = os.path.expanduser(path)
     with open(path, "rb") as file:  # for Python's own errors about the path
         opening = file.read(9)
     if not opening:

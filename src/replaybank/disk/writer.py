@@ -41,6 +41,9 @@ class Kept(Protocol):
     stores: list[Store]
     columns: list[Column]
 
+    @property
+    def oldest(self) -> int: ...
+
     def slot_arrays(self) -> list[SlotArray]: ...
 
 
@@ -59,6 +62,7 @@ class Writer(Reader):
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__(directory)
         self._shelf, self._session = Shelf(self.folder, check=self.refuse_changes), time.time_ns()
+        self.history = self.history.continued(0, self._session)
         self._claim: folders.Claim | None = None
         self._describe: Callable[[], Callable[[], _saved.State] | None] = _nothing
         self._ring: Kept | None = None  # until it is closed
@@ -117,15 +121,16 @@ class Writer(Reader):
     ) -> tuple[_saved.State, Ring]:
         """Open the bank in the folder, rolled back to a `checkpoint` if one is given. Or else `abandon`."""
         exists = (self.folder / MANIFEST).exists()
-        if not exists and checkpoint is None:
-            self._shelf.read()  # raises its error before a lock file is made in the folder
+        if checkpoint is None:  # before a lock file is made in the folder
+            folders.refuse_checkpoint(self.folder, self._shelf.manifest())
         self._take(new=not exists)
         if checkpoint is not None:
             state, _ = checkpoint.load(build)
             if exists and self._shelf.manifest().get("identity") != checkpoint.identity:
                 raise ValueError(f"{self.folder} holds another bank. Delete it, or give another folder.")
-            self._shelf.write(state)
+            self._shelf.write(state | {"session": self._session})
         state, ring = self.load(build)
+        self.history = self.history.continued(ring.base + ring.count, self._session)
         _files.remove_leftovers(self.folder)  # of a writer that was killed
         self._shelf.settle(ring.slot_arrays(), ring.count)
         self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
@@ -231,6 +236,10 @@ class Writer(Reader):
         for array in arrays:
             self._shelf.touch(array, numbers)
 
+    def provenance(self, ring: Kept) -> _saved.State:
+        """What a manifest of the ring says of its bank, here or in a checkpoint."""
+        return {"identity": self.identity, "history": self.history.state(ring.base + ring.oldest)}
+
     def flush(self, describe: Callable[[], _saved.State] | None = None, last: bool = False) -> None:
         """The `last` flush writes the open segment whole, in place of its instalments."""
         if (ring := self._ring) is None:
@@ -246,7 +255,7 @@ class Writer(Reader):
                 was_unsure, self._is_unsure = self._is_unsure, True
                 for field in self._fields.values():
                     field.sync()
-                state = describe() | {"identity": self.identity, "session": self._session}
+                state = describe() | self.provenance(ring) | {"session": self._session}
                 self._shelf.write(state, ring.slot_arrays(), ring.count)
                 for field in self._fields.values():
                     field.note_flush(ring.count)
