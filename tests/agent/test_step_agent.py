@@ -180,6 +180,18 @@ def test_a_vector_environment_that_resets_late_is_refused():
         agent.act(obs)
 
 
+def test_the_reset_step_of_an_autoreset_wrapper_is_refused():
+    env = gym.wrappers.Autoreset(Counter())
+    agent = StepAgent(dqn(env), 100)
+    obs, _ = env.reset()
+    for _ in range(5):
+        obs, *results = env.step(agent.act(obs))
+        agent.observe(obs, *results)
+    with pytest.raises(ValueError, match="no Autoreset wrapper"):
+        agent.act(obs)
+    agent.act(env.reset()[0])
+
+
 def test_steps_that_bypass_the_models_vecnormalize_are_refused():
     env = VecNormalize(vector(Counter()))
     env.reset()

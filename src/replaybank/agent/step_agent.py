@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.wrappers import Autoreset
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from replaybank._arguments import whole_number
 from replaybank.agent.batches import Outcome, read_observations, read_outcome
@@ -71,6 +73,8 @@ class StepAgent:
         self._storing = False  # whether the last action was a training step
         self._last: Outcome | None = None  # the last step stored, while its episodes may go on
         self._needs_reset = np.zeros(0, dtype=int)
+        vector = getattr(model.env, "unwrapped", None)
+        self._has_autoreset = isinstance(vector, DummyVecEnv) and any(vector.env_is_wrapped(Autoreset))
         # A recurrent policy's memory while only acting.
         self._memory: Any = None
         self._episode_starts: np.ndarray | None = None
@@ -142,9 +146,7 @@ class StepAgent:
         assert self._learner is not None
         self._check_normalization(outcome.rewards)
         self._awaited, self._last = None, outcome
-        # A Gymnasium vector info with no final_obs: these environments have not been reset yet.
-        late = np.ndim(reward) > 0 and isinstance(info, Mapping) and "final_obs" not in info
-        self._needs_reset = np.flatnonzero(outcome.dones & (late and "terminal_observation" not in info))
+        self._needs_reset = np.flatnonzero(outcome.dones & self._resets_late(reward, info))
         self._stats.count(outcome)
         return self._learner.observe(outcome)
 
@@ -193,6 +195,12 @@ class StepAgent:
         if self._total is None:
             refuse_schedules(self.model, "Pass total_timesteps, or training=False to only act.")
 
+    def _resets_late(self, reward: Any, info: Any) -> bool:
+        """Whether the loop's environment may use a step of its own to reset a finished episode."""
+        if np.ndim(reward) > 0:
+            return isinstance(info, Mapping) and not info.keys() & {"final_obs", "terminal_observation"}
+        return self._has_autoreset
+
     def _check_reset(self, obs: Observations) -> None:
         last = self._last
         if last is not None and any(
@@ -201,7 +209,8 @@ class StepAgent:
         ):
             raise ValueError(
                 "obs is the last observation of a finished episode, so the next step would join two "
-                "episodes. Build the Gymnasium vector environment with AutoresetMode.SAME_STEP."
+                "episodes. Build a Gymnasium vector with AutoresetMode.SAME_STEP. Reset a single "
+                "environment yourself, with no Autoreset wrapper."
             )
 
     def _check_normalization(self, rewards: np.ndarray | None = None) -> None:
