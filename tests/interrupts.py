@@ -84,3 +84,23 @@ def first_runs(call, *folders):
     finally:
         sys.settrace(before)
     return [number for (name, _), number in numbers.items() if name.startswith(wanted)]
+
+
+def count_lines(call):
+    """Run `call`, and give the number of our lines that ran: a measure of work that needs no clock."""
+    counter = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "call" and not _counts(frame):
+            return None
+        if event == "line":
+            next(counter)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(before)
+    return next(counter)

@@ -140,10 +140,10 @@ class Episode:
     terminated: bool
     """False if it was truncated."""
     meta: dict[str, Any] = field(default_factory=dict)
-    """What `add_episode` was given, or an empty dict."""
+    """What `add_episode` was given, or an empty dict. It is read-only, at every depth."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"meta": {}} | state)
+        vars(self).update(state, meta=metas.read_only(state.get("meta", {})))
 
     @property
     def total_reward(self) -> float:
@@ -218,7 +218,7 @@ class Episodes(Sequence[Episode]):
             ids,
             fields,
             terminated,
-            metas.decoded(meta[0][1]) if meta else {},
+            metas.read_only(metas.decoded(meta[0][1]) if meta else {}),
         )
 
 

@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -13,11 +13,20 @@ from replaybank.storage.piece import Piece
 MAX_BYTES = 64 << 10
 _BLOCK_ENTRIES, _BLOCK_BYTES = 512, 128 << 10
 Entries = Sequence[tuple[int, bytes]]
+_NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float}  # by the kind of a dtype
+
+
+def _python_number(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.kind in _NUMBER_TYPES:
+        return _NUMBER_TYPES[value.dtype.kind](value)
+    raise TypeError(f"it has a value of the type {type(value).__name__}")
 
 
 def encoded(meta: Any) -> bytes:
     try:
-        text = json.dumps(meta, allow_nan=False, separators=(",", ":"), ensure_ascii=False).encode()
+        text = json.dumps(
+            meta, allow_nan=False, separators=(",", ":"), ensure_ascii=False, default=_python_number
+        ).encode()
         is_exact = isinstance(meta, dict) and (len(text) > MAX_BYTES or json.loads(text) == meta)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"meta must hold only JSON values: {error}.") from error
@@ -37,6 +46,35 @@ def decoded(text: bytes) -> dict[str, Any]:
         meta = None
     _saved.expect(type(meta) is dict and len(text) <= MAX_BYTES, "an episode's meta is not valid")
     return meta
+
+
+def _refuse_change(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError(
+        "An episode's meta is read-only, since the bank would not see a change. Give it to add_episode, or "
+        "keep labels that change in a field, with Bank.update. copy.deepcopy(episode.meta) can be changed."
+    )
+
+
+class _ReadOnlyDict(dict[str, Any]):
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _ReadOnlyList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def read_only(value: Any) -> Any:
+    """The same JSON value, in dicts and lists that refuse changes. Their copies and pickles are ordinary."""
+    if isinstance(value, dict):
+        return _ReadOnlyDict(zip(value, map(read_only, value.values()), strict=True))
+    return _ReadOnlyList(map(read_only, value)) if isinstance(value, list) else value
 
 
 class Block(NamedTuple):
@@ -76,27 +114,35 @@ class Block(NamedTuple):
         ]
 
 
+def _last_number(block: Block) -> int:
+    return block.numbers.item(-1)
+
+
 class Metas:
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self.blocks: tuple[Block, ...] = ()
+        self.blocks: list[Block] = []
 
     def add(self, entries: Entries, oldest: int) -> None:
         """Also let go of the blocks from before `oldest`. A repeat does nothing."""
-        blocks = [block for block in self.blocks if block.numbers[-1] >= oldest]
-        if entries and not (blocks and blocks[-1].numbers[-1] >= entries[0][0]):
-            new = Block.of(entries)
-            # Small blocks merge with any before them that is no larger, so each entry is copied a few times.
-            while (
-                blocks
-                and len(blocks[-1].numbers) <= len(new.numbers) < _BLOCK_ENTRIES
-                and len(new.text) < _BLOCK_BYTES
-            ):
-                new = Block.of(blocks.pop().entries() + new.entries())
-            blocks.append(new)
-        self.blocks = tuple(blocks)
+        blocks = self.blocks
+        while blocks and _last_number(blocks[0]) < oldest:
+            del blocks[0]
+        if not entries or (blocks and _last_number(blocks[-1]) >= entries[0][0]):
+            return
+        new = Block.of(entries)
+        kept = len(blocks)
+        # Small blocks merge with any before them that is no larger, so each entry is copied a few times.
+        while (
+            kept
+            and len(blocks[kept - 1].numbers) <= len(new.numbers) < _BLOCK_ENTRIES
+            and len(new.text) < _BLOCK_BYTES
+        ):
+            kept -= 1
+            new = Block.of(blocks[kept].entries() + new.entries())
+        blocks[kept:] = [new]
 
     def of(self, numbers: np.ndarray) -> list[tuple[int, bytes]]:
         """For those of these transitions that have a meta: its position among them, and its text."""
@@ -104,9 +150,8 @@ class Metas:
         if self.blocks and len(numbers):
             order = numbers.argsort()
             rising = numbers[order]
-            for block in self.blocks[
-                bisect_left(self.blocks, rising[0], key=lambda each: each.numbers[-1]) :
-            ]:
+            for number in range(bisect_left(self.blocks, rising[0], key=_last_number), len(self.blocks)):
+                block = self.blocks[number]
                 if block.numbers[0] > rising[-1]:
                     break
                 places = np.minimum(rising.searchsorted(block.numbers), len(rising) - 1)
@@ -122,4 +167,4 @@ class Metas:
         return [block.piece for block in self.blocks]
 
     def restore(self, saved: list[Any], count: int) -> None:
-        self.blocks = tuple(Block.restored(each, count) for each in saved)
+        self.blocks = [Block.restored(each, count) for each in saved]
