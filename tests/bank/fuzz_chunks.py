@@ -52,6 +52,11 @@ def samples():
         obs = np.stack([draw(t) for t in range(40)]).astype(np.uint8)
         recorder.add_episode(obs, np.zeros(39), np.zeros(39), terminated=True, priority=2, meta={"a": 1})
         yield bank, recorder.take()
+    space = spaces.Box(0, 255, (24, 48), np.uint8)
+    bank = Bank(50, space, spaces.Discrete(2))
+    recorder = bank.recorder()
+    recorder.add_episode(77 * rng.integers(4, size=(50, 24, 48)), [0] * 49, [0] * 49, terminated=True)
+    yield bank, recorder.take()
 
 
 def places(node):

@@ -96,7 +96,7 @@ def test_a_copy_goes_on_taking_a_recorders_chunks():
 @pytest.mark.parametrize("n_envs", [1, 3])
 def test_frames_of_every_kind_move_without_being_decoded(monkeypatch, kind, n_envs):
     play = Play((3, 24, 28), n_envs=n_envs, kind=kind, depth=2)
-    bank = Bank(900, play.space, TWO)
+    bank, roomy = Bank(900, play.space, TWO), Bank(9000, play.space, TWO)
     recorder, played, chunks = bank.recorder(n_envs=n_envs, autoreset="disabled"), [], []
     for step in range(1, 401):
         obs, next_obs, _, reward, done, _ = play.step()
@@ -108,10 +108,11 @@ def test_frames_of_every_kind_move_without_being_decoded(monkeypatch, kind, n_en
         patch.setattr(Reader, "read", None)
         for chunk in chunks:
             bank.add_chunk(pickle.loads(pickle.dumps(chunk)))
-        copy = bank.copy()
+            roomy.add_chunk(chunk)
+        whole_copy = roomy.copy()
     expected = [np.concatenate(side)[-900:] for side in zip(*played, strict=True)]
-    for each in (bank, copy, pickle.loads(pickle.dumps(bank))):
-        batch = each.get(each.ids)
+    for each in (bank, bank.copy(), whole_copy, pickle.loads(pickle.dumps(bank))):
+        batch = each.get(each.ids[-900:])
         assert twin.same((batch.obs, batch.next_obs), tuple(expected))
     for ours, theirs in zip(Bank.concatenate([bank]).episodes, bank.episodes, strict=True):
         assert twin.same(ours.obs[:], theirs.obs[:])
@@ -242,3 +243,52 @@ def test_a_forked_recorder_is_a_stream_of_its_own():
         context.Process(target=act).start()
         bank.add_chunk(queue.get(timeout=20))
     assert bank.get(bank.ids, n_steps=3, gamma=1).reward.tolist() == [1, 1, 1]
+
+
+def test_a_damaged_record_under_a_good_checksum_is_refused_on_entry():
+    play = Play((1, 24, 48), depth=1, kind="speckled")
+    recorder = Bank(99, play.space, TWO).recorder()
+    recorder.add_episode([play.draw() for _ in range(99)], [0] * 98, [0] * 98, terminated=True)
+    data, refused = recorder.take().to_bytes(), 0
+    for place in range(2, 300, 3):
+        state = snapshot.parse(np.frombuffer(bytearray(data), np.uint8))[0]
+        segment = state["observations"][0]["segments"][-1]
+        assert segment["codec"] == "zstd"
+        segment["data"][-place] ^= 0x55
+        try:
+            chunk = Chunk.from_bytes(snapshot.to_bytes(state))
+        except ValueError as error:
+            refused += "zstd record cannot be read" in str(error)
+        else:
+            bank = Bank(99, play.space, TWO)
+            bank.get(bank.add_chunk(chunk))
+    assert refused > 10
+
+
+@pytest.mark.parametrize(("kind", "capacity"), [("noise", 300), ("photo", 300), ("sprites", 90)])
+@pytest.mark.parametrize("length", [7, 70, 400])
+def test_chunks_make_segments_no_larger_than_add_does(kind, capacity, length):
+    play = Play((1, 84, 84), depth=1, kind=kind)
+    direct, fed = (Bank(capacity, play.space, TWO) for _ in range(2))
+    recorder, largest = fed.recorder(), {direct: (0, 0), fed: (0, 0)}
+    for step in range(1, 801):
+        obs, next_obs, _, _, done, _ = play.step()
+        for each in (direct, recorder):
+            each.add(obs[0], 0, 0.0, next_obs[0], done[0], False)
+        if step % length == 0:
+            fed.add_chunk(recorder.take())
+        for bank in largest:
+            for segment in bank._ring.stores[0].segments:
+                payload = sum(track.log.payload for track in segment.tracks)
+                largest[bank] = np.maximum(largest[bank], (payload, segment.rows))
+    assert largest[fed][0] <= 1.1 * largest[direct][0] and largest[fed][1] <= capacity
+
+
+def test_a_few_tiles_do_not_raise_the_limit_of_another_codec():
+    noise, sprites = (Play((1, 84, 84), depth=1, kind=kind) for kind in ("noise", "sprites"))
+    bank = Bank(100_000, noise.space, TWO)
+    for play in [sprites] + [noise] * 12:
+        recorder = bank.recorder()
+        recorder.add_episode([play.draw() for _ in range(101)], [0] * 100, [0] * 100, terminated=True)
+        bank.add_chunk(recorder.take())
+    assert max(segment.size for segment in bank._ring.stores[0].segments) < 4.2 * 2**20

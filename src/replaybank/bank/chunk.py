@@ -90,7 +90,11 @@ def _observations(state: _saved.State, n_envs: int, steps: int) -> Segments | li
     _saved.expect(
         prod(shape) * dtype.itemsize <= MAX_BYTES, f"it claims observations of over {MAX_BYTES:,} bytes"
     )
-    return segments.restored(state, Geometry(steps, n_envs, tuple(shape), dtype), 0, steps)
+    found = segments.restored(state, Geometry(steps, n_envs, tuple(shape), dtype), 0, steps)
+    for segment in found.each:
+        for track in segment.read(found.geometry).tracks:
+            track.log.check_fully()
+    return found
 
 
 def _columns(arrays: list[Any], steps: int) -> list[np.ndarray]:

@@ -29,6 +29,10 @@ class Route(NamedTuple):
     streams: np.ndarray
     marks: np.ndarray
 
+    def last(self, most: int) -> "Route":
+        start = max(len(self.numbers) - most, 0)
+        return Route(*(each[start:] for each in self))
+
 
 def _marks(ring: Ring, numbers: np.ndarray) -> np.ndarray:
     return ring.boundaries.marks[numbers % ring.schema.capacity]
@@ -131,7 +135,7 @@ def transfer(source: Ring, route: Route, target: Ring) -> None:
         with source.lock:
             _refuse_gone(source, route.numbers[at])
             sides = [
-                Coded(segments, route.numbers[start:])
+                Coded(segments, route.numbers[start:], is_copy=True)
                 if segments
                 else store.fetch(2 * route.numbers[at, None] + np.arange(2))(1)
                 for store, segments in zip(source.stores, frozen, strict=True)

@@ -59,7 +59,7 @@ def copy(source: Ring, scope: Scope, options: Mapping[str, Any]) -> Recipe:
                 firsts, lengths = copying.newest_spans(source, most)
                 inside = scope.has(source, firsts + source.base)
                 route = copying.end_to_end(source, firsts[inside], lengths[inside])
-            copying.transfer(source, copying.Route(*(each[-capacity:] for each in route)), target)
+            copying.transfer(source, route.last(capacity), target)
             return
         with source.lock:
             route, streams = copying.as_played(source, capacity), detached(source.boundaries.streams_state())
@@ -94,9 +94,15 @@ def concatenate(sources: Sequence[Ring], options: Mapping[str, Any]) -> Recipe:
     copying.refuse_differences(sources, "concatenate")
 
     def fill(target: Ring) -> None:
-        for source in sources:
+        # What later banks would push out is never copied, since its frames would outlast it.
+        room = target.schema.capacity
+        routes: list[copying.Route] = []
+        for source in reversed(sources):
             spans = copying.newest_spans(source, target.schema.capacity)
-            copying.transfer(source, copying.end_to_end(source, *spans), target)
+            routes.append(copying.end_to_end(source, *spans).last(room))
+            room -= len(routes[-1].numbers)
+        for source, route in zip(sources, reversed(routes), strict=True):
+            copying.transfer(source, route, target)
 
     return _like(
         sources[0], min(sum(each.schema.capacity for each in sources), MAX_TRANSITIONS), options, fill

@@ -73,7 +73,8 @@ class FrameLog(ABC):
     SEGMENT_BYTES: ClassVar[int] = 4 << 20  # the payload worth closing at; it bounds the copy that this makes
     SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
     HEAD_START: ClassVar[int] = 0  # the bytes that it decodes in the time that a thread takes to wake
-    MIXES_LANES: ClassVar[bool] = False  # whether a few frames of one lane may need many of the others'
+    # Whether a frame may be coded against others, of any lane, which `graft` then brings along.
+    HAS_REFERENCES: ClassVar[bool] = False
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         self.height, self.width, self.frame_size, self.pixels = height, width, height * width, pixels
@@ -147,9 +148,16 @@ class FrameLog(ABC):
         Also gives the number of frames that each lane lost, by which its frame numbers have gone down.
         """
 
+    def has_hidden_frames(self) -> bool:
+        """Whether a closed log holds more than its lanes' frames: one that is only coded against."""
+        return False
+
     @abstractmethod
     def _check(self, state: _saved.State) -> None:
         """Take the codec's own part of a saved log, and refuse whatever a kernel could not safely read."""
+
+    def check_fully(self) -> None:  # noqa: B027 (for most codecs, `_check` leaves nothing)
+        """Refuse a restored log that is safe to read, but that `decode` would fail on. It may be slow."""
 
     @property
     @abstractmethod

@@ -5,6 +5,7 @@ A record as long as a frame is the frame itself. A shorter one is a filter's cod
 
 import ctypes
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 import zstandard
@@ -102,20 +103,35 @@ class PackedLog(RecordLog):
         self._filter = palette if fits else _best_filter(frame, self.width)
         self._until_refilter = _REFILTER_EVERY
 
+    def _packed_records(self) -> Iterator[memoryview]:
+        """Those of a closed log that are not raw frames."""
+        sizes = self._sizes()
+        is_packed = sizes < self.frame_size
+        data = self.data.data
+        for end, size in zip(sizes.cumsum()[is_packed].tolist(), sizes[is_packed].tolist(), strict=True):
+            yield data[end - size : end]
+
     def _check(self, state: _saved.State) -> None:
         super()._check(state)
-        sizes, frame_size, data = self._sizes(), self.height * self.width, self.data.data
-        _saved.expect((sizes <= frame_size).all(), "a record is longer than its frame")
-        ends, sizes = np.cumsum(sizes)[sizes < frame_size], sizes[sizes < frame_size]
-        known = np.isin(self.data[ends - sizes], filters.choices(self.height, self.width))
-        _saved.expect(known.all(), "a record names a filter that does not exist")
-        for end, size in zip(ends.tolist(), sizes.tolist(), strict=True):
+        _saved.expect((self._sizes() <= self.frame_size).all(), "a record is longer than its frame")
+        known = filters.choices(self.height, self.width)
+        for record in self._packed_records():
+            _saved.expect(record and record[0] in known, "a record names a filter that does not exist")
             try:
-                declared = zstandard.frame_content_size(data[end - size + 1 : end])
+                declared = zstandard.frame_content_size(record[1:])
             except zstandard.ZstdError:
                 declared = -1
-            expected = filters.filtered_size(data[end - size], frame_size)
+            expected = filters.filtered_size(record[0], self.frame_size)
             _saved.expect(declared == expected, "a zstd record does not hold one frame")
+
+    def check_fully(self) -> None:
+        try:
+            for record in self._packed_records():
+                _contexts.decompressor.decompress(record[1:])
+        except zstandard.ZstdError as error:
+            raise ValueError(
+                f"The saved buffer is damaged: a zstd record cannot be read ({error})."
+            ) from error
 
 
 @kernel

@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec.log import FrameLog
+from replaybank.codec.log import FrameLog, roomy
 from replaybank.codec.rice.log import RiceLog
 from replaybank.codec.threads import BYTES_PER_THREAD
 from replaybank.schema.remote import Remote
 from replaybank.storage.base import Geometry, Order, Pending, Store
 from replaybank.storage.compiling import prepare_kernels
+from replaybank.storage.excerpt import excerpt
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.open_segment import OpenSegment
@@ -21,7 +23,7 @@ from replaybank.storage.piece import Piece
 from replaybank.storage.remote_track import OBS_DIFFERS, Encoder
 from replaybank.storage.review import Review
 from replaybank.storage.scaling import Misfit
-from replaybank.storage.segment import Segment, Unread
+from replaybank.storage.segment import Segment, Track, Unread
 from replaybank.storage.segments import Coded, Segments, restored
 
 _REWRITE_BYTES = 8 << 20  # when the plan changes, an open segment no larger than this decoded is rewritten
@@ -260,43 +262,87 @@ class FrameStore(Store):
     def _take_in(self, first: int, coded: Coded) -> None:
         prepare_kernels(self._review.plan.codec)
         for source, rows in coded.source.runs(coded.numbers):
-            is_range = rows[-1] - rows[0] == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
-            is_large = len(rows) >= _WHOLE_ROWS or source.size >= _WHOLE_BYTES
-            if is_range and is_large and 2 * len(rows) > source.rows:
-                whole = source.closed(rows.item(0), rows.item(-1) + 1, first)
-                self._replace((*self._closed(first, shelve=True), self._kept(whole)))
-            elif is_range or not any(log.MIXES_LANES and len(log.counts) > 1 for _, log in source.tracks):
-                self._graft(first, coded.source, source, rows)
-            else:
-                self._encode_again(first, coded.source, source.first + rows)
+            self._take_rows(first, source, rows, coded.is_copy)
             first += len(rows)
 
-    def _encode_again(self, first: int, source: Segments, numbers: np.ndarray) -> None:
-        self._encode_alone(first, len(numbers), lambda part: source.decoded(numbers[part]))
+    def _take_rows(self, first: int, source: Segment, rows: np.ndarray, is_copy: bool) -> None:
+        """Take rows of a closed segment, in the cheapest way that keeps them small."""
+        is_range = rows[-1] - rows[0] == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
+        referring = [log for _, log in source.tracks if log.HAS_REFERENCES]
+        if not is_range and any(len(log.counts) > 1 for log in referring):
+            return self._encode_again(first, source, rows)  # a graft would bring most of the other lanes
+        stays_whole = is_range and self._stays_whole(source, len(rows))
+        if is_copy and (stays_whole or referring):
+            if (part := excerpt(source, rows)) is None:
+                return self._in_halves(first, source, rows, partial(self._take_rows, is_copy=True))
+            source = part
+            rows = np.arange(len(rows))
+        if not stays_whole:
+            return self._graft(first, source, rows)
+        whole = source.closed(rows.item(0), rows.item(-1) + 1, first)
+        self._replace((*self._closed(first, shelve=True), self._kept(whole)))
 
-    def _graft(self, first: int, owner: Segments, source: Segment, rows: np.ndarray) -> None:
-        segment = self._open
-        if segment is None or (segment.tracks and self._is_ripe(segment)):
-            segment = self._start(first)
-        if len(rows) <= _WHOLE_ROWS:
-            if segment.graft(source, rows):
-                return
-            had_rows, segment = segment.rows, self._start(first)
-            if had_rows:
-                return self._graft(first, owner, source, rows)
+    def _stays_whole(self, source: Segment, rows: int) -> bool:
+        """Whether so many consecutive rows of another store's segment make a segment of their own."""
+        if not ((rows >= _WHOLE_ROWS or source.size >= _WHOLE_BYTES) and 2 * rows > source.rows):
+            return False
+        step_bytes = self._step_bytes(source.tracks)
+        limit = self._limit(sum([log.SEGMENT_BYTES for _, log in source.tracks]), step_bytes)
+        # `add` looks at the limit only when a log grows, so it passes it by the spare room and a step.
+        return source.size <= roomy(roomy(limit)) + _MOST_GROWTH * step_bytes
+
+    def _in_halves(
+        self, first: int, source: Segment, rows: np.ndarray, take: Callable[[int, Segment, np.ndarray], None]
+    ) -> None:
         if len(rows) == 1:
-            return self._encode_again(first, owner, source.first + rows)
-        self._graft(first, owner, source, rows[: len(rows) // 2])
-        self._graft(first + len(rows) // 2, owner, source, rows[len(rows) // 2 :])
+            return self._encode_again(first, source, rows)
+        half = len(rows) // 2
+        take(first, source, rows[:half])
+        take(first + half, source, rows[half:])
+
+    def _encode_again(self, first: int, source: Segment, rows: np.ndarray) -> None:
+        owner = Segments(self.geometry, (source,))
+        self._encode_alone(first, len(rows), lambda part: owner.decoded(source.first + rows[part]))
+
+    def _graft(self, first: int, source: Segment, rows: np.ndarray) -> None:
+        step_bytes = self._step_bytes(source.tracks)
+        share = self._share(source.tracks, step_bytes) * len(rows) / source.rows
+        if len(rows) > _WHOLE_ROWS or (share > 1 and len(rows) > 1):
+            return self._in_halves(first, source, rows, self._graft)
+        segment = self._open
+        if segment is not None and segment.rows:
+            has_room = (
+                segment.rows + len(rows) <= self.geometry.capacity
+                and self._share(segment.grafted, step_bytes) + share <= 1
+                and not (segment.encoded and self._is_ripe(segment))
+            )
+            if has_room and segment.graft(source, rows):
+                return
+        if not self._start(first).graft(source, rows):
+            self._start(first)
+            self._in_halves(first, source, rows, self._graft)
+
+    def _step_bytes(self, tracks: Sequence[Track]) -> int:
+        """Those of one step, here or where these tracks were written, whichever are more."""
+        lanes = sum([len(log.counts) for _, log in tracks])
+        return max(lanes, self.geometry.n_envs) * tracks[0].layout.stack_size
+
+    def _share(self, tracks: Sequence[Track], step_bytes: int) -> float:
+        """How much of a segment these tracks fill. Each counts against its own codec's limit."""
+        return sum([log.payload / self._limit(log.SEGMENT_BYTES, step_bytes) for _, log in tracks])
+
+    def _limit(self, wanted: int, step_bytes: int) -> int:
+        """The payload at which a segment is closed, if its codecs would close it at `wanted`."""
+        # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
+        plain_bytes = self.geometry.plain_bytes
+        limit = min(max(wanted, 16 * step_bytes), plain_bytes // 16)
+        limit = max(limit, min(8 * step_bytes, plain_bytes // 4))
+        return limit << len(self.segments) // _SEGMENTS_PER_DOUBLING
 
     def _is_ripe(self, segment: OpenSegment) -> bool:
         geometry, logs, size = self.geometry, [track.log for track in segment.tracks], segment.size
-        # Several steps must fit, or nothing is shared. In a small store, spare room must stay small.
-        step_bytes = geometry.n_envs * segment.layout.stack_size
         wanted = sum([log.SEGMENT_BYTES for log in logs])
-        limit = min(max(wanted, 16 * step_bytes), geometry.plain_bytes // 16)
-        limit = max(limit, min(8 * step_bytes, geometry.plain_bytes // 4))
-        limit <<= len(self.segments) // _SEGMENTS_PER_DOUBLING
+        limit = self._limit(wanted, geometry.n_envs * segment.layout.stack_size)
         room = limit - size
         if size != self._sized:  # the payload is worth adding up only after it has grown
             self._sized, room = size, limit - sum([log.payload for log in logs])

@@ -135,6 +135,10 @@ class OpenSegment(Segment):
         """Whether it has encoded transitions of none of the environments."""
         return bool(self._lone)
 
+    @property
+    def grafted(self) -> list[Track]:
+        return [self.tracks[number] for number in self._grafts.values()]
+
     def _add_track(self, track: Track) -> int:
         width = self.sides + (2 if self.tracks else len(track.log.counts) > 1)
         self.ends, self.tracks = resized(self.ends, width, axis=1), (*self.tracks, track)

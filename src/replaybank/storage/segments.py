@@ -75,6 +75,7 @@ class Coded(NamedTuple):
 
     source: Segments
     numbers: np.ndarray
+    is_copy: bool = False  # then no frame may come along that these transitions do not show
 
 
 def restored(state: _saved.State, geometry: Geometry, oldest: int, count: int) -> Segments:

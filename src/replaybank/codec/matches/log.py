@@ -52,7 +52,7 @@ class MatchLog(FrameLog):
 
     NAME = "matches"
     PADDING = WIDE
-    MIXES_LANES = True
+    HAS_REFERENCES = True
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
@@ -199,6 +199,9 @@ class MatchLog(FrameLog):
         log.index, log.links, log.data = self._pictures(self._index_from(lost))
         log._totals[PICTURES] = len(log.links)
         return log, lost
+
+    def has_hidden_frames(self) -> bool:
+        return np.count_nonzero(np.unique(self.index)) < len(self.links) - 1
 
     def state(self) -> _saved.State:
         return super().state() | {

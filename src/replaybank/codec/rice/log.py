@@ -25,7 +25,7 @@ class RiceLog(RecordLog):
     """Key `n` is `keys[key_ends[n] : key_ends[n + 1]]`. All lanes share the keys."""
 
     NAME = "rice"
-    MIXES_LANES = True
+    HAS_REFERENCES = True
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
@@ -132,6 +132,11 @@ class RiceLog(RecordLog):
         keys = [self.keys[:0], *self._renumber_keys(result.data, result._sizes(), 0)]
         result._adopt(np.concatenate(keys), np.cumsum([len(key) for key in keys], dtype=np.uint32))
         return result, lost
+
+    def has_hidden_frames(self) -> bool:
+        sizes = self._sizes()
+        keys = self.data[_key_places(sizes)].view("<u2")
+        return len(np.unique(keys[sizes[sizes > 0] == 2])) < self.key_count  # such a frame equals its key
 
     def state(self) -> _saved.State:
         return super().state() | {"keys": self.keys, "key_ends": self.key_ends}

@@ -224,6 +224,11 @@ class TileLog(LaneLog):
         result._adopt(widths, base, tiles, pack_blocks(tile_ids, widths))
         return result, lost
 
+    def has_hidden_frames(self) -> bool:
+        """Only the base grid can be one, since `closed` drops the tiles that no frame uses."""
+        is_drawn_key = self.index[:, 1:][self._written()] >> BACK_SHIFT == 0
+        return bool(self.base.any() and not (is_drawn_key & (self._sizes() == 0)).any())
+
     def state(self) -> _saved.State:
         arrays = {
             "tiles": self.tiles,
