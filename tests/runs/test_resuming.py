@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import multiprocessing
 import os
 
 import gymnasium as gym
@@ -13,7 +14,6 @@ from stable_baselines3 import DQN, SAC
 
 import replaybank
 from replaybank import ResumeCallback
-from replaybank.runs import files
 from tests.scripted import Counter, Goals, vector
 from tests.test_files import is_folder, refuse
 
@@ -128,12 +128,18 @@ def test_checkpoints_are_saved_where_chmod_and_fsync_on_a_folder_are_refused(tmp
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_file_system_without_locks_draws_one_warning(tmp_path, monkeypatch, code):
+def test_a_second_process_is_refused_on_a_file_system_without_locks(tmp_path, monkeypatch, code):
     def flock(*args):
         raise OSError(code, os.strerror(code))
 
+    def second():
+        with pytest.raises(BlockingIOError, match=f"Another process is training.*process {os.getppid()}"):
+            ResumeCallback(tmp_path).restore(model)
+
     monkeypatch.setattr(fcntl, "flock", flock)
-    files._warn_of_no_locks.cache_clear()
-    with pytest.warns(UserWarning) as caught:
-        assert resumed(tmp_path, dqn(), dqn()).num_timesteps == 20
-    assert ["no file locks" in str(each.message) for each in caught] == [True]
+    assert (model := resumed(tmp_path, dqn(), dqn())).num_timesteps == 20
+    with ResumeCallback(tmp_path):
+        process = multiprocessing.get_context("fork").Process(target=second)
+        process.start()
+        process.join()
+    assert process.exitcode == 0 and ResumeCallback(tmp_path).restore(dqn()) == 20

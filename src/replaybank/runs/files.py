@@ -1,18 +1,15 @@
 """A run's versioned JSON records, and the lock that keeps other processes out of its folder."""
 
 import json
-import sys
-import warnings
-from functools import cache
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
-
-from filelock import FileLock, Timeout
+from weakref import WeakValueDictionary
 
 from replaybank._files import replacing
+from replaybank._lock import Lock
 
 LOCK = ".lock"
+_locks: "WeakValueDictionary[Path, FolderLock]" = WeakValueDictionary()
 
 
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
@@ -39,50 +36,40 @@ def read_record(path: Path, version: int, **kinds: Any) -> dict[str, Any]:
     return record
 
 
-@cache
-def _warn_of_no_locks(device: int) -> None:
-    """Once for each file system."""
-    warnings.warn(
-        "This file system has no file locks, so nothing stops two processes from training in one folder "
-        "and overwriting each other's checkpoints. Take care to start only one.",
-        stacklevel=2,
-    )
-
-
-def _has_locks(folder: Path) -> bool:
-    """Without flock, filelock either raises, or falls back to a lock that the next process deletes."""
-    if sys.platform != "win32":
-        import fcntl
-
-        with TemporaryFile(dir=folder) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                return False
-    return True
-
-
 class FolderLock:
-    """Keeps other processes out of a folder. The system releases it when its process dies."""
+    """Keeps other processes out of a folder, until each `acquire` in this one has had its `release`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    _lock: Lock
+    _depth: int
+
+    def __new__(cls, folder: Path) -> "FolderLock":
         # One for the whole process, so that a notebook can go on after a `learn` that raised.
-        self._lock = FileLock(folder.resolve() / LOCK, timeout=0, thread_local=False, is_singleton=True)
+        folder = folder.resolve()
+        if (lock := _locks.get(folder)) is None:
+            lock = _locks[folder] = super().__new__(cls)
+            lock._lock = Lock(folder / LOCK)
+        return lock
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FolderLock, (self._lock.path.parent,)
 
     def acquire(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        if not self._lock.is_locked and not _has_locks(self._folder):
-            return _warn_of_no_locks(self._folder.stat().st_dev)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise BlockingIOError(
-                f"Another process is training in {self._folder}. Stop it first, or use another folder."
-            ) from None
+        folder = self._lock.path.parent
+        folder.mkdir(parents=True, exist_ok=True)
+        if not self._lock.is_held:
+            self._depth = 0
+            try:
+                self._lock.take()
+            except BlockingIOError as error:
+                advice = f"Stop it first, or use another folder. {error}".rstrip()
+                raise BlockingIOError(f"Another process is training in {folder}. {advice}") from None
+        self._depth += 1
 
     def release(self) -> None:
-        self._lock.release()  # which does nothing if the lock is not held
+        if self._lock.is_held:
+            self._depth -= 1
+            if not self._depth:
+                self._lock.release()
 
     def __enter__(self) -> None:
         self.acquire()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from replaybank._files import leftovers
+from replaybank._lock import lock_files
 from replaybank._scores import CutScore, cut_flags
 from replaybank.runs import checkpoint_sets, files
 from replaybank.runs.checkpoint_sets import Result
@@ -124,7 +125,7 @@ class RunFolder:
             )
         if self.path.exists() and (
             not self.path.is_dir()
-            or set(self.path.iterdir()) - {self.path / files.LOCK, *leftovers(self.path)}
+            or set(self.path.iterdir()) - {*lock_files(self.path / files.LOCK), *leftovers(self.path)}
         ):
             raise FileExistsError(f"{self.path} exists and is not an empty folder. Choose another --out.")
 
