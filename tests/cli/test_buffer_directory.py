@@ -1,5 +1,6 @@
 """`replaybank train --buffer-directory`, and the run folders of each checkpoint format."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -57,6 +58,38 @@ def test_a_directory_that_cannot_be_used_is_refused_before_the_run_begins(capsys
     ]:
         assert cause in refusal(capsys, "train", NEVER, *words)
     assert os.listdir() == ["full"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("knows_its_place", [True, False])  # Runs from before 0.4 do not.
+@pytest.mark.parametrize("directory", ["run/buffer", "scratch/buffer"])
+def test_a_copy_of_a_run_gets_a_buffer_of_its_own(capsys, directory, knows_its_place):
+    words = "--steps", 8, "--eval-episodes", 0, "--out", "run", "--buffer-directory", directory
+    assert command("train", COUNTER, *words) == 0
+    if not knows_its_place:
+        old = record("run")
+        del old["folder"]
+        Path("run/run.json").write_text(json.dumps(old))
+    shutil.copytree("run", "copy")
+    before = contents(directory)
+    assert figures(capsys, "train", "--resume", "copy", "--steps", 16)["transitions"] == 16
+    assert contents(directory) == before and len(Bank.open("copy/buffer", readonly=True)) == 16
+
+    named = () if knows_its_place else ("--buffer-directory", directory)
+    assert command("train", "--resume", "run", "--steps", 10, *named) == 0
+    assert command("train", "--resume", "run", "--steps", 12) == 0
+    assert [len(Bank.open(each, readonly=True)) for each in (directory, "copy/buffer")] == [12, 16]
+
+
+def test_a_copy_whose_buffer_is_a_link_to_the_originals_is_refused(capsys):
+    words = "--steps", 8, "--eval-episodes", 0, "--out", "run", "--buffer-directory", "buffer"
+    assert command("train", COUNTER, *words) == 0
+    shutil.copytree("run", "copy")
+    Path("copy/buffer").symlink_to("../buffer")
+    assert "Give --buffer-directory" in refusal(capsys, "train", "--resume", "copy", "--steps", 16)
 
 
 def test_a_run_never_takes_over_anothers_directory(capsys):

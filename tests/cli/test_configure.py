@@ -14,6 +14,7 @@ from stable_baselines3 import DQN, PPO, TD3
 
 import replaybank
 from replaybank.runs import arguments, config, training
+from replaybank.runs.policy_loading import from_file, from_run
 from replaybank.runs.saved_policy import SavedPolicy
 from replaybank.runs.settings import ALGORITHMS, Settings
 from tests.cli.commands import COUNTER, GOALS, NEVER, command, record, refusal, saved_buffer
@@ -206,7 +207,12 @@ def test_a_saved_agent_normalizes_as_its_environment_did(env_id):
         env.training = False
         seen, raw, starts = env.reset(), env.get_original_obs(), np.ones(2, bool)
     PPO.load("run/model.zip").save("again.zip")
-    for agent in (SavedPolicy.of_run(run.folder), SavedPolicy("again.zip"), SavedPolicy.of(run.model)):
+    for agent in (
+        from_run(run.folder),
+        from_run(run.folder, run.folder.model),
+        from_file(Path("again.zip")),
+        SavedPolicy.of(run.model),
+    ):
         agent = pickle.loads(pickle.dumps(agent))  # as Ray sends it
         agent._policy.predict = lambda obs, *others: (obs, None)
         np.testing.assert_equal(agent.predict(raw, None, starts, True)[0], seen)

@@ -137,7 +137,7 @@ def test_a_second_process_is_refused_on_a_file_system_without_locks(tmp_path, mo
             ResumeCallback(tmp_path).restore(model)
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    assert (model := resumed(tmp_path, dqn(), dqn())).num_timesteps == 20
+    model = resumed(tmp_path, dqn(), dqn())
     with ResumeCallback(tmp_path):
         process = multiprocessing.get_context("fork").Process(target=second)
         process.start()

@@ -5,8 +5,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,19 +40,6 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
 
 
-@contextmanager
-def _importing_from_here() -> Iterator[None]:
-    """Find the user's modules in the current folder, as `python -m` does. They hide no installed package."""
-    here = os.getcwd()
-    if added := here not in sys.path:
-        sys.path.append(here)
-    try:
-        yield
-    finally:
-        if added:
-            sys.path.remove(here)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="replaybank", description="Train, score, watch and compare RL agents, and inspect their buffers."
@@ -62,11 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for command in _COMMANDS:
         command.add_parser(commands)
-    parser.set_defaults(imports_user_code=False)
     try:
         arguments = parser.parse_args(argv)
-        imports = _importing_from_here() if arguments.imports_user_code else nullcontext()
-        with warnings.catch_warnings(), imports:
+        with warnings.catch_warnings():
             warnings.showwarning = show_warning
             arguments.run(arguments)
     except CommandError as error:

@@ -3,13 +3,13 @@
 import argparse
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from replaybank.cli import display, options
+from replaybank.cli import display, options, user_code
 from replaybank.cli.display import CommandError, user_errors
 from replaybank.runs import values
 from replaybank.runs.folder import RunFolder
@@ -28,7 +28,7 @@ def add_parser(commands: Any) -> None:
         description="Play at random or with a model, and save every transition in one snapshot.",
         epilog="Example: replaybank collect ALE/Pong-v5 --steps 10000 --out pong.safetensors",
     )
-    parser.set_defaults(run=run, imports_user_code=True)
+    parser.set_defaults(run=run)
     options.add_environment(parser)
     add = parser.add_argument
     add("--steps", type=int, required=True, metavar="N", help="transitions in all")
@@ -37,12 +37,13 @@ def add_parser(commands: Any) -> None:
         "--model",
         type=Path,
         metavar="PATH",
-        help="a run folder or an SB3 model that you trust; a run supplies its environment (default: random)",
+        help="a run folder or an SB3 model; a run supplies its environment (default: random)",
     )
     add("--deterministic", action="store_true", help="take the model's best action, with no exploration")
     add("--workers", type=int, metavar="N", help="Ray actors that play (default: play in this process)")
     add("--address", help=options.ADDRESS_HELP)
     add("--seed", type=int, metavar="N", help="default: a random one, which is shown")
+    options.add_trust(parser)
     options.add_json(parser)
 
 
@@ -59,13 +60,17 @@ def _check(arguments: argparse.Namespace) -> None:
         raise CommandError(f"Cannot write {out}: {folder} is not a folder that you may write to.")
 
 
-def _settings(arguments: argparse.Namespace, run: RunFolder | None) -> Settings:
-    """The flags, over the environment of the model's run."""
+def _typed(arguments: argparse.Namespace) -> Settings:
     flags = options.settings_flags(arguments)
-    given = {name: flags[name] for name in (*ENVIRONMENT, "seed") if flags.get(name) is not None}
+    return Settings(**{name: flags.get(name) for name in (*ENVIRONMENT, "seed")})
+
+
+def _settings(typed: Settings, run: RunFolder | None) -> Settings:
+    """The flags, over the environment of the model's run."""
+    given = typed.given()
     if run is not None:
         recorded = run.read_record()[0].given()
-        same = arguments.env_id in (None, recorded["env_id"])
+        same = typed.env_id in (None, recorded["env_id"])
         kept = ENVIRONMENT if same else set(ENVIRONMENT) - {"backend", "env_args"}
         given = values.merged({name: recorded[name] for name in kept if name in recorded}, given)
     if "env_id" not in given:
@@ -73,20 +78,22 @@ def _settings(arguments: argparse.Namespace, run: RunFolder | None) -> Settings:
     return Settings(**given, n_envs=1)
 
 
-def _prepare(arguments: argparse.Namespace) -> tuple[Settings, "SavedPolicy | None", Any]:
-    """The settings, the model and an empty buffer."""
+def _prepare(arguments: argparse.Namespace, stack: ExitStack) -> tuple[Settings, "SavedPolicy | None", Any]:
+    """The settings, the model and an empty buffer. The user's modules are found until `stack` closes."""
     run = arguments.model and RunFolder.around(arguments.model)
-    settings = _settings(arguments, run)
+    typed = _typed(arguments)
+    settings = _settings(typed, run)
 
     from gymnasium import spaces
 
     from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-    from replaybank.runs import building, environments
-    from replaybank.runs.saved_policy import SavedPolicy
+    from replaybank.runs import building, environments, policy_loading
 
-    model = None
-    if arguments.model is not None:
-        model = SavedPolicy.of_run(run) if run and arguments.model.is_dir() else SavedPolicy(arguments.model)
+    stack.enter_context(user_code.of_run(run, arguments.trust, typed))
+    if run is None:
+        model = arguments.model and policy_loading.from_file(arguments.model, arguments.trust)
+    else:
+        model = policy_loading.from_run(run, None if arguments.model.is_dir() else arguments.model)
     settings = building.complete(settings)
     if model is not None and model.takes_unmerged_frames:
         settings = replace(settings, channels_first=None)
@@ -123,9 +130,9 @@ def _play(arguments: argparse.Namespace, settings: Settings, model: Any, buffer:
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    with display.stdout_kept_for_json(arguments.json), user_errors():
+    with display.stdout_kept_for_json(arguments.json), user_errors(), ExitStack() as stack:
         with user_errors(ValueError):
-            settings, model, buffer = _prepare(arguments)
+            settings, model, buffer = _prepare(arguments, stack)
         arguments.out.parent.mkdir(parents=True, exist_ok=True)
         scores = _play(arguments, settings, model, buffer)
         buffer.save(arguments.out)

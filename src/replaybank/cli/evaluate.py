@@ -1,11 +1,13 @@
 """`replaybank eval`."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from replaybank.cli import display, options
-from replaybank.cli.display import number, user_errors
+from replaybank.cli import display, options, user_code
+from replaybank.cli.display import CommandError, number, user_errors
 from replaybank.runs.folder import RunFolder
 from replaybank.runs.settings import Settings
 
@@ -20,21 +22,25 @@ def add_parser(commands: Any) -> None:
         description="Play whole episodes, and show their mean score with a 95% confidence interval.",
         epilog="Example: replaybank eval runs/CartPole-v1-dqn-1 --episodes 50",
     )
-    parser.set_defaults(run=run, imports_user_code=True)
+    parser.set_defaults(run=run)
     options.add_agent(parser, episodes=10)
 
 
-def open_agent(arguments: argparse.Namespace) -> tuple[Settings, "SavedPolicy", int]:
+@contextmanager
+def open_agent(arguments: argparse.Namespace) -> Iterator[tuple[Settings, "SavedPolicy", int]]:
     """The run's settings, its agent and the seed, from the options of `options.add_agent`."""
     options.check_agent(arguments)
     folder = RunFolder(arguments.folder)
     settings, _ = folder.read_record()
+    if arguments.best and not folder.best_model.exists():
+        raise CommandError(f"{folder.path} has no best model. Only a run with --eval-every keeps one.")
 
-    from replaybank.runs.saved_policy import SavedPolicy
+    from replaybank.runs import policy_loading
     from replaybank.runs.scoring import evaluation_seed
 
     seed = evaluation_seed(settings, fresh=True) if arguments.seed is None else arguments.seed
-    return settings, SavedPolicy.of_run(folder, best=arguments.best), seed
+    with user_code.of_run(folder, arguments.trust):
+        yield settings, policy_loading.from_run(folder, folder.best_model if arguments.best else None), seed
 
 
 def model_row(agent: "SavedPolicy") -> tuple[str, str]:
@@ -47,9 +53,11 @@ def figures(agent: "SavedPolicy", seed: int, scores: list[float]) -> dict[str, A
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with display.stdout_kept_for_json(arguments.json), user_errors(ValueError):
-        settings, agent, seed = open_agent(arguments)
-
+    with (
+        display.stdout_kept_for_json(arguments.json),
+        user_errors(ValueError),
+        open_agent(arguments) as (settings, agent, seed),
+    ):
         from replaybank.runs import scoring
 
         scores = scoring.score(settings, agent, arguments.episodes, seed, arguments.max_game_steps)

@@ -39,12 +39,19 @@ def settings_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_agent(parser: argparse.ArgumentParser, episodes: int) -> None:
     """For the commands that play a run's agent."""
     add = parser.add_argument
-    add("folder", type=Path, metavar="RUN", help="a run folder that you trust, finished or not")
+    add("folder", type=Path, metavar="RUN", help="a run folder, finished or not")
     add("--episodes", type=int, default=episodes, metavar="N", help=f"whole episodes (default: {episodes})")
     add("--seed", type=int, metavar="N", help="default: one derived from the run's, and new to the agent")
     add("--max-game-steps", type=int, metavar="N", help="cut an episode at this length (default: 27,000)")
     add("--best", action="store_true", help="use the best model of --eval-every, not the newest")
+    add_trust(parser)
     add_json(parser)
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="run the code that a run or a model names or holds"
+    )
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from replaybank._extras import require
 from replaybank.cli import display, evaluate, options
 from replaybank.cli.display import user_errors
+from replaybank.runs.folder import refuse_links
 
 
 def add_parser(commands: Any) -> None:
@@ -16,7 +17,7 @@ def add_parser(commands: Any) -> None:
         description="Write a video of whole episodes, in the environment's own colour rendering.",
         epilog="Example: replaybank play runs/CartPole-v1-dqn-1 --out cartpole.gif",
     )
-    parser.set_defaults(run=run, imports_user_code=True)
+    parser.set_defaults(run=run)
     options.add_agent(parser, episodes=1)
     add = parser.add_argument
     add("--out", type=Path, metavar="FILE", help="an .mp4 or .gif file (default: play.mp4 in the run folder)")
@@ -29,13 +30,14 @@ def run(arguments: argparse.Namespace) -> None:
     options.check_range("--fps", arguments.fps, 0.1, 1000)
     with display.stdout_kept_for_json(arguments.json), user_errors(ValueError):
         require("imageio_ffmpeg", "video")
-        settings, agent, seed = evaluate.open_agent(arguments)
+        if arguments.out is None:
+            refuse_links(out)
+        with evaluate.open_agent(arguments) as (settings, agent, seed):
+            from replaybank.runs import video
 
-        from replaybank.runs import video
-
-        scores = video.record(
-            settings, agent, out, arguments.episodes, seed, arguments.fps, arguments.max_game_steps
-        )
+            scores = video.record(
+                settings, agent, out, arguments.episodes, seed, arguments.fps, arguments.max_game_steps
+            )
     if arguments.json:
         display.say_json(evaluate.figures(agent, seed, scores) | {"video": str(out)})
     else:

@@ -4,14 +4,15 @@ import argparse
 import os
 import shlex
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from replaybank._extras import require
-from replaybank.cli import display, options
+from replaybank.cli import display, options, user_code
 from replaybank.cli.collect import start_workers
 from replaybank.cli.display import CommandError, user_errors
 from replaybank.runs import config
@@ -30,7 +31,7 @@ def add_parser(commands: Any) -> None:
         description="Train an SB3 agent on a compressed buffer, score it and save it. Ctrl-C saves too.",
         epilog="Example: replaybank train Pendulum-v1 --pixels --resize 64 --frame-stack 3 --set gamma=0.98",
     )
-    parser.set_defaults(run=run, imports_user_code=True)
+    parser.set_defaults(run=run)
     options.add_environment(parser)
 
     add = parser.add_argument_group("algorithm").add_argument
@@ -73,6 +74,7 @@ def add_parser(commands: Any) -> None:
     where = results.add_mutually_exclusive_group().add_argument
     where("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one in ./runs)")
     where("--resume", type=Path, metavar="RUN_FOLDER", help="continue from this run's last checkpoint")
+    options.add_trust(parser)
     options.add_json(parser)
 
 
@@ -107,20 +109,35 @@ def run(arguments: argparse.Namespace) -> None:
             print(
                 f"Stopped, with {started.folder.saved_steps():,} steps saved. To go on: "
                 f"replaybank train --resume {shlex.quote(str(started.folder.path))}"
-                + (f" --address {shlex.quote(arguments.address)}" if arguments.address else ""),
+                + (f" --address {shlex.quote(arguments.address)}" if arguments.address else "")
+                + (" --trust" if arguments.trust or started.folder.has_pickled_buffer() else ""),
                 file=sys.stderr,
             )
         raise
 
 
-def _open(arguments: argparse.Namespace) -> Any:
+@contextmanager
+def _open(arguments: argparse.Namespace) -> Iterator["Run"]:
     settings, given = _request(arguments)
 
-    from replaybank.runs import training
+    from replaybank.runs import training, trust
 
     if arguments.resume is None:
-        return training.start(settings, given, arguments.out)
-    return training.resume(arguments.resume, settings, given)
+        with user_code.importing_from_here(), training.start(settings, given, arguments.out) as started:
+            trust.remember(trust.named_in(*started.folder.read_record()))
+            yield started
+        return
+    folder = RunFolder(arguments.resume)
+    if not arguments.trust and folder.has_pickled_buffer():
+        raise CommandError(
+            f"{folder.path} holds its buffer as a pickle, and opening one runs code. If you trust the run, "
+            "add --trust."
+        )
+    with (
+        user_code.of_run(folder, arguments.trust, settings, given),
+        training.resume(folder.path, settings, given) as resumed,
+    ):
+        yield resumed
 
 
 def _train(run: "Run", address: str | None) -> None:

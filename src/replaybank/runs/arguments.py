@@ -10,8 +10,9 @@ import stable_baselines3
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
@@ -23,6 +24,7 @@ from replaybank.runs.settings import Settings, shown, suggestion
 from replaybank.runs.value_checks import check, parameters
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
+_CLASSES = {"policy": BasePolicy, "replay_buffer_class": BaseBuffer, "rollout_buffer_class": BaseBuffer}
 # For each of the policy's classes: where a bare name is looked up, its base, and its first argument.
 _POLICY_CLASSES = {
     "activation_fn": ("torch.nn", th.nn.Module, ""),
@@ -58,7 +60,7 @@ def _subclass(setting: str, text: str, home: str, base: type) -> type:
     return found
 
 
-def _policy_class(settings: Settings, text: str) -> type:
+def policy_class(settings: Settings, text: str) -> type:
     aliases = algorithm(settings).policy_aliases
     if text in aliases:
         return aliases[text]
@@ -70,6 +72,23 @@ def _policy_class(settings: Settings, text: str) -> type:
 def _policy_class_argument(name: str, text: str) -> type:
     home, base, _ = _POLICY_CLASSES[name]
     return _subclass(f"policy_kwargs.{name}", text.removeprefix("nn."), home, base)
+
+
+def policy_options(given: dict[str, Any]) -> dict[str, Any]:
+    """`policy_kwargs`, with the classes in place of their names."""
+    return given | {
+        name: _policy_class_argument(name, given[name]) for name in given.keys() & _POLICY_CLASSES
+    }
+
+
+def class_names(given: dict[str, Any]) -> list[tuple[str, type]]:
+    """Each text in these unchecked arguments that would be looked up as a class, and that class's base."""
+    found = [(given.get(name), base) for name, base in _CLASSES.items()]
+    if isinstance(options := given.get("policy_kwargs"), dict):
+        for name, (_, base, _) in _POLICY_CLASSES.items():
+            if isinstance(text := options.get(name), str):
+                found.append((text.removeprefix("nn."), base))
+    return [(text, base) for text, base in found if isinstance(text, str)]
 
 
 def _buffer_prefix(settings: Settings) -> str:
@@ -86,7 +105,7 @@ def _buffer_class(settings: Settings, given: dict[str, Any], keyed: bool) -> typ
 
 
 def _check_policy(settings: Settings, text: str, given: dict[str, Any]) -> dict[str, Any]:
-    known = parameters(_policy_class(settings, text), ("observation_space", "action_space", "lr_schedule"))
+    known = parameters(policy_class(settings, text), ("observation_space", "action_space", "lr_schedule"))
     known.pop("use_sde", None)  # The algorithm passes its own.
     given = check(given, known, "The policy", "policy_kwargs.")
     classes = {name: _policy_class_argument(name, given[name]) for name in given.keys() & _POLICY_CLASSES}
@@ -168,9 +187,9 @@ def for_sb3(settings: Settings, recorded: dict[str, Any], env: Any) -> dict[str,
     for name, value in recorded.items():
         if isinstance(value, dict) and list(value) == ["linear"]:
             arguments[name] = LinearSchedule(value["linear"], 0.0, 1.0)
-    arguments["policy"] = _policy_class(settings, recorded["policy"])
-    policy = arguments.get("policy_kwargs") or {}
-    policy |= {name: _policy_class_argument(name, policy[name]) for name in policy.keys() & _POLICY_CLASSES}
+    arguments["policy"] = policy_class(settings, recorded["policy"])
+    if arguments.get("policy_kwargs"):
+        arguments["policy_kwargs"] = policy_options(arguments["policy_kwargs"])
     if isinstance(recorded.get("train_freq"), list):
         arguments["train_freq"] = tuple(recorded["train_freq"])
         if arguments["train_freq"][1] == "episode" and env.num_envs > 1:

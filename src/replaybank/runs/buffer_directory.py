@@ -25,7 +25,7 @@ from replaybank.disk.shelf import MANIFEST
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import files
 
-_NOTE, _NOTE_VERSION = "buffer.json", 1
+_NOTE_VERSION = 1
 _CLASSES: dict[str, type[CompressedReplayBuffer]] = {
     cls.KIND: cls for cls in (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer)
 }
@@ -63,7 +63,7 @@ def begin(built: Any, checkpoints: Path) -> Any:
     A try that was killed before its first one has left steps in the directory. Its note of the bank's
     identity shows that they are this run's to discard.
     """
-    writer, note = writer_of(built), checkpoints / _NOTE
+    writer, note = writer_of(built), checkpoints / sets.BUFFER_NOTE
     if note.exists() and not built.size() and (writer.folder / MANIFEST).exists():
         writer.identity = files.read_record(note, _NOTE_VERSION, identity=str)["identity"]
         return filled(built, built, checkpoints)

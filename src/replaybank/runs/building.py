@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from replaybank.envs.pixels import SMALLEST_CNN_INPUT
 from replaybank.runs import arguments, config, environments
 from replaybank.runs.callbacks import buffer_of
+from replaybank.runs.folder import RECORD, RunFolder
 from replaybank.runs.recipes import suits_cnn
 from replaybank.runs.saved_policy import keep_normalization
 from replaybank.runs.settings import Settings
@@ -83,6 +84,16 @@ def complete_request(settings: Settings, given: dict[str, Any]) -> tuple[Setting
     completed = complete(settings)
     asked, given = _checked_for(str(completed.algo), settings, given)
     return asked.with_defaults(**completed.given()), given
+
+
+def checked_record(folder: RunFolder) -> tuple[Settings, dict[str, Any]]:
+    """The run's record, checked again because it may have been edited."""
+    settings, hyperparameters = folder.read_record()
+    try:
+        environments.check_names(settings)
+        return settings, arguments.checked(settings, hyperparameters)
+    except ValueError as error:
+        raise ValueError(f"In {folder.path / RECORD}: {error}") from error
 
 
 def check_device(name: str) -> None:

@@ -14,6 +14,7 @@ VERSION = 2
 # From version 2, the snapshot is a folder of pieces. It has kept its name, by which scripts load it.
 MANIFEST, MODEL, SNAPSHOT, PICKLE = "checkpoint.json", "model.zip", "buffer.safetensors", "buffer.pkl"
 FLAX = "weights.msgpack"
+BUFFER_NOTE = "buffer.json"  # beside the checkpoints of a buffer on disk
 _WHOLE, _PARTIAL = re.compile(r"step-(\d{12,})"), re.compile(r"\.step-\d{12,}\.partial")
 
 Result = TypeVar("Result")

@@ -36,6 +36,16 @@ _REQUIRED = {
 }
 
 
+def refuse_links(*paths: Path) -> None:
+    """A write follows a link, so someone else's folder could have any of the user's files overwritten."""
+    for path in paths:
+        if path.is_symlink():
+            raise ValueError(
+                f"{path} is a link, so writing it would change {path.readlink()}. Remove the link, or "
+                "replace it with a copy."
+            )
+
+
 @dataclass(frozen=True)
 class Best:
     """The evaluation that chose the best model."""
@@ -95,6 +105,16 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
+    def rewritten_files(self) -> list[Path]:
+        """Those that a resume writes in place."""
+        records = self.path / RECORD, self.path / RESULT, self.checkpoints / checkpoint_sets.BUFFER_NOTE
+        locks = self.path / files.LOCK, self.checkpoints / files.LOCK
+        return [self.model, self.best_model, self.progress, self.evaluations, *records, *locks]
+
+    def has_pickled_buffer(self) -> bool:
+        manifest = checkpoint_sets.read_newest(self.checkpoints, checkpoint_sets.read_manifest)
+        return manifest is not None and manifest["buffer"] == checkpoint_sets.PICKLE
+
     def saved_steps(self) -> int:
         newest = checkpoint_sets.newest(self.checkpoints)
         return 0 if newest is None else checkpoint_sets.steps_of(newest)
@@ -132,6 +152,8 @@ class RunFolder:
     def write_record(self, settings: Settings, hyperparameters: dict[str, Any]) -> None:
         packages = {name: version(name) for name in _PACKAGES}
         record = {"settings": settings.given(), "hyperparameters": hyperparameters, "packages": packages}
+        if settings.buffer_directory is not None:
+            record["folder"] = str(self.path.resolve())  # A copy of the run can then tell that it is one.
         files.write_record(self.path / RECORD, VERSION, record)
 
     def read_record(self) -> tuple[Settings, dict[str, Any]]:
@@ -154,6 +176,25 @@ class RunFolder:
         if missing:
             raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
         return settings, record["hyperparameters"]
+
+    def own_buffer_directory(self, recorded: str) -> str:
+        """Where the run's buffer goes: a copy must not write in the original's, nor anyone's run elsewhere.
+
+        The directory is only a working copy of the checkpoint, so any other will do.
+        """
+        here = self.path.resolve()
+        directory = Path(recorded).resolve()
+        written_in = files.read_record(self.path / RECORD, VERSION).get("folder")
+        if directory.is_relative_to(here) or written_in == str(here):
+            return str(directory)
+        was_inside = isinstance(written_in, str) and directory.is_relative_to(written_in)
+        own = here / (directory.relative_to(str(written_in)) if was_inside else directory.name)
+        if not own.resolve().is_relative_to(here):
+            raise ValueError(
+                f"{self.path} was copied or moved, and {own} leads out of it, to a buffer that may be "
+                "another run's. Give --buffer-directory."
+            )
+        return str(own)
 
     def write_result(self, steps: int, scores: list[float]) -> None:
         result = {"steps": steps, "scores": scores}

@@ -1,6 +1,7 @@
 """What a checkpoint holds of an SB3 model, and how it goes back into one."""
 
 from collections import deque
+from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import files, saved_buffer, weights
@@ -29,8 +31,7 @@ def _counters(model: BaseAlgorithm) -> dict[str, Any]:
     }
 
 
-def _statistics(model: BaseAlgorithm) -> dict[str, RunningMeanStd]:
-    env = model.get_vec_normalize_env()
+def _statistics(env: VecNormalize | None) -> dict[str, RunningMeanStd]:
     if env is None:
         return {}
     found = {"returns": env.ret_rms}
@@ -45,7 +46,7 @@ def write(model: BaseAlgorithm, folder: Path) -> None:
     about_buffer = saved_buffer.write(model, folder)
     normalization = {
         name: {"mean": each.mean.tolist(), "var": each.var.tolist(), "count": float(each.count)}
-        for name, each in _statistics(model).items()
+        for name, each in _statistics(model.get_vec_normalize_env()).items()
     }
     manifest = {
         "algorithm": type(model).__name__,
@@ -58,17 +59,24 @@ def write(model: BaseAlgorithm, folder: Path) -> None:
     files.write_record(folder / sets.MANIFEST, sets.VERSION, manifest | about_buffer)
 
 
-def _read_statistics(model: BaseAlgorithm, folder: Path, saved: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    built = _statistics(model)
+def read_statistics(env: VecNormalize | None, folder: Path, saved: dict[str, Any]) -> Callable[[], None]:
+    """Check a manifest's statistics, and return the function that puts them into `env`."""
+    built = _statistics(env)
     sets.expect_same(folder, "what VecNormalize tracks", sorted(saved), sorted(built))
     try:
-        return {
+        checked = {
             name: {key: np.array(saved[name][key], float).reshape(each.mean.shape) for key in ("mean", "var")}
             | {"count": float(saved[name]["count"])}
             for name, each in built.items()
         }
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The VecNormalize statistics in {folder} do not fit this model's.") from error
+
+    def load() -> None:
+        for name, each in built.items():
+            vars(each).update(checked[name])
+
+    return load
 
 
 def restore(model: BaseAlgorithm, folder: Path) -> None:
@@ -79,7 +87,7 @@ def restore(model: BaseAlgorithm, folder: Path) -> None:
     counters = _numbers(manifest["counters"])
     if counters != manifest["counters"] or counters.get("num_timesteps") != sets.steps_of(folder):
         raise ValueError(f"{folder / sets.MANIFEST} is damaged: its counters do not match the checkpoint.")
-    statistics = _read_statistics(model, folder, manifest["normalization"] or {})
+    load_statistics = read_statistics(model.get_vec_normalize_env(), folder, manifest["normalization"] or {})
     if counters.get(
         "learning_starts"
     ):  # Only the 0 that follows `warm_up` is state; others are the script's.
@@ -90,8 +98,7 @@ def restore(model: BaseAlgorithm, folder: Path) -> None:
     load_weights()
     if buffer is not None:
         model.replay_buffer = buffer  # type: ignore[attr-defined]
-    for name, each in _statistics(model).items():
-        vars(each).update(statistics[name])
+    load_statistics()
     vars(model).update(counters)
     model.ep_info_buffer = deque(manifest["recent_episodes"], model._stats_window_size)
     model.ep_success_buffer = deque(manifest["recent_successes"], model._stats_window_size)

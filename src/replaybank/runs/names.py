@@ -6,9 +6,15 @@ from typing import Any
 from replaybank.runs.settings import shown, suggestion
 
 
+def split(text: str) -> tuple[str, str]:
+    """The module, which is empty for a bare name, and the name."""
+    module, _, name = text.rpartition(":" if ":" in text else ".")
+    return module, name
+
+
 def find(setting: str, text: str, homes: tuple[str, ...] = ()) -> Any:
     """Import `MODULE:NAME` or `MODULE.NAME`. A bare `NAME` is looked up in the modules `homes`."""
-    module, _, name = text.rpartition(":" if ":" in text else ".")
+    module, name = split(text)
     if "(" in text:
         raise ValueError(
             f"{setting} needs Python to be evaluated, which replaybank never does: {shown(text)}. "

@@ -15,7 +15,7 @@ from replaybank.disk.folder import refuse_unless_new
 from replaybank.runs import arguments, building, config, environments, files, logs, recipes, scoring, values
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
 from replaybank.runs.checkpoints import ResumeCallback
-from replaybank.runs.folder import RECORD, RunFolder
+from replaybank.runs.folder import RunFolder, refuse_links
 from replaybank.runs.saved_policy import SavedPolicy
 from replaybank.runs.settings import Settings, unchangeable
 
@@ -145,26 +145,21 @@ def start(settings: Settings, given: dict[str, Any], out: Path | None) -> Iterat
         yield _open(stack, settings, hyperparameters["policy"], folder, model)
 
 
-def _recorded(folder: RunFolder) -> tuple[Settings, dict[str, Any]]:
-    """The run's record, checked again because it may have been edited."""
-    settings, hyperparameters = folder.read_record()
-    try:
-        environments.check_names(settings)
-        return settings, arguments.checked(settings, hyperparameters)
-    except ValueError as error:
-        raise ValueError(f"In {folder.path / RECORD}: {error}") from error
-
-
 @contextmanager
 def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run]:
     """The run in `path`, at its newest checkpoint, or at its beginning if it has none."""
     folder = RunFolder(path)
     folder.read_record()  # before a lock file is put in a folder that may not be ours
+    refuse_links(*folder.rewritten_files())
     with ExitStack() as stack:
         stack.enter_context(files.FolderLock(path))
-        stored, hyperparameters = _recorded(folder)
+        stored, hyperparameters = building.checked_record(folder)
         changes, given = config.settle_n_steps(changes, str(stored.algo), given)
         settings, recorded = stored.resumed_with(changes), values.flattened(hyperparameters)
+        if stored.buffer_directory and not changes.buffer_directory:
+            settings = replace(
+                settings, buffer_directory=folder.own_buffer_directory(stored.buffer_directory)
+            )
         settings = _with_own_directory(settings, path)
         asked = arguments.checked(settings, values.merged(hyperparameters, given))
         for name, value in values.flattened(asked).items():
@@ -183,6 +178,6 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
             folder,
             building.build_model(settings, hyperparameters, env),
         )
-        if settings != stored:
+        if settings != stored or settings.buffer_directory:
             folder.write_record(settings, hyperparameters)
         yield run

@@ -3,8 +3,6 @@
 `read` checks a checkpoint without touching the model, and returns the function that loads it.
 """
 
-import pickle
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+from stable_baselines3.common.save_util import recursive_getattr
 
 from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.model_file import ModelFile
 
 
 def _is_sbx(model: BaseAlgorithm) -> bool:
@@ -47,15 +46,8 @@ def _expect_shapes(folder: Path, saved: dict[str, Any], built: dict[str, Any]) -
 
 
 def _read_torch(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
-    damaged = ValueError(f"{folder / sets.MODEL} is damaged or cut off.")
-    saved: Any
-    try:
-        with (folder / sets.MODEL).open("rb") as file:  # Without its data, no code in the file is run.
-            _, saved, variables = load_from_zip_file(file, load_data=False, device=model.device)
-    except (ValueError, RuntimeError, EOFError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
-        raise damaged from error
-    if "policy" not in saved:  # A file that is cut off can open as one of the zip files inside it.
-        raise damaged
+    file = ModelFile(folder / sets.MODEL, model.device)
+    saved = file.parts
     built: dict[str, Any] = model.get_parameters()
     learned = ("learned" if "ent_coef_optimizer" in each else "fixed" for each in (saved, built))
     sets.expect_same(folder, "ent_coef", *learned)
@@ -65,9 +57,12 @@ def _read_torch(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
         if isinstance(recursive_getattr(model, name), th.optim.Optimizer):
             _keep_optimizer_options(folder, saved[name]["param_groups"], built[name]["param_groups"])
 
+    own_variables = model._get_torch_save_params()[1]
+
     def load() -> None:
         model.set_parameters(saved, device=model.device)
-        for name, variable in (variables or {}).items():
+        for name in own_variables:
+            variable = file.variables.get(name)
             if variable is not None and name != "ent_coef_tensor":  # That one is SAC's fixed `ent_coef`.
                 recursive_getattr(model, name).data = variable.data  # in place: an optimizer refers to it
 

@@ -23,7 +23,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from replaybank import load
 from replaybank.adapters.ray.connection import LOCAL_OPTIONS, loopback_settings
 from replaybank.cli import main
-from replaybank.runs.saved_policy import SavedPolicy
+from replaybank.runs.policy_loading import from_file
 
 ROOT = Path(__file__).parents[3]
 PATIENCE = 240  # seconds, for a loaded machine
@@ -178,7 +178,7 @@ def test_any_algorithms_file_acts_as_the_model_did(algorithm, options, tmp_path)
     policy = "MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy"
     model = algorithm(policy, "Pendulum-v1", policy_kwargs={"net_arch": [8]}, device="cpu", **options)
     model.save(tmp_path / "model.zip")
-    saved, obs, starts = SavedPolicy(tmp_path / "model.zip"), np.ones((1, 3), np.float32), np.ones(1, bool)
+    saved, obs, starts = from_file(tmp_path / "model.zip"), np.ones((1, 3), np.float32), np.ones(1, bool)
     saved.check_fits(model.observation_space, model.action_space)
     assert saved.predict(obs, None, starts, True)[0] == model.predict(obs, None, starts, True)[0]
     sampled = {saved.predict(obs, None, starts, False)[0].item() for _ in range(30)}
@@ -189,5 +189,5 @@ def test_a_saved_exploration_rate_is_kept(tmp_path):
     model = DQN("MlpPolicy", "CartPole-v1", buffer_size=1)
     model.exploration_rate = 1.0
     model.save(tmp_path / "model.zip")
-    saved, obs, starts = SavedPolicy(tmp_path / "model.zip"), np.ones((64, 4), np.float32), np.ones(64, bool)
+    saved, obs, starts = from_file(tmp_path / "model.zip"), np.ones((64, 4), np.float32), np.ones(64, bool)
     assert [len(set(saved.predict(obs, None, starts, best)[0])) for best in (True, False)] == [1, 2]
