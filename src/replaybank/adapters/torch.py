@@ -45,7 +45,7 @@ class Transitions(data.Dataset[Batch]):
 
     :param bank: in memory or on disk, or a `View` of one; for one of our SB3 buffers, pass `buffer.bank`
     :param n_steps: sum up to this many rewards, as `Bank.sample` does
-    :param gamma: the discount for each step
+    :param gamma: the discount for each step; by default, the bank's
     :param windows: give `Windows` in place of a `Batch`, with these arguments of `Bank.get_windows`
     :raises ValueError: if an argument is out of range
     :raises KeyError: on reading a transition that newer ones have since pushed out of the bank
@@ -66,7 +66,7 @@ class Transitions(data.Dataset[Batch]):
         bank: Bank | View,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         windows: Mapping[str, Any] | None = None,
     ) -> None:
         ids = facts(bank).ids
@@ -81,7 +81,8 @@ class Transitions(data.Dataset[Batch]):
                 'n_steps does not apply to windows. Ask for the rewards: windows={"reward": range(n)}.'
             )
         self._windows, self._bank = None if windows is None else dict(windows), bank_under(bank)
-        self._n_steps, self._gamma = n_steps, gamma
+        self._n_steps = n_steps
+        self._gamma = bank.gamma if gamma is None else gamma
         self._get(np.zeros(0, np.int64))  # refuses bad options here, and not later in a worker
         if self._bank.directory is not None:
             with suppress(ValueError):  # A closed bank cannot be flushed, and has no need to be.

@@ -1,6 +1,6 @@
 """Checking the arguments that a `Bank` is built with, and reading them from an environment."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numba
@@ -15,16 +15,18 @@ from replaybank.schema.schema import (
     MAX_ENVS,
     MAX_TRANSITIONS,
     NEXT_STEP,
+    RESERVED_NAMES,
     SAME_STEP,
     Schema,
 )
+from replaybank.schema.tree import Tree
 
 _MODES = {
     AutoresetMode.NEXT_STEP: NEXT_STEP,
     AutoresetMode.SAME_STEP: SAME_STEP,
     AutoresetMode.DISABLED: DISABLED,
 }
-_TAKEN_NAMES = "self", "obs", "action", "reward", "next_obs", "terminated", "truncated", "info", "ids"
+_FIRST_SLOTS = 64  # of a bank with no capacity
 _MAX_THREADS, _MOST_USEFUL_THREADS = 1024, 8  # beyond a few threads, the speed of memory is the limit
 
 
@@ -59,52 +61,95 @@ def _fields(fields: Any) -> dict[str, spaces.Space]:
             f"fields must map each name to a Gymnasium space, and not be a {type(fields).__name__}."
         )
     for name in fields.keys() if fields else ():
-        if type(name) is not str or name in _TAKEN_NAMES:
-            raise ValueError(f"A field cannot be called {name!r}. Use a string other than {_TAKEN_NAMES}.")
+        if type(name) is not str:
+            raise ValueError(f"A field cannot be called {name!r}. Use a string.")
+        if name in RESERVED_NAMES:
+            raise ValueError(
+                f"A field cannot be called {name!r}: that name is reserved for the bank's own keywords. "
+                f"Use another, such as {name + '_'!r}."
+            )
     return dict(fields.items()) if fields else {}
 
 
 def schema(
     capacity: Any, observation_space: Any, action_space: Any, n_envs: Any, autoreset: Any, fields: Any
 ) -> Schema:
-    capacity = _arguments.size("capacity", capacity, 1, MAX_TRANSITIONS)
     count = 1 if n_envs is None else _arguments.whole_number("n_envs", n_envs, 1, MAX_ENVS)
+    grows = capacity is None
+    capacity = (
+        max(_FIRST_SLOTS, count) if grows else _arguments.size("capacity", capacity, 1, MAX_TRANSITIONS)
+    )
     if capacity < count:
         raise ValueError(f"A capacity of {capacity} cannot hold one step of {count} environments. Raise it.")
     mode = _autoreset(autoreset, n_envs)
-    return Schema(capacity, observation_space, action_space, count, n_envs is not None, mode, _fields(fields))
+    return Schema(
+        capacity,
+        observation_space,
+        action_space,
+        count,
+        n_envs is not None,
+        mode,
+        _fields(fields),
+        grows=grows,
+    )
 
 
-def of_env(env: Any) -> dict[str, Any]:
-    """The spaces of one environment, and for a vector its size and its autoreset mode if it reports one."""
+def _refuse_other_apis(env: Any) -> None:
     if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
         raise ValueError(f"for_env needs a Gymnasium environment or vector, not a {type(env).__name__}.")
+    if callable(env.observation_space) and hasattr(env, "default_params"):
+        raise ValueError(
+            f"{type(env).__name__} is a gymnax environment, whose spaces are not Gymnasium's. Pass "
+            "gymnax.wrappers.GymnaxToGymWrapper(env), or build a Bank with Gymnasium's spaces."
+        )
     if callable(env.observation_space):
         raise ValueError(
             f"{type(env).__name__} has a space for each agent, as PettingZoo's environments do. Build a bank "
             "for one: Bank(capacity, env.observation_space(agent), env.action_space(agent))."
         )
-    n_envs = getattr(env, "num_envs", None)
-    if n_envs is None:
-        inner = env
-        while isinstance(inner, Wrapper) and not isinstance(inner, Autoreset):
-            inner = inner.env
-        mode = NEXT_STEP if isinstance(inner, Autoreset) else None
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """The environment, and all that it wraps."""
+    yield env
+    while isinstance(env, Wrapper):
+        yield (env := env.env)
+
+
+def _vector_in(env: Any) -> Any:
+    """The vector that `env` is or wraps, or None. Gymnasium's wrappers pass no attribute of it on."""
+    if getattr(env, "num_envs", None) is not None:
+        return env
+    for inner in _layers(env):
+        if getattr(inner, "num_envs", None) is not None and hasattr(inner, "single_action_space"):
+            # A wrapper may present a vector of one as a single environment.
+            outer, single = (
+                Tree(x, "the action space") for x in (env.action_space, inner.single_action_space)
+            )
+            return inner if len(outer.leaves[0].shape) > len(single.leaves[0].shape) else None
+    return None
+
+
+def of_env(env: Any) -> dict[str, Any]:
+    """The spaces of one environment, and for a vector its size and its autoreset mode if it reports one."""
+    _refuse_other_apis(env)
+    if (vector := _vector_in(env)) is None:
+        resets_itself = any(isinstance(inner, Autoreset) for inner in _layers(env))
         return {
             "observation_space": env.observation_space,
             "action_space": env.action_space,
-            "autoreset": mode,
+            "autoreset": NEXT_STEP if resets_itself else None,
         }
     # Gymnasium's vectors of one class share a `metadata` dict, so the mode in it may be another vector's.
     reported = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
     if not isinstance(reported, AutoresetMode):
         reported = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    is_gymnasium = hasattr(env, "single_observation_space")
+    owner = next((inner for inner in _layers(env) if hasattr(inner, "single_observation_space")), None)
     return {
-        "observation_space": env.single_observation_space if is_gymnasium else env.observation_space,
-        "action_space": env.single_action_space if is_gymnasium else env.action_space,
-        "n_envs": n_envs,
-        "autoreset": reported if is_gymnasium else None,
+        "observation_space": env.observation_space if owner is None else owner.single_observation_space,
+        "action_space": env.action_space if owner is None else vector.single_action_space,
+        "n_envs": vector.num_envs,
+        "autoreset": None if owner is None else reported,
     }
 
 

@@ -15,14 +15,14 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, arrivals, derived, loading, reading, resets, steps
+from replaybank.bank import arguments, arrivals, derived, loading, reading, resets, steps, watching
 from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes, chosen
 from replaybank.bank.express import REFUSED
 from replaybank.bank.readable import Readable, read_all, read_from
 from replaybank.bank.recorder import Recorder, new_recorder
-from replaybank.bank.ring import Ring
+from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.scope import PLAIN, Lens
 from replaybank.bank.usual import Usual
 from replaybank.bank.view import View
@@ -42,7 +42,8 @@ class Bank(Readable):
     It takes what Gymnasium returns, and gives NumPy arrays. `len(bank)` is the number of transitions held.
     Threads may add and sample at once.
 
-    :param capacity: the most transitions to hold, over all environments; the oldest go first
+    :param capacity: the most transitions to hold, over all environments; the oldest go first. With None,
+        the bank grows and drops nothing.
     :param observation_space: of one environment: `Box`, `Discrete`, `MultiDiscrete` or `MultiBinary`, or a
         `Dict` or `Tuple` of them, nested too
     :param action_space: of one environment, of the same kinds
@@ -54,6 +55,7 @@ class Bank(Readable):
     :param fields: a space for each other value to keep with a step, by name
     :param prioritized: draw transitions in proportion to `priority ** alpha`
     :param alpha: the exponent of the priorities, from 0 to 1
+    :param gamma: the discount for each step, in a batch's `discount` and in its sums of rewards
     :param seed: seeds the bank's own generator; NumPy's global one is not used
     :param threads: the most threads that one batch or one `add` may use; by default, up to 8 of the process's
         cores
@@ -68,7 +70,7 @@ class Bank(Readable):
 
     def __init__(
         self,
-        capacity: int,
+        capacity: int | None,
         observation_space: spaces.Space,
         action_space: spaces.Space,
         *,
@@ -80,9 +82,10 @@ class Bank(Readable):
         seed: int | None = None,
         threads: int | None = None,
         directory: Path | None = None,
+        gamma: float = GAMMA,
     ) -> None:
         schema = arguments.schema(capacity, observation_space, action_space, n_envs, autoreset, fields)
-        self._build(schema, lambda ring: None, prioritized, alpha, seed, threads, directory)
+        self._build(schema, lambda ring: None, prioritized, alpha, seed, threads, directory, gamma)
 
     def _build(
         self,
@@ -93,11 +96,13 @@ class Bank(Readable):
         seed: int | None = None,
         threads: int | None = None,
         directory: Path | None = None,
+        gamma: float = GAMMA,
     ) -> Bank:
         alpha, seed = fraction("alpha", alpha), None if seed is None else whole_number("seed", seed, 0)
         writer = None if directory is None else Writer(directory)
         ring = Ring(schema, alpha if prioritized else None, seed, writer)
         ring.set_threads(threads)
+        ring.gamma = fraction("gamma", gamma)
         self._hold(ring)
         if writer is not None:
             writer.keep(ring, self._state)
@@ -120,11 +125,13 @@ class Bank(Readable):
         return ring
 
     @classmethod
-    def for_env(cls, env: Any, capacity: int, **options: Any) -> Bank:
+    def for_env(cls, env: Any, capacity: int | None, **options: Any) -> Bank:
         """Make a bank with an environment's spaces, and with a vector's `num_envs` and autoreset mode.
 
+        The bank sees each later `env.reset()`, so a loop on `env` need not call `end_episode`.
+
         :param env: a Gymnasium environment or vector
-        :param capacity: the most transitions to hold
+        :param capacity: the most transitions to hold, or None to drop none
         :param options: any other argument of `Bank`; it overrides what is read from `env`
         :returns: an empty bank
         :raises ValueError: if a vector does not report its autoreset mode and none is given
@@ -133,7 +140,11 @@ class Bank(Readable):
 
             empty = Bank.for_env(gym.make_vec("CartPole-v1", 4, "sync"), 100_000)
         """
-        return cls(capacity, **arguments.of_env(env) | options)
+        found = arguments.of_env(env)
+        bank = cls(capacity, **found | options)
+        if bank.n_envs == found.get("n_envs"):
+            watching.watch(env, bank._held, bank.observation_space == found["observation_space"])
+        return bank
 
     def add(
         self,
@@ -153,7 +164,8 @@ class Bank(Readable):
         """Store one step, whole or not at all. Values may be arrays, numbers or tensors.
 
         An `obs` that is not that environment's previous `next_obs` starts a new episode, and the one before
-        counts as truncated.
+        counts as truncated. An `obs` that is the same memory as `next_obs` has been overwritten by the step.
+        It gets its true values if the bank has them, and is refused if not.
 
         :param obs: the observation that the action was chosen for
         :param action: the action taken
@@ -164,7 +176,7 @@ class Bank(Readable):
         :param info: the step's info, which is read for an episode's last observation and is not stored
         :param env_ids: the step is of these environments only, in this order
         :param final_obs: for `"same_step"`, a batch of last observations, read only where an episode ended
-        :param priority: that of each new transition, in place of the highest so far
+        :param priority: that of each new transition, in place of the highest that the bank holds
         :param fields: a value for each field of the bank
         :returns: the id, or for a vector an array of them; -1 for a step that is left out
         :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
@@ -181,7 +193,8 @@ class Bank(Readable):
         ):
             first = self._usual.add(obs, action, reward, next_obs, terminated, truncated)
             if first != REFUSED:
-                return steps.ids_of_usual(self._held, first)
+                ring = self._held
+                return ring.boundaries.everyone + first if ring.schema.is_vector else first
         return steps.add(
             self._intake,
             obs,
@@ -199,12 +212,15 @@ class Bank(Readable):
 
     @property
     def _intake(self) -> Ring:
+        self._refuse_changes()
+        return self._held
+
+    def _refuse_changes(self) -> None:
         if self._owner:
             raise ValueError(
-                f"This bank belongs to a {self._owner}. Add to that, or make a bank of your own with "
-                f"bank.copy()."
+                f"This bank belongs to a {self._owner}, and is read-only. Change that buffer, or make a "
+                "bank of your own with bank.copy()."
             )
-        return self._held
 
     def extend(
         self,
@@ -269,6 +285,21 @@ class Bank(Readable):
             self._intake, obs, action, reward, terminated, truncated, priority, meta, fields
         )
 
+    def end_episode(self, env_ids: ArrayLike | None = None) -> None:
+        """Say that the loop has reset some environments itself.
+
+        An episode in progress counts as truncated, and the next step is a first step.
+
+        :param env_ids: for a vector, those that were reset; by default, all
+        :raises ValueError: if there is no such environment, or the bank is read-only
+
+        Example::
+
+            obs, _ = env.reset()
+            bank.end_episode()
+        """
+        steps.end_episode(self._intake, env_ids)
+
     def recorder(
         self, *, n_envs: int | None = None, autoreset: str | AutoresetMode | None = None
     ) -> Recorder:
@@ -286,7 +317,7 @@ class Bank(Readable):
         ring = self._ring
         own = ring.schema
         spaces = own.observation_space, own.action_space
-        schema = arguments.schema(max(own.capacity, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
+        schema = arguments.schema(max(own.held, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
         return new_recorder(schema, ring.is_prioritized, ring.keeper is not None, ring.threads)
 
     def add_chunk(self, chunk: Chunk) -> np.ndarray:
@@ -392,9 +423,21 @@ class Bank(Readable):
         return views.view_of(self, self._copy, Lens(outlet=outlet))
 
     @property
-    def capacity(self) -> int:
-        """The most transitions that the bank will hold."""
-        return self._ring.schema.held
+    def capacity(self) -> int | None:
+        """The most transitions that the bank will hold, or None if it grows and drops none."""
+        schema = self._ring.schema
+        return None if schema.grows else schema.held
+
+    @property
+    def gamma(self) -> float:
+        """The discount that `sample` and `get` use unless they are given another. It can be set."""
+        return self._ring.gamma
+
+    @gamma.setter
+    def gamma(self, gamma: float) -> None:
+        if self._owner:
+            raise ValueError(f"This bank has the gamma of its {self._owner}. Set buffer.gamma.")
+        self._ring.gamma = fraction("gamma", gamma)
 
     @property
     def nbytes(self) -> int:
@@ -416,7 +459,8 @@ class Bank(Readable):
         self._ring.set_threads(threads)
 
     def __repr__(self) -> str:
-        return f"<Bank of {len(self):,} transitions, with room for {self.capacity:,}>"
+        room = "no capacity" if self.capacity is None else f"room for {self.capacity:,}"
+        return f"<Bank of {len(self):,} transitions, with {room}>"
 
     def select(self, keep: Callable[[Episode], Any], **options: Any) -> Bank:
         """Copy the whole episodes that pass a test, in their order.
@@ -439,7 +483,7 @@ class Bank(Readable):
 
         :param banks: banks with the same spaces and fields
         :param options: as in `copy`; what is not given is as in the first bank
-        :returns: a new bank, by default with the sum of their capacities
+        :returns: a new bank, by default with the sum of their capacities, or with none if one has none
         :raises ValueError: if their spaces or fields differ
 
         Example::
@@ -454,8 +498,8 @@ class Bank(Readable):
 
         With another `n_envs`, episodes that are still in progress are cut off, as in `concatenate`.
 
-        :param options: any of `capacity`, `n_envs`, `autoreset`, `prioritized`, `alpha`, `seed`, `threads`
-            and `directory`
+        :param options: any of `capacity`, `n_envs`, `autoreset`, `prioritized`, `alpha`, `gamma`, `seed`,
+            `threads` and `directory`
         :returns: a new bank, which is in memory unless it is given a directory
         :raises ValueError: if an option is out of range
 

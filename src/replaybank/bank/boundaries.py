@@ -123,6 +123,15 @@ class Boundaries(Streams):
         self.back_links = np.zeros(0, np.uint32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
 
+    def grow(self, capacity: int, count: int) -> None:
+        """As `Column.grow`."""
+        arrays = {
+            name: circular.grown(array, capacity, count)
+            for name in ("marks", "links", "back_links")
+            if len(array := getattr(self, name))
+        }
+        vars(self).update(arrays, _capacity=len(arrays["marks"]))
+
     def prepare(self, first: int, streams: np.ndarray) -> None:
         """Allocate the links that these transitions will need, without changing any episode."""
         n_envs, capacity = len(self.everyone), self._capacity

@@ -11,6 +11,7 @@ from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import CUT, ENDS, UNFINISHED
 from replaybank.sampling.priorities import rescaled
+from replaybank.schema import action_scales
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.segments import Coded
 
@@ -102,7 +103,12 @@ def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
 def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any]) -> Rows:
     """Hold the source's lock."""
     numbers, streams, marks = (array[at] for array in route)
-    columns, fields, masses = source.columns, source.field_columns, None
+    is_same_scale = source.schema.action_scale == target.schema.action_scale
+    columns, fields, masses = (
+        source.columns if is_same_scale else source.given_columns(),
+        source.field_columns,
+        None,
+    )
     columns = columns[: source.action_columns.stop] + [
         c for name in target.fields for c in columns[fields[name]]
     ]
@@ -116,7 +122,7 @@ def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any])
 
 def transfer(source: Ring, route: Route, target: Ring) -> None:
     """Add the route's transitions to `target`. Frames stay compressed wherever they can."""
-    skipped = max(len(route.numbers) - target.schema.capacity, 0)
+    skipped = max(len(route.numbers) - target.schema.held, 0)
     with source.writing, source.lock:
         _refuse_gone(source, route.numbers)
         frozen = [
@@ -184,8 +190,8 @@ def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
                     f"Cannot {verb} these banks: the {name} of the first is {ours}, but that of number "
                     f"{number} is {theirs}. They must agree, in the order of their keys too."
                 )
-        if first.scaled_actions != ring.schema.scaled_actions:
+        if len({action_scales.as_given(each.action_scale) for each in (first, ring.schema)}) > 1:
             raise ValueError(
-                f"Cannot {verb} these banks: one is from an SB3 buffer, whose actions are scaled to [-1, 1], "
-                "and another is not. CompressedReplayBuffer.from_bank(bank).bank scales a bank's actions."
+                f"Cannot {verb} these banks: one is from an SB3 buffer that was filled by hand, so the scale "
+                f"of its actions is not known. {action_scales.HOW_TO_SAY}"
             )

@@ -12,10 +12,11 @@ from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset
 from replaybank.bank.streams import NOBODY
 from replaybank.sampling.chain import NONE
+from replaybank.schema import action_scales
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
 from replaybank.storage.piece import detached
 
-_OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "seed", "threads", "directory"
+_OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "gamma", "seed", "threads", "directory"
 
 
 class Recipe(NamedTuple):
@@ -24,7 +25,13 @@ class Recipe(NamedTuple):
     fill: Callable[[Ring], None]
 
 
-def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callable[[Ring], None]) -> Recipe:
+def _capacity(source: Ring) -> int | None:
+    return None if source.schema.grows else max(source.schema.held, source.schema.n_envs)
+
+
+def _like(
+    source: Ring, capacity: int | None, options: Mapping[str, Any], fill: Callable[[Ring], None]
+) -> Recipe:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"A new bank made from another takes the options {_OPTIONS}, not {unknown[0]!r}.")
     old, priorities = source.schema, source.priorities
@@ -33,6 +40,7 @@ def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callabl
     given = {
         "prioritized": priorities is not None,
         "alpha": priorities.alpha if priorities else 0.6,
+        "gamma": source.gamma,
         "threads": source.asked_threads,
         "directory": None,
         # It is derived from the source's generator, without advancing that.
@@ -41,7 +49,7 @@ def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callabl
     spaces = old.observation_space, old.action_space
     sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields
     given.pop("n_envs", None)
-    schema = replace(arguments.schema(*sizes), scaled_actions=old.scaled_actions)
+    schema = replace(arguments.schema(*sizes), action_scale=action_scales.as_given(old.action_scale))
 
     def fill_and_seal(target: Ring) -> None:
         fill(target)
@@ -52,7 +60,7 @@ def _like(source: Ring, capacity: int, options: Mapping[str, Any], fill: Callabl
 
 def copy(source: Ring, scope: Scope, options: Mapping[str, Any]) -> Recipe:
     def fill(target: Ring) -> None:
-        capacity = target.schema.capacity
+        capacity = target.schema.held
         if target.schema.n_envs != source.schema.n_envs or isinstance(scope, Subset):
             with source.lock:
                 most = source.count if isinstance(scope, Subset) else capacity
@@ -73,7 +81,7 @@ def copy(source: Ring, scope: Scope, options: Mapping[str, Any]) -> Recipe:
         if target.schema.autoreset == source.schema.autoreset:
             own.resetting = streams["resetting"]
 
-    return _like(source, max(source.schema.held, source.schema.n_envs), options, fill)
+    return _like(source, _capacity(source), options, fill)
 
 
 def select(source: Ring, keep: Callable[[Episode], Any], options: Mapping[str, Any]) -> Recipe:
@@ -87,7 +95,7 @@ def select(source: Ring, keep: Callable[[Episode], Any], options: Mapping[str, A
     def fill(target: Ring) -> None:
         copying.transfer(source, copying.end_to_end(source, firsts, lengths), target)
 
-    return _like(source, max(source.schema.held, source.schema.n_envs), options, fill)
+    return _like(source, _capacity(source), options, fill)
 
 
 def concatenate(sources: Sequence[Ring], options: Mapping[str, Any]) -> Recipe:
@@ -95,15 +103,14 @@ def concatenate(sources: Sequence[Ring], options: Mapping[str, Any]) -> Recipe:
 
     def fill(target: Ring) -> None:
         # What later banks would push out is never copied, since its frames would outlast it.
-        room = target.schema.capacity
+        room = target.schema.held
         routes: list[copying.Route] = []
         for source in reversed(sources):
-            spans = copying.newest_spans(source, target.schema.capacity)
+            spans = copying.newest_spans(source, target.schema.held)
             routes.append(copying.end_to_end(source, *spans).last(room))
             room -= len(routes[-1].numbers)
         for source, route in zip(sources, reversed(routes), strict=True):
             copying.transfer(source, route, target)
 
-    return _like(
-        sources[0], min(sum(each.schema.capacity for each in sources), MAX_TRANSITIONS), options, fill
-    )
+    total = min(sum(each.schema.capacity for each in sources), MAX_TRANSITIONS)
+    return _like(sources[0], None if any(each.schema.grows for each in sources) else total, options, fill)

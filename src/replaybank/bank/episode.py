@@ -205,7 +205,7 @@ class Episodes(Sequence[Episode]):
             refuse_gone(ring, first_id)
             numbers = episodes.transitions(ring.chain, np.array([first_id - ring.base]), np.array([length]))
             slots, ids = numbers % ring.schema.capacity, numbers + ring.base
-            taken = [column.take(numbers, slots) for column in ring.columns]
+            taken = [column.take(numbers, slots) for column in ring.given_columns()]
             terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)
             meta = ring.metas.of(numbers[-1:])
         for array in (*taken, ids):

@@ -45,6 +45,7 @@ def _record(
     if newest[n_envs - 1] >= first:
         return 0
     is_usual = table[_LINK_SIZE] != 0 or first % n_envs == 0
+    is_usual &= not (obs.size and obs.ctypes.data == next_obs.ctypes.data)  # see `reuse`
     for env in range(n_envs):
         value = np.float32(reward[env]) if abs(reward[env]) <= _LARGEST_REWARD else np.float32(np.nan)
         is_small = (

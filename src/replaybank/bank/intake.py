@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from replaybank.bank.loop import Loop
 from replaybank.bank.metas import Entries
 from replaybank.bank.streams import NOBODY, Sender, Streams
 from replaybank.schema.schema import Schema
@@ -42,6 +43,7 @@ class Intake(Protocol):
     action: Tree
     fields: dict[str, Tree]
     writing: threading.RLock
+    loop: Loop
 
     @property
     def count(self) -> int: ...
@@ -54,6 +56,12 @@ class Intake(Protocol):
 
     def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
         """Whether each observation is the one that ended that environment's last transition."""
+
+    def followed(self, envs: np.ndarray) -> np.ndarray:
+        """Whether each environment's last transition continued an episode."""
+
+    def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """New arrays with the `next_obs` of each environment's last transition, and a mask of those held."""
 
     def add(self, rows: Rows) -> int:
         """Store all of them or none, and give the first one's id."""

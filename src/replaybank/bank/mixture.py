@@ -86,9 +86,9 @@ class Mixture:
         batch_size: int,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         beta: float = 0.4,
-        normalize: str = "buffer",
+        normalize: str = "batch",
     ) -> Batch:
         """Draw each bank's share of a batch of transitions.
 
@@ -111,7 +111,7 @@ class Mixture:
         *,
         cross_episodes: bool = False,
         beta: float = 0.4,
-        normalize: str = "buffer",
+        normalize: str = "batch",
     ) -> Sequences:
         """Draw each bank's share of a batch of sequences. A sequence comes from one bank.
 

@@ -21,7 +21,7 @@ class Facts(NamedTuple):
     is_prioritized: bool
     asked_threads: int | None
     memory: Counter[str]
-    plain_bytes: int  # of the observations, as plain arrays
+    plain_bytes: int  # of the observations, as plain arrays with `schema.capacity` slots
 
 
 class Outline(NamedTuple):
@@ -41,9 +41,8 @@ def facts(bank: Readable) -> Facts:
     def read(ring: Ring, lens: Lens) -> Facts:
         with ring.lock:
             ids = range(ring.base + ring.oldest, ring.base + ring.count)
-        return Facts(
-            ring.schema, ids, ring.is_prioritized, ring.asked_threads, ring.memory(), ring.plain_bytes
-        )
+        plain_bytes = 2 * ring.schema.capacity * ring.observation.nbytes
+        return Facts(ring.schema, ids, ring.is_prioritized, ring.asked_threads, ring.memory(), plain_bytes)
 
     return read_from(bank, read)
 
@@ -56,7 +55,8 @@ def outline(bank: Readable) -> Outline:
             inside = lens.scope.has(ring, spans.firsts + ring.base)
             spans = episodes.Spans(*(each[inside] for each in spans))
             rewards, *actions = (
-                each.take(numbers, numbers % capacity) for each in ring.columns[: ring.action_columns.stop]
+                each.take(numbers, numbers % capacity)
+                for each in ring.given_columns()[: ring.action_columns.stop]
             )
             return Outline(
                 ring.base + chain.oldest,

@@ -10,7 +10,6 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from replaybank._arguments import fraction
 from replaybank.bank import loading, reading, updates
 from replaybank.bank.batches import Batch, Sequences, Windows
 from replaybank.bank.prefetch import batches
@@ -31,23 +30,27 @@ class Readable:
         """For a reader of a bank on disk, the ring as it was last flushed."""
         raise NotImplementedError
 
+    def _refuse_changes(self) -> None:
+        """Raise if the transitions belong to an SB3 buffer."""
+        raise NotImplementedError
+
     def sample(
         self,
         batch_size: int,
         *,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         beta: float = 0.4,
-        normalize: str = "buffer",
+        normalize: str = "batch",
     ) -> Batch:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
 
         :param batch_size: the number of transitions
         :param n_steps: sum up to this many rewards, stopping at the episode's end and at the newest step
-        :param gamma: the discount for each step
+        :param gamma: the discount for each step; by default, the bank's
         :param beta: the exponent of the importance weights
-        :param normalize: scale the weights so that the largest is 1 in the whole `"buffer"`, or in the
-            `"batch"`
+        :param normalize: scale the weights so that the largest is 1 in the `"batch"`, or in the whole
+            `"buffer"`
         :returns: a `Batch`, whose arrays are yours to change
         :raises ValueError: if the bank is empty, or an argument is out of range
 
@@ -59,7 +62,7 @@ class Readable:
             self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
         )()
 
-    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float = 0.99) -> Batch:
+    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float | None = None) -> Batch:
         """Read the transitions with these ids.
 
         :param ids: a list of ids, from `Bank.ids` or from a batch
@@ -81,7 +84,7 @@ class Readable:
         *,
         cross_episodes: bool = False,
         beta: float = 0.4,
-        normalize: str = "buffer",
+        normalize: str = "batch",
     ) -> Sequences:
         """Draw sequences of consecutive steps, each from one environment.
 
@@ -120,7 +123,7 @@ class Readable:
         keys: Collection[Any] | None = None,
         pad: str = "edge",
         beta: float = 0.4,
-        normalize: str = "buffer",
+        normalize: str = "batch",
     ) -> Windows:
         """Draw transitions as `sample` does, and give the steps at some offsets from each, within its
         episode.
@@ -157,11 +160,10 @@ class Readable:
         fields: Offsets = (0,),
         keys: Collection[Any] | None = None,
         pad: str = "edge",
-        beta: float = 0.4,
     ) -> Windows:
         """Read the windows around the transitions with these `ids`.
 
-        It has the arguments of `sample_windows`, of which `beta` has no effect: every weight is 1.
+        Its offsets, `keys` and `pad` are those of `sample_windows`. Every weight is 1.
 
         :returns: `Windows`, in the order of `ids`
         :raises KeyError: if one of them is not held
@@ -170,7 +172,6 @@ class Readable:
 
             assert not bank.get_windows(bank.ids[:1], action=(-1,)).action_mask.any()
         """
-        fraction("beta", beta)
         return read_from(self, reading.get_windows, ids, (obs, action, reward, fields), keys, pad)()
 
     def batches(
@@ -221,6 +222,7 @@ class Readable:
 
             bank.update(bank.sample(32).id, value=np.ones(32))
         """
+        self._refuse_changes()
         updates.update(self._ring, ids, fields)
 
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
@@ -234,6 +236,7 @@ class Readable:
 
             bank.update_priorities(bank.sample(32).id, np.full(32, 0.5))
         """
+        self._refuse_changes()
         self._ring.update_priorities("ids", ids, priorities)
 
     @property
@@ -247,6 +250,11 @@ class Readable:
         ring = self._ring
         with ring.lock:
             return self._lens.scope.size(ring)
+
+    @property
+    def gamma(self) -> float:
+        """The bank's discount, which `sample` and `get` use unless they are given another."""
+        return self._ring.gamma
 
     @property
     def observation_space(self) -> spaces.Space:

@@ -48,8 +48,7 @@ def _draw(
     if ring.priorities is None:
         return lens.scope.uniform(ring, size), None
     ring.priorities.note_batch()
-    numbers, weights = lens.scope.by_priority(ring, size, beta)
-    return numbers, ring.priorities.weights(numbers, beta, True) if within_batch else weights
+    return lens.scope.by_priority(ring, size, beta, within_batch)
 
 
 def _numbers(ring: Ring, lens: Lens, ids: Any, most_axes: int = 1) -> np.ndarray:
@@ -74,7 +73,7 @@ def _transitions(
 ) -> Callable[[], Batch]:
     found = windows.follow(numbers, ring.chain, ENDS, ring.rewards.array, n_steps, gamma)
     fetched, arrays = lens.outlet.fetch(ring.stores, found.places), [found.rewards.ravel()]
-    for column in ring.columns[1 : ring.saved_columns]:
+    for column in ring.given_columns()[1:]:
         arrays.append(column.take(numbers, found.slots))
     ids, size, discount = numbers + ring.base if ring.base else numbers, len(numbers), found.discounts.ravel()
     terminated, truncated, weight = np.empty(size, bool), np.empty(size, bool), np.empty(size, np.float32)
@@ -89,8 +88,9 @@ def _transitions(
     return finish
 
 
-def _window(n_steps: Any, gamma: Any) -> tuple[int, float]:
-    return whole_number("n_steps", n_steps, 1, windows.MAX_STEPS), fraction("gamma", gamma)
+def _window(ring: Ring, n_steps: Any, gamma: Any) -> tuple[int, float]:
+    n_steps = whole_number("n_steps", n_steps, 1, windows.MAX_STEPS)
+    return n_steps, ring.gamma if gamma is None else fraction("gamma", gamma)
 
 
 def sample(
@@ -99,21 +99,23 @@ def sample(
     batch_size: int,
     *,
     n_steps: int = 1,
-    gamma: float = 0.99,
+    gamma: float | None = None,
     beta: float = 0.4,
-    normalize: str = "buffer",
+    normalize: str = "batch",
 ) -> Callable[[], Batch]:
-    (n_steps, gamma), size = _window(n_steps, gamma), ring.batch_size(batch_size)
+    (n_steps, gamma), size = _window(ring, n_steps, gamma), ring.batch_size(batch_size)
     with ring.lock:
         numbers, weights = _draw(ring, lens, size, beta, normalize)
         return _transitions(ring, lens, numbers, weights, n_steps, gamma)
 
 
-def get(ring: Ring, lens: Lens, ids: Any, n_steps: int, gamma: float) -> Callable[[], Batch]:
+def get(ring: Ring, lens: Lens, ids: Any, n_steps: int, gamma: float | None) -> Callable[[], Batch]:
     ids = values.numeric("ids", ids)
     ring.batch_size(ids.size, "ids")
     with ring.lock:
-        return _transitions(ring, lens, _numbers(ring, lens, ids).ravel(), None, *_window(n_steps, gamma))
+        return _transitions(
+            ring, lens, _numbers(ring, lens, ids).ravel(), None, *_window(ring, n_steps, gamma)
+        )
 
 
 def sample_sequences(
@@ -124,7 +126,7 @@ def sample_sequences(
     *,
     cross_episodes: bool = False,
     beta: float = 0.4,
-    normalize: str = "buffer",
+    normalize: str = "batch",
 ) -> Callable[[], Sequences]:
     length, beta, within_batch = (
         whole_number("length", length),
@@ -138,12 +140,12 @@ def sample_sequences(
         how: tuple[Any, Any] = partial(scope.uniform, ring), None
         if priorities is not None:
             priorities.note_batch()
-            how = lambda size: scope.by_priority(ring, int(size), 0)[0], priorities.masses
+            how = lambda size: scope.by_priority(ring, int(size), 0, False)[0], priorities.masses
         places = sequences.draw(ring.chain, *shape, bool(cross_episodes), ring.rng, *how, scope.members(ring))
         numbers, closing = places >> 1, places & 1 != 0
         slots = numbers % ring.schema.capacity
         fetched = lens.outlet.fetch(ring.stores, places.reshape(-1, 1), True)
-        taken = [column.take(numbers, slots) for column in ring.columns[: ring.saved_columns]]
+        taken = [column.take(numbers, slots) for column in ring.given_columns()]
         marks, ids = ring.boundaries.marks[slots], np.where(closing, NONE, numbers + ring.base)
         if priorities is None:
             weights = np.ones(shape[0], np.float32)
@@ -213,7 +215,7 @@ def _windows(
         order = (numbers.argsort()[:, None] * width + plan.rising).ravel()
         fetched = lens.outlet.fetch(stores, found.numbers[0].reshape(-1, 1), order)
         arrays = []
-        for number, column in enumerate(ring.columns[: ring.saved_columns]):
+        for number, column in enumerate(ring.given_columns()):
             part = 2 if number == 0 else 1 if number < ring.action_columns.stop else 3
             arrays.append(column.take(found.numbers[part], found.slots[part]))
             if pad == "zero":
@@ -237,7 +239,7 @@ def _windows(
 
 def sample_windows(
     ring: Ring, lens: Lens, batch_size: int, *, obs: Any = (0,), action: Any = (0,), reward: Any = (0,),
-    fields: Any = (0,), keys: Any = None, pad: str = "edge", beta: float = 0.4, normalize: str = "buffer",
+    fields: Any = (0,), keys: Any = None, pad: str = "edge", beta: float = 0.4, normalize: str = "batch",
 ) -> Callable[[], Windows]:  # fmt: skip
     def choose(size: int) -> tuple[np.ndarray, np.ndarray | None]:
         return _draw(ring, lens, size, beta, normalize)

@@ -1,6 +1,5 @@
 """Telling transitions from resets, and finding an episode's last observation, in each autoreset mode."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
 from replaybank.schema.schema import NEXT_STEP, NO_FINAL_OBS
+from replaybank.storage.layout import as_bytes
 
 _ENOUGH_STEPS = 16  # of each environment, to judge a loop by
 
@@ -85,23 +85,57 @@ def patched(arrays: Sequence[np.ndarray], at: np.ndarray, new: Sequence[np.ndarr
     return copies
 
 
-def transitions(intake: Intake, rows: Rows, games: np.ndarray) -> tuple[Rows, np.ndarray | None]:
-    """The rows of one step that are transitions, and a mask of them unless that is all."""
-    envs, flags, mode, resetting = (
-        rows.streams,
-        rows.flags,
-        intake.schema.autoreset,
-        intake.boundaries.resetting,
-    )
-    real = None
+def seen_resets(intake: Intake, rows: Rows, step: int) -> np.ndarray:
+    """The environments that the bank saw being reset before these rows, which are of this step of theirs.
+
+    The loop may be stepping another environment than the one that was seen. So a reset does not count where
+    `obs` is not what it returned, but is the previous `next_obs`.
+    """
+    envs, arrays = rows.streams, [obs for obs, _ in rows.sides]
+    is_reset, differs = np.zeros(intake.schema.n_envs, bool), np.zeros(len(envs), bool)
+    for reset in intake.loop.resets_before(step):
+        is_reset |= reset.envs
+        at = np.flatnonzero(reset.envs[envs])
+        differs[at] = False
+        for kept, given in zip(reset.obs, arrays, strict=False) if len(at) else ():
+            differs[at] |= (as_bytes(kept[envs[at]]) != as_bytes(np.asarray(given[at]))).any(axis=1)
+    if len(at := np.flatnonzero(differs)):
+        is_reset[envs[at]] = ~intake.continues(envs[at], [array[at] for array in arrays])
+    return np.flatnonzero(is_reset)
+
+
+def _after_unseen_reset(intake: Intake, rows: Rows, at: np.ndarray) -> np.ndarray:
+    """Of the rows `at` which a reset step is due: whether the loop has reset the environment itself.
+
+    An `obs` that is not the episode's last shows that, unless the loop rewrites its observations, as with
+    running statistics. It does not if the step before continued its own. A reset step earns no reward.
+    """
+    envs, streams = rows.streams[at], intake.boundaries
+    is_new = ~intake.continues(envs, [obs[at] for obs, _ in rows.sides])
+    if is_new.any():
+        rewrites = streams.broken >= max(_ENOUGH_STEPS * intake.schema.n_envs, intake.count / 2)
+        is_new &= intake.followed(envs) | ((rows.columns[0][at] != 0) & (not rewrites))
+    return is_new
+
+
+def transitions(
+    intake: Intake, rows: Rows, games: np.ndarray, is_seen: bool
+) -> tuple[Rows, np.ndarray | None]:
+    """The rows of one step that are transitions, and a mask of them unless that is all.
+
+    :param is_seen: whether every reset since the step before is in `rows.cuts`
+    """
+    envs, flags, mode = rows.streams, rows.flags, intake.schema.autoreset
+    resetting, real = intake.boundaries.resetting, None
     if mode == NEXT_STEP:
         is_due = np.zeros(intake.schema.n_envs, bool)
         is_due[resetting] = True
+        is_due[rows.cuts] = False
         if len(at := np.flatnonzero(is_due[envs] & (flags == 0))):
             at = at[~played_on(intake, envs[at], games)]
-        if len(at):  # if the observation is another, the caller has reset the environment
+        if len(at):
             real = np.ones(len(envs), bool)
-            real[at] = ~intake.continues(envs[at], [obs[at] for obs, _ in rows.sides])
+            real[at] = False if is_seen else _after_unseen_reset(intake, rows, at)
         is_due[envs] = flags != 0
         resetting = np.flatnonzero(is_due)
     elif mode == NO_FINAL_OBS:
@@ -109,25 +143,10 @@ def transitions(intake: Intake, rows: Rows, games: np.ndarray) -> tuple[Rows, np
         if len(at := np.flatnonzero(flags & TERMINATED)):
             sides = [(obs, *patched([next_obs], at, [obs[at]])) for obs, next_obs in rows.sides]
             rows = rows._replace(sides=sides)
-        rows = rows._replace(cuts=envs[~real])
+        rows = rows._replace(cuts=np.union1d(rows.cuts, envs[~real]) if len(rows.cuts) else envs[~real])
     if real is None or real.all():
         return rows._replace(waiting=(resetting, games)), None
     sides = [(obs[real], next_obs[real]) for obs, next_obs in rows.sides]
     columns, priorities = [column[real] for column in rows.columns], rows.priorities
     kept = None if priorities is None else priorities[real]
     return Rows(envs[real], sides, columns, flags[real], (resetting, games), rows.cuts, kept), real
-
-
-def warn_if_unchained(intake: Intake, stacklevel: int) -> None:
-    """Warn once if most steps do not continue the step before them."""
-    streams = intake.boundaries
-    if not streams.has_warned and streams.broken >= max(
-        _ENOUGH_STEPS * intake.schema.n_envs, intake.count / 2
-    ):
-        streams.has_warned = True
-        warnings.warn(
-            "In most steps, obs is not the previous step's next_obs. So each is stored as an episode of its "
-            "own, and a vector's reset steps cannot be left out. Store observations before normalizing them, "
-            "and if the environment reuses one array, copy obs before calling step.",
-            stacklevel=stacklevel,
-        )

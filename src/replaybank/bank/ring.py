@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,18 +13,20 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
+from replaybank.bank.actions import Unscaled, checked_scale
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import Boundaries
 from replaybank.bank.chunk import spaces_digest
 from replaybank.bank.express import NO_OBS, REFUSED, Express
 from replaybank.bank.intake import Rows
+from replaybank.bank.loop import Loop
 from replaybank.bank.metas import Metas
 from replaybank.disk.reader import Reader
 from replaybank.sampling.chain import FIRST, NONE, Chain
 from replaybank.sampling.priorities import Priorities
-from replaybank.schema import values
+from replaybank.schema import action_scales, values
 from replaybank.schema.remote import Remote
-from replaybank.schema.schema import Schema
+from replaybank.schema.schema import MAX_TRANSITIONS, Schema
 from replaybank.schema.tree import Tree
 from replaybank.storage.base import Geometry, Store
 from replaybank.storage.circular import SlotArray
@@ -36,7 +39,9 @@ from replaybank.storage.piece import detached
 from replaybank.storage.plain import PlainStore
 from replaybank.storage.segments import Coded
 
+GAMMA = 0.99  # the discount of a bank that was given none
 _MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
+_NEVER = 1 << 62
 _OFFSET_BYTES = 64  # about the working memory for one offset of one window
 
 
@@ -65,7 +70,8 @@ class Ring(ObservationRing):
     """Adds the rest of each transition to the ring of observations: its columns, episode and priority.
 
     Transitions are numbered from 0, and those from `oldest` to `count` are held. Callers see the id
-    `base + number`; `clear` moves `base` on, so that no id is used twice.
+    `base + number`; `clear` moves `base` on, so that no id is used twice. A ring that `grows` never
+    wraps round, so there a transition's slot is its number.
 
     :param alpha: the exponent of the priorities, or None for no priorities
     :param keeper: reads the ring from a folder, or writes it there
@@ -78,9 +84,13 @@ class Ring(ObservationRing):
         self.schema, self.base = schema, 0
         self.rng = np.random.Generator(np.random.PCG64(seed))
         self.keeper = keeper
+        self.gamma = GAMMA
+        self.loop = Loop()
+        self.buffer_options: dict[str, Any] = {}  # of the SB3 buffer that holds it, for `from_bank`
         self.observation, self.action, self.fields = schema.trees()
-        geometries = [Geometry(capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
-        super().__init__(geometries, schema.compression, schema.one_array, keeper is not None)
+        most = MAX_TRANSITIONS if schema.grows else capacity
+        geometries = [Geometry(most, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
+        super().__init__(geometries, schema.compression, schema.one_array, keeper is not None, slots=capacity)
         self.set_threads(None)
         self.boundaries, self.metas = Boundaries(capacity, schema.n_envs), Metas()
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
@@ -97,6 +107,7 @@ class Ring(ObservationRing):
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
         self._held, self._max_batch = schema.held, min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
+        self._grows_past = capacity if schema.grows else _NEVER  # a count
 
     def _add_columns(self, tree: Tree, keeper: Reader | None) -> slice:
         start = len(self.columns)
@@ -107,6 +118,13 @@ class Ring(ObservationRing):
                 on_disk or Column(self.schema.capacity, leaf.shape, leaf.dtype, leaf.narrowest)
             )
         return slice(start, len(self.columns))
+
+    def given_columns(self) -> list[Column]:
+        """The reward's, the action's and the fields', as a `Bank` gives their values."""
+        columns = self.columns[: self.saved_columns]
+        if self.schema.action_scale == action_scales.SB3:
+            columns[1] = Unscaled(columns[1], self.schema.action_space)
+        return columns
 
     def set_threads(self, threads: int | None) -> None:
         self.threads = thread_count(threads)
@@ -145,6 +163,16 @@ class Ring(ObservationRing):
             same &= (as_bytes(np.asarray(array)) == as_bytes(decode(1)[0])).all(axis=1)
         return same | gone
 
+    def followed(self, envs: np.ndarray) -> np.ndarray:
+        return self.boundaries.marks[self.boundaries.newest[envs] % self.schema.capacity] & FIRST == 0
+
+    def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        newest = self.boundaries.newest[envs]
+        is_held = newest >= self.oldest
+        with self.lock:
+            pending = self.fetch(np.where(is_held, 2 * newest + 1, NONE)[:, None])
+        return [decode(1)[0] for decode in pending], is_held
+
     def create(self, fill: Callable[[], None] = lambda: None) -> None:
         """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
         fill() if self.keeper is None else self.keeper.create(fill)
@@ -153,6 +181,8 @@ class Ring(ObservationRing):
         """Store all of them or none, even if KeyboardInterrupt arrives. Gives the first one's id."""
         with self.writing:
             first, foreign, size = self.count, rows.foreign, len(rows.streams)
+            if first + size > self._grows_past:
+                self._grow(first + size)
             if foreign is not None and size > self.schema.capacity:
                 rows = _newest(rows, self.schema.capacity)
                 foreign = rows.foreign
@@ -168,6 +198,20 @@ class Ring(ObservationRing):
                 self._append_foreign(rows.sides, rows.flags & FIRST == 0, rows, skipped)
             return self.base + first
 
+    def _grow(self, needed: int) -> None:
+        """Hold `writing`. An interrupt leaves some parts larger than the schema says, which is harmless."""
+        if needed > MAX_TRANSITIONS:
+            raise ValueError(
+                f"A bank holds at most {MAX_TRANSITIONS:,} transitions, and one with no capacity drops none. "
+                "Go on in another bank."
+            )
+        capacity = min(max(2 * self.schema.capacity, needed), MAX_TRANSITIONS)
+        with self.lock:
+            self._express = None
+            for part in (*self.stores, *self.columns, self.boundaries, *filter(None, [self.priorities])):
+                part.grow(capacity, self.count)
+            vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
+
     def add_usual(
         self,
         obs: np.ndarray,
@@ -182,6 +226,8 @@ class Ring(ObservationRing):
         """
         with self.writing:
             first, store, boundaries, express = self.count, self.stores[0], self.boundaries, self._express
+            if first + len(reward) > self._grows_past:
+                return REFUSED
             sides, is_compressed = (obs, next_obs), type(store) is FrameStore
             if is_compressed:
                 obs = next_obs = NO_OBS
@@ -383,6 +429,7 @@ class Ring(ObservationRing):
             "base": self.base,
             "count": count,
             "generator": self.rng.bit_generator.state,
+            "gamma": self.gamma,
             "threads": self.asked_threads,
             "observations": self.store_states(count),
             "columns": [column.state(count) for column in self.columns[: self.saved_columns]],
@@ -406,6 +453,7 @@ class Ring(ObservationRing):
             episodes, "marks", np.uint8, min(count, schema.capacity)
         )  # before any array of that size is allocated
         _saved.expect(count % schema.n_envs == 0 or not schema.one_array, "it ends in the middle of a step")
+        _saved.expect(count <= schema.capacity or not schema.grows, "it has more transitions than slots")
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
         ring = cls(schema, alpha, 0, keeper)
         ring.base, ring.count = _saved.integer(state, "base", 0, 1 << 61), count
@@ -415,12 +463,15 @@ class Ring(ObservationRing):
             raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
         ring.restore_stores(_saved.field(state, "observations", list), ring.oldest, count)
         ring.set_threads(state.get("threads"))
+        ring.gamma = fraction("gamma", state.get("gamma", GAMMA))
         ring.boundaries.restore(episodes, count)
         ring.metas.restore(_saved.field(state, "metas", list) if "metas" in state else [], count)
         saved = _saved.field(state, "columns", list)
         _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")
         for column, each in zip(ring.columns, saved, strict=True):
             column.restore(each, count)
+        if "action_scale" not in state["schema"]:
+            ring.schema = checked_scale(schema, ring.columns[ring.action_columns], count)
         if ring.priorities is not None:
             ring.priorities.restore(_saved.field(state, "priorities", dict), count)
         return ring

@@ -44,10 +44,12 @@ class Scope:
     def uniform(self, ring: Ring, size: int) -> np.ndarray:
         return ring.rng.integers(ring.oldest, ring.count, Size(size))
 
-    def by_priority(self, ring: Ring, size: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+    def by_priority(
+        self, ring: Ring, size: int, beta: float, within_batch: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Transitions, and their importance weights."""
         assert ring.priorities is not None
-        return ring.priorities.draw(ring.rng.random(size), beta, ring.count)
+        return ring.priorities.draw(ring.rng.random(size), beta, ring.count, within_batch)
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
         assert ring.priorities is not None
@@ -144,8 +146,12 @@ class Subset(Scope):
         self._tree = tree, source, source.updates, start
         return tree
 
-    def by_priority(self, ring: Ring, size: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
-        positions, weights = self._current_tree(ring).draw(ring.rng.random(size), beta, len(self._ids))
+    def by_priority(
+        self, ring: Ring, size: int, beta: float, within_batch: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        positions, weights = self._current_tree(ring).draw(
+            ring.rng.random(size), beta, len(self._ids), within_batch
+        )
         return self._ids.take(positions) - ring.base, weights
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:

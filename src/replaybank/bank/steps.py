@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import metas, resets
+from replaybank.bank import metas, resets, reuse
 from replaybank.bank.intake import Foreign, Intake, Rows
 from replaybank.bank.streams import NOBODY
 from replaybank.sampling import priorities
@@ -73,14 +73,6 @@ def _fields(intake: Intake, given: Mapping[str, Any], lead: tuple[int, ...]) -> 
     return [array for name, tree in intake.fields.items() for array in tree.check(name, given[name], lead)]
 
 
-def _keywords(intake: Intake, fields: dict[str, Any], **given: Any) -> list[Any]:
-    """The values of these keywords. One whose name a field has is moved to `fields`."""
-    for name in given.keys() & intake.fields.keys():
-        if given[name] is not None:
-            fields[name], given[name] = given[name], None
-    return list(given.values())
-
-
 def _priorities(intake: Intake, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
     if priority is None:
         return None
@@ -122,25 +114,39 @@ def _refuse_final_obs(intake: Intake) -> None:
         )
 
 
-def _store(intake: Intake, rows: Rows, has_ends: bool, games: np.ndarray) -> Any:
-    """Store one step, and give its ids. Hold `writing`."""
-    size, real, streams = len(rows.streams), None, intake.boundaries
+def _store(intake: Intake, rows: Rows, has_ends: bool, games: np.ndarray, later: int = 0) -> Any:
+    """Store one step, and give its ids. The environment has since taken `later` more. Hold `writing`."""
+    size, real, streams, loop = len(rows.streams), None, intake.boundaries, intake.loop
+    step = loop.steps - 1 - later
+    if loop.resets:
+        rows = rows._replace(cuts=resets.seen_resets(intake, rows, step))
     if has_ends or len(streams.resetting):
-        rows, real = resets.transitions(intake, rows, games)
+        rows, real = resets.transitions(intake, rows, games, step == loop.last_ending + 1)
     elif games is not streams.games:
         rows = rows._replace(waiting=(NOBODY, games))
     first = intake.add(rows)
-    if streams.broken:
-        resets.warn_if_unchained(intake, 5)
+    if loop.resets:
+        loop.forget_resets(step)
+    if has_ends and step >= 0:
+        loop.last_ending = step
     if not intake.schema.is_vector:
         return first if real is None else NONE
     return np.arange(first, first + size) if real is None else np.where(real, first - 1 + real.cumsum(), NONE)
 
 
-def ids_of_usual(intake: Intake, first: int) -> Any:
-    if intake.boundaries.broken:
-        resets.warn_if_unchained(intake, 4)
-    return intake.boundaries.everyone + first if intake.schema.is_vector else first
+def _with_last_observations(
+    intake: Intake, envs: np.ndarray, ended: np.ndarray, next_obs: Any, after: list[np.ndarray], info: Any,
+    final_obs: Any,
+) -> list[np.ndarray]:  # fmt: skip
+    """`after`, the arrays of a same-step vector's `next_obs`, with the last observation where one `ended`."""
+    name = 'info["final_obs"]' if final_obs is None else "final_obs"
+    final = resets.final_in(info) if final_obs is None else final_obs
+    lasts = resets.last_observations(intake, name, final, (len(envs),), ended)
+    if resets.has_one_each(final):
+        reuse.refuse_overwritten_entries(intake, name, final, next_obs, envs, ended, lasts, after)
+    else:
+        reuse.refuse_overwritten_batch(intake, name, final, next_obs)
+    return resets.patched(after, ended, lasts)
 
 
 def add(
@@ -149,9 +155,6 @@ def add(
 ) -> Any:  # fmt: skip
     schema, envs = intake.schema, intake.boundaries.everyone
     if not (env_ids is final_obs is priority is None):
-        env_ids, final_obs, priority = _keywords(
-            intake, fields, env_ids=env_ids, final_obs=final_obs, priority=priority
-        )
         envs = envs if env_ids is None else _env_ids(intake, env_ids)
         if final_obs is not None:
             _refuse_final_obs(intake)
@@ -163,21 +166,40 @@ def add(
     columns, flags = _columns(intake, action, reward, fields, lead), _flags(terminated, truncated, lead)
     given = None if priority is None else _priorities(intake, priority, lead)
     has_ends = flags.tobytes() != bytes(len(flags))
+    shared = reuse.shared_leaves(intake.observation, obs, next_obs)
     with intake.writing:
         games = NOBODY if info is None else resets.games(intake, envs, info)
+        if shared:
+            before = reuse.true_obs(intake, envs, obs, before, shared)
+        following = after
         if has_ends and schema.autoreset == SAME_STEP:
             ended = np.flatnonzero(flags)
             if len(ended := ended[~resets.played_on(intake, envs[ended], games)]):
-                name, final = (
-                    ('info["final_obs"]', resets.final_in(info))
-                    if final_obs is None
-                    else ("final_obs", final_obs)
-                )
-                after = resets.patched(
-                    after, ended, resets.last_observations(intake, name, final, lead, ended)
-                )
-        sides = [(before[0], after[0])] if len(before) == 1 else list(zip(before, after, strict=True))
-        return _store(intake, Rows(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
+                following = _with_last_observations(intake, envs, ended, next_obs, after, info, final_obs)
+        sides = [(before[0], following[0])] if len(before) == 1 else list(zip(before, following, strict=True))
+        ids = _store(intake, Rows(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
+        if shared:
+            reuse.note_firsts(intake, envs, flags, ids, after)
+        return ids
+
+
+def end_episodes(intake: Intake, envs: np.ndarray) -> None:
+    """These environments have been reset."""
+    observations = [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in intake.observation.leaves]
+    trees = intake.action, *intake.fields.values()
+    others = [np.zeros((0, *leaf.shape), leaf.dtype) for tree in trees for leaf in tree.leaves]
+    sides, columns = [(array, array) for array in observations], [np.zeros(0, _FLOAT), *others]
+    with intake.writing:
+        streams = intake.boundaries
+        if streams.running[envs].any() or len(streams.resetting):
+            waiting = np.setdiff1d(streams.resetting, envs), streams.games
+            intake.add(Rows(NOBODY, sides, columns, np.zeros(0, np.uint8), waiting, envs))
+        for env in intake.loop.firsts.keys() & set(envs.tolist()):
+            del intake.loop.firsts[env]
+
+
+def end_episode(intake: Intake, env_ids: Any) -> None:
+    end_episodes(intake, intake.boundaries.everyone if env_ids is None else _env_ids(intake, env_ids))
 
 
 def _length(reward: Any) -> int:
@@ -190,7 +212,6 @@ def extend(
     intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
     final_obs: Any, priority: Any, fields: dict[str, Any],
 ) -> np.ndarray:  # fmt: skip
-    final_obs, priority = _keywords(intake, fields, final_obs=final_obs, priority=priority)
     schema, envs = intake.schema, intake.boundaries.everyone
     lead = (_length(reward), *[schema.n_envs] * schema.is_vector)
     before, after = (
@@ -203,6 +224,8 @@ def extend(
         _refuse_final_obs(intake)
     if len(ended) and schema.autoreset == SAME_STEP:
         lasts = resets.last_observations(intake, "final_obs", final_obs, lead, ended)
+        if not resets.has_one_each(final_obs):
+            reuse.refuse_overwritten_batch(intake, "final_obs", final_obs, next_obs)
     ids, bounds = (
         np.empty(lead, np.int64),
         ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist(),
@@ -221,7 +244,7 @@ def extend(
                 flags[at],
                 priorities=None if given is None else given[at],
             )
-            ids[step] = _store(intake, rows, has_ends, NOBODY)
+            ids[step] = _store(intake, rows, has_ends, NOBODY, lead[0] - 1 - step)
     return ids
 
 
@@ -236,7 +259,6 @@ def add_episode(
     meta: Any,
     fields: dict[str, Any],
 ) -> np.ndarray:
-    priority, meta = _keywords(intake, fields, priority=priority, meta=meta)
     if not (steps := _length(reward)):
         raise ValueError("An episode needs at least one step, but reward is empty.")
     try:

@@ -25,7 +25,7 @@ class Sender(NamedTuple):
 
 class Streams:
     def __init__(self, n_envs: int) -> None:
-        self.everyone, self.has_warned = np.arange(n_envs), False
+        self.everyone = np.arange(n_envs)
         self.clear()
 
     def clear(self) -> None:

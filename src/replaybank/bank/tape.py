@@ -9,6 +9,7 @@ import numpy as np
 
 from replaybank.bank import chunk, metas
 from replaybank.bank.intake import Rows
+from replaybank.bank.loop import Loop
 from replaybank.bank.streams import Streams
 from replaybank.codec.machine import equal, kernel
 from replaybank.sampling.chain import CUT, DONE, FIRST, NONE
@@ -49,6 +50,8 @@ class Tape:
         self.schema, self.is_prioritized, self.writing = schema, is_prioritized, new_lock(outer=True)
         self.observation, self.action, self.fields = schema.trees()
         self.boundaries, self._name = Streams(schema.n_envs), secrets.token_hex(16)
+        self.loop = Loop()
+        self._followed = np.ones(schema.n_envs, bool)
         self.count = self.taken = self._chunks = 0
         self._entries: list[_Entry] = []
         self._stores: dict[int, FrameStore] = {}
@@ -66,6 +69,14 @@ class Tape:
         for last, array in zip(self._last, obs, strict=True):
             _compare(last, envs, as_bytes(array), same)
         return same
+
+    def followed(self, envs: np.ndarray) -> np.ndarray:
+        return self._followed[envs]
+
+    def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        pairs = zip(self._last, self.observation.leaves, strict=True)
+        arrays = [last[envs].view(leaf.dtype).reshape(len(envs), *leaf.shape) for last, leaf in pairs]
+        return arrays, self.boundaries.newest[envs] != NONE
 
     def add(self, rows: Rows) -> int:
         if rows.foreign is None:  # each side is read twice
@@ -109,6 +120,7 @@ class Tape:
                 last[rows.streams] = as_bytes(next_obs)
             streams.newest[rows.streams] = np.arange(first, first + size)
             streams.running[rows.streams] = rows.flags & DONE == 0
+            self._followed[rows.streams] = entry.arrays[1] & FIRST == 0
         if rows.waiting is not None:
             streams.resetting, streams.games = rows.waiting
         self._entries[position:], streams.broken, self.count = [entry], broken, first + size

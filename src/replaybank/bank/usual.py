@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from replaybank.bank.express import REFUSED, UsualObservations
+from replaybank.bank.reuse import is_same_memory
 from replaybank.bank.ring import Ring
+from replaybank.storage.plain import PlainStore
 
 _FLOATS, _BOOL, _WHOLE = (np.dtype(np.float32), np.dtype(np.float64)), np.dtype(bool), np.dtype(np.int64)
 _REWARD_TYPES, _WHOLE_TYPES = {float, np.float32, np.float64}, {int, np.int64}
@@ -21,6 +23,9 @@ class Usual:
         self._ring = ring  # not a reader's, which is replaced at each flush
         obs, action = ring.observation.leaves[0], ring.action.leaves[0]
         self._whole, self._action = action.range, (lead + action.shape, action.dtype)
+        self._is_image = not isinstance(
+            ring.stores[0], PlainStore
+        )  # for others, the kernel compares addresses
         self._none_ended = bytes(schema.n_envs)
         self._is_index = not lead and self._action == ((), _WHOLE)
         is_plain_range = action.range is None or (type(action.range[0]) is int and action.dtype.kind == "i")
@@ -29,7 +34,7 @@ class Usual:
 
     def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> int:
         """The first id, or REFUSED with nothing changed."""
-        if not self._obs.match(obs, next_obs):
+        if not self._obs.match(obs, next_obs) or (self._is_image and is_same_memory(obs, next_obs)):
             return REFUSED
         ring, lead = self._ring, self._lead
         if lead:
@@ -62,6 +67,11 @@ class Usual:
         ):
             return REFUSED
         with ring.writing:
-            if len(ring.boundaries.resetting) or len(ring.boundaries.games) or ring.metas.blocks:
+            if (
+                len(ring.boundaries.resetting)
+                or len(ring.boundaries.games)
+                or ring.metas.blocks
+                or ring.loop.resets
+            ):
                 return REFUSED
             return ring.add_usual(obs, next_obs, action, reward, self._whole)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _arguments
-from replaybank.bank import resets
+from replaybank.bank import resets, reuse
 from replaybank.bank.episode import Episode, Episodes, refuse_gone
 from replaybank.bank.readable import Readable, read_from
 from replaybank.bank.ring import Ring
@@ -69,17 +69,25 @@ class View(Readable):
         """The memory that it holds on its device, spare room included."""
         return self._lens.outlet.nbytes
 
-    def _left_on_device(self, obs: Any, next_obs: Any, final_obs: Any) -> list[Any]:
+    def _refuse_changes(self) -> None:
+        self._bank._refuse_changes()
+
+    def _refuse_subset(self) -> None:
         if isinstance(self._lens.scope, Subset):
             raise ValueError(
                 "A view of some episodes cannot be added to. Add to the bank, or to bank.on(device)."
             )
+
+    def _left_on_device(self, obs: Any, next_obs: Any, final_obs: Any) -> list[Any]:
+        self._refuse_subset()
         ring, given = self._ring, {"obs": obs, "next_obs": next_obs}
         if final_obs is not None:
             given["final_obs"] = final_obs
         if self._lens.outlet is HOST or resets.has_one_each(final_obs):
             return [obs, next_obs, final_obs]
         tree = ring.observation
+        if any(reuse.shared_leaves(tree, each, next_obs) for each in (obs, final_obs) if each is not None):
+            return [obs, next_obs, final_obs]  # the bank has to see that they are the same memory
         parts = zip(*(tree.split(name, value) for name, value in given.items()), strict=True)
         kept = [self._lens.outlet.remote(store, each) for store, each in zip(ring.stores, parts, strict=True)]
         return [*map(tree.join, zip(*kept, strict=True)), None][:3]
@@ -100,7 +108,7 @@ class View(Readable):
         It has the arguments, result and errors of `Bank.add`.
         """
         schema = self._ring.schema
-        if "final_obs" in schema.fields or others.get("final_obs") is None:
+        if others.get("final_obs") is None:
             found = resets.final_in(info) if schema.autoreset == SAME_STEP else None
             obs, next_obs, final = self._left_on_device(obs, next_obs, found)
             info = {**info, "final_obs": final} if isinstance(info, Mapping) and final is not None else info
@@ -119,11 +127,13 @@ class View(Readable):
         **others: Any,
     ) -> np.ndarray:
         """Store many steps, as `add` does. It has the arguments, result and errors of `Bank.extend`."""
-        if "final_obs" in self._ring.schema.fields:
-            obs, next_obs, _ = self._left_on_device(obs, next_obs, None)
-        else:
-            obs, next_obs, others["final_obs"] = self._left_on_device(obs, next_obs, others.get("final_obs"))
+        obs, next_obs, others["final_obs"] = self._left_on_device(obs, next_obs, others.get("final_obs"))
         return self._bank.extend(obs, action, reward, next_obs, terminated, truncated, **others)
+
+    def end_episode(self, env_ids: Any = None) -> None:
+        """Say that the loop has reset some environments. It has the arguments of `Bank.end_episode`."""
+        self._refuse_subset()
+        self._bank.end_episode(env_ids)
 
     def __repr__(self) -> str:
         return f"<View of {len(self):,} transitions>"

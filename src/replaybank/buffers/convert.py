@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from replaybank.buffers.her import CompressedHerReplayBuffer
 from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, fill_new
+from replaybank.schema import action_scales
 
 # Our class for each of SB3's, and the arguments that it takes over beyond the common ones.
 _CLASSES: dict[type, tuple[type[CompressedReplayBuffer], tuple[str, ...]]] = {
@@ -54,13 +55,17 @@ def from_sb3(
         )
     if fixed := sorted(options.keys() & {"buffer_size", "copy_info_dict", *_COMMON}):
         raise ValueError(f"The source decides {' and '.join(fixed)}. Leave that out of the call to from_sb3.")
-    if source.optimize_memory_usage and (options.get("prioritized") or options.get("n_steps", 1) != 1):
+    if source.optimize_memory_usage and (
+        options.get("prioritized") or options.get("n_steps") not in (None, 1)
+    ):
         raise ValueError(
             "The source was filled with optimize_memory_usage=True and has lost its terminal observations, "
             "so it can take neither n_steps nor prioritized. Convert it without them."
         )
     cls, particular = _CLASSES[type(source)]
     inherited = {name: getattr(source, name) for name in _COMMON + particular}
+    # SB3's models fill its buffers, unless the actions show otherwise.
+    inherited["scaled_actions"] = action_scales.may_be_scaled(source.actions) or None
     size = source.buffer_size * source.n_envs
     buffer = cls(size, device=source.device if device is None else device, **inherited | options)
     fill_new(buffer, lambda: _fill(source, buffer), source.pos if source.full else None)

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from replaybank._arguments import whole_number
 from replaybank.bank import copying
 from replaybank.bank.intake import Rows
 from replaybank.bank.ring import Ring
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
+from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS
 
 
@@ -23,12 +23,35 @@ def arguments(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("action_space", schema.action_space) != schema.action_space:
         raise ValueError(f"The bank's action space is {schema.action_space}. Leave action_space out.")
     n_envs = whole_number("n_envs", options.get("n_envs", schema.n_envs), 1, MAX_ENVS)
-    return {
-        "buffer_size": -(-schema.capacity // n_envs) * n_envs,
-        "observation_space": schema.observation_space,
-        "action_space": schema.action_space,
-        "n_envs": n_envs,
-    } | dict(options)
+    size = max(source.count, 1) if schema.grows else schema.capacity
+    inherited = {name: value for name, value in source.buffer_options.items() if not name.startswith("_")}
+    if source.buffer_options and source.priorities is not None:
+        inherited["prioritized"] = True
+    if schema.one_array and not options.keys() & {"n_steps", "prioritized", "handle_timeout_termination"}:
+        inherited["optimize_memory_usage"] = True
+    if options.get("optimize_memory_usage"):
+        inherited.pop("prioritized", None)
+    is_known = schema.action_scale != action_scales.UNKNOWN
+    if "scaled_actions" in options and is_known and not options["scaled_actions"]:
+        raise ValueError("from_bank scales the actions, as SB3's models need them. Leave scaled_actions out.")
+    return (
+        inherited
+        | {
+            "buffer_size": -(-size // n_envs) * n_envs,
+            "observation_space": schema.observation_space,
+            "action_space": schema.action_space,
+            "n_envs": n_envs,
+            "compression_method": schema.compression,
+            "gamma": source.gamma,
+            "threads": source.asked_threads,
+            "scaled_actions": is_known or None,
+        }
+        | {
+            name: value
+            for name, value in options.items()
+            if value is not None or name not in ("n_steps", "gamma")
+        }
+    )
 
 
 def _to_transpose(source: Ring, target: Ring) -> list[bool]:
@@ -67,9 +90,8 @@ def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
 
     def convert(step: Rows) -> Rows:
         reward, action = step.columns
-        if target.schema.scaled_actions and not source.schema.scaled_actions:
-            assert isinstance(space, spaces.Box)
-            action = 2.0 * ((action - space.low) / (space.high - space.low)) - 1.0
+        if (source.schema.action_scale, target.schema.action_scale) == (action_scales.ENV, action_scales.SB3):
+            action = action_scales.to_sb3(action, space)
         # In SB3 a step is terminal or timed out, never both.
         is_terminal = step.flags & (TERMINATED if handles_timeouts else TERMINATED | TRUNCATED) != 0
         flags = np.where(is_terminal, step.flags & ~np.uint8(TRUNCATED) | TERMINATED, step.flags)

@@ -14,7 +14,7 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 from replaybank import _saved
 from replaybank._arguments import whole_number
 from replaybank.bank.ring import Ring
-from replaybank.buffers import attributes, checks, compat, infos_state
+from replaybank.buffers import attributes, calling_model, checks, compat, infos_state
 from replaybank.buffers.replay import CompressedDictReplayBuffer
 from replaybank.storage import circular
 from replaybank.storage.interrupts import run_to_completion
@@ -68,7 +68,9 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         **options: Any,
     ) -> None:
         foreign = set(vars(self))
-        if options.get("n_steps", 1) != 1 or options.get("prioritized"):
+        if options.get("n_steps") is None:
+            options["n_steps"] = getattr(calling_model.building(), "n_steps", 1)
+        if options["n_steps"] != 1 or options.get("prioritized"):
             raise ValueError(
                 "HER gives each sampled step a new goal and reward, so neither n-step returns nor stored "
                 "priorities would apply to it. Leave out n_steps and prioritized."

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer
 
@@ -12,6 +13,17 @@ from replaybank.sampling.windows import MAX_STEPS
 
 # These shape what is stored, so they cannot be changed afterwards.
 FIXED = frozenset({"buffer_size", "n_envs", "optimize_memory_usage", "compression_method", "prioritized"})
+# A buffer that is made from another's bank takes these over.
+INHERITED = (
+    *("device", "handle_timeout_termination", "normalize_images", "output_dtype"),
+    *("n_steps", "alpha", "beta", "_initial_beta"),
+)
+
+
+def _true_false_or_none(name: str, value: Any) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
 
 
 def _output_dtype(name: str, value: Any) -> str:
@@ -26,6 +38,7 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "alpha": fraction,
     "beta": fraction,
     "output_dtype": _output_dtype,
+    "scaled_actions": _true_false_or_none,
 }
 
 

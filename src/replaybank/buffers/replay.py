@@ -4,6 +4,7 @@ import os
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -21,10 +22,19 @@ from replaybank.bank import loading
 from replaybank.bank.bank import Bank, bank_over
 from replaybank.bank.intake import Foreign, Rows
 from replaybank.bank.readable import read_from
-from replaybank.bank.ring import Ring
+from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.view import View
-from replaybank.buffers import attributes, checks, compat, from_bank, options, samples, saving, tensors
-from replaybank.buffers.algorithm_check import warn_if_algorithm_differs
+from replaybank.buffers import (
+    attributes,
+    calling_model,
+    checks,
+    compat,
+    from_bank,
+    options,
+    samples,
+    saving,
+    tensors,
+)
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Observations, refuse_other_spaces
 from replaybank.buffers.rows import numbers_at
@@ -35,7 +45,8 @@ from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import Shelf
 from replaybank.disk.writer import Writer
 from replaybank.sampling.chain import FIRST
-from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
+from replaybank.schema import action_scales
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
 from replaybank.storage.base import NEXT, OBS
 from replaybank.storage.piece import detached
 
@@ -69,8 +80,9 @@ class CompressedReplayBuffer(ReplayBuffer):
     :param compression_kwargs: `compresslevel` sets the level of `"zstd"`
     :param decompression_kwargs: has no effect
     :param output_dtype: `"float"` samples observations as float32
-    :param n_steps: sum up to this many rewards before bootstrapping
-    :param gamma: the discount in that sum; give the model's
+    :param n_steps: sum up to this many rewards before bootstrapping; by default, the `n_steps` of the model
+        that builds the buffer, or else 1
+    :param gamma: the discount in that sum; by default, that model's, or else 0.99
     :param prioritized: draw transitions in proportion to `priority ** alpha`
     :param alpha: the exponent of the priorities, from 0 to 1
     :param beta: the exponent of the importance weights, from 0 to 1
@@ -78,6 +90,9 @@ class CompressedReplayBuffer(ReplayBuffer):
     :param threads: the most threads that one batch may use; by default, up to 8 of the process's cores
     :param directory: keep the observations on disk, in this folder, which must be new or empty at the first
         `add`
+    :param scaled_actions: whether continuous actions are added scaled to [-1, 1], as SB3's models add them,
+        or as the environment took them. Only a buffer that is filled by hand has to be told. It changes no
+        sample: `bank` and exports need it to give the environment's actions.
     :raises ValueError: if an argument is out of range, or two of them cannot be combined
 
     Example::
@@ -106,14 +121,15 @@ class CompressedReplayBuffer(ReplayBuffer):
         decompression_kwargs: Mapping[str, Any] | None = None,
         output_dtype: Literal["raw", "float"] = "raw",
         *,
-        n_steps: int = 1,
-        gamma: float = 0.99,
+        n_steps: int | None = None,
+        gamma: float | None = None,
         prioritized: bool = False,
         alpha: float = 0.6,
         beta: float = 0.4,
         storage_device: th.device | str | None = None,
         threads: int | None = None,
         directory: str | os.PathLike[str] | None = None,
+        scaled_actions: bool | None = None,
     ) -> None:
         vars(self).pop("_bank", None)
         foreign = set(vars(self))
@@ -123,12 +139,15 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.handle_timeout_termination = bool(handle_timeout_termination)
         self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
         self.compression_method = method = compat.parse_method(compression_method, compression_kwargs)
-        self.n_steps, self.gamma = n_steps, gamma
+        model = calling_model.building()
+        self.n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
+        self.gamma = getattr(model, "gamma", GAMMA) if gamma is None else gamma
+        if scaled_actions is None and model is not None:
+            scaled_actions = True
         self.prioritized, self.alpha, self.beta = bool(prioritized), alpha, beta
         self._initial_beta = self.beta
         options.refuse_conflicts(self, observation_space)
         refuse_other_spaces(observation_space)
-        warn_if_algorithm_differs(self.n_steps, self.gamma)
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
 
         schema = Schema(
@@ -138,7 +157,6 @@ class CompressedReplayBuffer(ReplayBuffer):
             n_envs,
             compression=method,
             one_array=self.optimize_memory_usage,
-            scaled_actions=is_scaled_by_sb3(action_space),
         )
         # The bank's generator follows from the model's seed, without drawing from NumPy's global one.
         seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False), 4))
@@ -146,11 +164,14 @@ class CompressedReplayBuffer(ReplayBuffer):
         writer = None if directory is None else Writer(directory)
         self._hold(Ring(schema, self.alpha if prioritized else None, seed, writer))
         self._ring.set_threads(threads)
+        self.scaled_actions = scaled_actions
         self.storage_device = storage_device
         attributes.note_own(self, foreign)
 
     def _hold(self, ring: Ring) -> None:
         self._ring, self._stored = ring, Observations(ring)
+        ring.gamma = self.gamma
+        ring.buffer_options = {name: getattr(self, name) for name in options.INHERITED if name in vars(self)}
         self._arrays = Sb3Arrays(
             ring, self.action_dim, np.dtype(self._maybe_cast_dtype(self.action_space.dtype))
         )
@@ -171,9 +192,13 @@ class CompressedReplayBuffer(ReplayBuffer):
                     f"{name} cannot be changed once the buffer is built. "
                     f"{type(self).__name__}.from_bank(buffer.bank, {name}=...) makes a buffer with another."
                 )
+            if name == "gamma":
+                self._ring.gamma = value
             if name == "alpha" and self._ring.priorities is not None:
                 with self._ring.lock:
                     self._ring.priorities.set_alpha(value)
+            if name in options.INHERITED:
+                self._ring.buffer_options[name] = value
         super().__setattr__(name, value)
 
     def _claim(self, name: str, value: Any) -> None:
@@ -202,8 +227,20 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     @property
     def bank(self) -> Bank:
-        """The same transitions as a `Bank`, for reading. Its actions are as SB3 stored them."""
+        """The same transitions as a `Bank`, for reading. It gives actions as the environment took them."""
         return self._bank
+
+    @property
+    def scaled_actions(self) -> bool | None:
+        """Whether its actions are scaled to [-1, 1] from other bounds; None if unknown. It can be set."""
+        scale = self._ring.schema.action_scale
+        return None if scale == action_scales.UNKNOWN else scale == action_scales.SB3
+
+    @scaled_actions.setter
+    def scaled_actions(self, are_scaled: bool | None) -> None:
+        scale = action_scales.of_buffer(self.action_space, are_scaled)
+        with self._ring.lock:
+            self._ring.schema = replace(self._ring.schema, action_scale=scale)
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
@@ -230,6 +267,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         if device is not None:
             options.refuse_storage_device(self, self._WHY_HOST_ONLY)
         self._stored.place(device)
+        self._ring.buffer_options["storage_device"] = self._stored.device
 
     @property
     def threads(self) -> int:
@@ -268,6 +306,8 @@ class CompressedReplayBuffer(ReplayBuffer):
     def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Rows:
         if self._claimed:
             self._settle_claims()
+        if not self._ring.count and self.scaled_actions is None and calling_model.adding():
+            self.scaled_actions = True
         sides = self._stored.check_both(obs, next_obs)
         timeouts = (
             checks.timeouts(infos, self.n_envs)
@@ -331,7 +371,7 @@ class CompressedReplayBuffer(ReplayBuffer):
                 finish = self._begin_rows(rows, samples.draw_envs(n_envs, size), env)
             else:
                 ring.priorities.note_batch()
-                numbers, weights = ring.priorities.draw(np.random.random(size), self.beta, ring.count)
+                numbers, weights = ring.priorities.draw(np.random.random(size), self.beta, ring.count, False)
                 drawn = weights.reshape(size, 1), numbers + ring.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()
@@ -443,9 +483,9 @@ class CompressedReplayBuffer(ReplayBuffer):
         warning. Actions are scaled to [-1, 1], as SB3 stores them. Fields are left out, with a warning.
 
         :param bank: any bank, such as another buffer's `bank`
-        :param options: any argument of the buffer. `buffer_size` and `n_envs` default to the bank's, and a
-            smaller size keeps the newest transitions. Give the model's `observation_space` to turn
-            channel-last images channel-first.
+        :param options: any argument of the buffer. What is not given is as in the bank, and for a
+            buffer's `bank`, as in that buffer. A smaller `buffer_size` keeps the newest transitions. Give the
+            model's `observation_space` to turn channel-last images channel-first.
         :returns: a new buffer
         :raises ValueError: if SB3 cannot hold the bank's spaces, or the class is HER's
 
@@ -460,6 +500,8 @@ class CompressedReplayBuffer(ReplayBuffer):
 
         def build(source: Ring, lens: object) -> Any:
             buffer = cls(**from_bank.arguments(source, options))
+            if "beta" not in options:
+                buffer._initial_beta = source.buffer_options.get("_initial_beta", buffer.beta)
             buffer._ring.create(
                 partial(from_bank.fill, source, buffer._ring, buffer.handle_timeout_termination)
             )

@@ -87,8 +87,6 @@ def _draw_actions(axes: Any, timeline: Timeline) -> None:
         axes.hist(values[np.isfinite(values)], 30, histtype="step", label=name)
     if len(lines) > 1:
         _legend(axes, fontsize=8, ncols=2)
-    if timeline.has_scaled_actions and timeline.actions[""].dtype.kind == "f":
-        axes.set_xlabel("action, as SB3 stores it: scaled to [-1, 1]")
 
 
 def _draw_sheet(figure: Any, timeline: Timeline, label: str) -> None:

@@ -81,7 +81,7 @@ def _of_bank(bank: Bank) -> dict[str, Any]:
     known = facts(bank)
     _, action, trees = known.schema.trees()
     step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (action, *trees.values()))
-    plain = known.plain_bytes + bank.capacity * step_bytes
+    plain = known.plain_bytes + known.schema.capacity * step_bytes
     fields = {name: _one_line(space) for name, space in bank.fields.items()}
     own: dict[str, Any] = {
         "kind": loading.KIND,

@@ -36,7 +36,6 @@ class Timeline(ABC):
     episodes: Episodes
     returns: np.ndarray  # of each episode
     is_record = False
-    has_scaled_actions = False
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -64,9 +63,8 @@ class BankTimeline(Timeline):
         schema, held = facts(bank).schema, outline(bank)
         self._bank, self._first_id, self._envs, self._played = bank, held.first_id, held.streams, held.played
         self._tree, action, _ = schema.trees()
-        self.n_envs, self.has_scaled_actions, self.rewards = (
+        self.n_envs, self.rewards = (
             schema.n_envs,
-            schema.scaled_actions,
             held.rewards,
         )
         self.observation_shapes = {leaf.label: leaf.shape for leaf in self._tree.leaves}

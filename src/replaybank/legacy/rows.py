@@ -7,8 +7,9 @@ from gymnasium import spaces
 
 from replaybank import _saved
 from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, Chain, sb3_marks
+from replaybank.schema import action_scales
 from replaybank.schema.saved_spaces import space_from_state
-from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema, is_scaled_by_sb3
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
 from replaybank.schema.tree import observation_tree
 from replaybank.storage.base import NEXT, Geometry, Store
 from replaybank.storage.frames import FrameStore
@@ -109,7 +110,7 @@ def flat_ring(state: _saved.State) -> _saved.State:
         n_envs,
         compression=_saved.field(options, "compression_method", str),
         one_array=_saved.field(options, "optimize_memory_usage", bool),
-        scaled_actions=is_scaled_by_sb3(action_space),
+        action_scale=action_scales.of_buffer(action_space, True),
     )
     _saved.expect(not isinstance(schema.action_space, spaces.Dict | spaces.Tuple), "its actions are nested")
     leaves, saved = (

@@ -7,10 +7,12 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.codec.machine import inline, kernel, prefetch
+from replaybank.storage import circular
 from replaybank.storage.circular import SlotArray
 
 _FAN = 16  # a node's children fill one cache line of leaves, and a million leaves are five levels deep
-_SUM, _LEAST = 0, 1
+_SUM, _LEAST, _MOST = range(3)  # what a node knows of the leaves under it
+_SPARE_BITS = float(1 << 24)  # a draw of noise, times this, still has a uniform fraction
 # Priorities are held within these bounds, so that a zero can still be drawn and float32 holds every leaf.
 LOWEST, HIGHEST = 1e-12, 1e30
 _OUT_OF_RANGE = f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
@@ -21,15 +23,18 @@ _REMEMBERED, _MOST_REMEMBERED = 32, 4096  # updates, and the transitions in one
 @inline
 def _refresh(leaves: np.ndarray, nodes: np.ndarray, levels: np.ndarray, level: int, node: int) -> None:
     """Work a node out from its children. Adding differences instead would let rounding errors pile up."""
-    total, least = 0.0, np.inf
+    total, least, most = 0.0, np.inf, 0.0
     for child in range(node * _FAN, (node + 1) * _FAN):
         if level:
-            mass, low = nodes[levels[level - 1] + child, _SUM], nodes[levels[level - 1] + child, _LEAST]
+            at = levels[level - 1] + child
+            mass, low, high = nodes[at, _SUM], nodes[at, _LEAST], nodes[at, _MOST]
         else:
-            mass = low = np.float64(leaves[child])
+            mass = low = high = np.float64(leaves[child])
         total += mass
         least = min(least, low if mass else np.inf)
-    nodes[levels[level] + node, _SUM], nodes[levels[level] + node, _LEAST] = total, least
+        most = max(most, high)
+    at = levels[level] + node
+    nodes[at, _SUM], nodes[at, _LEAST], nodes[at, _MOST] = total, least, most
 
 
 @kernel
@@ -46,12 +51,27 @@ def _refresh_slots(
 ) -> None:
     span = 1
     for level in range(len(levels)):
-        span, done = span * _FAN, -1
-        for number in numbers:
-            node = number % capacity // span
-            if node != done:  # a batch is drawn in order, so near the root most of it shares a node
+        span *= _FAN
+        width = (capacity + span - 1) // span
+        if width <= len(numbers):  # near the root, there are fewer nodes than transitions
+            for node in range(width):
                 _refresh(leaves, nodes, levels, level, node)
-                done = node
+        else:
+            for number in numbers:
+                _refresh(leaves, nodes, levels, level, number % capacity // span)
+
+
+@kernel
+def _add_highest(
+    leaves: np.ndarray, nodes: np.ndarray, levels: np.ndarray, slot: int, count: int, capacity: int
+) -> None:
+    highest = nodes[levels[-1], _MOST] or 1.0
+    while count:
+        size = min(count, capacity - slot)
+        for leaf in range(slot, slot + size):
+            leaves[leaf] = highest
+        _refresh_range(leaves, nodes, levels, slot, slot + size - 1)
+        slot, count = 0, count - size
 
 
 @kernel
@@ -59,7 +79,6 @@ def _update(
     leaves: np.ndarray,
     nodes: np.ndarray,
     levels: np.ndarray,
-    highest: np.ndarray,
     numbers: np.ndarray,
     priorities: np.ndarray,
     window: tuple[int, int],
@@ -72,9 +91,7 @@ def _update(
             return False
     for i in range(len(numbers)):
         if numbers[i] >= oldest:
-            leaf = numbers[i] % capacity
-            leaves[leaf] = max(priorities[i], LOWEST) ** alpha
-            highest[0] = max(highest[0], leaves[leaf])
+            leaves[numbers[i] % capacity] = max(priorities[i], LOWEST) ** alpha
     _refresh_slots(leaves, nodes, levels, numbers, capacity)
     return True
 
@@ -86,14 +103,19 @@ def _draw(
     levels: np.ndarray,
     left: np.ndarray,
     beta: float,
+    within_batch: bool,
     window: tuple[int, int],
     at: np.ndarray,
     weights: np.ndarray,
 ) -> None:
     """`left` comes in as uniform noise. `at` is filled with the numbers of the transitions drawn."""
     total, least = nodes[levels[-1], _SUM], nodes[levels[-1], _LEAST]
+    # Each row gets a stratum at random (Fisher and Yates), from bits of its noise too low to choose a leaf.
     for i in range(len(left)):
-        left[i], at[i] = (i + left[i]) / len(left) * total, 0
+        other = int(left[i] * _SPARE_BITS % 1 * (i + 1))
+        point = (i + left[i]) / len(left) * total
+        left[i], at[i] = left[other], 0
+        left[other] = point
     for level in range(len(levels) - 1, -1, -1):  # level by level, so that the batch's cache misses overlap
         for i in range(len(left)):
             first, rest = at[i] * _FAN, left[i]
@@ -107,6 +129,10 @@ def _draw(
             left[i] = rest
             if level == 1:
                 prefetch(leaves.ctypes.data + 4 * _FAN * at[i])
+    if within_batch:
+        least = np.inf
+        for leaf in at:
+            least = min(least, leaves[leaf])
     newest, capacity = window
     for i in range(len(left)):
         weights[i] = (least / leaves[at[i]]) ** beta
@@ -128,6 +154,15 @@ def rescaled(masses: np.ndarray, alpha: float, new_alpha: float) -> np.ndarray:
     return np.clip(powers, LOWEST**new_alpha, HIGHEST**new_alpha).astype(np.float32)
 
 
+def _empty_tree(capacity: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The leaves, the nodes, and where each level of those begins."""
+    sizes = [-(-capacity // _FAN)]
+    while sizes[-1] > 1:
+        sizes.append(-(-sizes[-1] // _FAN))
+    offsets = np.cumsum([0] + [-(-size // _FAN) * _FAN for size in sizes])
+    return np.zeros(sizes[0] * _FAN, np.float32), np.zeros((offsets[-1], 3)), offsets[:-1]
+
+
 class Priorities:
     """A sum tree over a ring, in which transition `n` has the leaf `n % capacity`."""
 
@@ -139,34 +174,35 @@ class Priorities:
         self.clear()
 
     def clear(self) -> None:
-        sizes = [-(-self.capacity // _FAN)]
-        while sizes[-1] > 1:
-            sizes.append(-(-sizes[-1] // _FAN))
-        offsets = np.cumsum([0] + [-(-size // _FAN) * _FAN for size in sizes])
-        self._leaves = np.zeros(sizes[0] * _FAN, np.float32)  # priority ** alpha; 0 marks an empty slot
-        self._tree = self._leaves, np.zeros((offsets[-1], 2)), offsets[:-1]
-        self._highest = np.ones(1)
+        self._tree = _empty_tree(self.capacity)
+        self._leaves = self._tree[0]  # priority ** alpha; 0 marks an empty slot
+
+    def grow(self, capacity: int, count: int) -> None:
+        """As `Column.grow`."""
+        if capacity > self.capacity:
+            tree = _empty_tree(capacity)
+            tree[0][:count] = self._leaves[:count]
+            _refresh_range(*tree, 0, max(count - 1, 0))
+            vars(self).update(_tree=tree, _leaves=tree[0], capacity=capacity)
 
     def masses_for(self, priorities: np.ndarray) -> np.ndarray:
-        """For new transitions, in order. NaN stands for the highest priority before it."""
+        """For new transitions, in order. NaN stands for the highest priority that is held by then."""
         given, self._patience = ~np.isnan(priorities), 0
         masses = np.where(given, np.maximum(priorities, LOWEST) ** self.alpha, 0).astype(np.float32)
-        return np.where(
-            given, masses, np.maximum(np.maximum.accumulate(masses), np.float32(self._highest[0]))
-        )
+        _, nodes, levels = self._tree
+        highest = np.float32(nodes[levels[-1], _MOST] or not given[:1].any())
+        return np.where(given, masses, np.maximum(np.maximum.accumulate(masses), highest))
 
     def add(self, first: int, count: int, masses: np.ndarray | None = None) -> None:
-        """New transitions get the highest priority yet seen, unless they bring their own `masses`."""
-        if masses is not None:
-            self._highest[0] = max(self._highest[0], masses.max())
-        slot, done = first % self.capacity, 0
-        while done < count:
-            size = min(count - done, self.capacity - slot)
-            self._leaves[slot : slot + size] = (
-                self._highest[0] if masses is None else masses[done : done + size]
-            )
-            _refresh_range(*self._tree, slot, slot + size - 1)
-            slot, done = 0, done + size
+        """New transitions get the highest priority held, or 1, unless they bring their own `masses`."""
+        slot = first % self.capacity
+        if masses is None:
+            _add_highest(*self._tree, slot, count, self.capacity)
+            return
+        circular.write(self._leaves[: self.capacity], first, masses)
+        _refresh_range(*self._tree, slot, min(slot + count, self.capacity) - 1)
+        if slot + count > self.capacity:
+            _refresh_range(*self._tree, 0, slot + count - self.capacity - 1)
 
     def masses(self, numbers: np.ndarray) -> np.ndarray:
         """`priority ** alpha` of these transitions."""
@@ -178,14 +214,16 @@ class Priorities:
         least = masses.min(initial=np.inf) if within_batch else nodes[levels[-1], _LEAST]
         return ((least / masses) ** beta).astype(np.float32)
 
-    def draw(self, noise: np.ndarray, beta: float, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def draw(
+        self, noise: np.ndarray, beta: float, count: int, within_batch: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Transitions and their importance weights: one from each of as many equal strata as `noise` has
-        values.
+        values, in random order.
 
         `noise` is uniform from 0 to 1, and is used up. `count` is the number of transitions ever added.
         """
         numbers, weights = np.empty(len(noise), np.int64), np.empty(len(noise), np.float32)
-        _draw(*self._tree, noise, float(beta), (count - 1, self.capacity), numbers, weights)
+        _draw(*self._tree, noise, float(beta), within_batch, (count - 1, self.capacity), numbers, weights)
         return numbers, weights
 
     def note_batch(self) -> None:
@@ -200,7 +238,7 @@ class Priorities:
 
     def update(self, numbers: np.ndarray, priorities: np.ndarray, oldest: int) -> None:
         """Takes int64 and float64 vectors of one length. Numbers below `oldest` are skipped."""
-        if not _update(*self._tree, self._highest, numbers, priorities, (oldest, self.capacity), self.alpha):
+        if not _update(*self._tree, numbers, priorities, (oldest, self.capacity), self.alpha):
             raise ValueError(_OUT_OF_RANGE)
         self._patience = 0
         self._note(numbers if len(numbers) <= _MOST_REMEMBERED else None)
@@ -226,7 +264,6 @@ class Priorities:
         if alpha != self.alpha:
             held, self._rescalings = self._leaves > 0, self._rescalings + 1
             self._leaves[held] = rescaled(self._leaves[held], self.alpha, alpha)
-            self._highest[0] = max(rescaled(self._highest, self.alpha, alpha)[0], self._leaves.max())
             _refresh_range(*self._tree, 0, self.capacity - 1)
             self._note(None)
         self.alpha = alpha
@@ -240,12 +277,10 @@ class Priorities:
 
     def state(self, count: int) -> _saved.State:
         leaves = self._leaves[: min(count, self.capacity)]
-        return {"alpha": self.alpha, "highest": float(self._highest[0]), "leaves": leaves}
+        return {"alpha": self.alpha, "leaves": leaves}
 
     def restore(self, state: _saved.State, count: int) -> None:
         leaves = _saved.array(state, "leaves", np.float32, min(count, self.capacity))
-        self._highest[0] = highest = _saved.field(state, "highest", float)
-        valid = 1 <= highest <= 2 * HIGHEST and ((leaves > 0) & (leaves <= highest)).all()
-        _saved.expect(valid, "a priority is out of range")
+        _saved.expect(((leaves > 0) & (leaves <= 2 * HIGHEST)).all(), "a priority is out of range")
         self._leaves[: len(leaves)] = leaves
         _refresh_range(*self._tree, 0, max(len(leaves) - 1, 0))

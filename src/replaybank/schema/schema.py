@@ -1,14 +1,15 @@
-"""What a ring holds. It is fixed when the ring is made."""
+"""What a ring holds."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from gymnasium import spaces
 
 from replaybank import _saved
+from replaybank.schema import action_scales
 from replaybank.schema.saved_spaces import space_from_state, space_state
 from replaybank.schema.tree import Tree, observation_tree
 
@@ -16,18 +17,32 @@ MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
 AUTORESETS = "next_step", "same_step", "disabled", "no_final_obs"
 NEXT_STEP, SAME_STEP, DISABLED, NO_FINAL_OBS = AUTORESETS
 _COMPRESSIONS = re.compile(r"auto|none|zstd(-[0-9]{1,6}|1?[0-9]|2[0-2])")
+# No field may have one of these names: they are keywords of `add`, `extend`, `add_episode` or `update`.
+RESERVED_NAMES = (
+    *("self", "obs", "action", "reward", "next_obs", "terminated", "truncated", "info", "ids"),
+    *("env_ids", "final_obs", "priority", "meta", "discount", "has_final_obs"),
+)
 
 
-def is_scaled_by_sb3(space: spaces.Space) -> bool:
-    """Whether the actions in an SB3 replay buffer differ from those that the environment took."""
-    if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
-        return False
-    return bool((space.low != -1).any() or (space.high != 1).any())
+def free_name(name: str, others: Collection[str]) -> str:
+    """`name`, or if it is reserved, the same with as many `_` after it as it takes to be none of `others`."""
+    if name in RESERVED_NAMES:
+        while (name := name + "_") in others:
+            pass
+    return name
+
+
+def _saved_fields(saved: list[_saved.State]) -> dict[str, spaces.Space]:
+    names = [_saved.field(each, "name", str) for each in saved]
+    return {
+        free_name(name, names): space_from_state(_saved.field(each, "space", dict))
+        for name, each in zip(names, saved, strict=True)
+    }
 
 
 @dataclass(frozen=True)
 class Schema:
-    capacity: int
+    capacity: int  # the slots in the ring
     observation_space: spaces.Space
     action_space: spaces.Space
     n_envs: int = 1
@@ -36,12 +51,13 @@ class Schema:
     fields: Mapping[str, spaces.Space] = field(default_factory=dict)
     compression: str = "auto"  # or "none", or "zstd" followed by a level
     one_array: bool = False  # SB3's `optimize_memory_usage`, which overwrites the oldest observations
-    scaled_actions: bool = False  # as SB3 stores them: scaled to [-1, 1] from other bounds
+    action_scale: str = action_scales.ENV  # that of the stored actions
+    grows: bool = False  # the ring gets more slots before it would drop a transition
 
     @property
     def held(self) -> int:
         """The most transitions that can be read."""
-        return self.capacity - self.n_envs * self.one_array
+        return MAX_TRANSITIONS if self.grows else self.capacity - self.n_envs * self.one_array
 
     def trees(self) -> tuple[Tree, Tree, dict[str, Tree]]:
         """Those of the observation, the action and each field."""
@@ -58,7 +74,6 @@ class Schema:
     @classmethod
     def from_state(cls, state: _saved.State) -> Schema:
         n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
-        fields = _saved.field(state, "fields", list)
         schema = cls(
             _saved.integer(state, "capacity", n_envs, MAX_TRANSITIONS),
             space_from_state(_saved.field(state, "observation_space", dict)),
@@ -66,17 +81,18 @@ class Schema:
             n_envs,
             _saved.field(state, "is_vector", bool),
             _saved.field(state, "autoreset", str),
-            {_saved.field(f, "name", str): space_from_state(_saved.field(f, "space", dict)) for f in fields},
+            _saved_fields(_saved.field(state, "fields", list)),
             _saved.field(state, "compression", str),
             _saved.field(state, "one_array", bool),
-            state.get("scaled_actions") is True,
+            action_scales.saved(state),
+            state.get("grows") is True,
         )
         in_step = schema.autoreset == DISABLED and schema.capacity % n_envs == 0
         _saved.expect(
             schema.autoreset in AUTORESETS
             and _COMPRESSIONS.fullmatch(schema.compression)
             and (schema.is_vector or n_envs == 1)
-            and (in_step or not schema.one_array),
+            and ((in_step and not schema.grows) or not schema.one_array),
             "its options are not valid",
         )
         return schema

@@ -121,6 +121,10 @@ class Store(ABC):
     def restore(self, state: State, oldest: int, count: int) -> None:
         """Fill an empty store from a `state`, which must hold the transitions from `oldest` to `count`."""
 
+    @abstractmethod
+    def grow(self, capacity: int, count: int) -> None:
+        """Have room for at least so many transitions. The `count` so far have not wrapped round."""
+
     def slot_arrays(self, count: int) -> list[SlotArray]:
         """Those of the arrays in its `state` that only `commit` changes."""
         return []

@@ -25,6 +25,15 @@ def write(array: np.ndarray, first: int, values: np.ndarray) -> None:
         array[start:], array[: len(values) - room] = values[:room], values[room:]
 
 
+def grown(array: np.ndarray, size: int, count: int) -> np.ndarray:
+    """The array with at least `size` slots. Its `count` entries have not wrapped round, and keep theirs."""
+    if len(array) >= size:
+        return array
+    larger = np.zeros((size, *array.shape[1:]), array.dtype)
+    larger[:count] = array[:count]
+    return larger
+
+
 def restored(state: _saved.State, name: str, array: np.ndarray, count: int) -> np.ndarray:
     """The array of which `array[:count]` was saved. `array` is still all zeros."""
     written = min(count, len(array))

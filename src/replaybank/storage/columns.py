@@ -73,6 +73,11 @@ class Column:
             array[:count] = self.array[:count]
             self.array = array
 
+    def grow(self, capacity: int, count: int) -> None:
+        """Have at least so many slots. The `count` entries so far have not wrapped round."""
+        array = circular.grown(self.array, capacity, count)
+        vars(self).update(array=array, capacity=len(array))
+
     def clear(self) -> None:
         self.array = np.zeros(self.array.shape, self.array.dtype)
 

@@ -418,6 +418,9 @@ class FrameStore(Store):
         elif isinstance(oldest, Segment):
             self._replace((oldest.closed(dead, oldest.rows), *self.segments[1:]))
 
+    def grow(self, capacity: int, count: int) -> None:
+        """Its capacity takes no memory, so it has the largest from the start."""
+
     def seal(self) -> None:
         self._resume(self._count)
         self._show()

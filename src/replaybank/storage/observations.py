@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ class ObservationRing:
     :param compression: "auto", "none", or "zstd" followed by a level
     :param one_array: keep uncompressed observations as SB3's `optimize_memory_usage` does
     :param lock: to serve as both, for an owner that guards other things with it too
+    :param slots: the size of plain arrays, if they are to begin smaller than the capacity and grow
     """
 
     def __init__(
@@ -52,7 +54,10 @@ class ObservationRing:
         one_array: bool = False,
         on_disk: bool = False,
         lock: "threading.RLock | None" = None,
+        slots: int | None = None,
     ) -> None:
+        self._geometries = geometries
+        self._slots = slots
         self._level = int(compression.removeprefix("zstd")) if compression.startswith("zstd") else None
         self._one_array, self.count = one_array, 0
         self.writing, self.lock = lock or new_lock(outer=True), lock or new_lock()
@@ -61,6 +66,7 @@ class ObservationRing:
     def _new(self, geometry: Geometry, compressed: bool) -> Store:
         if compressed:
             return FrameStore(geometry, self._level)
+        geometry = replace(geometry, capacity=self._slots or geometry.capacity)
         return OneArrayStore(geometry) if self._one_array else PlainStore(geometry)
 
     def _append(self, envs: np.ndarray, sides: Sides, newest: np.ndarray, rest: Any) -> None:
@@ -131,7 +137,7 @@ class ObservationRing:
         """Each store becomes the kind that was saved, whichever would be chosen today."""
         _saved.expect(len(states) == len(self.stores), "the observations do not match their space")
         for number, (store, state) in enumerate(zip(self.stores, states, strict=True)):
-            compressed, geometry = isinstance(state, dict) and "segments" in state, store.geometry
+            compressed, geometry = isinstance(state, dict) and "segments" in state, self._geometries[number]
             fits = geometry.shape and 0 < geometry.obs_bytes <= MAX_BYTES
             _saved.expect(fits or not compressed, "it has compressed observations that cannot be")
             if compressed != isinstance(store, FrameStore):

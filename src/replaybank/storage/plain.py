@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,7 @@ from replaybank import _saved
 from replaybank.codec.machine import clear, copy, equal, kernel
 from replaybank.storage import circular
 from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Order, Pending, Store, copied_into
+from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.layout import as_bytes
 
 NAMES = ("observations", "next_observations")
@@ -59,6 +61,11 @@ class PlainStore(Store):
 
     def clear(self) -> None:
         self._hold([self._zeros() for _ in range(self.geometry.sides)])
+
+    def grow(self, capacity: int, count: int) -> None:
+        arrays = [circular.grown(array, capacity, count) for array in self.arrays]
+        run_to_completion(self._hold, arrays)
+        self.geometry = replace(self.geometry, capacity=len(arrays[OBS]))
 
     def seal(self) -> None:
         self.end = -1  # the count for which `_latest` is right

@@ -57,7 +57,7 @@ def export_dataset(
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
     if scale_actions is None:
-        scale_actions = not is_bank or schema.scaled_actions
+        scale_actions = schema.action_scale == "unknown"
     if unscale := scale_actions and scaling.is_scalable(bank.action_space):
         scaling.check_scaled(bank)
     copied = copied_infos(buffer, info_keys)

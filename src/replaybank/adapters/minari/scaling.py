@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from replaybank.bank.outline import outline
 from replaybank.bank.readable import Readable
-from replaybank.schema.schema import is_scaled_by_sb3
+from replaybank.schema.action_scales import is_scaled_by_sb3
 
 # Unscaling an action and scaling it again can change its last bit, so an export keeps what the buffer held.
 EXACT_ACTIONS = "replaybank_scaled_action"

@@ -1,0 +1,115 @@
+"""Loops whose environment writes each observation into the same array.
+
+By the time of `add`, `obs` has then been overwritten by `next_obs`. Its true values are the previous
+`next_obs`, or what `reset` returned.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replaybank.bank.intake import Intake
+from replaybank.bank.loop import First, Reset
+from replaybank.codec.machine import address_of
+from replaybank.sampling.chain import NONE
+from replaybank.schema.schema import NO_FINAL_OBS, SAME_STEP
+from replaybank.schema.tree import Tree
+from replaybank.storage.layout import as_bytes
+
+_LOST_FINAL = (
+    "{name} is the array that the simulator has already overwritten with the next episode's first "
+    "observation, so the episode's last one is lost. Have the environment return a copy of its observation, "
+    'or build the bank with autoreset="no_final_obs".'
+)
+
+
+def is_same_memory(a: Any, b: Any) -> bool:
+    """Whether a write to one is the same write to the other. Stacks that merely overlap are not."""
+    if isinstance(a, np.ndarray):
+        if not isinstance(b, np.ndarray) or (a.base is b.base is None and a is not b):
+            return False
+        return np.may_share_memory(a, b) and (address_of(a), a.strides) == (address_of(b), b.strides)
+    if hasattr(a, "data_ptr") and hasattr(b, "data_ptr"):
+        return a.data_ptr() == b.data_ptr() != 0 and a.device == b.device
+    return a is b and isinstance(a, list)
+
+
+def shared_leaves(tree: Tree, a: Any, b: Any) -> list[int]:
+    """The positions of the arrays that two observations share."""
+    if tree.is_flat:
+        return [0] if is_same_memory(a, b) else []
+    if a is b and isinstance(a, Mapping | list):
+        return list(range(len(tree.leaves)))
+    pairs = zip(tree.split("obs", a), tree.split("next_obs", b), strict=True)
+    return [position for position, pair in enumerate(pairs) if is_same_memory(*pair)]
+
+
+def _from_reset(intake: Intake, reset: Reset, obs: Any, shared: Sequence[int]) -> bool:
+    """Whether the shared arrays are those that `reset` returned."""
+    return bool(reset.obs) and set(shared) <= set(shared_leaves(intake.observation, reset.returned, obs))
+
+
+def true_obs(
+    intake: Intake, envs: np.ndarray, obs: Any, arrays: list[np.ndarray], shared: Sequence[int]
+) -> list[np.ndarray]:
+    """The `arrays` of `obs`, with the values that the `shared` ones had before the step."""
+    loop, streams = intake.loop, intake.boundaries
+    found, is_known = intake.last_observations(envs)
+    is_known &= streams.running[envs] | np.isin(envs, streams.resetting)
+    for row, env in enumerate(envs.tolist()) if loop.firsts else ():
+        if (first := loop.firsts.get(env)) and first.after == streams.newest[env]:
+            is_known[row] = True
+            for position in shared:
+                found[position][row] = first.obs[position]
+    for reset in loop.resets_before(loop.steps - 1):
+        rows = reset.envs[envs]
+        is_known[rows] = is_usable = _from_reset(intake, reset, obs, shared)
+        for position in shared if is_usable else ():
+            found[position][rows] = reset.obs[position][envs[rows]]
+    if not is_known.all():
+        label = intake.observation.leaves[shared[0]].label
+        raise ValueError(
+            f"obs{label} is the same memory as next_obs{label}, so the step has overwritten it, and the bank "
+            "does not have its true values. Copy obs before each step, as in copy.deepcopy(obs), or give a "
+            "Gymnasium vector copy=True. A bank that Bank.for_env made before the reset needs neither."
+        )
+    return [found[position] if position in shared else array for position, array in enumerate(arrays)]
+
+
+def note_firsts(
+    intake: Intake, envs: np.ndarray, flags: np.ndarray, ids: Any, next_obs: Sequence[np.ndarray]
+) -> None:
+    """After a step has been added, keep each `next_obs` of it that began an episode."""
+    resets_at_once = intake.schema.autoreset in (SAME_STEP, NO_FINAL_OBS)
+    for row in np.flatnonzero(flags if resets_at_once else np.equal(ids, NONE)).tolist():
+        env = envs.item(row)
+        arrays = [np.array(array[row]) for array in next_obs]
+        intake.loop.firsts[env] = First(intake.boundaries.newest.item(env), arrays)
+
+
+def refuse_overwritten_batch(intake: Intake, name: str, final: Any, next_obs: Any) -> None:
+    if shared_leaves(intake.observation, final, next_obs):
+        raise ValueError(_LOST_FINAL.format(name=name))
+
+
+def refuse_overwritten_entries(
+    intake: Intake, name: str, final: Any, next_obs: Any, envs: np.ndarray, rows: np.ndarray,
+    lasts: Sequence[np.ndarray], firsts: Sequence[np.ndarray],
+) -> None:  # fmt: skip
+    """`final` has an entry for each of `envs`. `lasts` has its arrays at `rows`, and `firsts` `next_obs`'s.
+
+    An episode may truly end on the observation that the next begins with, so equal values are not enough.
+    """
+    loop, tree = intake.loop, intake.observation
+    for position, (last, first) in enumerate(zip(lasts, firsts, strict=True)):
+        is_equal = (as_bytes(last) == as_bytes(np.asarray(first[rows]))).all(axis=1)
+        for row in rows[is_equal].tolist():
+            env, own = envs.item(row), loop.own_arrays()
+            part = tree.split(name, final[row])[position]
+            others = [tree.split("next_obs", next_obs)[position][row], loop.finals.get((env, position))]
+            if env < len(own) and position in shared_leaves(tree, final[row], own[env]):
+                others.append(part)
+            if any(is_same_memory(part, other) for other in others):
+                raise ValueError(_LOST_FINAL.format(name=f"{name}[{row}]{tree.leaves[position].label}"))
+            loop.finals[env, position] = part
