@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 from stable_baselines3 import DQN, SAC, HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaybank
-from replaybank import warm_up
+from replaybank import eval_model, warm_up
 from tests.scripted import Constant, Counter, Goals, buffer_for, vector
 
 
@@ -177,3 +178,24 @@ def test_bad_arguments_are_refused_before_any_step(n_playing, n_envs, options, m
     with pytest.raises(ValueError, match=message):
         warm_up(buffer_for(env, n_envs=2), n_envs, env, Constant(), **options)
     assert games[0].episode == -1
+
+
+@pytest.mark.parametrize("is_vector", [True, False])
+@pytest.mark.parametrize("warms_up", [True, False])
+def test_training_goes_on_rightly_after_play_in_its_environment(is_vector, warms_up):
+    env = vector(Counter(9)) if is_vector else Counter(9)
+    model = DQN("MlpPolicy", env, buffer_size=100, n_steps=3, gamma=0.5).learn(4)
+    if warms_up:
+        warm_up(model.replay_buffer, 1, env, None, warmup_steps=5)
+    else:
+        eval_model(1, env, model, close_env=False, max_game_steps=5)
+    model.learn(8, reset_num_timesteps=False)
+    assert_returns_stay_in_their_run(model.replay_buffer)
+
+
+def test_a_callback_may_not_play_in_the_environment_that_is_being_stepped():
+    env = vector(Counter())
+    model = DQN("MlpPolicy", env, buffer_size=100)
+    model.learn(8, ConvertCallback(lambda *_: bool(eval_model(1, Counter(), model))))
+    with pytest.raises(ValueError, match="play in another environment"):
+        model.learn(8, ConvertCallback(lambda *_: bool(eval_model(1, env, model))))

@@ -16,6 +16,7 @@ from replaybank.collection import (
     play,
 )
 from replaybank.collection.scores import process_outcome
+from replaybank.collection.training_envs import take_over
 
 __all__ = ["eval_model", "process_outcome"]
 
@@ -45,7 +46,8 @@ def eval_model(
         `CutScore`. None sets no limit.
     :param seed: Seeds the environments and random actions.
     :returns: The `n_eps` scores, unclipped and unnormalised, and the seconds that each buffer spent in `add`.
-    :raises ValueError: If a buffer does not fit the environment. Nothing has been stepped or stored.
+    :raises ValueError: If a buffer does not fit the environment, or a model's `learn` is stepping it. Nothing
+        has been stepped or stored.
 
     Example::
 
@@ -55,6 +57,7 @@ def eval_model(
     goal = EpisodeQuota(whole_number("n_eps", n_eps, 1), env.num_envs, max_game_steps)
     collector = Collector(env, model, deterministic=deterministic)
     sinks = [open_sink(each, collector) for each in list_buffers(buffer)]
+    take_over(env)
     try:
         return play(collector, goal, sinks, label="Evaluating", seed=seed)
     finally:

@@ -20,6 +20,7 @@ from replaybank.collection import (
 )
 from replaybank.collection.goals import Goal, whole_rows
 from replaybank.collection.sink import Sink
+from replaybank.collection.training_envs import take_over
 
 __all__ = ["warm_up"]
 
@@ -54,7 +55,8 @@ def warm_up(
         `CutScore`. None sets no limit. It does not apply with `warmup_steps`.
     :param seed: Seeds the environments and random actions.
     :returns: The scores of the full episodes, and the seconds that each buffer spent in `add`.
-    :raises ValueError: If no length is given, or a buffer does not fit the environment.
+    :raises ValueError: If no length is given, a buffer does not fit the environment, or a model's `learn` is
+        stepping it.
 
     Example::
 
@@ -69,6 +71,7 @@ def warm_up(
     )
     sinks = [open_sink(each, collector) for each in buffers]
     goal = warmup_goal(sinks, env.num_envs, warmup_episodes, mean_ep_len, warmup_steps, max_game_steps)
+    take_over(env)
     return play(collector, goal, sinks, label="Warming up", seed=seed)
 
 
