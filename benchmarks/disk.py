@@ -3,6 +3,7 @@
 | part | measures |
 |---|---|
 | large | a bank of 4 GB: its memory, opening it, and sampling with its files in the cache and out of it |
+| readers | a reader's CPU time for its first batch after each flush, beside a small bank and a large one |
 | copies | `select`, `concatenate` and `copy` on a million Atari transitions |
 | checkpoints | the bytes that each of a series of checkpoints writes, after 1% more steps |
 | scale | `add` and `sample` at ten million Atari transitions, beside one million |
@@ -26,10 +27,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import count, islice, product
 from pathlib import Path
 from statistics import mean, median
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,10 @@ from benchmarks import streams
 from benchmarks.full_size import peak_rise
 from benchmarks.measure import alternate, begin, resident, table
 from replaybank import Bank, CompressedReplayBuffer
+from replaybank.bank.outline import facts
 from replaybank.buffers.replay import save_folder
 
-PARTS = "large", "copies", "checkpoints", "scale"
+PARTS = "large", "readers", "copies", "checkpoints", "scale"
 BATCH = 256
 Steps = Iterator[tuple[Any, ...]]
 
@@ -190,6 +192,34 @@ def large(args: argparse.Namespace, scratch: Path) -> None:
     table([f"sample({BATCH})", "transitions", "cached, ms", "÷ in memory", "cold, ms", "cold, MB read"], rows)
 
 
+def _after_flushes(writer: Bank, steps: Steps, flushed: int) -> list[float]:
+    """The median and the most milliseconds of CPU time in a reader's `sample(32)` after a flush."""
+    assert writer.directory is not None
+    reader, rng, times = Bank.open(writer.directory, readonly=True), np.random.default_rng(0), []
+    reader.threads = 1
+    for start in range(0, len(reader), 64 * BATCH):  # so that every segment has been checked
+        reader.get(reader.ids[start : start + 64 * BATCH : 64])
+    for _ in range(30):
+        if facts(writer).is_prioritized:  # DQN updates 32 priorities every 4 steps.
+            writer.update_priorities(rng.choice(writer.ids, 8 * flushed), rng.random(8 * flushed))
+        fill(writer, steps, flushed)
+        start_time = process_time()
+        reader.sample(32)
+        times.append(1e3 * (process_time() - start_time))
+    return [median(times), max(times[1:])]
+
+
+def readers(args: argparse.Namespace, scratch: Path) -> None:
+    stream, rows = streams.load(args.game, args.game_steps), []
+    for size, prioritized in product((args.size // 100, args.size), (False, True)):
+        steps, folder = laps(stream, args.n_envs), scratch / f"{size}-{prioritized}"
+        with new_bank(size, stream.spaces, args.n_envs, prioritized=prioritized, directory=folder) as writer:
+            fill(writer, steps, size)
+            times = [each for flushed in (16, 4096) for each in _after_flushes(writer, steps, flushed)]
+        rows.append([f"{size:,}" + ", prioritized" * prioritized, *times])
+    table(["transitions", "16 flushed: median, ms", "most", "4,096 flushed: median, ms", "most"], rows)
+
+
 def copies(source: Bank, adding: dict[str, float]) -> None:
     rows: list[list[Any]] = [[name, time, "", ""] for name, time in adding.items()]
     calls = {
@@ -292,7 +322,7 @@ def main() -> None:
         parser.error(f"{unknown.pop()} is not one of {', '.join(PARTS)}.")
     begin()
     args.folder.mkdir(exist_ok=True)
-    for run, parts in (large, PARTS[:1]), (atari, PARTS[1:]):
+    for run, parts in (large, PARTS[:1]), (readers, PARTS[1:2]), (atari, PARTS[2:]):
         if set(parts) & set(args.parts):
             with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
                 run(args, Path(scratch).resolve())

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, arrivals, derived, loading, reading, resets, steps, watching
+from replaybank.bank import arguments, arrivals, derived, following, loading, reading, resets, steps, watching
 from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes, chosen
@@ -118,7 +118,8 @@ class Bank(Readable):
         """For a reader of a bank on disk, the ring as it was last flushed."""
         ring = self._held
         if ring.keeper is not None and ring.keeper.is_outdated():
-            ring = self._held = loading.latest(ring)
+            self._episodes = None  # They would hold it back.
+            ring = self._held = following.latest(ring)
         if ring.boundaries.flags:
             with ring.lock:
                 ring.boundaries.read_flags(ring.count)

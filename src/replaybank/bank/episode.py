@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank import copying, metas
+from replaybank.bank import copying, following, metas
 from replaybank.bank.origin import Origin
 from replaybank.bank.reading import actions_and_fields
 from replaybank.bank.ring import Ring
@@ -49,6 +49,7 @@ class Observations:
 
     def __init__(self, ring: Ring, ids: np.ndarray, space: spaces.Space, path: tuple[Any, ...] = ()) -> None:
         self._ring, self._ids, self._space, self._path = ring, ids, space, path
+        following.hold_back(ring, self)
 
     def __len__(self) -> int:
         return len(self._ids) + 1
@@ -159,6 +160,7 @@ class Episodes(Sequence[Episode]):
 
     def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
         self._ring, self._first_ids, self._lengths = ring, first_ids, lengths
+        following.hold_back(ring, self)
 
     @classmethod
     def of(cls, ring: Ring) -> Episodes:

@@ -12,7 +12,6 @@ from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.legacy import rows
 from replaybank.storage.columns import Damaged, Overwritten
-from replaybank.storage.frames import FrameStore
 from replaybank.storage.piece import detached
 
 KIND = "bank"
@@ -48,19 +47,6 @@ def read(path: str | os.PathLike[str]) -> _saved.State:
     _saved.check_version(state)
     _saved.field(state, "kind", str)
     return state
-
-
-def latest(old: Ring) -> Ring:
-    """What a reader's ring has become at the writer's last flush."""
-    assert old.keeper is not None
-    with naming(old.keeper.folder):
-        _, ring = old.keeper.following().load(Ring.from_state, old.keeper.identity)
-    ring.rng = old.rng
-    ring.set_threads(old.asked_threads)
-    for store, earlier in zip(ring.stores, old.stores, strict=True):
-        if isinstance(store, FrameStore) and isinstance(earlier, FrameStore):
-            store.reuse_segments(earlier)
-    return ring
 
 
 def bank_state(ring: Ring) -> _saved.State:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from replaybank.bank import loading, reading, updates
+from replaybank.bank import following, loading, reading, updates
 from replaybank.bank.batches import Batch, Sequences, Windows
 from replaybank.bank.prefetch import batches
 from replaybank.bank.ring import Ring
@@ -280,18 +280,27 @@ def _refuse_others(given: Any) -> None:
 
 
 def read_all(
-    banks: Sequence[Readable], read: Callable[[list[Ring]], T], tries: int = loading.WHOLE_READS
+    banks: Sequence[Readable],
+    read: Callable[[list[Ring]], T],
+    tries: int = loading.WHOLE_READS,
+    is_brief: bool = False,
 ) -> T:
-    """If a writer replaces rows while `read` runs, it starts again from that writer's last flush."""
+    """If a writer replaces rows while `read` runs, it starts again from that writer's last flush.
+
+    Unless it `is_brief`, it sees one flush throughout, whatever other threads read meanwhile.
+    """
     for bank in banks:
         _refuse_others(bank)
     rings = [bank._ring for bank in banks]
+    for ring in () if is_brief else rings:
+        following.hold_back(ring, read)
+    keepers = [ring.keeper for ring in rings]
     try:
         return read(rings)
     except (Overwritten, Damaged):
-        if tries == 1 or not any(ring.keeper and ring.keeper.is_outdated() for ring in rings):
+        if tries == 1 or not any(keeper and keeper.is_outdated() for keeper in keepers):
             raise
-    return read_all(banks, read, tries - 1)
+    return read_all(banks, read, tries - 1, is_brief)
 
 
 def read_from(bank: Readable, read: Callable[..., T], *args: Any, **options: Any) -> T:
@@ -300,4 +309,4 @@ def read_from(bank: Readable, read: Callable[..., T], *args: Any, **options: Any
         _refuse_others(bank)
     if (ring := bank._ring).keeper is None:
         return read(ring, bank._lens, *args, **options)
-    return read_all([bank], lambda rings: read(rings[0], bank._lens, *args, **options), _BATCH_READS)
+    return read_all([bank], lambda rings: read(rings[0], bank._lens, *args, **options), _BATCH_READS, True)

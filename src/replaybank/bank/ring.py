@@ -456,22 +456,27 @@ class Ring(ObservationRing):
         _saved.expect(count <= schema.capacity or not schema.grows, "it has more transitions than slots")
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
         ring = cls(schema, alpha, 0, keeper)
-        ring.base, ring.count = _saved.integer(state, "base", 0, 1 << 61), count
+        ring.base = _saved.integer(state, "base", 0, 1 << 61)
         try:
             ring.rng.bit_generator.state = _saved.field(state, "generator", dict)
         except (TypeError, KeyError, OverflowError, IndexError) as error:
             raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
-        ring.restore_stores(_saved.field(state, "observations", list), ring.oldest, count)
+        ring.restore(state)
         ring.set_threads(state.get("threads"))
         ring.gamma = fraction("gamma", state.get("gamma", GAMMA))
-        ring.boundaries.restore(episodes, count)
-        ring.metas.restore(_saved.field(state, "metas", list) if "metas" in state else [], count)
-        saved = _saved.field(state, "columns", list)
-        _saved.expect(len(saved) == len(ring.columns), "its actions and fields do not match their spaces")
-        for column, each in zip(ring.columns, saved, strict=True):
-            column.restore(each, count)
         if "action_scale" not in state["schema"]:
             ring.schema = checked_scale(schema, ring.columns[ring.action_columns], count)
         if ring.priorities is not None:
             ring.priorities.restore(_saved.field(state, "priorities", dict), count)
         return ring
+
+    def restore(self, state: _saved.State) -> None:
+        """Take the transitions of a state, but not their priorities. A reader does this after each flush."""
+        count = self.count = _saved.integer(state, "count", 0, 1 << 60)
+        self.restore_stores(_saved.field(state, "observations", list), self.oldest, count)
+        self.boundaries.restore(_saved.field(state, "episodes", dict), count)
+        self.metas.restore(_saved.field(state, "metas", list) if "metas" in state else [], count)
+        saved = _saved.field(state, "columns", list)
+        _saved.expect(len(saved) == len(self.columns), "its actions and fields do not match their spaces")
+        for column, each in zip(self.columns, saved, strict=True):
+            column.restore(each, count)

@@ -20,7 +20,7 @@ class Usual:
         self._obs = UsualObservations(ring.stores[0], None)
         if not (ring.is_simple and ring.observation.is_flat and ring.action.is_flat):
             return
-        self._ring = ring  # not a reader's, which is replaced at each flush
+        self._ring = ring  # not a reader's, which a flush may replace
         obs, action = ring.observation.leaves[0], ring.action.leaves[0]
         self._whole, self._action = action.range, (lead + action.shape, action.dtype)
         self._is_image = not isinstance(

@@ -293,9 +293,15 @@ class FieldFile(Column):
         self._map(0)
         if state.get("copies") is not None:
             self._map(1)
-            self._copies = restored(state, "copies", np.zeros(self._slots, np.uint8), count)
+            room = self._copies if len(self._copies) else np.zeros(self._slots, np.uint8)
+            self._copies = restored(state, "copies", room, count)
             _saved.expect(self._copies.max() <= 1, "a row is in a file that does not exist")
-            self._flushed_copies = self._copies.copy()
+        else:
+            self._copies = np.zeros(0, np.uint8)
+
+    def resume(self, count: int) -> None:
+        """After `restore`, for a writer."""
+        self._flushed_copies = self._copies.copy()
         self._flushed = count
 
     def fill(self, source: Column, count: int) -> None:

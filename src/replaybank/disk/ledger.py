@@ -6,6 +6,7 @@ that has it is right, and if none has it, its chunk is right.
 """
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,14 @@ _CHUNK_BYTES = 1 << 20
 _NONE = np.zeros(0, np.int64)
 
 Put = Callable[[_saved.State], str]  # writes a piece, and gives its name
+Get = Callable[[Any], _saved.State]  # reads the piece with this name
+
+
+class Write(NamedTuple):
+    """Values for a run of an array's slots, or for some of them."""
+
+    where: slice | np.ndarray
+    values: np.ndarray | int
 
 
 class _Patch(NamedTuple):
@@ -45,6 +54,18 @@ def _patch(array: np.ndarray, slots: np.ndarray) -> _saved.State:
     return {"slots": slots.astype(np.uint32), "values": array[slots]}
 
 
+def _among(slots: np.ndarray, rising: np.ndarray) -> np.ndarray:
+    if not len(rising):
+        return np.zeros(len(slots), bool)
+    return rising[np.minimum(rising.searchsorted(slots), len(rising) - 1)] == slots
+
+
+def _read_patch(patch: _saved.State, array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    slots = _saved.array(patch, "slots", np.uint32, None, written=False).astype(np.int64)
+    _saved.expect((np.diff(slots, append=len(array)) > 0).all(), "a patch lies outside its array")
+    return slots, _saved.array(patch, "values", array.dtype, len(slots), *array.shape[1:], written=False)
+
+
 class Ledger:
     """Knows what a folder holds of `array`, in which transition `n` has the slot `n % len(array)`."""
 
@@ -53,6 +74,7 @@ class Ledger:
         self._written: _Written | None = None
         self._touched: list[np.ndarray] = []
         self._touched_rows = 0
+        self._rows = 0  # of the entry that was read
 
     def touch(self, numbers: np.ndarray) -> None:
         """These transitions' entries are about to change."""
@@ -108,7 +130,7 @@ class Ledger:
         stale = chunks[4 * counts >= step]
         needed = ~np.isin(recent // step, stale)
         for slots in patched:  # an old patch would hide the new chunk
-            needed |= slots[np.minimum(slots.searchsorted(recent), len(slots) - 1)] == recent
+            needed |= _among(recent, slots)
         if len(recent := recent[needed]) > most:
             while patches and len(patches[-1].slots) <= 2 * len(recent):  # so there are few patches
                 recent = np.union1d(patches.pop().slots, recent)
@@ -129,27 +151,77 @@ class Ledger:
         )
 
     @classmethod
-    def read(cls, entry: _saved.State, get: Callable[[Any], _saved.State]) -> tuple["Ledger", np.ndarray]:
-        """The ledger of a manifest's entry, and the rows that were written."""
+    def read(
+        cls, entry: _saved.State, get: Get, earlier: "Ledger | None" = None
+    ) -> tuple["Ledger", np.ndarray, list[Write] | None]:
+        """The ledger of a manifest's entry, and the rows that were written.
+
+        If the array of an `earlier` entry's ledger can serve again, it is left as it is for now. The writes
+        that bring it up to date are then given too, and only the pieces that they need are read.
+        """
         slots = _saved.integer(entry, "slots", 1, 1 << 32)
         rows, step = _saved.integer(entry, "rows", 1, slots), _saved.integer(entry, "step", 1, 1 << 32)
         like = _saved.field(_saved.field(entry, "recent", dict), "values", np.ndarray)
         _saved.expect(like.ndim and 0 not in like.shape[1:], "an array has no rows")
-        ledger = cls(np.zeros((slots, *like.shape[1:]), like.dtype))
-        array, shape = ledger.array[:rows], like.shape[1:]
+        form = (slots, *like.shape[1:]), like.dtype
+        if (
+            earlier is not None
+            and earlier._rows <= rows
+            and (earlier.array.shape, earlier.array.dtype) == form
+        ):
+            ledger, old = cls(earlier.array), earlier._written
+        else:
+            ledger, old = cls(np.zeros(*form)), None
         _saved.expect(step == _chunk_rows(ledger.array), "an array's chunks have another size")
+        ledger._rows = rows
+        writes = ledger._writes(entry, get, old or _Written({}, (), _NONE, 0, _NONE, None))
+        if old is None:
+            ledger.apply(writes)
+        return ledger, ledger.array[:rows], None if old is None else writes
+
+    def _writes(self, entry: _saved.State, get: Get, old: _Written) -> list[Write]:
+        """What turns the array of `old` into that of the entry."""
+        array, step = self.array[: self._rows], _chunk_rows(self.array)
+        names = _saved.field(entry, "patches", list)
+        kept = [
+            patch
+            for patch, _ in takewhile(lambda x: x[0].name == x[1], zip(old.patches, names, strict=False))
+        ]
+        added = [_read_patch(get(name), array) for name in names[len(kept) :]]
+        added.append(_read_patch(entry["recent"], array))
         chunks = {at: name for at, name in enumerate(_saved.field(entry, PATCHED, list)) if name is not None}
-        for at, name in chunks.items():
-            values = _saved.array(get(name), "values", like.dtype, None, *shape, written=False)
-            _saved.expect(len(values) <= min(step, rows - at * step), "the pieces of an array do not match")
-            array[at * step : at * step + len(values)] = values
 
-        def apply(patch: _saved.State) -> np.ndarray:
-            where = _saved.array(patch, "slots", np.uint32, None, written=False).astype(np.int64)
-            _saved.expect((np.diff(where, append=rows) > 0).all(), "a patch lies outside its array")
-            array[where] = _saved.array(patch, "values", like.dtype, len(where), *shape, written=False)
-            return where
+        stale = {at for at in chunks.keys() | old.chunks.keys() if chunks.get(at) != old.chunks.get(at)}
+        for uncovered in (old.recent, *(patch.slots for patch in old.patches[len(kept) :])):
+            for slots, _ in added:
+                uncovered = uncovered[~_among(uncovered, slots)]
+            stale.update(np.unique(uncovered // step).tolist())
 
-        patches = tuple(_Patch(name, apply(get(name))) for name in _saved.field(entry, "patches", list))
-        ledger._written = _Written(chunks, patches, apply(entry["recent"]), -(1 << 62), _NONE, None)
-        return ledger, array
+        writes = []
+        for at in sorted(stale):
+            start, stop = at * step, min((at + 1) * step, len(array))
+            if at in chunks:
+                values = _saved.array(
+                    get(chunks[at]), "values", array.dtype, None, *array.shape[1:], written=False
+                )
+                _saved.expect(len(values) <= stop - start, "the pieces of an array do not match")
+                writes.append(Write(slice(start, start + len(values)), values))
+                start += len(values)
+            writes.append(Write(slice(start, stop), 0))
+        for patch in kept:
+            bounds = [patch.slots.searchsorted([at * step, (at + 1) * step]) for at in stale]
+            if parts := [slice(low, high) for low, high in bounds if low < high]:
+                values = get(patch.name)["values"]
+                writes += [Write(patch.slots[part], values[part]) for part in parts]
+        writes += [Write(*patch) for patch in added]
+
+        patches = (
+            *kept,
+            *(_Patch(name, slots) for name, (slots, _) in zip(names[len(kept) :], added, strict=False)),
+        )
+        self._written = _Written(chunks, patches, added[-1][0], -(1 << 62), _NONE, None)
+        return writes
+
+    def apply(self, writes: list[Write]) -> None:
+        for where, values in writes:
+            self.array[where] = values

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import secrets
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,11 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaybank import _saved
+from replaybank.disk import snapshot
 from replaybank.disk.field_files import FieldFile
 from replaybank.disk.flushing import wait_for_flush
 from replaybank.disk.history import History
 from replaybank.disk.mapping import map_file
-from replaybank.disk.shelf import MANIFEST, Shelf
+from replaybank.disk.shelf import MANIFEST, Changes, Shelf
 from replaybank.legacy import bare_fields
 from replaybank.legacy.bare_fields import BareField
 from replaybank.storage.columns import Column
@@ -34,6 +37,13 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+def _outline(manifest: _saved.State) -> tuple[Any, ...]:
+    """While this stays the same, one writer is adding to one ring."""
+    bank = _saved.field(manifest, "bank", dict)
+    schema = snapshot.pack(_saved.field(bank, "schema", dict)).checksum
+    return *map(manifest.get, ("version", "identity", "session")), bank.get("base"), schema
+
+
 class Reader:
     """The `keeper` of one ring. It maps files read-only, and a later flush takes another reader."""
 
@@ -49,6 +59,10 @@ class Reader:
         self._stamp: tuple[int, ...] | None = None
         self._pin: np.ndarray | None = None
         self._bare: dict[int, BareField] = {}
+        self._outline: tuple[Any, ...] | None = None
+        self._end = 0  # the count of transitions
+        # While any of these exists, the ring must stay as it is.
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def column(
         self, position: int, capacity: int, n_envs: int, shape: tuple[int, ...], dtype: np.dtype
@@ -88,10 +102,13 @@ class Reader:
         while True:
             self._pin_manifest()
             try:
-                state = self._shelf.read()
+                manifest = self._shelf.manifest()
+                state = self._shelf.read(manifest)
                 self._version, self._bare = _saved.check_version(state), {}
                 _saved.field(state, "kind", str)
                 self._note(state)
+                self._outline = _outline(manifest) if "session" in state else None
+                self._end = _saved.field(_saved.field(state, "bank", dict), "count", int)
                 if identity not in (None, self.identity):
                     raise ValueError(
                         "The bank that was opened there has been replaced by another. Open the folder again "
@@ -105,6 +122,26 @@ class Reader:
                 if not self.is_behind():  # else the writer has just deleted what this manifest named
                     raise
 
+    def load_changes(self) -> tuple[_saved.State, Changes] | None:
+        """For a `following` reader: the ring's state, if the loaded ring can be changed into that."""
+        while self._outline is not None:
+            self._pin_manifest()
+            try:
+                manifest = self._shelf.manifest()
+                if _outline(manifest) != self._outline:
+                    break
+                if (end := _saved.field(manifest["bank"], "count", int)) < self._end:
+                    break
+                state, changes = self._shelf.read_changes(manifest)
+            except (ValueError, FileNotFoundError):
+                if self.is_behind():
+                    continue
+                raise
+            self._note(state)
+            self._end = end
+            return state["bank"], changes
+        return None
+
     def _note(self, state: _saved.State) -> None:
         self.identity = _saved.field(state, "identity", str)
         self._session = _saved.integer(state, "session", 0, 1 << 62) if "session" in state else 0
@@ -112,8 +149,9 @@ class Reader:
 
     def following(self) -> Reader:
         """A reader for a later flush, which does not map or check again what this one has."""
-        reader = Reader(self.folder)
-        reader._shelf = self._shelf
+        reader = copy.copy(self)
+        reader._shelf = self._shelf.following()
+        reader.holders = weakref.WeakSet()
         return reader
 
     def refuse_changes(self) -> None:

@@ -3,6 +3,7 @@
 So writing a state again writes only what is new. docs/formats.md specifies the format.
 """
 
+import copy
 import os
 import re
 import shutil
@@ -17,7 +18,7 @@ import numpy as np
 from replaybank import _files, _saved
 from replaybank.codec.machine import address_of
 from replaybank.disk import snapshot
-from replaybank.disk.ledger import INLINE_BYTES, PATCHED, Ledger
+from replaybank.disk.ledger import INLINE_BYTES, PATCHED, Ledger, Write
 from replaybank.disk.mapping import map_file
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.piece import Live, Piece
@@ -27,6 +28,7 @@ PIECE = re.compile(r"[0-9a-f]{64}\.piece")
 _PIECE, _CHUNKS = "$piece", "$chunks"
 _MIN_CHUNK_BYTES, _MIN_CHUNKS = 16 << 10, 64
 _ODD, _CUT_BELOW = np.uint64(0x9E3779B97F4A7C15), np.uint64(1 << 48)  # a hash that cuts at one word in 65,536
+Place = tuple[str | int, ...]  # the keys that lead to a part of a state
 
 
 def _contents(path: Path, data: np.ndarray, is_verified: bool = False) -> _saved.State:
@@ -56,6 +58,26 @@ def _chunks_by_content(data: np.ndarray) -> list[np.ndarray]:
     return np.split(data, cuts[1:])
 
 
+class Changes:
+    """What is still to be written to the arrays that a state shares with the one before it."""
+
+    def __init__(self) -> None:
+        self._writes: dict[int, tuple[Ledger, list[Write]]] = {}  # by the address of the array
+
+    def add(self, ledger: Ledger, writes: list[Write]) -> None:
+        self._writes[address_of(ledger.array)] = ledger, writes
+
+    def apply(self) -> None:
+        for ledger, writes in self._writes.values():
+            ledger.apply(writes)
+
+    def slots(self, array: np.ndarray) -> np.ndarray | None:
+        """Those of the array's slots that may have changed. None stands for all of them."""
+        if (found := self._writes.get(address_of(array))) is None:
+            return None
+        return np.concatenate([np.r_[where] for where, _ in found[1]])
+
+
 class Shelf:
     """:param lenders: other folders, whose pieces are hard-linked and not written again
     :param check: called before each change to the folder, and raises to forbid it
@@ -68,6 +90,7 @@ class Shelf:
         self._mapped: weakref.WeakValueDictionary[str, Piece] = weakref.WeakValueDictionary()
         self._verified: set[str] = set()  # the pieces of arrays that the last `read` checked
         self._ledgers: dict[int, Ledger] = {}  # by the address of the array
+        self._places: dict[Place, Ledger] = {}  # those of the last `read`
         self._present: set[str] | None = None  # the folder's pieces, unless a failure may have left others
 
     def _path(self, checksum: str) -> Path:
@@ -131,6 +154,7 @@ class Shelf:
     def settle(self, arrays: Sequence[SlotArray], count: int) -> None:
         """After `read`: these arrays, of a ring with this many transitions, are as the folder has them."""
         known, self._ledgers = self._ledgers, {}
+        self._places = {}
         for each in arrays:
             if ledger := known.get(address := address_of(each.array)):
                 ledger.settle(each, count)
@@ -213,32 +237,57 @@ class Shelf:
         assert array is not None
         return array
 
-    def read(self) -> Any:
+    def following(self) -> "Shelf":
+        """A shelf for a later manifest, which does not map or check again what this one has."""
+        return copy.copy(self)
+
+    def read(self, manifest: _saved.State) -> Any:
         """The state. Its arrays are in memory; its other pieces are mapped, and checked when first used."""
-        verified, ledgers = set(), {}
+        self._places = {}
+        return self.read_changes(manifest)[0]
+
+    def read_changes(self, manifest: _saved.State) -> tuple[Any, Changes]:
+        """The same, but it shares the last state's large arrays, which are right once they are changed."""
+        verified, places, changes = set(), {}, Changes()
 
         def get(checksum: Any) -> _saved.State:
             state = _contents(*self._map(checksum), checksum in self._verified)
             verified.add(checksum)
             return state
 
-        def resolved(node: _saved.State) -> Any:
+        def resolved(node: Any, place: Place) -> Any:
+            if type(node) is list:
+                return [resolved(value, (*place, at)) for at, value in enumerate(node)]
+            if type(node) is not dict:
+                return node
             if _PIECE in node:
                 return self._get(node[_PIECE], _saved.field(node, "label", dict))
             if PATCHED in node:
-                ledger, array = Ledger.read(node, get)
-                ledgers[address_of(array)] = ledger
+                ledger, array, writes = Ledger.read(node, get, self._places.get(place))
+                places[place] = ledger
+                verified.update(ledger.names())
+                if writes is not None:
+                    changes.add(ledger, writes)
                 return array
-            return self._array(node, get) if _CHUNKS in node else node
+            if _CHUNKS in node:
+                return self._array(node, get)
+            return {key: resolved(value, (*place, key)) for key, value in node.items()}
 
-        state = self.manifest(resolved)
-        self._verified, self._ledgers = verified, ledgers
-        return state
+        try:
+            state = resolved(manifest, ())
+        except (RecursionError, TypeError) as error:
+            raise ValueError(
+                f"The saved buffer is damaged: its manifest cannot be read ({error!r})."
+            ) from error
+        self._verified = verified
+        self._places = places
+        self._ledgers = {address_of(ledger.array): ledger for ledger in places.values()}
+        return state, changes
 
-    def manifest(self, resolve: Callable[[_saved.State], Any] | None = None) -> _saved.State:
-        os.listdir(self.folder)  # for Python's own errors about the path
+    def manifest(self) -> _saved.State:
         if not (self.folder / MANIFEST).exists():
+            os.listdir(self.folder)  # for Python's own errors about the path
             raise ValueError(f"The folder has no {MANIFEST}, so it does not hold a bank.")
-        state = snapshot.read(self.folder / MANIFEST, resolve)
+        state = snapshot.read(self.folder / MANIFEST)
         _saved.expect(isinstance(state, dict), "its manifest is not valid")
         return state

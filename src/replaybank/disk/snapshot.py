@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +19,6 @@ _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
 _DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} | {
     "BOOL": "?"
 }
-Resolver = Callable[[State], Any]
 
 
 def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
@@ -80,10 +78,10 @@ def _verify(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> None:
     expect(metadata.get(_CHECKSUM) == _checksum(metadata[_MANIFEST], arrays), "its checksum does not match")
 
 
-def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray], resolve: Resolver | None) -> Any:
+def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Any:
     def fetch(node: dict[str, Any]) -> Any:
         # Each array serves once, so that the work of loading is bounded by the size of the file.
-        return arrays.pop(node[_ARRAY]) if _ARRAY in node else resolve(node) if resolve else node
+        return arrays.pop(node[_ARRAY]) if _ARRAY in node else node
 
     try:
         return json.loads(metadata[_MANIFEST], object_hook=fetch)
@@ -108,14 +106,11 @@ def parse(data: np.ndarray, is_verified: bool = False) -> tuple[Any, str]:
         raise ValueError("The file is cut off or damaged.") from error
     if not is_verified:
         _verify(metadata, arrays)
-    return _unpack(metadata, arrays, None), metadata[_CHECKSUM]
+    return _unpack(metadata, arrays), metadata[_CHECKSUM]
 
 
-def read(path: str | os.PathLike[str], resolve: Resolver | None = None) -> Any:
-    """The tree that was written. Its checksum is right; its contents have still to be checked.
-
-    `resolve` is given each dict in it, and returns what is to stand there.
-    """
+def read(path: str | os.PathLike[str]) -> Any:
+    """The tree that was written. Its checksum is right; its contents have still to be checked."""
     path = os.path.expanduser(path)
     with open(path, "rb") as file:  # for Python's own errors about the path
         opening = file.read(9)
@@ -139,4 +134,4 @@ def read(path: str | os.PathLike[str], resolve: Resolver | None = None) -> Any:
             f"The file is cut off or damaged, or is not a replaybank snapshot: {error}."
         ) from error
     _verify(metadata, arrays)
-    return _unpack(metadata, arrays, resolve)
+    return _unpack(metadata, arrays)

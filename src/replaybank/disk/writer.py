@@ -132,6 +132,8 @@ class Writer(Reader):
         state, ring = self.load(build)
         self.history = self.history.continued(ring.base + ring.count, self._session)
         _files.remove_leftovers(self.folder)  # of a writer that was killed
+        for each in self._fields.values():
+            each.resume(ring.count)
         self._shelf.settle(ring.slot_arrays(), ring.count)
         self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
         self._version = _saved.VERSION

@@ -284,3 +284,18 @@ class Priorities:
         _saved.expect(((leaves > 0) & (leaves <= 2 * HIGHEST)).all(), "a priority is out of range")
         self._leaves[: len(leaves)] = leaves
         _refresh_range(*self._tree, 0, max(len(leaves) - 1, 0))
+
+    def follow(self, state: _saved.State, count: int, slots: np.ndarray | None) -> None:
+        """Restore a later state, whose leaves differ at most in these slots. None stands for all."""
+        self.alpha = _saved.field(state, "alpha", float)
+        if slots is None:
+            self.restore(state, count)
+            self._note(None)
+            return
+        leaves = _saved.array(state, "leaves", np.float32, min(count, self.capacity))
+        slots = slots[leaves[slots] != self._leaves[slots]]
+        masses = leaves[slots]
+        _saved.expect(((masses > 0) & (masses <= 2 * HIGHEST)).all(), "a priority is out of range")
+        self.set_masses(slots, masses)
+        numbers = count - 1 - (count - 1 - slots) % self.capacity
+        self._note(numbers if len(numbers) <= _MOST_REMEMBERED else None)

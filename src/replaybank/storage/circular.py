@@ -35,7 +35,7 @@ def grown(array: np.ndarray, size: int, count: int) -> np.ndarray:
 
 
 def restored(state: _saved.State, name: str, array: np.ndarray, count: int) -> np.ndarray:
-    """The array of which `array[:count]` was saved. `array` is still all zeros."""
+    """The array of which `array[:count]` was saved. The rest of `array` is still zeros."""
     written = min(count, len(array))
     saved = _saved.array(state, name, array.dtype, written, *array.shape[1:])
     if written == len(array):

@@ -95,7 +95,8 @@ class Column:
             saved = _saved.array(state, "values", saved.dtype, min(count, slots), *self.shape)
             numbers = np.arange(min(count, self.capacity))
             state = {"values": saved[(count - 1 - (count - 1 - numbers) % self.capacity) % slots]}
-        self.array = circular.restored(state, "values", np.zeros(self.array.shape, saved.dtype), count)
+        self.keep_as(saved.dtype, 0)
+        self.array = circular.restored(state, "values", self.array, count)
 
 
 class Rewards(Column):

@@ -1,0 +1,98 @@
+"""Bringing the ring of a reader up to its writer's last flush.
+
+As a rule the ring is changed in place, under its locks, as a writer's is by `add`. That takes work in
+proportion to what was flushed. It is left as it is, and a new ring is read, while something holds it back,
+and when the folder has another writer, has grown or has gone back in time.
+"""
+
+import copy
+from collections.abc import Sequence
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.bank.loading import naming
+from replaybank.bank.ring import Ring
+from replaybank.disk.shelf import Changes
+from replaybank.storage.base import Store
+from replaybank.storage.frames import FrameStore
+
+
+def hold_back(ring: Ring, holder: object) -> None:
+    """For as long as `holder` exists, a reader's ring stays at its flush."""
+    if ring.keeper is not None and not ring.keeper.is_writer:
+        with ring.lock:
+            ring.keeper.holders.add(holder)
+
+
+def latest(ring: Ring) -> Ring:
+    """What a reader's ring has become at the writer's last flush."""
+    assert ring.keeper is not None
+    with naming(ring.keeper.folder):
+        return ring if _advance(ring) else _read_anew(ring)
+
+
+def _read_anew(old: Ring) -> Ring:
+    assert old.keeper is not None
+    _, ring = old.keeper.following().load(Ring.from_state, old.keeper.identity)
+    ring.rng = old.rng
+    ring.set_threads(old.asked_threads)
+    _reuse_segments(ring.stores, old.stores)
+    return ring
+
+
+def _reuse_segments(stores: Sequence[Store], earlier: Sequence[Store]) -> None:
+    for store, old in zip(stores, earlier, strict=True):
+        if isinstance(store, FrameStore) and isinstance(old, FrameStore):
+            store.reuse_segments(old)
+
+
+def _advance(ring: Ring) -> bool:
+    """Change it in place, or give False."""
+    with ring.writing:
+        keeper = ring.keeper
+        assert keeper is not None
+        if not keeper.is_behind():  # another thread was quicker
+            return True
+        later = keeper.following()
+        if keeper.holders or (found := later.load_changes()) is None:
+            return False
+        with ring.lock:
+            if keeper.holders:
+                return False
+            keeper.holders.add(ring)  # If this stops half way, the next read takes a new ring.
+            try:
+                _apply(ring, *found)
+            except BaseException:
+                ring.count = 0  # so that no kernel reads what has not been checked
+                raise
+            ring.keeper = later
+    return True
+
+
+def _apply(ring: Ring, state: _saved.State, changes: Changes) -> None:
+    earlier = list(map(copy.copy, ring.stores))
+    first = ring.count
+    changes.apply()
+    ring.restore(state)
+    _reuse_segments(ring.stores, earlier)
+    ring.boundaries.edits += 1
+    if len(ring.boundaries.back_links):
+        _extend_back_links(ring, first, changes.slots(ring.boundaries.links))
+    if ring.priorities is not None:
+        saved = _saved.field(state, "priorities", dict)
+        ring.priorities.follow(saved, ring.count, changes.slots(_saved.field(saved, "leaves", np.ndarray)))
+
+
+def _extend_back_links(ring: Ring, first: int, changed: np.ndarray | None) -> None:
+    """The transitions from `first` on are new, and the links in the slots `changed` may be."""
+    boundaries, capacity = ring.boundaries, ring.schema.capacity
+    if changed is None:
+        boundaries.back_links = boundaries.back_links[:0]  # They are made again when they are needed.
+        return
+    new = np.arange(max(first, ring.oldest), ring.count) % capacity
+    numbers = ring.count - 1 - (ring.count - 1 - np.concatenate([changed, new])) % capacity
+    steps = boundaries.links[numbers % capacity]
+    linked = (steps > 0) & (numbers + steps < ring.count)
+    boundaries.back_links[new] = 0
+    boundaries.back_links[(numbers + steps)[linked] % capacity] = steps[linked]
