@@ -217,6 +217,14 @@ def test_a_bank_with_nested_spaces_and_fields(inspect, images):
     assert all(row in table for row in ("Kind bank, prioritized", "Field value Box", "Plain arrays"))
 
 
+def test_a_bank_with_no_capacity(inspect):
+    bank = replaybank.Bank(None, spaces.Discrete(2), spaces.Discrete(2))
+    bank.add_episode([0, 1, 0], [0, 1], [1, 1], terminated=True)
+    summary = inspect(bank, "--json", "--plot")
+    assert (summary["transitions"], summary["capacity"]) == (2, None)
+    assert summary["sb3_nbytes"] == summary["sb3_nbytes_in_use"] > 0 < summary["nbytes_in_use"]
+
+
 def test_a_banks_episodes_are_numbered_as_in_python(inspect):
     bank = nested_bank()
     for number, episode in enumerate(bank.episodes):

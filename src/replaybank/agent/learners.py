@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from replaybank.agent.batches import Outcome
 from replaybank.collection import mark_gap
+from replaybank.collection.action_scale import note_scale
 from replaybank.collection.step import Observations
 from replaybank.schema.tree import mapped
 
@@ -107,6 +108,7 @@ class OffPolicyLearner(Learner):
         self.rollout_episodes = 0
         if self.model.n_envs > 1 and self.model.train_freq.unit.value == "episode":
             raise ValueError("A train_freq in episodes needs one environment. Give it in steps.")
+        note_scale(self.model.replay_buffer, True)
         mark_gap(self.model.replay_buffer)
 
     def act(self, obs: Observations, masks: np.ndarray | None) -> np.ndarray:

@@ -67,12 +67,12 @@ class Prioritized(OffPolicyAlgorithm):
             )
         given = self.replay_buffer_kwargs
         n_steps = given.get("n_steps", 1) if self.n_steps == 1 else self.n_steps
-        self.replay_buffer_kwargs = {"prioritized": True, "n_steps": n_steps, "gamma": self.gamma} | given
-        self.n_steps = 1  # or SB3 would warn that it passes n_steps to no class but its own
+        self.replay_buffer_kwargs = {"prioritized": True, "n_steps": n_steps} | given
+        self.n_steps = 1  # or SB3 would warn, wrongly, that a custom buffer ignores n_steps
         try:
             super()._setup_model()
         finally:
-            # What was filled in is not saved with the model, so `load(path, gamma=...)` reaches the buffer.
+            # What was filled in is not saved with the model, so `load(path, n_steps=...)` reaches the buffer.
             self.replay_buffer_kwargs, self.n_steps = given, n_steps
         self._suitable(self.replay_buffer)
 

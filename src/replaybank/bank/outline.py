@@ -47,16 +47,18 @@ def facts(bank: Readable) -> Facts:
     return read_from(bank, read)
 
 
-def outline(bank: Readable) -> Outline:
+def outline(bank: Readable, *, as_stored: bool = False) -> Outline:
+    """With `as_stored`, `actions` are in the schema's `action_scale`."""
+
     def read(ring: Ring, lens: Lens) -> Outline:
         with ring.lock:
             chain, capacity = ring.chain, ring.schema.capacity
             numbers, spans = np.arange(chain.oldest, chain.count), episodes.spans(chain)
             inside = lens.scope.has(ring, spans.firsts + ring.base)
             spans = episodes.Spans(*(each[inside] for each in spans))
+            columns = ring.columns if as_stored else ring.given_columns()
             rewards, *actions = (
-                each.take(numbers, numbers % capacity)
-                for each in ring.given_columns()[: ring.action_columns.stop]
+                each.take(numbers, numbers % capacity) for each in columns[: ring.action_columns.stop]
             )
             return Outline(
                 ring.base + chain.oldest,

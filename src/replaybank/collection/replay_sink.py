@@ -10,9 +10,11 @@ from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from replaybank.buffers.replay import add_coded, takes_coded
+from replaybank.collection.action_scale import check_actions, note_scale, takes_scaled
 from replaybank.collection.coded import CodedSteps, LazyStep, turned
 from replaybank.collection.sink import Sink, max_staged_steps
 from replaybank.collection.step import Observations, Step
+from replaybank.schema import action_scales
 from replaybank.schema.tree import mapped
 
 
@@ -39,10 +41,16 @@ class ReplaySink(Sink):
 
     With a multiple, groups of environments take turns in long chunks. Taking turns at every step would
     leave no frames to share and no n-step returns.
+
+    With no `action_space`, the actions come checked, and in the scale that the buffer stores.
     """
 
     def __init__(
-        self, buffer: ReplayBuffer, n_envs: int, observation_space: spaces.Space, action_space: spaces.Space
+        self,
+        buffer: ReplayBuffer,
+        n_envs: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space | None,
     ) -> None:
         super().__init__(buffer, buffer.buffer_size * buffer.n_envs)
         if n_envs % buffer.n_envs:
@@ -50,16 +58,13 @@ class ReplaySink(Sink):
                 f"{n_envs} environments cannot fill a buffer with n_envs={buffer.n_envs}. "
                 f"Use {buffer.n_envs} environments or a multiple of it."
             )
-        if not _same_actions(action_space, buffer.action_space):
-            raise ValueError(
-                f"The environment's action space is {action_space}, but the buffer's is "
-                f"{buffer.action_space}. Build the buffer from the environment's spaces."
-            )
+        if action_space is not None:
+            check_actions(action_space, buffer)
         self.transposed = frozenset(_keys_to_transpose(observation_space, buffer.observation_space))
         stored = _parts(buffer.observation_space)
         alike = all(space.dtype == stored[key].dtype for key, space in _parts(observation_space).items())
         self._takes_coded = alike and list(stored) == list(_parts(observation_space)) and takes_coded(buffer)
-        self._action_space = action_space
+        self._scales = action_space is not None and takes_scaled(buffer)
         self._groups = [slice(first, first + buffer.n_envs) for first in range(0, n_envs, buffer.n_envs)]
         step_bytes = 2 * n_envs * sum(map(_nbytes, _parts(observation_space).values()))
         # One turn of every group must fit the ring, or the last groups would push the first ones out.
@@ -124,6 +129,8 @@ class ReplaySink(Sink):
 
     def _open_chunk(self) -> None:
         if not self._in_chunk:
+            if self._scales:
+                note_scale(self.buffer, True)
             mark_gap(self.buffer)
             self._in_chunk = True
 
@@ -142,10 +149,8 @@ class ReplaySink(Sink):
         return turned(mapped(lambda rows: rows[envs], obs), self.transposed, (0, 3, 1, 2))
 
     def _scale(self, actions: np.ndarray) -> np.ndarray:
-        space = self._action_space
-        if not isinstance(space, spaces.Box) or not space.is_bounded():
-            return actions
-        return 2.0 * ((actions.reshape(-1, *space.shape) - space.low) / (space.high - space.low)) - 1.0
+        space: Any = self.buffer.action_space
+        return action_scales.to_sb3(actions.reshape(-1, *space.shape), space) if self._scales else actions
 
 
 def _parts(space: spaces.Space) -> dict[str | None, spaces.Space]:
@@ -154,13 +159,6 @@ def _parts(space: spaces.Space) -> dict[str | None, spaces.Space]:
 
 def _nbytes(space: spaces.Space) -> int:
     return int(np.prod(space.shape or ())) * np.dtype(space.dtype).itemsize
-
-
-def _same_actions(played: spaces.Space, stored: spaces.Space) -> bool:
-    if isinstance(played, spaces.Box):
-        # Stored actions are scaled to [-1, 1], so the buffer's bounds play no part.
-        return isinstance(stored, spaces.Box) and played.shape == stored.shape
-    return played == stored
 
 
 def _keys_to_transpose(played: spaces.Space, stored: spaces.Space) -> set[str | None]:

@@ -87,6 +87,8 @@ def _draw_actions(axes: Any, timeline: Timeline) -> None:
         axes.hist(values[np.isfinite(values)], 30, histtype="step", label=name)
     if len(lines) > 1:
         _legend(axes, fontsize=8, ncols=2)
+    if not timeline.is_scale_known:
+        axes.set_xlabel("action, as it was added: perhaps scaled to [-1, 1]")
 
 
 def _draw_sheet(figure: Any, timeline: Timeline, label: str) -> None:

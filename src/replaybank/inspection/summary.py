@@ -89,7 +89,10 @@ def _of_bank(bank: Bank) -> dict[str, Any]:
         "options": {"prioritized": known.is_prioritized},
     }
     own["on_disk"] = bank.directory is not None
-    return own | _spaces(bank) | _memory(known.memory, plain, len(known.ids), bank.capacity)
+    memory = _memory(known.memory, plain, len(known.ids), known.schema.capacity)
+    if bank.capacity is None:
+        memory |= {"capacity": None, "sb3_nbytes": memory["sb3_nbytes_in_use"]}
+    return own | _spaces(bank) | memory
 
 
 def _of_sb3_buffer(buffer: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from replaybank.bank.bank import Bank
 from replaybank.bank.outline import facts, outline
+from replaybank.schema import action_scales
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Timeline(ABC):
     episodes: Episodes
     returns: np.ndarray  # of each episode
     is_record = False
+    is_scale_known = True  # whether the actions are surely as the environment took them
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -63,10 +65,9 @@ class BankTimeline(Timeline):
         schema, held = facts(bank).schema, outline(bank)
         self._bank, self._first_id, self._envs, self._played = bank, held.first_id, held.streams, held.played
         self._tree, action, _ = schema.trees()
-        self.n_envs, self.rewards = (
-            schema.n_envs,
-            held.rewards,
-        )
+        self.n_envs = schema.n_envs
+        self.rewards = held.rewards
+        self.is_scale_known = schema.action_scale != action_scales.UNKNOWN
         self.observation_shapes = {leaf.label: leaf.shape for leaf in self._tree.leaves}
         self.actions = {leaf.label: array for leaf, array in zip(action.leaves, held.actions, strict=True)}
         spans = held.spans

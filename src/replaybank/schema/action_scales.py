@@ -39,7 +39,8 @@ def as_given(scale: str) -> str:
 def to_sb3(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
     """The operations of SB3's `scale_action`, in its order, so that the bits are the same."""
     assert isinstance(space, spaces.Box)
-    return 2.0 * ((actions - space.low) / (space.high - space.low)) - 1.0
+    span = np.where(space.high > space.low, space.high - space.low, 1)  # SB3 makes a fixed entry NaN
+    return 2.0 * ((actions - space.low) / span) - 1.0
 
 
 def to_env(actions: np.ndarray, space: spaces.Space) -> np.ndarray:

@@ -119,34 +119,54 @@ def test_a_vectors_wrapped_bank_exports_its_partial_episodes_too():
     assert found == [*first, (1, 1, 0, 2, False), (1, 2, 0, 2, False), (1, 3, 0, 2, False)]
 
 
-def with_actions(cls, actions, space=TORQUE):
-    buffer = cls(len(actions), VECTOR, space)
+def with_actions(cls, actions, space=TORQUE, **options):
+    buffer = cls(len(actions), VECTOR, space, **options)
     for action in actions:
         obs = np.zeros((1, 3), np.float32)
         buffer.add(obs, obs, np.array([[action]], space.dtype), np.ones(1), np.zeros(1), [{}])
     return buffer
 
 
+def exported_actions(source, name="ours", **options):
+    return [
+        x for each in export_dataset(source, f"{name}-v0", **options) for x in each.actions[:, 0].tolist()
+    ]
+
+
 @pytest.mark.parametrize("cls", [ReplayBuffer, CompressedReplayBuffer])
-@pytest.mark.parametrize(
-    ("actions", "space"), [([0.5, -1.9], TORQUE), ([np.nan], TORQUE), ([0, 1], spaces.Box(0, 5, (1,), int))]
-)
-def test_actions_that_sb3_cannot_have_scaled_are_not_unscaled(datasets, cls, actions, space):
-    buffer = with_actions(cls, actions, space)
+def test_an_export_asks_for_the_scale_of_actions_that_were_added_by_hand(datasets, cls):
+    buffer = with_actions(cls, [0.8])
+    with pytest.raises(ValueError, match=r"not known.*scale_actions=True.*scale_actions=False"):
+        export_dataset(buffer, "ours-v0")
+    assert not list(datasets.iterdir())
+    assert exported_actions(buffer, "a", scale_actions=False) == [np.float32(0.8)]
+    assert exported_actions(buffer, "b", scale_actions=True) == pytest.approx([1.6])
+    buffer.scaled_actions = False
+    assert exported_actions(buffer, "c") == [np.float32(0.8)]
+
+
+def test_a_bank_of_an_unknown_scale_is_asked_for_it_too(tmp_path):
+    with_actions(CompressedReplayBuffer, [0.8]).save(tmp_path / "saved")
+    with pytest.raises(ValueError, match="not known"):
+        export_dataset(Bank.load(tmp_path / "saved").copy(), "ours-v0")
+
+
+def test_actions_that_sb3_cannot_have_scaled_are_not_unscaled(datasets):
+    buffer = with_actions(CompressedReplayBuffer, [0.5, -1.5], scaled_actions=True)
     with pytest.raises(ValueError, match="scale_actions=False"):
         export_dataset(buffer, "ours-v0")
     assert not list(datasets.iterdir())
-    [episode] = export_dataset(buffer, "ours-v0", scale_actions=False)
-    assert_same(episode.actions[:, 0], np.array(actions, space.dtype))
+    assert exported_actions(buffer, scale_actions=False) == [0.5, -1.5]
 
 
 def test_a_bank_remembers_that_sb3_scaled_its_actions(tmp_path):
-    buffer = with_actions(CompressedReplayBuffer, [0.5, -1])
+    buffer = with_actions(CompressedReplayBuffer, [0.5, -1], scaled_actions=True)
     buffer.save(tmp_path / "saved")
     imported = import_dataset(export_dataset(buffer, "ours-v0"))
+    assert not imported.fields
     again = CompressedReplayBuffer.from_bank(imported)
     for number, source in enumerate([buffer.bank, Bank.load(tmp_path / "saved").copy(), imported, again]):
-        assert export_dataset(source, f"{number}-v0")[0].actions[:, 0].tolist() == [1, -2]
+        assert exported_actions(source, number) == [1, -2]
 
 
 def test_actions_past_the_bounds_of_a_space_that_needs_no_scaling():
@@ -159,12 +179,35 @@ def test_fill_buffer_spoils_no_action_by_scaling():
     buffer = ReplayBuffer(9, VECTOR, fixed)
     fill_buffer(buffer, export_dataset(random_bank(acted=fixed), "fixed-v0"))
     assert (export_dataset(buffer, "again-v0")[0].actions == 3).all()
-    with pytest.raises(ValueError, match="do not survive scaling"):
-        fill_buffer(ReplayBuffer(9, VECTOR, whole), export_dataset(random_bank(acted=whole), "whole-v0"))
+    buffer, bank = ReplayBuffer(9, VECTOR, whole), random_bank(acted=whole)
+    fill_buffer(buffer, export_dataset(bank, "whole-v0"))
+    assert buffer.actions.ravel().tolist() == bank.get(bank.ids).action.ravel().tolist()
+
+
+def test_fill_buffer_keeps_to_the_buffers_scale_and_bounds():
+    dataset = export_dataset(with_actions(ReplayBuffer, [1.5]), "ours-v0", scale_actions=False)
+    for scaled, stored in [(True, 0.75), (False, 1.5)]:
+        buffer = CompressedReplayBuffer(9, VECTOR, TORQUE, scaled_actions=scaled)
+        with pytest.raises(ValueError, match="mix two scales"):
+            fill_buffer(buffer, dataset, scale_actions=not scaled)
+        fill_buffer(buffer, dataset)
+        assert (buffer.actions[0].item(), buffer.bank.sample(1).action.item()) == (stored, 1.5)
+    with pytest.raises(ValueError, match="action space"):
+        fill_buffer(CompressedReplayBuffer(9, VECTOR, spaces.Box(-3, 3, (1,))), dataset)
+
+
+def test_what_is_added_to_an_import_drops_nothing():
+    source = random_bank()
+    bank = import_dataset(export_dataset(source, "ours-v0"))
+    imported = bank.ids
+    for _ in range(3):
+        bank.add_episode(np.zeros((51, 3), np.float32), [0] * 50, [0] * 50, terminated=True)
+    assert (bank.capacity, len(bank)) == (None, 159)
+    assert_same(bank.get(imported), source.get(source.ids))
 
 
 def test_an_export_makes_none_of_sb3s_wide_arrays():
-    buffer = with_actions(CompressedReplayBuffer, [0.5] * 9)
+    buffer = with_actions(CompressedReplayBuffer, [0.5] * 9, scaled_actions=True)
     before = buffer.nbytes
     export_dataset(buffer, "ours-v0")
     assert buffer.nbytes == before

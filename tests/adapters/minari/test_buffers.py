@@ -52,7 +52,7 @@ def transitions(buffer):
 def test_a_round_trip_keeps_every_bit(cls, n_envs, steps, continuous):
     env = chase(n_envs, continuous=continuous, keyed="Dict" in cls.__name__)
     source, copy = play(env, steps, empty(cls, env)), empty(cls, env)
-    dataset = export_dataset(source, "ours/chase-v0", author="Tests")
+    dataset = export_dataset(source, "ours/chase-v0", author="Tests", scale_actions=True)
     assert fill_buffer(copy, "ours/chase-v0") == dataset.total_steps == min(steps, 20) * n_envs
     assert transitions(copy) == transitions(source)
     for episode in dataset:
@@ -64,7 +64,7 @@ def test_a_round_trip_keeps_every_bit(cls, n_envs, steps, continuous):
 def test_actions_whose_scaling_rounds_come_back_exactly():
     env = vector(Counter(action_space=spaces.Box(0.1, 0.7, (2, 2))))
     source, copy = play(env, 20, empty(ReplayBuffer, env)), empty(ReplayBuffer, env)
-    fill_buffer(copy, export_dataset(source, "ours-v0"))
+    fill_buffer(copy, export_dataset(source, "ours-v0", scale_actions=True))
     assert copy.actions.tobytes() == source.actions.tobytes()
 
 
@@ -122,7 +122,7 @@ def test_actions_are_scaled_as_sb3_scales_them(scale, stored):
     buffer = empty(CompressedReplayBuffer, vector(Counter(action_space=space)))
     fill_buffer(buffer, recorded((3, True, False), action_space=space), scale_actions=scale)
     assert (buffer.actions[:3] == stored).all()
-    assert (export_dataset(buffer, "ours-v0", scale_actions=scale)[0].actions == 1).all()
+    assert (export_dataset(buffer, "ours-v0")[0].actions == 1).all()
 
 
 def test_flags_become_sb3s():

@@ -8,14 +8,16 @@ import numpy as np
 from gymnasium import spaces
 from tqdm import tqdm
 
-from replaybank.adapters.minari import datasets, scaling
+from replaybank.adapters.minari import datasets
+from replaybank.adapters.minari.actions import EXACT_ACTIONS, must_unscale
 from replaybank.adapters.minari.datasets import minari, row
 from replaybank.adapters.minari.metadata import metadata_of
 from replaybank.adapters.minari.sb3 import bank_of, copied_infos
 from replaybank.bank.episode import Episode
-from replaybank.bank.outline import facts, outline
+from replaybank.bank.outline import Outline, facts, outline
 from replaybank.bank.readable import Readable
 from replaybank.bank.view import on_host
+from replaybank.schema import action_scales
 from replaybank.schema.tree import mapped
 
 
@@ -35,12 +37,12 @@ def export_dataset(
     :param buffer: a `Bank`, a `View` of one, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
-        in the environment's range. By default they are in a replay buffer, and in a bank from one.
+        in the environment's range. Needed only where the buffer's `scaled_actions` does not say.
     :param info_keys: which of the infos that a HER buffer copied to export; by default, all
     :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `env` and `description`
     :returns: the `MinariDataset`
     :raises ValueError: if there are no transitions, Minari cannot store a space, a copied info is not
-        numeric at every step, or actions that should be scaled are not
+        numeric at every step, or the scale of the actions is not known or is not as given
     :raises FileExistsError: if the dataset exists
 
     Example::
@@ -48,18 +50,15 @@ def export_dataset(
         dataset = export_dataset(bank, "cartpole/random-v0", env="CartPole-v1")
     """
     datasets.check_new_id(dataset_id)
-    is_bank = isinstance(buffer, Readable)
-    bank = on_host(buffer) if is_bank else bank_of(buffer)
-    schema = facts(bank).schema
+    bank = on_host(buffer) if isinstance(buffer, Readable) else bank_of(buffer)
     if not len(bank):
         raise ValueError("The buffer is empty, so there is nothing to export. Add transitions first.")
     datasets.check_storable(bank.observation_space, "the observation space")
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
-    if scale_actions is None:
-        scale_actions = schema.action_scale == "unknown"
-    if unscale := scale_actions and scaling.is_scalable(bank.action_space):
-        scaling.check_scaled(bank)
+    held = outline(bank, as_stored=True)
+    stored = held.actions[0] if held.actions else np.zeros(0)
+    unscale = must_unscale(bank.action_space, stored, facts(bank).schema.action_scale, scale_actions)
     copied = copied_infos(buffer, info_keys)
 
     metas: list[dict[str, Any]] = []
@@ -68,7 +67,7 @@ def export_dataset(
         warnings.filterwarnings("ignore", r"`?\w+`? is (set to )?None")  # one for each optional field
         dataset = minari.create_dataset_from_buffers(
             dataset_id,
-            _episodes(bank, unscale, copied, metas),
+            _episodes(bank, held, unscale, copied, metas),
             data_format="hdf5",
             jpeg_encoding=False,
             **fixed,
@@ -85,16 +84,21 @@ def export_dataset(
 
 
 def _episodes(
-    bank: Readable, unscale: bool, copied: dict[str, Any], metas: list[dict[str, Any]]
+    bank: Readable, held: Outline, unscale: bool, copied: dict[str, Any], metas: list[dict[str, Any]]
 ) -> Iterator[Any]:
     """The partial episodes too, which `bank.episodes` leaves out. It notes the meta of each in `metas`."""
-    held = outline(bank)
-    oldest = bank.ids[0] if copied else 0
     order = np.argsort(held.streams[held.spans.firsts], kind="stable").tolist()
     for number in tqdm(order, "Exporting", leave=False, disable=None, unit="episode"):
         episode = held.episodes[number]
         metas.append(episode.meta)
-        yield _for_minari(bank, episode, unscale, row(copied, episode.id - oldest))
+        positions = episode.id - held.first_id
+        infos = episode.fields | row(copied, positions)
+        is_scalable = action_scales.is_scaled_by_sb3(bank.action_space)
+        actions = held.actions[0][positions] if is_scalable else episode.action
+        if unscale:
+            infos[EXACT_ACTIONS] = actions
+            actions = action_scales.to_env(actions, bank.action_space)
+        yield _for_minari(bank, episode, actions, infos)
 
 
 def _after_reset(values: np.ndarray) -> np.ndarray:
@@ -102,13 +106,7 @@ def _after_reset(values: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(values[:1]), values])
 
 
-def _for_minari(bank: Readable, episode: Episode, unscale: bool, copied: dict[str, Any]) -> Any:
-    actions, infos = episode.action, episode.fields | copied
-    if unscale:
-        actions, infos = (
-            scaling.unscaled(actions, bank.action_space),
-            infos | {scaling.EXACT_ACTIONS: actions},
-        )
+def _for_minari(bank: Readable, episode: Episode, actions: Any, infos: dict[str, Any]) -> Any:
     terminations, truncations = np.zeros((2, len(episode)), bool)
     terminations[-1] = episode.terminated
     truncations[-1] = not episode.terminated or bank.get(episode.id[-1:]).truncated[0]  # it may be both

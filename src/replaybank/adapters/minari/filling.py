@@ -8,9 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from tqdm import tqdm
 
-from replaybank.adapters.minari import datasets, episodes, scaling
+from replaybank.adapters.minari import datasets, episodes
+from replaybank.adapters.minari.actions import EXACT_ACTIONS, scaled
 from replaybank.adapters.minari.datasets import row
 from replaybank.adapters.minari.sb3 import check_buffer
+from replaybank.schema.action_scales import is_scaled_by_sb3
 
 
 def _stacked(observations: list[Any]) -> Any:
@@ -28,8 +30,22 @@ def _as_declared(space: Any, wanted: Any) -> Any:
     return wanted if are_discrete and (space.n, space.start) == (wanted.n, wanted.start) else space
 
 
+def _must_scale(buffer: Any, scale_actions: bool | None) -> bool:
+    if not is_scaled_by_sb3(buffer.action_space):
+        return False
+    held = getattr(buffer, "scaled_actions", None)
+    if scale_actions is None:
+        return held is not False
+    if held is not None and held != bool(scale_actions):
+        raise ValueError(
+            f"The buffer has scaled_actions={held}, so scale_actions={scale_actions} would mix two scales. "
+            "Leave scale_actions out."
+        )
+    return bool(scale_actions)
+
+
 def fill_buffer(
-    buffer: Any, dataset: Any, *, scale_actions: bool = True, drop_remainder: bool = False
+    buffer: Any, dataset: Any, *, scale_actions: bool | None = None, drop_remainder: bool = False
 ) -> int:
     """Add a dataset's transitions to a replay buffer, as SB3 would have stored them.
 
@@ -38,7 +54,8 @@ def fill_buffer(
 
     :param buffer: a replay buffer, ours or SB3's
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
-    :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on
+    :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on. By
+        default they are, unless the buffer has `scaled_actions=False`.
     :param drop_remainder: leave out the last steps if they are too few to give one to each environment
     :returns: the number of transitions added
     :raises ValueError: if the spaces do not fit, the dataset is larger than the buffer, its steps cannot
@@ -49,6 +66,7 @@ def fill_buffer(
         export_dataset(bank, "cartpole/random-v0")
         assert fill_buffer(model.replay_buffer, "cartpole/random-v0") == len(bank)
     """
+    from replaybank.collection.action_scale import check_actions, note_scale
     from replaybank.collection.replay_sink import ReplaySink
     from replaybank.collection.step import Step
 
@@ -56,11 +74,9 @@ def fill_buffer(
     dataset = datasets.opened(dataset)
     n_envs, space = buffer.n_envs, _as_declared(dataset.action_space, buffer.action_space)
     observed = _as_declared(dataset.observation_space, buffer.observation_space)
-    # The sink is given bounds that it will not scale by, because the actions reach it ready to store.
-    as_stored = spaces.Box(-np.inf, np.inf, space.shape) if isinstance(space, spaces.Box) else space
-    sink = ReplaySink(buffer, n_envs, observed, as_stored)
-    if scale := scale_actions and scaling.is_scalable(space):
-        scaling.refuse_integers(space)
+    sink = ReplaySink(buffer, n_envs, observed, None)
+    check_actions(space, buffer)
+    scale = _must_scale(buffer, scale_actions)
     rows, spare = divmod(dataset.total_steps, n_envs)
     if rows > buffer.buffer_size:
         raise ValueError(
@@ -78,6 +94,7 @@ def fill_buffer(
     checked = episodes.checked(dataset, observed, with_infos)
     for _ in tqdm(checked, "Checking", len(dataset), leave=False, disable=None, unit="episode"):
         pass
+    note_scale(buffer, scale)
     starts = np.cumsum([0, *episodes.lengths(dataset)])
     runs = [_run(dataset, starts, env * rows, rows, scale, with_infos) for env in range(n_envs)]
     for steps in tqdm(zip(*runs, strict=True), "Importing", rows, leave=False, disable=None, unit="row"):
@@ -99,9 +116,9 @@ def _run(
             continue
         episode = dataset[number]
         infos = dict(episode.infos or {})
-        actions, exact = episode.actions, infos.pop(scaling.EXACT_ACTIONS, None)
+        actions, exact = episode.actions, infos.pop(EXACT_ACTIONS, None)
         if scale:
-            actions = scaling.scaled(actions, dataset.action_space, exact)
+            actions = scaled(actions, dataset.action_space, exact)
         for t in steps:
             terminated = bool(episode.terminations[t])
             done = terminated or bool(episode.truncations[t]) or t == steps[-1]

@@ -16,7 +16,7 @@ from replaybank.adapters.minari.infos import info_spaces
 from replaybank.adapters.minari.metadata import meta_of
 from replaybank.bank import arguments
 from replaybank.bank.bank import Bank, filled
-from replaybank.schema.schema import MAX_TRANSITIONS
+from replaybank.schema.schema import MAX_TRANSITIONS, free_name
 
 
 def import_dataset(
@@ -33,7 +33,7 @@ def import_dataset(
     Infos become fields, and an episode's metadata, such as its seed, becomes its `meta`.
 
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
-    :param capacity: by default, the dataset's number of steps. Give more to go on adding.
+    :param capacity: by default there is none, so that what is added later drops nothing
     :param observation_keys: keep only these keys of a `Dict` observation, to leave out a `Text` one
     :param fields: the names of the infos to keep, or a dict that gives each a space; by default, all. A name
         that a field cannot have, such as `discount`, gets `_` after it.
@@ -54,8 +54,8 @@ def import_dataset(
     steps = dataset.total_steps
     if not steps:
         raise ValueError("The dataset has no steps, so there is nothing to import.")
-    capacity = steps if capacity is None else _arguments.size("capacity", capacity, 1, MAX_TRANSITIONS)
-    if capacity < steps:
+    capacity = None if capacity is None else _arguments.size("capacity", capacity, 1, MAX_TRANSITIONS)
+    if capacity is not None and capacity < steps:
         raise ValueError(
             f"The dataset has {steps:,} steps, but the capacity is {capacity:,}. Raise it, or pass part of "
             "the dataset, from its filter_episodes."
@@ -67,7 +67,7 @@ def import_dataset(
         meta_of(each, meta_keys) for each in dataset.storage.get_episode_metadata(dataset.episode_indices)
     ]
     kept = info_spaces(dataset, observed, fields)
-    info_names = {_field_name(name, kept): name for name in kept}
+    info_names = {free_name(name, kept): name for name in kept}
 
     def fill(bank: Bank) -> None:
         episodes = checked(dataset, observed)
@@ -82,15 +82,6 @@ def import_dataset(
     return filled(
         fill, arguments.schema(capacity, observed, dataset.action_space, None, None, fields), **options
     )
-
-
-def _field_name(info: str, infos: Collection[str]) -> str:
-    name = info
-    while name in (*arguments._TAKEN_NAMES, "meta", "discount", "has_final_obs") or (
-        name != info and name in infos
-    ):
-        name += "_"
-    return name
 
 
 def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spaces.Space:

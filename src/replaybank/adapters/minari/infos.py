@@ -8,8 +8,8 @@ from gymnasium import spaces
 from tqdm import tqdm
 
 from replaybank.adapters.minari import datasets, episodes
+from replaybank.adapters.minari.actions import EXACT_ACTIONS
 from replaybank.adapters.minari.datasets import minari
-from replaybank.adapters.minari.scaling import EXACT_ACTIONS
 
 # The kind of a value: an empty array of its dtype and shape, or a dict of kinds.
 Kind = Any

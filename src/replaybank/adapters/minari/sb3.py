@@ -31,7 +31,13 @@ def bank_of(buffer: Any) -> Bank:
     rows, shares_arrays = buffer.buffer_size, buffer.optimize_memory_usage
     numbers = _row_numbers(buffer)
     spaces = buffer.observation_space, buffer.action_space
-    copy = CompressedReplayBuffer(max(len(numbers), 1) * buffer.n_envs, *spaces, "cpu", buffer.n_envs)
+    copy = CompressedReplayBuffer(
+        max(len(numbers), 1) * buffer.n_envs,
+        *spaces,
+        "cpu",
+        buffer.n_envs,
+        scaled_actions=getattr(buffer, "scaled_actions", None),
+    )
     for slot in (number % rows for number in numbers):
         following = (
             (buffer.observations, (slot + 1) % rows) if shares_arrays else (buffer.next_observations, slot)
