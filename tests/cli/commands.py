@@ -126,3 +126,13 @@ def record(folder, name="run.json"):
 
 def saved_buffer(folder):
     return replaybank.load(sets.newest(Path(folder) / "checkpoints") / sets.SNAPSHOT)
+
+
+def assert_holds_pendulums_torques(bank):
+    """Pendulum's physics tells which torque the environment took at each step."""
+    steps = bank.get(bank.ids)
+    (_, sine, speed), next_speed = steps.obs.T, steps.next_obs[:, 2]
+    torque = ((next_speed - speed) / 0.05 - 15 * sine) / 3
+    free = np.abs(next_speed) < 8  # of the speed limit
+    assert np.abs(torque[free]).max() > 1
+    np.testing.assert_allclose(steps.action[free, 0], torque[free], atol=1e-4)

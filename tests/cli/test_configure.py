@@ -237,6 +237,7 @@ def test_a_saved_agent_normalizes_as_its_environment_did(env_id):
         ("--set replay_buffer_kwargs.alpha=0.5", "no effect without --prioritized"),
         ("--prioritized --set replay_buffer_kwargs.alpha=2", "alpha must be from 0 to 1"),
         ("--set replay_buffer_kwargs.gamma=0.5", "Set gamma itself"),
+        ("--set replay_buffer_kwargs.scaled_actions=false", "always scales"),
         ("--set batch_size=0", "batch_size must be from 1"),
         ("--set batch_size=1e12", "batch_size must be from 1"),
         ("--set batch_size=2.5", "batch_size must be a whole number"),

@@ -143,3 +143,7 @@ def test_a_second_process_is_refused_on_a_file_system_without_locks(tmp_path, mo
         process.start()
         process.join()
     assert process.exitcode == 0 and ResumeCallback(tmp_path).restore(dqn()) == 20
+
+
+def test_the_restored_buffers_bank_has_the_scripts_gamma(tmp_path):
+    assert resumed(tmp_path, dqn(gamma=0.9), dqn(gamma=0.5)).replay_buffer.bank.gamma == 0.5

@@ -124,6 +124,8 @@ def _check_buffer(settings: Settings, given: dict[str, Any]) -> dict[str, Any]:
         known = parameters(each, _BUFFER_SKIPS) | known
         if known.pop("**", None) is None:
             break
+    if "scaled_actions" in options:
+        raise ValueError(f"{name}.scaled_actions cannot be set: the model always scales its actions.")
     if taken := [option for option in options if option in _BUFFER_SKIPS]:
         setting = "--buffer-directory" if taken[0] == "directory" else taken[0]
         raise ValueError(f"{name}.{taken[0]} comes from the run. Set {setting} itself, if it needs a value.")
@@ -205,10 +207,10 @@ def for_sb3(settings: Settings, recorded: dict[str, Any], env: Any) -> dict[str,
     if settings.algo == "ppo":
         return arguments
     options = arguments.get("replay_buffer_kwargs") or {}
-    if settings.prioritized:  # These algorithms pass their own `n_steps` and `gamma` to the buffer.
+    if settings.prioritized:
         arguments["n_steps"] = settings.n_steps
-    else:
-        options |= {"n_steps": settings.n_steps, "gamma": recorded["gamma"]}
+    else:  # Given to the model, it would make SB3 warn that the buffer ignores it.
+        options["n_steps"] = settings.n_steps
     if settings.buffer_directory is not None:
         options["directory"] = settings.buffer_directory
     return arguments | {"buffer_size": settings.buffer_size, "replay_buffer_kwargs": options}

@@ -99,6 +99,7 @@ def _for_model(buffer: Any, model: Any) -> Any:
     built = model.replay_buffer
     buffer.device = built.device
     if isinstance(built, CompressedReplayBuffer):
+        buffer.gamma = built.gamma  # With one-step returns it may have changed, and only the bank reads it.
         buffer.storage_device, buffer.threads = built.storage_device, facts(built.bank).asked_threads
     if isinstance(buffer, HerReplayBuffer) and buffer is not built:
         buffer.set_env(model.env)

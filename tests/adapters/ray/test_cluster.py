@@ -26,6 +26,7 @@ from replaybank.adapters.ray import WorkerError, Workers
 from replaybank.adapters.ray.connection import loopback_settings
 from replaybank.cli import main
 from tests.adapters.ray.remote_envs import Breaks, Traced, normalized_goals
+from tests.cli.commands import assert_holds_pendulums_torques
 from tests.reference import ENTRIES, run_examples
 from tests.scripted import Constant, buffer_for
 
@@ -318,6 +319,14 @@ def test_the_command_trains_resumes_and_collects_with_the_result(cluster, tmp_pa
     played = load(out)
     assert played.size() == 300
     assert (played.actions.ravel() == model.predict(played.observations[:, 0], deterministic=True)[0]).all()
+
+
+def test_the_banks_that_workers_fill_give_the_environments_actions(cluster, tmp_path):
+    common = ["Pendulum-v1", "--steps", "40", "--seed", "0", "--workers", "1", "--address", cluster.address]
+    assert main(["collect", *common, "--out", str(tmp_path / "play")]) == 0
+    assert main(["train", *common, "--eval-episodes", "0", "--out", str(tmp_path / "run")]) == 0
+    for path in [tmp_path / "play", *tmp_path.glob("run/checkpoints/*/buffer.safetensors")]:
+        assert_holds_pendulums_torques(Bank.load(path))
 
 
 def test_sac_with_her_and_vecnormalize_on_two_environments_a_worker(traced):
