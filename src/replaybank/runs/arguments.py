@@ -24,7 +24,11 @@ from replaybank.runs.settings import Settings, shown, suggestion
 from replaybank.runs.value_checks import check, parameters
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
-_CLASSES = {"policy": BasePolicy, "replay_buffer_class": BaseBuffer, "rollout_buffer_class": BaseBuffer}
+_CLASSES: dict[str, type] = {
+    "policy": BasePolicy,
+    "replay_buffer_class": BaseBuffer,
+    "rollout_buffer_class": BaseBuffer,
+}
 # For each of the policy's classes: where a bare name is looked up, its base, and its first argument.
 _POLICY_CLASSES = {
     "activation_fn": ("torch.nn", th.nn.Module, ""),
@@ -83,7 +87,7 @@ def policy_options(given: dict[str, Any]) -> dict[str, Any]:
 
 def class_names(given: dict[str, Any]) -> list[tuple[str, type]]:
     """Each text in these unchecked arguments that would be looked up as a class, and that class's base."""
-    found = [(given.get(name), base) for name, base in _CLASSES.items()]
+    found: list[tuple[Any, type]] = [(given.get(name), base) for name, base in _CLASSES.items()]
     if isinstance(options := given.get("policy_kwargs"), dict):
         for name, (_, base, _) in _POLICY_CLASSES.items():
             if isinstance(text := options.get(name), str):

@@ -151,7 +151,11 @@ class RunFolder:
 
     def write_record(self, settings: Settings, hyperparameters: dict[str, Any]) -> None:
         packages = {name: version(name) for name in _PACKAGES}
-        record = {"settings": settings.given(), "hyperparameters": hyperparameters, "packages": packages}
+        record: dict[str, Any] = {
+            "settings": settings.given(),
+            "hyperparameters": hyperparameters,
+            "packages": packages,
+        }
         if settings.buffer_directory is not None:
             record["folder"] = str(self.path.resolve())  # A copy of the run can then tell that it is one.
         files.write_record(self.path / RECORD, VERSION, record)
