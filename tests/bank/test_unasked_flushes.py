@@ -44,6 +44,10 @@ def test_an_idle_writer_flushes_each_kind_of_change_and_its_thread_ends(tmp_path
     wait_until(lambda: versions(reader, [2]) == {0.5})
     bank.update_priorities([3], [1e9])
     wait_until(lambda: set(reader.sample(20).id) == {3})
+    bank.end_episode()
+    wait_until(lambda: len(reader.episodes) == 1)
+    bank.gamma = 0.5
+    wait_until(lambda: reader.gamma == 0.5)
     wait_until(lambda: set(threading.enumerate()) <= threads)
 
 
@@ -53,6 +57,8 @@ def test_an_idle_sb3_buffer_flushes_its_steps_and_its_reset(tmp_path, soon):
     play.fill(5, buffer)
     reader = Bank.open(tmp_path, readonly=True)
     wait_until(lambda: len(reader) == len(buffer.bank))
+    buffer.gamma = 0.5
+    wait_until(lambda: reader.gamma == 0.5)
     buffer.reset()
     wait_until(lambda: len(reader) == 0)
 

@@ -439,6 +439,8 @@ class Bank(Readable):
         if self._owner:
             raise ValueError(f"This bank has the gamma of its {self._owner}. Set buffer.gamma.")
         self._ring.gamma = fraction("gamma", gamma)
+        if self._held.keeper is not None:
+            self._held.keeper.note_option()
 
     @property
     def nbytes(self) -> int:

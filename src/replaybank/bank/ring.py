@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -188,7 +189,8 @@ class Ring(ObservationRing):
                 foreign = rows.foreign
             skipped = foreign.skipped if foreign else 0
             if self.keeper is not None:
-                self.keeper.before_add(skipped + len(rows.streams), rows.columns)
+                self.keeper.before_add(skipped + len(rows.streams))
+                self.keeper.write_fields(skipped + len(rows.streams), [rows.columns])
             if not size:
                 with self.lock:
                     run_to_completion(self._record_streams, first, np.zeros(0, bool), rows)
@@ -197,6 +199,33 @@ class Ring(ObservationRing):
             else:
                 self._append_foreign(rows.sides, rows.flags & FIRST == 0, rows, skipped)
             return self.base + first
+
+    def make_way(self, size: int) -> None:
+        """On disk: up to so many transitions are about to be prepared in the stores. Hold `writing`."""
+        assert self.keeper is not None
+        if self.count + size > self._grows_past:
+            self._grow(self.count + size)
+        self.keeper.before_add(size)
+
+    def add_prepared(self, steps: Sequence[tuple[Rows, np.ndarray]]) -> None:
+        """Store all of these steps or none. Each comes with what the stores said when they prepared it."""
+        assert self.keeper is not None
+        firsts = list(accumulate((len(rows.streams) for rows, _ in steps), initial=self.count))
+        self.keeper.write_fields(firsts[-1] - firsts[0], [rows.columns for rows, _ in steps])
+        left = deque(zip(firsts, steps, strict=False))
+
+        def commit() -> None:
+            while left:
+                first, (rows, follows) = left[0]
+                if not len(follows):
+                    self._record_streams(first, follows, rows)
+                elif self.count == first:
+                    self._make_room(first, rows)
+                    self._commit(first, rows.sides, follows, rows)
+                left.popleft()
+
+        with self.lock:
+            run_to_completion(commit)
 
     def _grow(self, needed: int) -> None:
         """Hold `writing`. An interrupt leaves some parts larger than the schema says, which is harmless."""
@@ -208,6 +237,8 @@ class Ring(ObservationRing):
         capacity = min(max(2 * self.schema.capacity, needed), MAX_TRANSITIONS)
         with self.lock:
             self._express = None
+            if self.keeper is not None:
+                self.keeper.before_growth(capacity)
             for part in (*self.stores, *self.columns, self.boundaries, *filter(None, [self.priorities])):
                 part.grow(capacity, self.count)
             vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)

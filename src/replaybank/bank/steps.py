@@ -8,6 +8,7 @@ import numpy as np
 
 from replaybank.bank import metas, resets, reuse
 from replaybank.bank.intake import Foreign, Intake, Rows
+from replaybank.bank.staging import all_or_none
 from replaybank.bank.streams import NOBODY
 from replaybank.sampling import priorities
 from replaybank.sampling.chain import FIRST, NONE, TERMINATED, TRUNCATED
@@ -230,7 +231,7 @@ def extend(
         np.empty(lead, np.int64),
         ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist(),
     )
-    with intake.writing:
+    with intake.writing, all_or_none(intake, prod(lead)) as target:
         for step in range(lead[0]):
             at, ends = slice(step * len(envs), (step + 1) * len(envs)), slice(bounds[step], bounds[step + 1])
             has_ends, following = ends.stop > ends.start, [array[at] for array in after]
@@ -244,7 +245,7 @@ def extend(
                 flags[at],
                 priorities=None if given is None else given[at],
             )
-            ids[step] = _store(intake, rows, has_ends, NOBODY, lead[0] - 1 - step)
+            ids[step] = _store(target, rows, has_ends, NOBODY, lead[0] - 1 - step)
     return ids
 
 

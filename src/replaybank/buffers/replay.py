@@ -200,6 +200,8 @@ class CompressedReplayBuffer(ReplayBuffer):
             if name in options.INHERITED:
                 self._ring.buffer_options[name] = value
         super().__setattr__(name, value)
+        if name in (*options.CHECKS, "scaled_actions") and "_bank" in vars(self) and self._ring.keeper:
+            self._ring.keeper.note_option()
 
     def _claim(self, name: str, value: Any) -> None:
         if "_bank" in vars(self):

@@ -6,6 +6,8 @@ torn or damaged is caught whoever reads it.
 A writer never touches a row that the manifest counts on. A file has more slots than the bank has room for, so
 a new row takes the place of one that is gone. An update goes to the same slot of a second file, or back to
 the first, and `copies` says which is current. A flush thus shows all the updates before it in one step.
+
+The ring of a bank with no capacity never wraps round. Its files are lengthened, and no row moves.
 """
 
 import os
@@ -22,7 +24,7 @@ import numpy as np
 from replaybank import _files, _saved
 from replaybank.codec.machine import copy, inline, kernel, load64, store64
 from replaybank.disk.shelf import MANIFEST
-from replaybank.storage.circular import SlotArray, restored
+from replaybank.storage.circular import SlotArray, grown, restored
 from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
 from replaybank.storage.piece import Live
 
@@ -34,6 +36,16 @@ _REREADS, _PAUSE = 100, 0.002  # another process may be in the middle of writing
 _MOST_IN_MEMORY = 64 << 20  # bytes of a field, while it is saved
 _NO_FILE = np.frombuffer(b"", np.uint8)
 _NONE = np.zeros(0, np.int64)
+_LEAST_SLACK = 256
+
+
+def slack(capacity: int, n_envs: int) -> int:
+    """The most transitions that are added between two flushes, and so the spare slots in a field's file."""
+    return max(capacity // 16, n_envs, _LEAST_SLACK)
+
+
+def slots_for(capacity: int, n_envs: int) -> int:
+    return capacity + slack(capacity, n_envs)
 
 
 @inline
@@ -102,7 +114,7 @@ class FieldFile(Column):
         self,
         stem: Path,
         capacity: int,
-        slots: int,
+        n_envs: int,
         shape: tuple[int, ...],
         dtype: np.dtype,
         identity: str,
@@ -110,7 +122,10 @@ class FieldFile(Column):
         check: Callable[[], None],
     ) -> None:
         super().__init__(0, shape, dtype)
-        self.capacity, self._slots, self._size = capacity, slots, prod(shape) * dtype.itemsize
+        self.capacity = capacity
+        self._n_envs = n_envs
+        self._slots = slots_for(capacity, n_envs)
+        self._size = prod(shape) * dtype.itemsize
         self._paths, self._check = (stem.with_suffix(".rows"), stem.with_suffix(".spare")), check
         self._seal = session, int.from_bytes(identity.encode()[:8], "little", signed=True)
         self._files = [_NO_FILE, _NO_FILE]
@@ -119,6 +134,7 @@ class FieldFile(Column):
         self._flushed, self._moved = 0, list[np.ndarray]()  # the manifest's count, and the slots moved since
         self._unsynced: set[Path] = set()
         self._targets: np.ndarray | None = None  # the files that the prepared rows went to
+        self._prepared = 0  # the first of them, if they are new
         self._undo: tuple[np.ndarray, np.ndarray] | None = None  # rows that a failed update wrote over
         self._rows(_NONE, np.zeros((0, *shape), dtype))  # compiles
         self._read(_NONE)
@@ -127,11 +143,32 @@ class FieldFile(Column):
     def nbytes(self) -> int:
         return self._copies.nbytes + self._flushed_copies.nbytes
 
+    def _mapped(self, which: int, slots: int) -> np.ndarray:
+        """The file is longer if the bank has grown since its manifest was written."""
+        path, size = self._paths[which], slots * (_HEADER + self._size)
+        if not path.exists() or path.stat().st_size < size:
+            raise ValueError(f"The file {path} is missing or cut off. Put it back from a copy.")
+        return np.asarray(np.memmap(path, np.uint8, "r", shape=size))
+
     def _map(self, which: int) -> None:
-        path = self._paths[which]
-        if not (path.exists() and path.stat().st_size == self._slots * (_HEADER + self._size)):
-            raise ValueError(f"The file {path} is missing or has the wrong size. Put it back from a copy.")
-        self._files[which] = np.asarray(np.memmap(path, np.uint8, "r"))
+        self._files[which] = self._mapped(which, self._slots)
+
+    def grow(self, capacity: int, count: int) -> None:
+        if capacity <= self.capacity:
+            return
+        self._check()
+        slots, files = slots_for(capacity, self._n_envs), list(self._files)
+        for which in range(2 if len(self._copies) else 1):
+            self._unsynced.add(self._paths[which])
+            if self._paths[which].stat().st_size < (size := slots * (_HEADER + self._size)):
+                os.truncate(self._paths[which], size)
+            files[which] = self._mapped(which, slots)
+        copies = {
+            name: grown(array, slots, count)
+            for name in ("_copies", "_flushed_copies")
+            if len(array := getattr(self, name))
+        }
+        vars(self).update(copies, _files=files, _slots=slots, capacity=capacity)
 
     def create(self, which: int = 0) -> None:
         self._check()
@@ -185,20 +222,25 @@ class FieldFile(Column):
             self._write(*self._undo)
             self._undo = None
 
-    def _move(self, numbers: np.ndarray) -> None:
+    def _move(self, numbers: np.ndarray, first: int = 0) -> None:
+        """These rows, which were prepared after `first` others, are now current."""
         if len(self._copies):
-            slots, targets = numbers % self._slots, 0 if self._targets is None else self._targets
+            slots = numbers % self._slots
+            targets = 0 if self._targets is None else self._targets[first : first + len(numbers)]
             if len(moved := slots[self._copies[slots] != targets]):
                 self._moved.append(moved)
             self._copies[slots] = targets
 
     def prepare(self, first: int, values: np.ndarray) -> None:
         self._repair()
+        self._prepared = first
         self._targets = self._write(np.arange(first, first + len(values)), values)
 
     def write(self, first: int, values: np.ndarray) -> None:
+        """Any rows from before those that were prepared are about to be pushed out."""
         if len(self._copies):
-            self._move(np.arange(first, first + len(values)))
+            start = max(first, self._prepared)
+            self._move(np.arange(start, first + len(values)), start - self._prepared)
 
     def prepare_update(self, numbers: np.ndarray, values: np.ndarray) -> None:
         """A row that has changed since the last flush is written over, so its old value is kept aside."""
@@ -289,7 +331,8 @@ class FieldFile(Column):
         return Live(listing, partial(self._contents, count))
 
     def restore(self, state: _saved.State, count: int) -> None:
-        _saved.expect(_saved.field(state, "slots", int) == self._slots, "a field's file has other slots")
+        slots = _saved.field(state, "slots", int)  # more, if growth was cut short
+        _saved.expect(slots == self._slots or count <= self._slots < slots, "a field's file has other slots")
         self._map(0)
         if state.get("copies") is not None:
             self._map(1)

@@ -14,7 +14,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.disk import snapshot
-from replaybank.disk.field_files import FieldFile
+from replaybank.disk.field_files import FieldFile, slots_for
 from replaybank.disk.flushing import wait_for_flush
 from replaybank.disk.history import History
 from replaybank.disk.mapping import map_file
@@ -25,12 +25,6 @@ from replaybank.storage.columns import Column
 from replaybank.storage.observations import ON_DISK_BYTES
 
 T = TypeVar("T")
-_LEAST_SLACK = 256
-
-
-def slack(capacity: int, n_envs: int) -> int:
-    """The most transitions that are added between two flushes, and so the spare slots in a field's file."""
-    return max(capacity // 16, n_envs, _LEAST_SLACK)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -38,10 +32,10 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _outline(manifest: _saved.State) -> tuple[Any, ...]:
-    """While this stays the same, one writer is adding to one ring."""
+    """While this stays the same, one writer is adding to one ring, with the same options."""
     bank = _saved.field(manifest, "bank", dict)
     schema = snapshot.pack(_saved.field(bank, "schema", dict)).checksum
-    return *map(manifest.get, ("version", "identity", "session")), bank.get("base"), schema
+    return *map(manifest.get, ("version", "identity", "session")), *map(bank.get, ("base", "gamma")), schema
 
 
 class Reader:
@@ -70,11 +64,14 @@ class Reader:
         """The column for an array of a field, if that is not to be in memory."""
         if np.prod(shape) * dtype.itemsize < ON_DISK_BYTES:
             return None
-        form = self.folder / str(position), capacity, capacity + slack(capacity, n_envs), shape, dtype
+        stem = self.folder / str(position)
         if self._version <= bare_fields.LAST_VERSION:
-            self._bare[position] = BareField(*form, self.is_behind)
+            slots = slots_for(capacity, n_envs)
+            self._bare[position] = BareField(stem, capacity, slots, shape, dtype, self.is_behind)
             return self._bare[position]
-        return FieldFile(*form, self.identity, self._session, self.refuse_changes)
+        return FieldFile(
+            stem, capacity, n_envs, shape, dtype, self.identity, self._session, self.refuse_changes
+        )
 
     def is_behind(self) -> bool:
         """Whether a writer has flushed since `load`."""
@@ -162,7 +159,13 @@ class Reader:
     def create(self, fill: Callable[[], None]) -> None:
         self.refuse_changes()
 
-    def before_add(self, size: int, values: Sequence[Any]) -> None:
+    def before_growth(self, capacity: int) -> None:
+        self.refuse_changes()
+
+    def before_add(self, size: int) -> None:
+        self.refuse_changes()
+
+    def write_fields(self, size: int, steps: Sequence[Sequence[Any]]) -> None:
         self.refuse_changes()
 
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
@@ -170,6 +173,9 @@ class Reader:
 
     def note_change(self) -> None:
         self.refuse_changes()
+
+    def note_option(self) -> None:
+        """An option of the ring has been set, as it may be on a bank that is only read."""
 
     def touch(self, arrays: Sequence[Any], numbers: np.ndarray) -> None:
         self.refuse_changes()

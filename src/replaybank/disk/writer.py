@@ -18,11 +18,12 @@ import numpy as np
 
 from replaybank import _files, _saved
 from replaybank.disk import folder as folders
-from replaybank.disk.field_files import FieldFile
+from replaybank.disk.field_files import FieldFile, slack
 from replaybank.disk.flushing import Timer
-from replaybank.disk.reader import Reader, slack
+from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import MANIFEST, Shelf
 from replaybank.legacy import bare_fields
+from replaybank.schema.schema import Schema
 from replaybank.storage.base import Store
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column
@@ -36,6 +37,7 @@ class Kept(Protocol):
 
     writing: threading.RLock
     lock: threading.RLock
+    schema: Schema
     count: int
     base: int
     stores: list[Store]
@@ -138,8 +140,7 @@ class Writer(Reader):
         self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
         self._version = _saved.VERSION
         for position, bare in self._bare.items():  # the old files are the bank until the first flush
-            geometry = ring.stores[0].geometry
-            field = self.column(position, geometry.capacity, geometry.n_envs, bare.shape, bare.dtype)
+            field = self.column(position, ring.schema.capacity, ring.schema.n_envs, bare.shape, bare.dtype)
             assert isinstance(field, FieldFile)
             with self._writing():
                 field.fill(bare, ring.count)
@@ -165,7 +166,9 @@ class Writer(Reader):
                 store.shelve = self._shelve
             elif store.geometry.obs_bytes >= ON_DISK_BYTES:
                 raise ValueError("Only compressed observations of up to 64 MB can be kept in a directory.")
-        self._slack = slack(store.geometry.capacity, store.geometry.n_envs)
+        self._slack = slack(
+            ring.schema.held if ring.schema.grows else ring.schema.capacity, ring.schema.n_envs
+        )
         self._ring = ring
         self._describe = weakref.WeakMethod(describe)
 
@@ -200,8 +203,16 @@ class Writer(Reader):
                 "so nothing more is written there. To keep what the bank holds, call save(path) or copy()."
             )
 
-    def before_add(self, size: int, values: Sequence[Any]) -> None:
-        """`size` transitions are about to be added. `values` has the newest of them, for each column."""
+    def before_growth(self, capacity: int) -> None:
+        """The ring is about to get this many slots. Hold both of its locks."""
+        self.refuse_changes()
+        assert self._ring is not None
+        with self._writing():
+            for field in self._fields.values():
+                field.grow(capacity, self._ring.count)
+
+    def before_add(self, size: int) -> None:
+        """At most `size` transitions are about to be added."""
         self.refuse_changes(quickly=True)
         ring = self._ring
         assert ring is not None and self._timer is not None
@@ -210,10 +221,19 @@ class Writer(Reader):
             if not has_room or self._is_unsure or time.monotonic() >= self._timer.due:
                 self.flush()
             self._timer.note_change()
+
+    def write_fields(self, size: int, steps: Sequence[Sequence[Any]]) -> None:
+        """`size` transitions are about to be added. The `steps` have the newest of them, for each column."""
         if self._fields and size:
+            ring = self._ring
+            assert ring is not None
             with ring.lock, self._writing():
                 for position, field in self._fields.items():
-                    field.prepare(ring.count + size - len(values[position]), values[position])
+                    values = (
+                        np.concatenate([x[position] for x in steps]) if len(steps) > 1 else steps[0][position]
+                    )
+                    values = values[-field.capacity :]
+                    field.prepare(ring.count + size - len(values), values)
 
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         """Hold both of the ring's locks."""
@@ -231,6 +251,13 @@ class Writer(Reader):
         self.refuse_changes(quickly=True)
         if self._timer is not None and not self._is_filling:
             self._timer.note_change()
+
+    def note_option(self) -> None:
+        ring = self._ring
+        if ring is not None and self._claim is not None and self._claim.is_held and not self._is_filling:
+            with ring.lock:
+                if self._timer is not None:
+                    self._timer.note_change()
 
     def touch(self, arrays: Sequence[Any], numbers: np.ndarray) -> None:
         """These transitions' entries in these arrays are about to change."""
