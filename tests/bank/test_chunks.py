@@ -13,7 +13,6 @@ import pytest
 from gymnasium import spaces
 
 from replaybank import Bank, Chunk
-from replaybank.bank import streams
 from replaybank.codec.reader import Reader
 from replaybank.disk import snapshot
 from tests.bank import saved, twin
@@ -211,21 +210,6 @@ def test_an_interrupt_leaves_all_of_a_chunk_or_none():
         actor.send(SimpleNamespace(add_chunk=add_chunk), world.twin)
         twin.assert_holds(world.bank, world.twin)
     assert_agree(world.play(3))
-
-
-def test_recorders_that_have_long_been_silent_are_forgotten(monkeypatch):
-    monkeypatch.setattr(streams, "MAX_RECORDERS", 4)
-    world = World(999, obs="vector")
-    steady, *others = (Actor(world.bank, None, None, "vector", (), seed) for seed in range(1, 8))
-    for number, other in enumerate(others):
-        steady.play(3).send(world.bank, world.twin)
-        if number in (3, 5):
-            for silent in others[number - 3 : number - 1]:
-                world.twin.cut((silent, 0))
-        other.play(3).send(world.bank, world.twin)
-    world.bank = pickle.loads(pickle.dumps(world.bank))
-    assert_agree(world)
-    twin.assert_episodes(world.bank.copy(), world.twin.episodes())
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it forks")

@@ -4,7 +4,6 @@ from typing import NoReturn
 
 import numpy as np
 
-from replaybank.bank import streams
 from replaybank.bank.chunk import Contents, describe
 from replaybank.bank.intake import Foreign, Rows
 from replaybank.bank.ring import Ring
@@ -57,30 +56,40 @@ def add_chunk(ring: Ring, chunk: Contents) -> np.ndarray:
         _refuse(ring, chunk)
     if chunk.priorities is not None and not ring.is_prioritized:
         raise ValueError("This chunk has priorities, and the bank has none. Build it with prioritized=True.")
-    if not (steps := len(chunk.marks)):
+    steps = len(chunk.marks)
+    if not (steps or len(chunk.cuts)):
         return np.zeros(0, np.int64)
-    observations, columns, boundaries = sides(ring, chunk), _columns(ring, chunk), ring.boundaries
+    observations = sides(ring, chunk) if steps else []
+    columns = _columns(ring, chunk) if steps else []
     with ring.writing:
         if ring.keeper is not None:
             ring.keeper.refuse_changes()
         with ring.lock:
-            if chunk.recorder not in boundaries.senders and (silent := boundaries.silent()):
-                boundaries.cut(ring.count, streams.numbers_of(silent))
-                boundaries.forget(silent)
-                boundaries.edits += 1  # those cuts are no longer among the newest transitions
-            sender = boundaries.sender(chunk.recorder, chunk.n_envs + 1)
+            if chunk.recorder not in ring.boundaries.senders:
+                ring.boundaries.forget_gone(ring.oldest)
+            sender = ring.boundaries.sender(chunk.recorder, chunk.n_envs + 1)
         if sender.streams != chunk.n_envs + 1:
             _refuse(ring, chunk)
         if chunk.number < sender.expected:
+            if not steps:  # the chunk that shares its number has made its cuts
+                return np.zeros(0, np.int64)
             raise ValueError(
                 f"This is chunk {chunk.number} of its recorder, and the bank has already taken its chunk "
                 f"{sender.expected - 1}. Add each chunk once, and a recorder's chunks in their order."
             )
-        cuts = chunk.cuts if chunk.number == sender.expected else np.arange(sender.streams)
-        foreign = Foreign(
-            metas=chunk.metas, chunk=(chunk.recorder, sender._replace(expected=chunk.number + 1))
+        streams = sender.first + chunk.streams.astype(np.int64)
+        if chunk.number == sender.expected:
+            cuts = sender.first + chunk.cuts.astype(np.int64)
+            cut_rewards = chunk.cut_rewards
+        else:  # one was lost
+            cuts = sender.first + np.arange(sender.streams)
+            cut_rewards = None
+        # A chunk with no steps need not be sent, so it uses up no number.
+        after = sender._replace(
+            expected=chunk.number + (steps > 0), heard=ring.count + steps if steps else sender.heard
         )
-        own, cut = (sender.first + each.astype(np.int64) for each in (chunk.streams, cuts))
-        return ring.add(
-            Rows(own, observations, columns, chunk.marks, None, cut, chunk.priorities, foreign)
-        ) + np.arange(steps)
+        foreign = Foreign(metas=chunk.metas, chunk=(chunk.recorder, after), final_rewards=chunk.final_rewards)
+        rows = Rows(
+            streams, observations, columns, chunk.marks, None, cuts, chunk.priorities, foreign, cut_rewards
+        )
+        return ring.add(rows) + np.arange(steps)

@@ -307,7 +307,7 @@ class Bank(Readable):
         """Make a `Recorder` with this bank's spaces and fields, for an actor elsewhere.
 
         :param n_envs: as in `Bank`, for the actor's own environments; by default it has a single one
-        :param autoreset: as in `Bank`
+        :param autoreset: as in `Bank`. By default it is the bank's, if both are of vectors or neither is.
         :returns: an empty recorder
         :raises ValueError: if an argument is out of range
 
@@ -318,6 +318,8 @@ class Bank(Readable):
         ring = self._ring
         own = ring.schema
         spaces = own.observation_space, own.action_space
+        if autoreset is None and (n_envs is not None) == own.is_vector:
+            autoreset = own.autoreset
         schema = arguments.schema(max(own.held, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
         return new_recorder(schema, ring.is_prioritized, ring.keeper is not None, ring.threads)
 

@@ -121,13 +121,16 @@ class Boundaries(Streams):
         self.marks = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
         self.back_links = np.zeros(0, np.uint32)
+        # By slot, where the mark has CUT: the reward of the episode's last step, if that is not stored. It is
+        # empty until there is one.
+        self.final_rewards = np.zeros(0, np.float32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
 
     def grow(self, capacity: int, count: int) -> None:
         """As `Column.grow`."""
         arrays = {
             name: circular.grown(array, capacity, count)
-            for name in ("marks", "links", "back_links")
+            for name in ("marks", "links", "back_links", "final_rewards")
             if len(array := getattr(self, name))
         }
         vars(self).update(arrays, _capacity=len(arrays["marks"]))
@@ -183,7 +186,33 @@ class Boundaries(Streams):
 
     def cut(self, count: int, streams: np.ndarray) -> None:
         """End the episodes that are in progress in these streams."""
+        self.reward_cuts(count, streams, None)
         self.append(count, NOBODY, np.zeros(0, np.uint8), np.zeros(0, bool), False, streams)
+
+    def _keeps_final_rewards(self, rewards: np.ndarray | None) -> bool:
+        if rewards is not None and not len(self.final_rewards):
+            self.final_rewards = np.zeros(self._capacity, np.float32)
+        return len(self.final_rewards) > 0
+
+    def reward_cuts(self, count: int, streams: np.ndarray, rewards: np.ndarray | None) -> None:
+        """Before these streams are cut, note their episodes' final rewards. None stands for zeros."""
+        if self._keeps_final_rewards(rewards):
+            lasts = self.newest[streams]
+            slots = lasts % self._capacity
+            is_running = (lasts >= max(count - self._capacity, 0)) & (self.marks[slots] & ENDS == 0)
+            self.final_rewards[slots[is_running]] = 0 if rewards is None else rewards[is_running]
+
+    def reward_rows(self, first: int, size: int, rewards: np.ndarray | None) -> None:
+        """The same for new transitions, some of which may come with CUT."""
+        if self._keeps_final_rewards(rewards):
+            circular.write(self.final_rewards, first, np.zeros(size) if rewards is None else rewards)
+
+    def final_rewards_of(self, numbers: np.ndarray) -> np.ndarray:
+        """For each transition: what its episode earned after it, in a last step that is not stored."""
+        if not len(self.final_rewards):
+            return np.zeros(len(numbers), np.float32)
+        slots = numbers % self._capacity
+        return np.where(self.marks[slots] & CUT, self.final_rewards[slots], np.float32(0))
 
     def read_flags(self, count: int, newest_only: bool = False) -> None:
         """Take in whatever a program has written to `flags`."""
@@ -207,41 +236,47 @@ class Boundaries(Streams):
         self.marks[slots] = marks
 
     def streams(self, oldest: int, count: int) -> np.ndarray:
-        """The stream of every transition held. Those of forgotten recorders count as `add_episode`'s."""
-        n_envs = len(self.everyone)
+        """The stream of every transition held. One that has been forgotten gets a number past the last."""
         if not len(self.links):
-            return (np.arange(oldest, count) % n_envs).astype(np.uint32)
-        streams, held = np.full(count - oldest, n_envs, np.uint32), np.flatnonzero(self.newest >= oldest)
-        streams[self.newest[held] - oldest] = held
+            return (np.arange(oldest, count) % len(self.everyone)).astype(np.uint32)
+        streams = np.zeros(count - oldest, np.uint32)
+        known = np.flatnonzero(self.newest >= oldest)
+        is_unclaimed = self.links[np.arange(oldest, count) % self._capacity] == 0
+        is_unclaimed[self.newest[known] - oldest] = False
+        streams[is_unclaimed] = len(self.newest) + np.arange(np.count_nonzero(is_unclaimed))
+        streams[self.newest[known] - oldest] = known
         _find_envs(self.links, oldest, streams)
         return streams
 
     @property
     def nbytes(self) -> int:
-        return (
-            self.marks.nbytes
-            + self.links.nbytes
-            + self.back_links.nbytes
-            + self.newest.nbytes
-            + self.running.nbytes
+        return sum(
+            array.nbytes
+            for array in (self.marks, self.links, self.back_links, self.final_rewards, *self._room)
         )
 
     def slot_arrays(self) -> list[circular.SlotArray]:
+        """A chunk changes the entries of its recorder's newest transitions too: the ring must say so."""
+        unsettled = self.newest[: len(self.everyone) + 1]
         return [
-            circular.SlotArray(each, self.newest, self.edits)
-            for each in (self.marks, self.links)
+            circular.SlotArray(each, unsettled, self.edits)
+            for each in (self.marks, self.links, self.final_rewards)
             if len(each)
         ]
 
     def state(self, count: int) -> _saved.State:
         links = self.links[:count] if len(self.links) else None
-        return {"marks": self.marks[:count], "links": links, "chained": self.chained} | self.streams_state()
+        state = {"marks": self.marks[:count], "links": links, "chained": self.chained} | self.streams_state()
+        return state | {"final_rewards": self.final_rewards[:count]} if len(self.final_rewards) else state
 
     def restore(self, state: _saved.State, count: int) -> None:
         n_envs, capacity = len(self.everyone), self._capacity
         self.marks = circular.restored(state, "marks", self.marks, count)
+        if "final_rewards" in state:
+            zeros = np.zeros(capacity, np.float32)
+            self.final_rewards = circular.restored(state, "final_rewards", zeros, count)
         self.chained = _saved.field(state, "chained", bool)
-        self.restore_streams(state)
+        self.restore_streams(state, count)
         valid = (
             self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED and self.newest.max() == count - 1
         )
@@ -253,6 +288,6 @@ class Boundaries(Streams):
             self.links = circular.restored(state, "links", np.zeros(capacity, dtype), count)
         _saved.expect(valid, "its record of episodes is not valid")
         if "running" not in state:
-            self.running = (self.newest >= max(count - capacity, 0)) & (
+            self.running[:] = (self.newest >= max(count - capacity, 0)) & (
                 self.marks[self.newest % capacity] & ENDS == 0
             )

@@ -21,7 +21,7 @@ from replaybank.storage.observations import MAX_BYTES
 from replaybank.storage.piece import Piece
 from replaybank.storage.segments import Segments
 
-_KIND, _VERSION = "chunk", 1
+_KIND, _VERSION = "chunk", 2
 _MAX_BYTES, _MAX_HEADER = 1 << 30, 4 << 20
 _DTYPES = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
 
@@ -56,6 +56,9 @@ class Contents(NamedTuple):
     priorities: np.ndarray | None  # NaN stands for none
     cuts: np.ndarray  # the environments whose episodes ended with the recorder's chunk before
     metas: metas.Entries
+    # The rewards of last steps that were left out, for each transition and each of `cuts`. None is zeros.
+    final_rewards: np.ndarray | None
+    cut_rewards: np.ndarray | None
 
     def state(self) -> _saved.State:
         observations = [
@@ -110,6 +113,10 @@ def _numbers(state: _saved.State, name: str, length: int | None, most: int) -> n
     return array
 
 
+def _rewards(state: _saved.State, name: str, length: int) -> np.ndarray | None:
+    return None if state.get(name) is None else _saved.array(state, name, np.float32, length)
+
+
 def _checked(state: _saved.State) -> Contents:
     n_envs, marks = _saved.integer(state, "n_envs", 1, MAX_ENVS), _saved.array(state, "marks", np.uint8, None)
     steps, priorities = len(marks), None
@@ -122,6 +129,7 @@ def _checked(state: _saved.State) -> Contents:
         metas.decoded(text)
     texts = [_saved.field(state, name, str) for name in ("recorder", "digest", "spaces")]
     _saved.expect(max(map(len, texts)) <= 500, "a name is too long")
+    cuts = _numbers(state, "cuts", None, n_envs - 1)
     return Contents(
         texts[0],
         _saved.integer(state, "number", 0, 1 << 61),
@@ -133,8 +141,10 @@ def _checked(state: _saved.State) -> Contents:
         [_observations(each, n_envs, steps) for each in _saved.field(state, "observations", list)],
         _columns(_saved.field(state, "columns", list), steps),
         priorities,
-        _numbers(state, "cuts", None, n_envs - 1),
+        cuts,
         entries,
+        _rewards(state, "final_rewards", steps),
+        _rewards(state, "cut_rewards", len(cuts)),
     )
 
 

@@ -115,9 +115,11 @@ def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any])
     values = [column.take(numbers, numbers % source.schema.capacity) for column in columns]
     if source.priorities is not None and target.priorities is not None:
         masses = rescaled(source.priorities.masses(numbers), source.priorities.alpha, target.priorities.alpha)
-    return Rows(
-        streams.astype(np.int64), sides, values, marks, foreign=Foreign(masses, source.metas.of(numbers))
+    final_rewards = source.boundaries.final_rewards_of(numbers)
+    foreign = Foreign(
+        masses, source.metas.of(numbers), final_rewards=final_rewards if final_rewards.any() else None
     )
+    return Rows(streams.astype(np.int64), sides, values, marks, foreign=foreign)
 
 
 def transfer(source: Ring, route: Route, target: Ring) -> None:

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.bank import arguments, copying
+from replaybank.bank import arguments, copying, handover
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset
-from replaybank.bank.streams import NOBODY
-from replaybank.sampling.chain import NONE
+from replaybank.bank.senders import Sender
 from replaybank.schema import action_scales
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
-from replaybank.storage.piece import detached
 
 _OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "gamma", "seed", "threads", "directory"
 
@@ -58,28 +56,63 @@ def _like(
     return Recipe(schema, given, fill_and_seal)
 
 
+class _Standing(NamedTuple):
+    """Where a source's writers stood. They may go on with the new bank."""
+
+    senders: dict[str, Sender]
+    handovers: list[handover.Handover]  # none, unless the new bank takes the same environments
+
+
+def _standing(source: Ring, target: Ring) -> _Standing:
+    ours, theirs = target.schema, source.schema
+    is_alike = (ours.n_envs, ours.autoreset) == (theirs.n_envs, theirs.autoreset)
+    with source.writing, source.lock:
+        return _Standing(source.boundaries.senders.copy(), [handover.of(source)] if is_alike else [])
+
+
+def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[copying.Route]) -> None:
+    standings = [_standing(source, target) for source in sources]
+    handover.give([each for standing in standings for each in standing.handovers], target)
+    for source, route in zip(sources, routes, strict=True):
+        if 0 in target.boundaries.resetting:  # its reset step must not be held against another episode's end
+            route = route._replace(streams=np.full(len(route.numbers), target.schema.n_envs))
+        copying.transfer(source, route, target)
+    for standing in standings:
+        target.boundaries.learn_of(standing.senders, target.count)
+
+
+def _fill_as_played(target: Ring, source: Ring) -> None:
+    own = target.schema.n_envs + 1
+    with source.writing, source.lock:
+        route = copying.as_played(source, target.schema.held)
+        standing = _standing(source, target)
+        running = source.boundaries.running.copy()
+    streams = target.boundaries
+    streams.running[:own] = running[:own]  # which counts where nothing of a stream is copied
+    streams.learn_of(standing.senders, len(route.numbers))
+    # The target numbers the recorders' streams in its own way. Forgotten ones come last, and stay apart.
+    places = np.arange(max(int(route.streams.max(initial=0)) + 1, len(running)))
+    known = np.arange(len(places)) < own
+    for name, sender in standing.senders.items():
+        places[sender.span] = np.arange(sender.streams) + streams.senders[name].first
+        known[sender.span] = True
+    unknown = np.count_nonzero(~known)
+    places[~known] = streams.add_streams(unknown) + np.arange(unknown)
+    copying.transfer(source, route._replace(streams=places[route.streams]), target)
+    handover.give(standing.handovers, target)
+
+
 def copy(source: Ring, scope: Scope, options: Mapping[str, Any]) -> Recipe:
     def fill(target: Ring) -> None:
         capacity = target.schema.held
-        if target.schema.n_envs != source.schema.n_envs or isinstance(scope, Subset):
-            with source.lock:
-                most = source.count if isinstance(scope, Subset) else capacity
-                firsts, lengths = copying.newest_spans(source, most)
-                inside = scope.has(source, firsts + source.base)
-                route = copying.end_to_end(source, firsts[inside], lengths[inside])
-            copying.transfer(source, route.last(capacity), target)
-            return
+        if target.schema.n_envs == source.schema.n_envs and not isinstance(scope, Subset):
+            return _fill_as_played(target, source)
         with source.lock:
-            route, streams = copying.as_played(source, capacity), detached(source.boundaries.streams_state())
-        # The streams begin empty, and where nothing of one is copied, it stays so.
-        own, nothing = (
-            target.boundaries,
-            {"newest": np.full_like(streams["newest"], NONE), "resetting": NOBODY},
-        )
-        own.restore_streams(streams | nothing)
-        copying.transfer(source, route, target)
-        if target.schema.autoreset == source.schema.autoreset:
-            own.resetting = streams["resetting"]
+            most = source.count if isinstance(scope, Subset) else capacity
+            firsts, lengths = copying.newest_spans(source, most)
+            inside = scope.has(source, firsts + source.base)
+            route = copying.end_to_end(source, firsts[inside], lengths[inside])
+        _fill_end_to_end(target, [source], [route.last(capacity)])
 
     return _like(source, _capacity(source), options, fill)
 
@@ -93,7 +126,7 @@ def select(source: Ring, keep: Callable[[Episode], Any], options: Mapping[str, A
     firsts, lengths = np.array(kept, np.int64).reshape(-1, 2).T
 
     def fill(target: Ring) -> None:
-        copying.transfer(source, copying.end_to_end(source, firsts, lengths), target)
+        _fill_end_to_end(target, [source], [copying.end_to_end(source, firsts, lengths)])
 
     return _like(source, _capacity(source), options, fill)
 
@@ -109,8 +142,7 @@ def concatenate(sources: Sequence[Ring], options: Mapping[str, Any]) -> Recipe:
             spans = copying.newest_spans(source, target.schema.held)
             routes.append(copying.end_to_end(source, *spans).last(room))
             room -= len(routes[-1].numbers)
-        for source, route in zip(sources, reversed(routes), strict=True):
-            copying.transfer(source, route, target)
+        _fill_end_to_end(target, sources, routes[::-1])
 
     total = min(sum(each.schema.capacity for each in sources), MAX_TRANSITIONS)
     return _like(sources[0], None if any(each.schema.grows for each in sources) else total, options, fill)

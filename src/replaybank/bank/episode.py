@@ -142,14 +142,16 @@ class Episode:
     """False if it was truncated."""
     meta: dict[str, Any] = field(default_factory=dict)
     """What `add_episode` was given, or an empty dict. It is read-only, at every depth."""
+    final_reward: float = 0.0
+    """Under `"no_final_obs"`, the reward of a last step that reached a time limit, and so is not stored."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, meta=metas.read_only(state.get("meta", {})))
 
     @property
     def total_reward(self) -> float:
-        """The undiscounted sum of the rewards."""
-        return float(self.reward.sum(dtype=np.float64))
+        """The undiscounted sum of the rewards, with `final_reward`."""
+        return float(self.reward.sum(dtype=np.float64)) + self.final_reward
 
     def __len__(self) -> int:
         return len(self.id)
@@ -210,6 +212,7 @@ class Episodes(Sequence[Episode]):
             taken = [column.take(numbers, slots) for column in ring.given_columns()]
             terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)
             meta = ring.metas.of(numbers[-1:])
+            final_reward = ring.boundaries.final_rewards_of(numbers[-1:]).item()
         for array in (*taken, ids):
             array.flags.writeable = False
         action, fields = actions_and_fields(ring, taken)
@@ -221,6 +224,7 @@ class Episodes(Sequence[Episode]):
             fields,
             terminated,
             metas.read_only(metas.decoded(meta[0][1]) if meta else {}),
+            final_reward,
         )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from replaybank.bank.loop import Loop
 from replaybank.bank.metas import Entries
-from replaybank.bank.streams import NOBODY, Sender, Streams
+from replaybank.bank.senders import Sender
+from replaybank.bank.streams import NOBODY, Streams
 from replaybank.schema.schema import Schema
 from replaybank.schema.tree import Tree
 
@@ -22,6 +23,7 @@ class Foreign(NamedTuple):
     skipped: int = 0  # so many rows came before them that would have been pushed out at once
     in_lanes: bool = False  # the streams are environments, whose frames are to be encoded as `add` does
     infers: bool = False  # FIRST only says that an observation is not the one that ended the row before
+    final_rewards: np.ndarray | None = None  # by row, as `Boundaries.final_rewards`; None for zeros
 
 
 class Rows(NamedTuple):
@@ -35,6 +37,7 @@ class Rows(NamedTuple):
     cuts: np.ndarray = NOBODY  # the streams whose episodes end before these rows
     priorities: np.ndarray | None = None  # NaN stands for none
     foreign: Foreign | None = None
+    cut_rewards: np.ndarray | None = None  # for each of `cuts`, as `Boundaries.final_rewards`; None for zeros
 
 
 class Intake(Protocol):

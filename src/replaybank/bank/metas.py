@@ -167,4 +167,6 @@ class Metas:
         return [block.piece for block in self.blocks]
 
     def restore(self, saved: list[Any], count: int) -> None:
-        self.blocks = [Block.restored(each, count) for each in saved]
+        """A reader calls this after each flush. It keeps the blocks that it has already checked."""
+        known = {id(block.piece): block for block in self.blocks}
+        self.blocks = [known.get(id(each)) or Block.restored(each, count) for each in saved]

@@ -33,6 +33,7 @@ class Outline(NamedTuple):
     streams: np.ndarray  # the environment, or a higher number for a recorder's
     spans: episodes.Spans  # in positions, of which 0 is the oldest
     is_done: np.ndarray  # for each span, whether the environment ended it
+    final_rewards: np.ndarray  # for each span, as `Episode.final_reward`
     played: np.ndarray  # the positions, span after span
     episodes: Sequence[Episode]  # the spans
 
@@ -67,6 +68,7 @@ def outline(bank: Readable, *, as_stored: bool = False) -> Outline:
                 ring.boundaries.streams(chain.oldest, chain.count),
                 spans._replace(firsts=spans.firsts - chain.oldest, lasts=spans.lasts - chain.oldest),
                 chain.marks[spans.lasts % capacity] & DONE != 0,
+                ring.boundaries.final_rewards_of(spans.lasts),
                 episodes.transitions(chain, spans.firsts, spans.lengths) - chain.oldest,
                 Episodes(ring, spans.firsts + ring.base, spans.lengths),
             )

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from replaybank.bank import steps
+from replaybank.bank import handover, steps
 from replaybank.bank.chunk import Chunk, chunk_of
 from replaybank.bank.tape import Tape
 from replaybank.schema.schema import Schema
@@ -26,13 +26,25 @@ class Recorder:
     """
 
     _arguments: tuple[Schema, bool, bool, int]
-    _process: int | None = None
+    _handover: handover.Handover | None  # from the recorder that this is a copy of
+    _tapes: dict[int, Tape]  # by process: its own, or after a fork its parent's
 
     @property
     def _tape(self) -> Tape:
-        if self._process != os.getpid():
-            self._own, self._process = Tape(*self._arguments), os.getpid()
-        return self._own
+        process = os.getpid()
+        if process not in self._tapes:
+            tape = Tape(*self._arguments)
+            if (given := self._current_handover()) is not None:
+                handover.give([given], tape)
+            # Of two threads that come here at once, both must get the same.
+            self._tapes = {process: self._tapes.setdefault(process, tape)}
+        return self._tapes[process]
+
+    def _current_handover(self) -> handover.Handover | None:
+        for tape in list(self._tapes.values())[-1:]:
+            with tape.writing:
+                return handover.of(tape)
+        return self._handover
 
     def add(
         self,
@@ -98,12 +110,28 @@ class Recorder:
         """Record a whole episode. It has the arguments and errors of `Bank.add_episode`."""
         steps.add_episode(self._tape, obs, action, reward, terminated, truncated, priority, meta, fields)
 
+    def end_episode(self, env_ids: Any = None) -> None:
+        """Say that the loop has reset environments. It has the arguments and errors of `Bank.end_episode`.
+
+        The bank learns of it from the next chunk, even if that has no steps.
+        """
+        steps.end_episode(self._tape, env_ids)
+
     def take(self) -> Chunk:
         """Hand over the steps held, and forget them. Episodes in progress go on in the next chunk.
 
-        :returns: a `Chunk`. An empty one need not be sent.
+        If the call is interrupted, the recorder still has them.
+
+        :returns: a `Chunk`. One with no steps may say that episodes have ended, which the next repeats. So it
+            need be sent only if it is the last.
         """
-        return chunk_of(self._tape.take())
+        tape = self._tape
+        taken: list[Any] = []
+        try:
+            return chunk_of(tape.take(taken))
+        except BaseException:
+            tape.put_back(taken)
+            raise
 
     def __len__(self) -> int:
         return self._tape.count - self._tape.taken
@@ -118,14 +146,21 @@ class Recorder:
                 "chunk from take(), or a new recorder."
             )
         schema, *others = self._arguments
-        return {"schema": schema.state(), "others": others}
+        state = {"schema": schema.state(), "others": others}
+        if (given := self._current_handover()) is not None:
+            state["handover"] = handover.state(given)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_prioritized, on_disk, threads = state["others"]
         self._arguments = Schema.from_state(state["schema"]), is_prioritized, on_disk, threads
+        self._handover = handover.restored(state["handover"]) if "handover" in state else None
+        self._tapes = {}
 
 
 def new_recorder(schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> Recorder:
     recorder = Recorder()
     recorder._arguments = schema, is_prioritized, on_disk, threads
+    recorder._handover = None
+    recorder._tapes = {}
     return recorder

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.bank.intake import Intake, Rows
-from replaybank.bank.streams import NOBODY
+from replaybank.bank.streams import NOBODY, checksum
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
@@ -112,10 +112,30 @@ def _after_unseen_reset(intake: Intake, rows: Rows, at: np.ndarray) -> np.ndarra
     """
     envs, streams = rows.streams[at], intake.boundaries
     is_new = ~intake.continues(envs, [obs[at] for obs, _ in rows.sides])
+    followed = intake.followed(envs)
+    for place, env in enumerate(envs.tolist()) if streams.endings else ():
+        if endings := streams.endings_of(env):
+            given = checksum(obs[at[place : place + 1]] for obs, _ in rows.sides)
+            is_new[place] = all(given != each.checksum for each in endings)
+            followed[place] = all(each.followed for each in endings)
     if is_new.any():
         rewrites = streams.broken >= max(_ENOUGH_STEPS * intake.schema.n_envs, intake.count / 2)
-        is_new &= intake.followed(envs) | ((rows.columns[0][at] != 0) & (not rewrites))
+        is_new &= followed | ((rows.columns[0][at] != 0) & (not rewrites))
     return is_new
+
+
+def _cut_before(intake: Intake, rows: Rows, at: np.ndarray) -> Rows:
+    """End the episodes before the rows `at`, which will be left out. Their rewards still count."""
+    cuts = np.union1d(rows.cuts, rows.streams[at])
+    at = at[rows.columns[0][at] != 0]
+    if len(at):  # after a reset, such a row is a whole episode, and not the end of the one before
+        at = at[intake.continues(rows.streams[at], [obs[at] for obs, _ in rows.sides])]
+    if not len(at):
+        return rows._replace(cuts=cuts)
+    rewards = np.zeros(intake.schema.n_envs, np.float32)
+    rewards[rows.streams[at]] = rows.columns[0][at]
+    rewards[rows.cuts] = 0
+    return rows._replace(cuts=cuts, cut_rewards=rewards[cuts])
 
 
 def transitions(
@@ -143,10 +163,13 @@ def transitions(
         if len(at := np.flatnonzero(flags & TERMINATED)):
             sides = [(obs, *patched([next_obs], at, [obs[at]])) for obs, next_obs in rows.sides]
             rows = rows._replace(sides=sides)
-        rows = rows._replace(cuts=np.union1d(rows.cuts, envs[~real]) if len(rows.cuts) else envs[~real])
+        if not real.all():
+            rows = _cut_before(intake, rows, np.flatnonzero(~real))
     if real is None or real.all():
         return rows._replace(waiting=(resetting, games)), None
     sides = [(obs[real], next_obs[real]) for obs, next_obs in rows.sides]
     columns, priorities = [column[real] for column in rows.columns], rows.priorities
     kept = None if priorities is None else priorities[real]
-    return Rows(envs[real], sides, columns, flags[real], (resetting, games), rows.cuts, kept), real
+    return Rows(
+        envs[real], sides, columns, flags[real], (resetting, games), rows.cuts, kept, None, rows.cut_rewards
+    ), real

@@ -62,6 +62,11 @@ def true_obs(
             is_known[row] = True
             for position in shared:
                 found[position][row] = first.obs[position]
+    for row, env in enumerate(envs.tolist()) if streams.endings else ():
+        if (endings := streams.endings_of(env)) and endings[-1].obs:
+            is_known[row] = True
+            for position in shared:
+                found[position][row] = endings[-1].obs[position][0]
     for reset in loop.resets_before(loop.steps - 1):
         rows = reset.envs[envs]
         is_known[rows] = is_usable = _from_reset(intake, reset, obs, shared)

@@ -57,6 +57,8 @@ def _newest(rows: Rows, most: int) -> Rows:
         for each in rows.sides
     ]
     metas = [(row - skipped, text) for row, text in foreign.metas if row >= skipped]
+    if foreign.final_rewards is not None:
+        foreign = foreign._replace(final_rewards=foreign.final_rewards[skipped:])
     return rows._replace(
         streams=rows.streams[skipped:],
         sides=sides,
@@ -191,6 +193,9 @@ class Ring(ObservationRing):
             if self.keeper is not None:
                 self.keeper.before_add(skipped + len(rows.streams))
                 self.keeper.write_fields(skipped + len(rows.streams), [rows.columns])
+                if foreign is not None and foreign.chunk:
+                    arrays = [each.array for each in self.boundaries.slot_arrays()]
+                    self.keeper.touch(arrays, self.boundaries.newest[foreign.chunk[1].span])
             if not size:
                 with self.lock:
                     run_to_completion(self._record_streams, first, np.zeros(0, bool), rows)
@@ -332,9 +337,12 @@ class Ring(ObservationRing):
 
     def _record_streams(self, first: int, follows: np.ndarray, rows: Rows) -> None:
         boundaries, foreign = self.boundaries, rows.foreign
+        if len(rows.cuts):
+            boundaries.reward_cuts(first, rows.cuts, rows.cut_rewards)
         if foreign is None:
             boundaries.append(first, rows.streams, rows.flags, follows, True, rows.cuts)
         else:
+            boundaries.reward_rows(first, len(rows.streams), foreign.final_rewards)
             boundaries.append(
                 first, rows.streams, rows.flags, rows.flags & FIRST == 0, foreign.infers, rows.cuts
             )

@@ -4,23 +4,35 @@ A *stream* is one source of consecutive steps. The first streams are the environ
 for the episodes of `add_episode`, and then the same again for each recorder whose chunks have arrived.
 """
 
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaybank import _saved
+from replaybank.bank import senders as saved_senders
+from replaybank.bank.senders import Block, Sender
 from replaybank.sampling.chain import NONE
 
 NOBODY = np.zeros(0, np.int64)
-MAX_RECORDERS = 10_000
+REMEMBERED = 10_000  # so many of the latest recorders are known even when all their steps are gone
+_MOST_RECENT = 64  # streams of recorders that a state holds outside its blocks
 
 
-class Sender(NamedTuple):
-    """A recorder, as a bank knows it."""
+class Ending(NamedTuple):
+    """How an episode ended in the bank or the recorder that this one took the loop over from."""
 
-    first: int  # of its streams
-    streams: int
-    expected: int  # the number of its next chunk
+    checksum: int  # of its last observation
+    followed: bool  # as `Intake.followed`
+    obs: Sequence[
+        np.ndarray
+    ] = ()  # that observation. A bank never saves it, since it may have been left out.
+
+
+def checksum(obs: Iterable[Any]) -> int:
+    """Of the arrays of one observation."""
+    return zlib.crc32(b"".join(np.asarray(array).tobytes() for array in obs))
 
 
 class Streams:
@@ -31,75 +43,162 @@ class Streams:
     def clear(self) -> None:
         self.newest = np.full(len(self.everyone) + 1, NONE, np.int64)  # each stream's last transition
         self.running = np.zeros(len(self.newest), bool)  # whether its episode goes on after that
-        self.senders: dict[str, Sender] = {}  # by recorder, the one heard from longest ago first
+        self._drop_recorders()
         self.resetting = NOBODY  # the environments whose next step is expected to be only a reset
         self.games = NOBODY  # for ale-py, the frame at which each environment's game began
         self.broken = 0  # the episodes that were found to be broken off
+        self.endings: dict[int, list[Ending]] = {}  # by environment; read them through `endings_of`
+
+    def endings_of(self, env: int) -> list[Ending]:
+        """If the environment's reset step is due, and its last transition is elsewhere: how that may be."""
+        is_due = env in self.endings and self.newest[env] == NONE and env in self.resetting
+        return self.endings[env] if is_due else []
+
+    def _drop_recorders(self) -> None:
+        own = len(self.everyone) + 1
+        self.newest = self.newest[:own].copy()
+        self.running = self.running[:own].copy()
+        self._room = self.newest, self.running  # the arrays that those two are the start of
+        self.senders: dict[str, Sender] = {}  # by recorder
+        # What is saved of them: blocks, where a later one overrides an earlier, and those heard from since.
+        self._blocks: list[Block] = []
+        self._recent: dict[str, None] = {}
+        self._crowded_at = 2 * REMEMBERED
+
+    def add_streams(self, count: int) -> int:
+        """Make so many empty streams, and give the number of the first."""
+        first = len(self.newest)
+        stop = first + count
+        newest, running = self._room
+        if stop > len(newest):
+            newest = np.append(self.newest, np.full(stop // 2 + count, NONE))
+            running = np.append(self.running, np.zeros(stop // 2 + count, bool))
+        vars(self).update(_room=(newest, running), newest=newest[:stop], running=running[:stop])
+        return first
 
     def sender(self, recorder: str, streams: int) -> Sender:
         """Give a new recorder its streams."""
         if recorder not in self.senders:
-            senders = self.senders | {recorder: Sender(len(self.newest), streams, 0)}
-            newest = np.append(self.newest, np.full(streams, NONE))
-            vars(self).update(
-                senders=senders, newest=newest, running=np.append(self.running, np.zeros(streams, bool))
-            )
+            self.senders[recorder] = Sender(self.add_streams(streams), streams, 0, 0)
         return self.senders[recorder]
 
     def note_chunk(self, recorder: str, sender: Sender) -> None:
-        self.senders.pop(recorder, None)
         self.senders[recorder] = sender
+        self._recent[recorder] = None
 
-    def silent(self) -> dict[str, Sender]:
-        """If there are too many recorders to take another, the half that were heard from longest ago."""
-        return (
-            dict(list(self.senders.items())[: MAX_RECORDERS // 2])
-            if len(self.senders) >= MAX_RECORDERS
-            else {}
+    def learn_of(self, senders: Mapping[str, Sender], heard: int) -> None:
+        """Refuse the chunks that another bank, whose recorders these are, would refuse."""
+        for name, theirs in senders.items():
+            ours = self.sender(name, theirs.streams)
+            self.note_chunk(name, ours._replace(expected=max(ours.expected, theirs.expected), heard=heard))
+
+    def forget_gone(self, oldest: int) -> None:
+        """Whenever the recorders have doubled, forget those with no transition from `oldest` on."""
+        if len(self.senders) < self._crowded_at:
+            return
+        by_age = sorted(self.senders.items(), key=lambda pair: pair[1].heard)
+        kept = [pair for pair in by_age[:-REMEMBERED] if pair[1].heard > oldest] + by_age[-REMEMBERED:]
+        streams = list(range(len(self.everyone) + 1))
+        senders = {}
+        for name, sender in kept:
+            senders[name] = sender._replace(first=len(streams))
+            streams += range(sender.first, sender.first + sender.streams)
+        newest = self.newest[streams]
+        running = self.running[streams]
+        vars(self).update(
+            newest=newest,
+            running=running,
+            _room=(newest, running),
+            senders=senders,
+            _blocks=[],
+            _recent=dict.fromkeys(senders),
+            _crowded_at=2 * len(senders),
         )
 
-    def forget(self, recorders: dict[str, Sender]) -> None:
-        kept = np.ones(len(self.newest), bool)
-        kept[numbers_of(recorders)] = False
-        places = (kept.cumsum() - 1).tolist()
-        senders = {
-            name: each._replace(first=places[each.first])
-            for name, each in self.senders.items()
-            if name not in recorders
-        }
-        vars(self).update(senders=senders, newest=self.newest[kept], running=self.running[kept])
+    def _records(self, names: Mapping[str, None]) -> _saved.State:
+        return saved_senders.state({name: self.senders[name] for name in names}, self.newest, self.running)
+
+    def _close_recent(self) -> None:
+        """Make them a block, merged with those before it that are not much larger. So blocks stay few."""
+        names = self._recent
+        blocks = self._blocks.copy()
+        while blocks and len(blocks[-1].names) <= 2 * len(names):
+            names = dict.fromkeys(blocks.pop().names) | names
+        vars(self).update(_blocks=[*blocks, Block.of(self._records(names))], _recent={})
 
     def streams_state(self) -> _saved.State:
-        arrays = {name: getattr(self, name) for name in ("newest", "running", "resetting", "games")}
-        return arrays | {"recorders": [[name, *sender] for name, sender in self.senders.items()]}
+        """A flush writes only the blocks that are new, so silent recorders cost it nothing."""
+        if sum(self.senders[name].streams for name in self._recent) > _MOST_RECENT:
+            self._close_recent()
+        own = len(self.everyone) + 1
+        return {
+            "newest": self.newest[:own],
+            "running": self.running[:own],
+            "resetting": self.resetting,
+            "games": self.games,
+            "endings": [[env, *each[:2]] for env in self.endings for each in self.endings_of(env)],
+            "recorder_blocks": [block.piece for block in self._blocks],
+            "recent_recorders": self._records(self._recent) if self._recent else None,
+        }
 
-    def restore_streams(self, state: _saved.State) -> None:
-        n_envs, newest = len(self.everyone), _saved.array(state, "newest", np.int64, None)
-        if "running" in state:
-            self.running = _saved.array(state, "running", bool, len(newest))
-        else:  # before version 6
+    def restore_streams(self, state: _saved.State, count: int) -> None:
+        """It may be called again with a later state of the same bank, and then reads only the new blocks."""
+        n_envs = len(self.everyone)
+        newest = _saved.array(state, "newest", np.int64, None)
+        if "running" not in state:  # before version 6; the caller works that out
             newest = np.append(newest, NONE)
-        self.newest, self.resetting = newest, _saved.array(state, "resetting", np.int64, None)
+            state = state | {"running": np.zeros(len(newest), bool), "recorders": []}
+        running = _saved.array(state, "running", bool, len(newest))
+        blocks: list[Any]
+        if "recorders" in state:
+            blocks = []
+            recent = saved_senders.from_version_6(state["recorders"], newest, running, n_envs + 1, count)
+        else:
+            _saved.expect(len(newest) == n_envs + 1, "its record of episodes is not valid")
+            blocks = _saved.field(state, "recorder_blocks", list)
+            recent = state.get("recent_recorders")
+        self._restore_recorders(blocks, recent)
+        self.newest[: n_envs + 1] = newest[: n_envs + 1]
+        self.running[: n_envs + 1] = running[: n_envs + 1]
+        self.resetting = _saved.array(state, "resetting", np.int64, None)
         self.games = _saved.array(state, "games", np.int64, None) if "games" in state else NOBODY
-        saved = _saved.field(state, "recorders", list) if "running" in state else []
-        sound = all(type(each) is list and list(map(type, each)) == [str, int, int, int] for each in saved)
-        _saved.expect(sound, "its list of recorders is not valid")
-        self.senders = {name: Sender(*rest) for name, *rest in saved}
-        end = n_envs + 1
-        for first, streams, _ in sorted(self.senders.values()):
-            sound, end = sound and first == end and streams > 1, first + streams
-        started = newest[newest != NONE]
+        self._restore_endings(_saved.field(state, "endings", list) if "endings" in state else [])
+        started = self.newest[self.newest != NONE]
         _saved.expect(
-            sound
-            and end == len(newest)
-            and newest.min() >= NONE
-            and len(np.unique(started)) == len(started)
+            self.newest.min() >= NONE
+            and np.diff(np.sort(started)).all()
             and np.isin(self.resetting, self.everyone).all()
             and len(self.games) in (0, n_envs),
             "its record of episodes is not valid",
         )
 
+    def _restore_endings(self, saved: list[Any]) -> None:
+        self.endings = {}
+        for each in saved:
+            is_sound = type(each) is list and list(map(type, each)) == [int, int, bool]
+            _saved.expect(is_sound and 0 <= each[0] < len(self.everyone), "an episode's end is not valid")
+            self.endings.setdefault(each[0], []).append(Ending(*each[1:]))
 
-def numbers_of(senders: dict[str, Sender]) -> np.ndarray:
-    """Those of all their streams."""
-    return np.concatenate([NOBODY, *(each.first + np.arange(each.streams) for each in senders.values())])
+    def _restore_recorders(self, blocks: list[Any], recent: Any) -> None:
+        known = 0
+        while known < min(len(blocks), len(self._blocks)) and blocks[known] is self._blocks[known].piece:
+            known += 1
+        if not known:
+            self._drop_recorders()
+        del self._blocks[known:]
+        for saved in blocks[known:]:
+            block, records = Block.restored(saved)
+            self._take_records(records)
+            self._blocks.append(block)
+        self._recent = {} if recent is None else self._take_records(recent)
+
+    def _take_records(self, records: Any) -> dict[str, None]:
+        names: dict[str, None] = {}
+        for name, saved, newest, running in saved_senders.restored(records):
+            own = self.sender(name, saved.streams)
+            _saved.expect(own.streams == saved.streams, "its list of recorders is not valid")
+            self.senders[name] = saved._replace(first=own.first)
+            self.newest[own.span] = newest
+            self.running[own.span] = running
+            names[name] = None
+        return names

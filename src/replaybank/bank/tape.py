@@ -3,14 +3,14 @@
 import secrets
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from replaybank.bank import chunk, metas
 from replaybank.bank.intake import Rows
 from replaybank.bank.loop import Loop
-from replaybank.bank.streams import Streams
+from replaybank.bank.streams import NOBODY, Streams
 from replaybank.codec.machine import equal, kernel
 from replaybank.sampling.chain import CUT, DONE, FIRST, NONE
 from replaybank.schema.schema import MAX_TRANSITIONS, Schema
@@ -22,6 +22,8 @@ from replaybank.storage.layout import as_bytes, in_c_order
 from replaybank.storage.locks import new_lock
 from replaybank.storage.observations import gains
 from replaybank.storage.segments import Segments
+
+_NO_REWARDS = np.zeros(0, np.float32)
 
 
 @kernel
@@ -38,6 +40,18 @@ class _Entry(NamedTuple):
     metas: metas.Entries
     cut_rows: np.ndarray  # numbered as the recorder counts; those before this chunk stand for their streams
     cut_streams: np.ndarray
+    cut_rewards: np.ndarray
+
+
+class _Taken(NamedTuple):
+    """A chunk on its way to the caller, and the entries that it was made from."""
+
+    contents: chunk.Contents
+    entries: list[_Entry]
+
+
+def _unless_zero(rewards: np.ndarray) -> np.ndarray | None:
+    return rewards if rewards.any() else None
 
 
 class Tape:
@@ -91,6 +105,8 @@ class Tape:
             marks = rows.flags.copy()
             if rows.foreign is None and size:
                 running = streams.running[rows.streams]
+                if len(rows.cuts):
+                    running &= ~np.isin(rows.streams, rows.cuts)
                 follows = running & self.continues(rows.streams, [obs for obs, _ in rows.sides])
                 marks[~follows] |= FIRST
                 broken += int(np.count_nonzero(running != follows))
@@ -105,8 +121,14 @@ class Tape:
             ]
             arrays = [rows.streams, marks, given, *(array.copy() for array in (*rows.columns, *plain))]
             texts = [(first + row, text) for row, text in rows.foreign.metas] if rows.foreign else ()
-            cuts = rows.cuts[streams.running[rows.cuts]] if len(rows.cuts) else rows.cuts
-            entry = _Entry(arrays, texts, streams.newest[cuts], cuts)
+            cuts = rows.cuts
+            rewards = _NO_REWARDS
+            if len(cuts):
+                is_running = streams.running[cuts]
+                rewards = np.zeros(len(cuts), np.float32) if rows.cut_rewards is None else rows.cut_rewards
+                rewards = rewards[is_running]
+                cuts = cuts[is_running]
+            entry = _Entry(arrays, texts, streams.newest[cuts], cuts, rewards)
             run_to_completion(self._commit, first, len(self._entries), rows, entry, broken)
             return first
 
@@ -129,48 +151,79 @@ class Tape:
     def _labels(self) -> tuple[str, str]:
         return chunk.spaces_digest(self.schema), chunk.describe(self.schema)
 
-    def take(self) -> chunk.Contents:
+    def _contents(self) -> chunk.Contents:
+        first, count, entries = self.taken, self.count, self._entries
+        narrow = np.min_scalar_type(self.schema.n_envs)
+        cut_rows = np.concatenate([NOBODY, *(entry.cut_rows for entry in entries)]) - first
+        cut_streams = np.concatenate([NOBODY, *(entry.cut_streams for entry in entries)])
+        cut_rewards = np.concatenate([_NO_REWARDS, *(entry.cut_rewards for entry in entries)])
+        is_inside = cut_rows >= 0
+        stepless = chunk.Contents(
+            self._name,
+            self._chunks,
+            self.schema.n_envs,
+            *self._labels,
+            streams=np.zeros(0, narrow),
+            marks=np.zeros(0, np.uint8),
+            observations=[],
+            columns=[],
+            priorities=None,
+            cuts=cut_streams[~is_inside].astype(narrow),
+            metas=[],
+            final_rewards=None,
+            cut_rewards=_unless_zero(cut_rewards[~is_inside]),
+        )
+        if count == first:
+            return stepless
+        arrays = map(np.concatenate, zip(*(entry.arrays for entry in entries), strict=True))
+        streams, marks, priorities, rewards = (next(arrays) for _ in range(4))
+        trees: dict[str | None, Tree] = dict([(None, self.action), *self.fields.items()])
+        named = {
+            name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
+            for name, tree in trees.items()
+        }
+        observations: list[Segments | list[np.ndarray]] = [
+            self._stores[number].take(first, count)
+            if number in self._stores
+            else [next(arrays), next(arrays)]
+            for number in range(len(self._last))
+        ]
+        marks[cut_rows[is_inside]] |= CUT
+        final_rewards = np.zeros(count - first, np.float32)
+        final_rewards[cut_rows[is_inside]] = cut_rewards[is_inside]
+        return stepless._replace(
+            streams=streams.astype(narrow),
+            marks=marks,
+            observations=observations,
+            columns=[rewards, *(array for name in (None, *sorted(self.fields)) for array in named[name])],
+            priorities=None if np.isnan(priorities).all() else priorities,
+            metas=[(number - first, text) for entry in entries for number, text in entry.metas],
+            final_rewards=_unless_zero(final_rewards),
+        )
+
+    def take(self, taken: list[_Taken]) -> chunk.Contents:
+        """Give the steps held, and forget them. What `put_back` needs goes into `taken`, an empty list.
+
+        A chunk with no steps may be left unsent, so its cuts are kept for the next one too.
+        """
         with self.writing:
-            first, count, head = (
-                self.taken,
-                self.count,
-                (self._name, self._chunks, self.schema.n_envs, *self._labels),
-            )
-            if count == first:  # it needs no number, so it does no harm to leave it unsent
-                nothing = np.zeros(0, np.uint8)
-                return chunk.Contents(*head, nothing, nothing, [], [], None, nothing, [])
-            arrays = map(np.concatenate, zip(*(entry.arrays for entry in self._entries), strict=True))
-            streams, marks, priorities, rewards = (next(arrays) for _ in range(4))
-            trees: dict[str | None, Tree] = dict([(None, self.action), *self.fields.items()])
-            named = {
-                name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
-                for name, tree in trees.items()
-            }
-            observations: list[Segments | list[np.ndarray]] = [
-                self._stores[number].take(first, count)
-                if number in self._stores
-                else [next(arrays), next(arrays)]
-                for number in range(len(self._last))
-            ]
-            rows, cut = (
-                np.concatenate(each) for each in zip(*(entry[2:] for entry in self._entries), strict=True)
-            )
-            marks[rows[rows >= first] - first] |= CUT
-            narrow = np.min_scalar_type(self.schema.n_envs)
-            contents = chunk.Contents(
-                *head,
-                streams.astype(narrow),
-                marks,
-                observations,
-                [rewards, *(array for name in (None, *sorted(self.fields)) for array in named[name])],
-                None if np.isnan(priorities).all() else priorities,
-                cut[rows < first].astype(narrow),
-                [(number - first, text) for entry in self._entries for number, text in entry.metas],
-            )
-            run_to_completion(self._forget, self._chunks + 1)
+            contents = self._contents()
+            if len(contents.marks):
+                run_to_completion(self._forget, _Taken(contents, self._entries), taken)
             return contents
 
-    def _forget(self, chunks: int) -> None:
-        self._entries, self.taken, self._chunks = [], self.count, chunks
+    def _forget(self, each: _Taken, taken: list[_Taken]) -> None:
+        taken[:] = [each]
+        vars(self).update(_entries=[], taken=self.count, _chunks=each.contents.number + 1)
         for store in self._stores.values():
             store.drop()
+
+    def put_back(self, taken: list[_Taken]) -> None:
+        """Undo a `take` whose chunk did not reach the caller, unless another thread has taken a later one."""
+        with self.writing:
+            for contents, entries in taken:
+                if self._chunks == contents.number + 1:
+                    first = self.taken - len(contents.marks)
+                    for number, store in self._stores.items():
+                        store.put_back(first, cast(Segments, contents.observations[number]))
+                    vars(self).update(_entries=entries + self._entries, taken=first, _chunks=contents.number)

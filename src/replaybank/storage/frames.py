@@ -443,6 +443,12 @@ class FrameStore(Store):
         self._replace(())
         self._show()
 
+    def put_back(self, first: int, taken: Segments) -> None:
+        """Undo `drop`, given what `take` gave. Transitions may have been added since."""
+        earlier = [each.read(self.geometry).closed(0, each.rows, first + each.first) for each in taken.each]
+        self._replace((*earlier, *self.segments))
+        self._show()
+
     def shelve_newest(self, count: int) -> None:
         """Write the open segment's new rows as an instalment, merged with earlier ones no larger."""
         if self.shelve and (segment := self._open) and segment.first < count:

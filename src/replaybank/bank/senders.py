@@ -1,0 +1,82 @@
+"""What a bank knows of each recorder, and the saved form of that."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.storage.piece import Piece
+
+_INVALID = "its list of recorders is not valid"
+
+
+class Sender(NamedTuple):
+    """A recorder, as a bank knows it."""
+
+    first: int  # of its streams
+    streams: int
+    expected: int  # the number of its next chunk
+    heard: int  # all its transitions have lower numbers than this
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first, self.first + self.streams)
+
+
+class Block(NamedTuple):
+    """Some recorders, as they stood when it was made. It never changes, so a bank on disk writes it once."""
+
+    names: list[str]
+    piece: Piece
+
+    @classmethod
+    def of(cls, records: _saved.State) -> "Block":
+        return cls(records["names"], Piece(lambda: records, {}))
+
+    @classmethod
+    def restored(cls, saved: Any) -> tuple["Block", _saved.State]:
+        """The block, and its records, which have still to be checked."""
+        records = saved.contents() if isinstance(saved, Piece) else saved
+        names = _saved.field(records, "names", list)
+        return cls(names, saved) if isinstance(saved, Piece) else cls.of(records), records
+
+
+def state(senders: Mapping[str, Sender], newest: np.ndarray, running: np.ndarray) -> _saved.State:
+    """The records of some recorders. The arrays have an entry for each of the bank's streams."""
+    return {
+        "names": list(senders),
+        "numbers": np.array([sender[1:] for sender in senders.values()], np.int64),
+        "newest": np.concatenate([newest[sender.span] for sender in senders.values()]),
+        "running": np.concatenate([running[sender.span] for sender in senders.values()]),
+    }
+
+
+def restored(records: Any) -> Iterator[tuple[str, Sender, np.ndarray, np.ndarray]]:
+    """Each recorder, with its streams' `newest` and `running`. Its `first` counts among these records."""
+    names = _saved.field(records, "names", list)
+    numbers = _saved.array(records, "numbers", np.int64, len(names), 3).tolist()
+    newest = _saved.array(records, "newest", np.int64, sum(streams for streams, _, _ in numbers))
+    running = _saved.array(records, "running", bool, len(newest))
+    _saved.expect(all(type(name) is str for name in names) and all(each[0] > 1 for each in numbers), _INVALID)
+    first = 0
+    for name, each in zip(names, numbers, strict=True):
+        sender = Sender(first, *each)
+        yield name, sender, newest[sender.span], running[sender.span]
+        first += sender.streams
+
+
+def from_version_6(
+    listed: Any, newest: np.ndarray, running: np.ndarray, own: int, count: int
+) -> _saved.State | None:
+    """The records, if any, from a list beside arrays in which the bank's `own` streams come first."""
+    _saved.expect(type(listed) is list, _INVALID)
+    for each in listed:
+        _saved.expect(type(each) is list and list(map(type, each)) == [str, int, int, int], _INVALID)
+    senders = {name: Sender(first, streams, expected, count) for name, first, streams, expected in listed}
+    end = own
+    for sender in sorted(senders.values()):
+        _saved.expect(sender.first == end and sender.streams > 1 and 0 <= sender.expected < 1 << 62, _INVALID)
+        end += sender.streams
+    _saved.expect(end == len(newest), _INVALID)
+    return state(senders, newest, running) if senders else None
