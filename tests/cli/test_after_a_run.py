@@ -131,6 +131,32 @@ def test_every_command_takes_a_run_folder_of_every_version(capsys, version):
     assert replaybank.load(snapshot).observation_space == replaybank.load("play").observation_space
 
 
+def test_a_run_of_version_3_that_was_published_without_its_checkpoints(capsys, monkeypatch):
+    shutil.copytree(Path(__file__).with_name("run-v3"), "old")
+    assert (record("old")["version"], record("old", "result.json")["version"]) == (3, 2)
+    (row,) = figures(capsys, "compare", "old")["runs"]
+    assert (row["steps"], row["score"], row["cut_episodes"], row["best_cut_episodes"]) == (40, -27_000, 1, 1)
+    for words in [("eval", "old"), ("eval", "old", "--best"), ("play", "old")]:
+        assert figures(capsys, *words, "--episodes", 1, "--max-game-steps", 3)["scores"] == [-3]
+
+    model = Path("old/model.zip").read_bytes()
+    assert "no checkpoint" in refusal(capsys, "train", "--resume", "old")
+    assert Path("old/model.zip").read_bytes() == model
+    Path("old/model.zip").unlink()
+    monkeypatch.setattr(scoring, "MAX_GAME_STEPS", 3)
+    assert figures(capsys, "train", "--resume", "old")["steps"] == 40
+    assert record("old")["settings"]["buffer_directory"] == str(Path("old/buffer").resolve())
+
+
+def test_a_score_with_no_record_of_cuts_is_not_shown_as_whole(capsys):
+    old = Path(__file__).with_name("run-v2")
+    (row,) = figures(capsys, "compare", old)["runs"]
+    assert row["cut_episodes"] is row["best_cut_episodes"] is None
+    assert figures(capsys, "inspect", old)["run"]["cut"] is None
+    assert command("compare", old) == 0 and capsys.readouterr().out.splitlines()[1].count("(cut?)") == 2
+    assert command("inspect", old) == 0 and "perhaps with some cut" in capsys.readouterr().out
+
+
 def test_play_shows_every_step_in_colour_whatever_the_agent_sees(capsys):
     train(DOT, "--pixels", "--grayscale", "--resize", 8, "--action-repeat", 2, "--steps", 8)
     for name in ("new/a.mp4", "b.gif"):

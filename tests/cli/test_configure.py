@@ -345,3 +345,8 @@ def test_resume_refuses_a_changed_or_edited_value_by_name(capsys):
 def test_a_run_that_diverges_fails(capsys, words):
     assert command("train", *words.split(), *SHORT) == 1
     assert "diverged" in capsys.readouterr().err and not Path("run/model.zip").exists()
+
+
+def test_a_run_that_ends_within_its_warm_up_says_so(capsys):
+    assert command("train", COUNTER, *sets("learning_starts=99"), *SHORT) == 0
+    assert "nothing will be learned" in capsys.readouterr().err

@@ -138,7 +138,12 @@ def test_resume_can_lengthen_a_run_but_not_change_it(tmp_path, capsys):
         assert message in capsys.readouterr().err
     assert command("train", "--resume", tmp_path) == 0
     assert command("train", COUNTER, "--resume", tmp_path, "--steps", 60) == 0
-    assert record(tmp_path, "result.json") == {"version": 1, "steps": 60, "scores": [5.0] * 5}
+    assert record(tmp_path, "result.json") == {
+        "version": 2,
+        "steps": 60,
+        "scores": [5.0] * 5,
+        "cut": [False] * 5,
+    }
     assert record(tmp_path)["hyperparameters"]["exploration_fraction"] == 0.08
     assert [row["time/total_timesteps"] for row in progress(tmp_path)] == ["30", "60"]
     assert saved_buffer(tmp_path).gaps.nonzero()[0].tolist() == []  # step 30 ended an episode
@@ -160,7 +165,7 @@ def test_a_run_folder_of_version_1_opens_for_ever(tmp_path, capsys):
     ("text", "message"),
     [
         ("{", "damaged"),
-        ('{"version": 3}', "Upgrade"),
+        ('{"version": 4}', "Upgrade"),
         ('{"version": 1, "settings": {}, "hyperparameters": {}}', "it lacks algo"),
         ('{"version": 1, "settings": {"steps": "9"}, "hyperparameters": {}}', "damaged"),
     ],

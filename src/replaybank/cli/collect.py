@@ -39,6 +39,7 @@ def add_parser(commands: Any) -> None:
         metavar="PATH",
         help="a run folder or an SB3 model; a run supplies its environment (default: random)",
     )
+    add("--vec-normalize", type=Path, metavar="FILE", help="the saved VecNormalize of a model outside a run")
     add("--deterministic", action="store_true", help="take the model's best action, with no exploration")
     add("--workers", type=int, metavar="N", help="Ray actors that play (default: play in this process)")
     add("--address", help=options.ADDRESS_HELP)
@@ -81,6 +82,8 @@ def _settings(typed: Settings, run: RunFolder | None) -> Settings:
 def _prepare(arguments: argparse.Namespace, stack: ExitStack) -> tuple[Settings, "SavedPolicy | None", Any]:
     """The settings, the model and an empty buffer. The user's modules are found until `stack` closes."""
     run = arguments.model and RunFolder.around(arguments.model)
+    if arguments.vec_normalize and (run or not arguments.model):
+        raise CommandError("--vec-normalize is for a --model outside a run, since a run keeps its own.")
     typed = _typed(arguments)
     settings = _settings(typed, run)
 
@@ -91,7 +94,8 @@ def _prepare(arguments: argparse.Namespace, stack: ExitStack) -> tuple[Settings,
 
     stack.enter_context(user_code.of_run(run, arguments.trust, typed))
     if run is None:
-        model = arguments.model and policy_loading.from_file(arguments.model, arguments.trust)
+        path = arguments.model
+        model = path and policy_loading.from_file(path, arguments.trust, arguments.vec_normalize)
     else:
         model = policy_loading.from_run(run, None if arguments.model.is_dir() else arguments.model)
     settings = building.complete(settings)

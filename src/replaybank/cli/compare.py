@@ -73,7 +73,8 @@ def _row(run: "RunSummary", names: list[str]) -> dict[str, str]:
         return "-" if figures[name] is None else write(figures[name])
 
     def score(name: str, cut: str) -> str:
-        return shown(name, number) + (" (cut)" if figures[cut] else "")
+        mark = " (cut?)" if figures[cut] is None else " (cut)" if figures[cut] else ""
+        return shown(name, lambda mean: number(mean) + mark)
 
     planned = "" if figures["finished"] else f" of {run.configuration['steps']:,}"
     return {
@@ -96,5 +97,8 @@ def _table(runs: list["RunSummary"], names: list[str]) -> None:
         display.say(
             "* The mean of recent training episodes, at the newest checkpoint. `eval` scores the agent."
         )
-    if any(run.figures["cut_episodes"] or run.figures["best_cut_episodes"] for run in runs):
+    scores = " ".join(row["Score"] + row["Best"] for row in rows)
+    if "(cut)" in scores:
         display.say("(cut) The mean includes unfinished episodes, which were cut at the step limit.")
+    if "(cut?)" in scores:
+        display.say("(cut?) The run did not record whether episodes were cut. `eval` scores it again.")

@@ -103,15 +103,17 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def cut_note(count: int) -> str:
-    """What follows a mean score that includes `count` unfinished episodes."""
+def cut_note(count: int | None) -> str:
+    """What follows a mean score that includes `count` unfinished episodes, or an unknown number of them."""
+    if count is None:
+        return ", perhaps with some cut at a step limit"
     return f", with {count:,} cut at the step limit" if count else ""
 
 
-def scores(values: list[float]) -> str:
+def scores(values: list[float], *, are_marked: bool = True) -> str:
     mean = sum(values) / len(values)
-    cut = sum(cut_flags(values))
-    episodes = counted(len(values), "episode" if cut else "full episode")
+    cut = sum(cut_flags(values)) if are_marked else None
+    episodes = counted(len(values), "full episode" if cut == 0 else "episode")
     return f"{number(mean)} over {episodes} (from {min(values):,.6g} to {max(values):,.6g}){cut_note(cut)}"
 
 

@@ -5,7 +5,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from replaybank._scores import cut_flags
 from replaybank.cli import display, options
 from replaybank.cli.display import CommandError, counted, size, user_errors
 from replaybank.runs.memory import MemoryUse
@@ -84,8 +83,6 @@ def run(arguments: argparse.Namespace) -> None:
                 plot.write_plot(timeline, _title(summary), arguments.plot)
 
     if arguments.json:
-        if source.run and "scores" in source.run:
-            summary["run"]["cut"] = source.run["scores"] and cut_flags(source.run["scores"])
         display.say_json(summary)
     else:
         rows = _run_rows(summary["run"]) if summary["run"] else []
@@ -114,7 +111,7 @@ def _run_rows(run: dict[str, Any]) -> list[tuple[str, str]]:
         ("Steps", f"{run['steps']:,} of {settings['steps']:,} saved"),
     ]
     if scores := [score for score in run["scores"] or () if score is not None]:
-        rows.append(("Score", display.scores(scores)))
+        rows.append(("Score", display.scores(scores, are_marked=run["cut"] is not None)))
     return rows
 
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from replaybank.cli.display import CommandError
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.settings import Settings, abridged
+from replaybank.runs.settings import Settings
 
 
 @contextmanager
@@ -44,9 +43,5 @@ def of_run(
         # Only if need be: libraries try optional imports, and the current folder may be the run's.
         if trusted or not all(each.places() for each in own + doubtful):
             stack.enter_context(importing_from_here())
-        if unknown := [each.text for each in doubtful if not each.is_remembered()]:
-            raise CommandError(
-                f"The run names code that you have not trained with from here: "
-                f"{abridged(', '.join(unknown))}. If you trust that code and the run, add --trust."
-            )
+        trust.refuse_unknown(doubtful, "add --trust")
         yield

@@ -47,8 +47,9 @@ def _from_checkpoint(path: Path, checkpoint: Path, run: dict[str, Any] | None) -
 def _describe_run(folder: RunFolder) -> dict[str, Any]:
     settings, _ = folder.read_record()
     result = folder.read_result()
-    current = result is not None and result["steps"] == folder.saved_steps()
-    return {"settings": settings.given(), "scores": result["scores"] if result and current else None}
+    if result is None or result["steps"] != folder.saved_steps():
+        result = {"scores": None, "cut": None}
+    return {"settings": settings.given(), "scores": result["scores"], "cut": result["cut"]}
 
 
 def open_source(path: Path) -> Source:

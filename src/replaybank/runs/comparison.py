@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from replaybank._scores import cut_flags
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import logs, values
 from replaybank.runs.folder import RunFolder
@@ -52,8 +51,10 @@ def summarize(path: Path) -> RunSummary:
     steps = manifest["counters"].get("num_timesteps", 0) if manifest else result["steps"] if result else 0
     if result and result["steps"] == steps and result["scores"]:
         source, scores = "evaluation", result["scores"]
+        cut = None if result["cut"] is None else sum(map(bool, result["cut"]))
     else:
         source, scores = "training", [each.get("r") for each in (manifest or {}).get("recent_episodes", ())]
+        cut = 0
     training, speed, memory = logs.read_curves(folder.progress, logs.SCORE, logs.SPEED, logs.NBYTES)
     figures = {
         "steps": steps,
@@ -61,7 +62,7 @@ def summarize(path: Path) -> RunSummary:
         "score": _mean(scores),
         "score_from": source if scores else None,
         "episodes": len(scores),
-        "cut_episodes": sum(cut_flags(scores)),
+        "cut_episodes": cut,
         "best_score": best and _mean([best.score]),
         "best_cut_episodes": best and best.cut_episodes,
         "steps_per_second": _last(speed),

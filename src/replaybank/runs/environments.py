@@ -80,7 +80,8 @@ def _creator(env_id: str) -> Any:
     return gym.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 
-def _env_args(settings: Settings) -> dict[str, Any]:
+def make_arguments(settings: Settings) -> dict[str, Any]:
+    """What `gym.make` gets. The run records them as they were typed, such as `off` for False."""
     return as_annotated(gym.make, as_annotated(_creator(str(settings.env_id)), settings.env_args or {}))
 
 
@@ -98,7 +99,7 @@ def _make(settings: Settings, renders: bool) -> gym.Env:
         known = parameters(gym.make, ["id", "kwargs"]) | parameters(creator)
         check(dict.fromkeys(arguments), dict.fromkeys(known, Any), env_id)
     try:
-        env = gym.make(env_id, **_env_args(settings) | rendering)
+        env = gym.make(env_id, **make_arguments(settings) | rendering)
     except (TypeError, KeyError, AssertionError) as error:
         if renders and "render_mode'" in str(error).partition(" was raised from")[0]:
             raise cannot_render from error
@@ -149,7 +150,7 @@ def _make_game(settings: Settings, spec: Any, arguments: dict[str, Any]) -> gym.
 
 def _build_atari(settings: Settings, n_envs: int, seed: int | None, backend: str) -> VecEnv:
     source: Any = settings.env_id
-    arguments = _env_args(settings)
+    arguments = make_arguments(settings)
     skip = settings.action_repeat
     if skip:  # It replaces the skip that an id such as ALE/Pong-v5 has.
         arguments = {"frameskip": 1} | arguments

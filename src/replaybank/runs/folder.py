@@ -17,7 +17,8 @@ from replaybank.runs import checkpoint_sets, files
 from replaybank.runs.checkpoint_sets import Result
 from replaybank.runs.settings import Settings, suggestion
 
-VERSION, _RESULT_VERSION = 2, 1
+VERSION = 3
+_RESULT_VERSION = 2
 RECORD, RESULT = "run.json", "result.json"
 # Attributes of the model in best_model.zip.
 BEST_SCORE = "eval_score"
@@ -52,7 +53,7 @@ class Best:
 
     score: float
     steps: int
-    cut_episodes: int
+    cut_episodes: int | None  # None if the file does not record them
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,8 @@ class RunFolder:
         try:
             with zipfile.ZipFile(self.best_model) as archive:
                 data = json.loads(archive.read("data"))
-            return Best(float(data[BEST_SCORE]), int(data["num_timesteps"]), int(data.get(BEST_CUT, 0)))
+            cut = int(data[BEST_CUT]) if BEST_CUT in data else None
+            return Best(float(data[BEST_SCORE]), int(data["num_timesteps"]), cut)
         except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self.best_model} is damaged, or is not this run's. Move it away.") from error
 
@@ -201,21 +203,22 @@ class RunFolder:
         return str(own)
 
     def write_result(self, steps: int, scores: list[float]) -> None:
-        result = {"steps": steps, "scores": scores}
-        if any(cut := cut_flags(scores)):
-            result["cut"] = cut
+        result = {"steps": steps, "scores": scores, "cut": cut_flags(scores)}
         files.write_record(self.path / RESULT, _RESULT_VERSION, result)
 
     def read_result(self) -> dict[str, Any] | None:
-        """The last evaluation's `steps` and `scores`. One that was cut is a `CutScore` again."""
+        """The last evaluation's `steps`, `scores` and `cut`, which is None in version 1.
+
+        A score that was cut is a `CutScore` again.
+        """
         path = self.path / RESULT
         if not path.exists():
             return None
         result = files.read_record(path, _RESULT_VERSION, steps=int, scores=list)
-        if "cut" in result:
-            try:
-                marked = zip(result["scores"], result["cut"], strict=True)
-                result["scores"] = [CutScore(score) if cut else score for score, cut in marked]
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"{path} is damaged: 'cut' does not match 'scores'.") from error
-        return result
+        if result["version"] == 1:
+            return result | {"cut": None}
+        try:
+            marked = zip(result["scores"], result["cut"], strict=True)
+            return result | {"scores": [CutScore(score) if cut else score for score, cut in marked]}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged: 'cut' does not match 'scores'.") from error

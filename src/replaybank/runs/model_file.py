@@ -7,6 +7,7 @@ import os
 import pickle
 import zipfile
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import torch as th
@@ -56,6 +57,15 @@ class ModelFile:
         self.variables = self.parts.pop("pytorch_variables", None) or {}
         if not isinstance(self._attributes, dict) or not isinstance(self.parts.get("policy"), dict):
             raise not_a_model(path)
+
+    @property
+    def names(self) -> Collection[str]:
+        """Those of the model's attributes."""
+        return self._attributes.keys()
+
+    def has(self, name: str) -> bool:
+        """Whether the model has this attribute, with a value other than None."""
+        return self._attributes.get(name) is not None
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """One of the model's attributes. A class is given as the text `MODULE:NAME`."""

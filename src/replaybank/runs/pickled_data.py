@@ -1,4 +1,4 @@
-"""Reads the data out of a pickle in an SB3 model, and imports and calls nothing that the pickle names.
+"""Reads the data out of a pickle that SB3 wrote, and imports and calls nothing that the pickle names.
 
 Every name is given a stand-in that only notes its arguments. Arrays, spaces and running statistics are then
 made from those notes. A class becomes the text `MODULE:NAME`.
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
 
 _DATA_CLASSES = {
     f"{cls.__module__}:{cls.__name__}": cls
     for cls in (
         RunningMeanStd,
+        VecNormalize,
         spaces.Box,
         spaces.Dict,
         spaces.Discrete,

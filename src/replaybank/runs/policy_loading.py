@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank.runs import arguments, building, environments, model_state, names, trust
+from replaybank.runs import arguments, building, environments, model_state, names, pickled_data, trust
 from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs.folder import RunFolder
 from replaybank.runs.model_file import ModelFile, not_a_model
@@ -98,17 +99,62 @@ def _library_attributes(file: ModelFile) -> dict[str, Any]:
     return attributes | classes
 
 
-def from_file(path: Path, trusted: bool = False) -> SavedPolicy:
-    """A model from outside any run. Its pickles are run only if it is `trusted`."""
-    file = ModelFile(path)
+def _saved_normalization(path: Path, observed: Any) -> dict[str, Any] | None:
+    """From the file that `VecNormalize.save` wrote, whose pickle is read as data."""
+    try:
+        env = pickled_data.read(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not a file that VecNormalize saved ({error}).") from error
+    if not isinstance(env, VecNormalize):
+        raise ValueError(f"{path} is not a file that VecNormalize saved.")
+    if not env.norm_obs:
+        return None
+    if _sizes(env.observation_space) != _sizes(observed):
+        raise ValueError(
+            f"{path} normalizes {env.observation_space}, but the model observes {observed}. Give the file "
+            "that was saved with this model."
+        )
+    return normalization_of(env)
+
+
+def _sizes(space: Any) -> Any:
+    """Not the shapes, since a model may have turned its images."""
+    parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    return {key: sorted(part.shape) for key, part in parts.items()}
+
+
+def _attributes(file: ModelFile, trusted: bool) -> dict[str, Any]:
     if trusted:
-        with path.open("rb") as opened:
+        with open(file.path, "rb") as opened:
             attributes = load_from_zip_file(opened, device="cpu")[0] or {}
         if not attributes.keys() >= set(_RECIPE):
-            raise not_a_model(path)
-        return _built(file, attributes)
+            raise not_a_model(file.path)
+        return attributes
     try:
-        attributes = _library_attributes(file)
+        return _library_attributes(file)
     except ValueError as error:
         raise ValueError(f"{error} If you trust the file, add --trust, which runs its code.") from error
+
+
+def _lacks_its_normalization(file: ModelFile) -> bool:
+    """An on-policy model keeps a raw observation only under `VecNormalize`. Off-policy ones always do."""
+    is_on_policy = file.has("gae_lambda")
+    # A run's models record their normalization, even if they have none.
+    return is_on_policy and file.has("_last_original_obs") and NORMALIZATION not in file.names
+
+
+def from_file(path: Path, trusted: bool = False, statistics: Path | None = None) -> SavedPolicy:
+    """A model from outside any run. Its pickles are run only if it is `trusted`.
+
+    `statistics` is the file of the `VecNormalize` that it was trained with.
+    """
+    file = ModelFile(path)
+    attributes = _attributes(file, trusted)
+    if statistics is not None:
+        attributes[NORMALIZATION] = _saved_normalization(statistics, attributes["observation_space"])
+    elif _lacks_its_normalization(file):
+        raise ValueError(
+            f"{path} was trained under VecNormalize, and does not hold its statistics. Give the file that "
+            "VecNormalize.save wrote as --vec-normalize."
+        )
     return _built(file, attributes)

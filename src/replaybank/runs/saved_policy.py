@@ -22,8 +22,8 @@ def normalization_of(env: VecNormalize) -> dict[str, Any]:
 def keep_normalization(model: BaseAlgorithm) -> None:
     """Make every file that `model` saves hold the statistics of its `VecNormalize`, as they are then."""
     env = model.get_vec_normalize_env()
-    if env is not None and env.norm_obs:
-        setattr(model, NORMALIZATION, normalization_of(env))
+    if env is not None:
+        setattr(model, NORMALIZATION, normalization_of(env) if env.norm_obs else None)
 
 
 def _normalized(obs: Any, obs_rms: Any, epsilon: float, clip_obs: float) -> Any:

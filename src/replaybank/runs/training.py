@@ -12,7 +12,18 @@ from tqdm import tqdm
 
 from replaybank._files import remove_leftovers, replacing
 from replaybank.disk.folder import refuse_unless_new
-from replaybank.runs import arguments, building, config, environments, files, logs, recipes, scoring, values
+from replaybank.runs import (
+    arguments,
+    building,
+    checkpoint_sets,
+    config,
+    environments,
+    files,
+    logs,
+    recipes,
+    scoring,
+    values,
+)
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
 from replaybank.runs.checkpoints import ResumeCallback
 from replaybank.runs.folder import RunFolder, refuse_links
@@ -154,6 +165,11 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
     with ExitStack() as stack:
         stack.enter_context(files.FolderLock(path))
         stored, hyperparameters = building.checked_record(folder)
+        if folder.model.exists() and checkpoint_sets.newest(folder.checkpoints) is None:
+            raise ValueError(
+                f"{path} has a trained model but no checkpoint, so it would start again and overwrite its "
+                f"results. Put its checkpoints folder back, or delete {folder.model} to start again."
+            )
         changes, given = config.settle_n_steps(changes, str(stored.algo), given)
         settings, recorded = stored.resumed_with(changes), values.flattened(hyperparameters)
         if stored.buffer_directory and not changes.buffer_directory:

@@ -19,7 +19,7 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
 from replaybank.runs import arguments, names
-from replaybank.runs.settings import Settings
+from replaybank.runs.settings import Settings, abridged
 
 _LIBRARIES = (
     "ale_py",
@@ -99,3 +99,12 @@ def remember(typed: Iterable[Named]) -> None:
     for each in typed:
         if not (each.in_library and each.is_harmless()):
             each.remember()
+
+
+def refuse_unknown(named: Iterable[Named], consent: str) -> None:
+    """Refuse whatever is neither harmless nor remembered. `consent` says how to use it all the same."""
+    if unknown := [each.text for each in named if not (each.is_harmless() or each.is_remembered())]:
+        raise ValueError(
+            f"The run names code that you have not trained with from here: {abridged(', '.join(unknown))}. "
+            f"If you trust that code and the run, {consent}."
+        )

@@ -1,6 +1,7 @@
 """The export of a run, and the environment that Minari recovers from it."""
 
 import json
+import sys
 from pathlib import Path
 
 import minari
@@ -69,3 +70,20 @@ def test_a_run_folder_of_every_format(name):
 def test_a_run_with_its_buffer_on_disk(tmp_path):
     run = trained(tmp_path / "run", "CartPole-v1", "--buffer-directory", tmp_path / "buffer", steps=24)
     assert export_run(run, "ours-v0").total_steps == 24
+
+
+def test_the_spec_has_the_arguments_that_the_environment_got(tmp_path):
+    run = trained(tmp_path, "FrozenLake-v1", "--env-arg", "is_slippery=off", steps=8)
+    assert export_run(run, "ours-v0").env_spec.kwargs["is_slippery"] is False
+
+
+def test_code_that_a_run_names_is_imported_only_on_trust(tmp_path, monkeypatch):
+    record = trained(tmp_path / "run", "CartPole-v1", steps=8) / "run.json"
+    record.write_text(record.read_text().replace("CartPole-v1", "exported_module:CartPole-v1"))
+    (tmp_path / "exported_module.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="trust=True"):
+        export_run(record.parent, "ours-v0")
+    assert "exported_module" not in sys.modules
+    assert export_run(record.parent, "ours-v0", trust=True).total_steps == 8
+    del sys.modules["exported_module"]

@@ -3,7 +3,7 @@
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -11,12 +11,15 @@ from gymnasium.envs.registration import EnvSpec
 from replaybank.adapters.minari import datasets
 from replaybank.adapters.minari.exporting import export_dataset
 
+if TYPE_CHECKING:
+    from replaybank.runs.settings import Settings
+
 # Datasets store this name, so it must go on working.
 _ENTRY_POINT = "replaybank.adapters.minari.run_env:RunEnv"
 _PREPROCESSING = "wrappers", "pixels", "resize", "grayscale", "frame_stack", "action_repeat", "channels_first"
 
 
-def export_run(run: str | os.PathLike[str], dataset_id: str, **metadata: Any) -> Any:
+def export_run(run: str | os.PathLike[str], dataset_id: str, *, trust: bool = False, **metadata: Any) -> Any:
     """Write the replay buffer of a run's newest checkpoint as a new local dataset.
 
     The dataset's `recover_environment()` gives the run's environment, with its preprocessing. This builds
@@ -24,9 +27,11 @@ def export_run(run: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
 
     :param run: the run's folder
     :param dataset_id: such as `"pong/dqn-v0"`, under `MINARI_DATASETS_PATH`
+    :param trust: import the code that the run names, even if you have not trained with it on this machine
     :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `author` and `description`
     :returns: the `MinariDataset`
-    :raises ValueError: if the run has no replay buffer, or its environment no longer fits the buffer
+    :raises ValueError: if the run has no replay buffer, names code that needs `trust`, or its environment no
+        longer fits the buffer
     :raises FileExistsError: if the dataset exists
 
     Example::
@@ -37,35 +42,38 @@ def export_run(run: str | os.PathLike[str], dataset_id: str, **metadata: Any) ->
     """
     from replaybank.inspection.sources import open_source
     from replaybank.runs.folder import RunFolder
+    from replaybank.runs.trust import named_in, refuse_unknown
 
     datasets.check_new_id(dataset_id)
-    settings, _ = RunFolder(Path(run)).read_record()
-    source = open_source(Path(run))
+    path = Path(os.path.expanduser(run))
+    settings, _ = RunFolder(path).read_record()
+    source = open_source(path)
     if source.buffer is None:
         raise ValueError(f"There is nothing to export: {source.why_no_buffer}.")
     known: dict[str, Any] = {"algorithm_name": str(settings.algo).upper()}
     if "env" not in metadata:
-        known["env"] = _spec(settings.given(), source.buffer)
+        if not trust:
+            refuse_unknown(named_in(settings, {}), "pass trust=True")
+        known["env"] = _spec(settings, source.buffer)
     return export_dataset(source.buffer, dataset_id, **known | metadata)
 
 
-def _spec(settings: dict[str, Any], buffer: Any) -> EnvSpec:
+def _spec(settings: "Settings", buffer: Any) -> EnvSpec:
     """Gymnasium's own spec if the run adds nothing to it, since that can be rebuilt without replaybank."""
     from replaybank.adapters.minari.run_env import RunEnv
-    from replaybank.runs.environments import is_atari
+    from replaybank.runs.environments import is_atari, make_arguments
 
     def fits(env: gym.Env) -> bool:
         return (env.observation_space, env.action_space) == (buffer.observation_space, buffer.action_space)
 
-    env_id = settings["env_id"]
-    if not (is_atari(env_id) or any(settings.get(name) for name in _PREPROCESSING)):
-        with closing(gym.make(env_id, **settings.get("env_args", {}))) as env:
+    given = settings.given()
+    env_id = given["env_id"]
+    if not (is_atari(env_id) or any(given.get(name) for name in _PREPROCESSING)):
+        with closing(gym.make(env_id, **make_arguments(settings))) as env:
             if fits(env) and env.spec is not None and isinstance(env.spec.entry_point, str):
                 return env.spec
     described = {
-        name: settings[name]
-        for name in ("env_id", "backend", "env_args", *_PREPROCESSING)
-        if name in settings
+        name: given[name] for name in ("env_id", "backend", "env_args", *_PREPROCESSING) if name in given
     }
     with closing(RunEnv(**described)) as env:
         if not fits(env):
