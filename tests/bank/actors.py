@@ -61,7 +61,7 @@ class Actor:
                 continue
             (env, *step), fields = event
             if arrives and fields is None:
-                twin.cut((self, env))
+                twin.cut((self, env), *step)
             elif arrives:
                 twin.add((self, env), *step, **fields)
                 twin.all[-1].is_first = env not in self.running

@@ -196,15 +196,15 @@ def test_a_far_link_is_kept():
     """One environment may fall more than 65,535 transitions behind, as after `select`."""
     bank = Bank(200_000, spaces.Discrete(9), ACTIONS, n_envs=2, autoreset="disabled")
     zeros, ends = np.zeros(2, int), np.ones(2, bool)
-    bank.add(zeros, zeros, zeros, zeros, ends, ~ends)
+    bank.add(zeros, zeros, zeros, zeros.copy(), ends, ~ends)
     for _ in range(16):
         bank = Bank.concatenate([bank, bank], capacity=200_000)
-    bank.add(zeros, zeros, zeros + 1, zeros, ~ends, ~ends)
+    bank.add(zeros, zeros, zeros + 1, zeros.copy(), ~ends, ~ends)
     first = bank.ids[-1]
     ring = read_from(bank, lambda ring, _: ring)
     route = copying.end_to_end(ring, np.arange(66_000), np.ones(66_000, int))
     copying.transfer(ring, route, ring)
-    bank.add(zeros, zeros, zeros + 1, zeros, ~ends, ~ends)
+    bank.add(zeros, zeros, zeros + 1, zeros.copy(), ~ends, ~ends)
     assert bank.get([first], n_steps=5, gamma=1).reward == 2
 
 
@@ -215,7 +215,7 @@ def test_small_whole_rewards_take_one_byte_and_any_other_keeps_its_bits(odd):
     rewards = np.array([0, 1, -1, 127, -128, odd, 3], np.float32)
     sizes = []
     for count, reward in enumerate(rewards, 1):
-        bank.add(obs, 0, reward, obs, False, False)
+        bank.add(obs, 0, reward, obs.copy(), False, False)
         sizes.append(bank.nbytes)
         bank = pickle.loads(pickle.dumps(bank))
         assert bank.get(bank.ids).reward.tobytes() == rewards[:count].tobytes()

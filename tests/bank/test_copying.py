@@ -150,14 +150,14 @@ def test_an_sb3_buffer_can_be_made_larger(play, cls, options):
 def test_from_bank_scales_actions_and_turns_images_as_sb3_does():
     image, rng = spaces.Box(0, 255, (8, 9, 3), np.uint8), np.random.default_rng(0)
     bank, obs = Bank(9, image, spaces.Box(-2, 2, (1,))), rng.integers(0, 256, (8, 9, 3), np.uint8)
-    bank.add(obs, [-1.5], 0, obs, False, False)
+    bank.add(obs, [-1.5], 0, obs.copy(), False, False)
     first = spaces.Box(0, 255, (3, 8, 9), np.uint8)
     buffer = CompressedReplayBuffer.from_bank(bank, observation_space=first)
     assert buffer.actions[0, 0] == SAC("MlpPolicy", "Pendulum-v1", buffer_size=1).policy.scale_action(-1.5)
     assert_same(buffer.observations[0, 0], obs.transpose(2, 0, 1))
     assert CompressedReplayBuffer.from_bank(buffer.bank).actions[0, 0] == -0.75  # and not twice
-    with pytest.raises(ValueError, match="scaled"):
-        Mixture([bank, CompressedReplayBuffer.from_bank(bank).bank], [1, 1])
+    mixture = Mixture([bank, CompressedReplayBuffer.from_bank(bank).bank], [1, 1])
+    assert mixture.sample(2).action.tolist() == [[-1.5], [-1.5]]
     with pytest.raises(ValueError, match="HER"):
         replaybank.CompressedHerReplayBuffer.from_bank(bank)
 

@@ -57,19 +57,21 @@ def test_pickles_are_whole_beside_a_thread_that_adds():
         sys.setswitchinterval(interval)
 
 
-def test_weights_can_be_scaled_within_the_batch():
+def test_weights_are_scaled_within_the_batch():
     bank = World(4, prioritized=True, end=0).play(4).bank
     bank.update_priorities(bank.ids, [0, 1, 4, 4])
-    assert bank.sample(64).weight.max() < 0.002
+    assert bank.sample(64, normalize="buffer").weight.max() < 0.002
     mixture = Mixture([bank, bank], [1, 1])
     for steps in (
-        bank.sample(64, normalize="batch"),
-        bank.sample_sequences(64, 1, normalize="batch"),
-        next(bank.batches(64, normalize="batch")),
-        mixture.sample(64, normalize="batch"),
-        mixture.sample_sequences(64, 1, normalize="batch"),
+        bank.sample(64),
+        bank.sample_sequences(64, 1),
+        bank.sample_windows(64),
+        next(bank.batches(64)),
+        mixture.sample(64),
+        mixture.sample_sequences(64, 1),
     ):
-        np.testing.assert_allclose(steps.weight, np.where(steps.id.ravel() == 1, 1, 4 ** (-0.6 * 0.4)), 1e-6)
+        is_rarest = steps.obs.reshape(64, 3, -1)[:, 2, 2] == 1  # the number in its newest frame
+        np.testing.assert_allclose(steps.weight, np.where(is_rarest, 1, 4 ** (-0.6 * 0.4)), 1e-6)
     with pytest.raises(ValueError, match='"buffer" or "batch"'):
         bank.sample(1, normalize=True)
 
@@ -209,11 +211,6 @@ def test_a_loop_whose_observations_never_join_gets_one_warning():
     with pytest.warns(UserWarning, match="before normalizing them") as caught:
         play(env, Bank.for_env(env, 1000), 100, lambda obs: obs + rng.random())
     assert [each.filename for each in caught] == [__file__]
-    bank, reused = Bank(100, env.single_observation_space, TWO), np.zeros(4, np.float32)
-    with pytest.warns(UserWarning, match="reuses one array"):
-        for step in range(40):
-            reused[:] = step
-            bank.add(reused, 0, 0, reused, False, False)
 
 
 def test_a_list_of_infos_is_read():

@@ -96,7 +96,7 @@ def test_a_buffer_samples_as_sb3s_does(space, actions, taken):
 def test_bad_values_are_still_refused(space, action, reward):
     bank, obs = new_bank(space, ACTIONS[0], None), np.zeros(space.shape, space.dtype)
     for _ in range(3):
-        bank.add(obs, 0, 0.5, obs, False, False)
+        bank.add(obs, 0, 0.5, obs.copy(), False, False)
     before = contents(bank)
     with pytest.raises((ValueError, TypeError), match=r"action|reward"):
         bank.add(obs, action, reward, obs + 1, False, False)

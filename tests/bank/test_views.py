@@ -65,11 +65,11 @@ def test_it_samples_by_the_banks_priorities():
             priorities.update(zip(ids, new, strict=True))
         ids = still_held(world, episodes)
         masses = np.array([priorities.get(id, 1) for id in ids])
-        batch = view.sample(50_000, beta=1)
+        batch = view.sample(50_000, beta=1, normalize="buffer")
         counts = Counter(batch.id)
         assert sorted(counts) == ids
         np.testing.assert_allclose([counts[id] for id in ids], 50_000 * masses / masses.sum(), atol=3)
-        for steps in (batch, view.sample_sequences(50, 2, beta=1)):
+        for steps in (batch, view.sample_sequences(50, 2, beta=1, normalize="buffer")):
             np.testing.assert_allclose(
                 steps.weight,
                 masses.min() / masses[np.searchsorted(ids, steps.id.reshape(len(steps.id), -1)[:, 0])],

@@ -68,15 +68,6 @@ def test_maniskills_final_observation_is_read():
     twin.assert_holds(world.bank, world.twin)
 
 
-def test_a_field_keeps_the_name_of_a_new_keyword():
-    names = "priority", "env_ids", "final_obs", "meta"
-    bank = Bank(9, TWO, TWO, fields=dict.fromkeys(names, TWO))
-    bank.add(0, 0, 0, 0, True, False, **dict.fromkeys(names, 1))
-    bank.extend(*[[0]] * 6, **dict.fromkeys(names, (1,)))
-    bank.add_episode([0, 0], [0], [0], terminated=True, **dict.fromkeys(names, (1,)))
-    assert all(values.tolist() == [1, 1, 1] for values in bank.get(bank.ids).fields.values())
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -88,7 +79,7 @@ def test_a_field_keeps_the_name_of_a_new_keyword():
         ({"final_obs": 0}, 'final_obs is for autoreset="same_step"'),
         ({"priority": [1, np.nan]}, "not be NaN"),
         ({"priority": [1, 2, 3]}, "priority has shape"),
-        ({"meta": {"a": np.float32(1)}}, "only JSON values"),
+        ({"meta": {"a": {1}}}, "only JSON values"),
         ({"meta": {"a": np.nan}}, "only JSON values"),
         ({"meta": {1: 2}}, "text for every key"),
         ({"meta": [1]}, "must be a dict"),

@@ -40,6 +40,7 @@ class Transition:
     following: "Transition | None" = None
     before: "Transition | None" = field(default=None, repr=False)
     meta: dict = field(default_factory=dict)
+    final_reward: float = 0.0
 
     @property
     def is_last(self):
@@ -65,9 +66,12 @@ class Twin:
         self.newest[env] = new
         self.all.append(new)
 
-    def cut(self, env):
+    def cut(self, env, obs=None, action=None, reward=0.0, *_):
+        """With more arguments, they are those of a last step that is not stored."""
         if (before := self.newest.get(env)) and not before.is_last:
             before.truncated = True
+            if reward and same(before.next_obs, obs):
+                before.final_reward = reward
 
     @property
     def held(self):
@@ -145,7 +149,7 @@ def assert_episodes(bank, expected, ids=True):
         assert (len(episode), episode.terminated) == (len(steps), steps[-1].terminated)
         assert episode.meta == steps[-1].meta
         assert episode.reward.tolist() == [each.reward for each in steps]
-        assert episode.total_reward == sum(each.reward for each in steps)
+        assert episode.total_reward == sum(each.reward + each.final_reward for each in steps)
         assert_tree(
             episode.obs[:], bank.observation_space, [each.obs for each in steps] + [steps[-1].next_obs]
         )
@@ -265,7 +269,7 @@ class World:
 
     def record(self, real):
         for arguments, fields in real:
-            self.twin.cut(arguments[0]) if fields is None else self.twin.add(*arguments, **fields)
+            self.twin.cut(*arguments) if fields is None else self.twin.add(*arguments, **fields)
 
     def play(self, steps):
         for _ in range(steps):

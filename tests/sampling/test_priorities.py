@@ -46,10 +46,10 @@ def test_the_tree_agrees_with_a_cumulative_sum(capacity, filled, alpha, seed):
         np.cumsum(mass), (np.arange(64) + np.random.random(64)) / 64 * mass.sum(), "right"
     )
     np.random.seed(seed)
-    numbers, weights = tree.draw(np.random.random(64), 0.7, count)
-    assert numbers.tolist() == expected.tolist()
+    numbers, weights = tree.draw(np.random.random(64), 0.7, count, False)
+    assert sorted(numbers) == expected.tolist()
     importance = (count * mass / mass.sum()) ** -0.7
-    np.testing.assert_allclose(weights, importance[expected] / importance.max(), 1e-5)
+    np.testing.assert_allclose(weights, importance[numbers] / importance.max(), 1e-5)
 
 
 def test_a_million_wild_updates_leave_no_drift():
