@@ -12,7 +12,9 @@ from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecTransposeImage
 
 from replaybank import make_env
+from replaybank.envs import workers
 from replaybank.envs.factory import is_atari
+from replaybank.envs.vector import GymnasiumVecEnv
 
 gym.register_envs(ale_py)
 
@@ -165,3 +167,12 @@ def test_envpool_names_its_extra_when_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(ModuleNotFoundError, match=r"replaybank\[envpool\]"):
         make_env(BREAKOUT, 1, backend="envpool")
+
+
+def test_a_tilde_in_a_folder_of_logs_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    make_env(BREAKOUT, 1, monitor_dir="~/atari").close()
+    GymnasiumVecEnv(gym.make_vec("CartPole-v1", 1, "sync"), monitor_dir="~/vector").close()
+    workers.make_env(gym.make, {"id": "CartPole-v1"}, 1, 1, 0, "~/worker")().close()
+    assert sorted(path.parent.name for path in tmp_path.glob("*/*.csv")) == ["atari", "vector", "worker"]

@@ -225,6 +225,13 @@ def test_a_bank_with_no_capacity(inspect):
     assert summary["sb3_nbytes"] == summary["sb3_nbytes_in_use"] > 0 < summary["nbytes_in_use"]
 
 
+def test_a_return_has_the_last_reward_of_a_time_limit_with_no_final_observation(inspect):
+    bank = replaybank.Bank(9, spaces.Discrete(9), spaces.Discrete(2), n_envs=1, autoreset="no_final_obs")
+    for t, reward in enumerate([1.0, 2.0, 4.0]):
+        bank.add([t], [0], [reward], [(t + 1) % 3], [False], [t == 2])
+    assert inspect(bank, "--json")["returns"]["mean"] == 7
+
+
 def test_a_banks_episodes_are_numbered_as_in_python(inspect):
     bank = nested_bank()
     for number, episode in enumerate(bank.episodes):

@@ -27,6 +27,7 @@ class EpisodeLog(ReturnCounter):
         self._start = time.time()
         self._writers = []
         if monitor_dir is not None:
+            monitor_dir = os.path.expanduser(monitor_dir)
             header: dict[str, float | str] = {"t_start": self._start, "env_id": str(env_id)}
             for rank in range(start_index, start_index + n_envs):
                 self._writers.append(

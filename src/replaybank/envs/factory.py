@@ -1,6 +1,7 @@
 """`make_env`: a vector of Atari environments for SB3, on the back end of your choice."""
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -78,6 +79,8 @@ def make_env(
     seed = None if seed is None else whole_number("seed", seed, low=0)
     kwargs = {name: value for name, value in kwargs.items() if value is not None}
     check_names("make_env", kwargs, _parameters(make_atari_env)[3:])
+    if "monitor_dir" in kwargs:
+        kwargs["monitor_dir"] = os.path.expanduser(kwargs["monitor_dir"])
     env_kwargs = dict(kwargs.pop("env_kwargs", {}))
     chosen = kwargs.pop("wrapper_kwargs", {})
     wrapper_kwargs = check_settings(chosen)

@@ -160,7 +160,8 @@ def make_env(
     identity = (MODES.index(mode), *indices.values())
     mixed = np.random.SeedSequence(_base_seed(env_fn, kwargs, seed), spawn_key=identity).generate_state(1)
     name = "_".join(map(str, (mode, *indices.values())))
-    log_path = None if log_dir is None else os.path.join(log_dir, f"{name}.{Monitor.EXT}")
+    file = f"{name}.{Monitor.EXT}"
+    log_path = None if log_dir is None else os.path.join(os.path.expanduser(log_dir), file)
     return partial(_build_env, env_fn, kwargs, int(mixed[0]), log_path, tuple(info_keywords))
 
 

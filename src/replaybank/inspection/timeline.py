@@ -77,7 +77,8 @@ class BankTimeline(Timeline):
         self.episodes = Episodes(*(part[order] for part in (spans.firsts, spans.lengths, finished, whole)))
         offsets = spans.lengths.cumsum() - spans.lengths  # where each episode begins in `_played`
         self._offsets = offsets[order]
-        self.returns = np.add.reduceat(self.rewards[self._played].astype(float), offsets)[order]
+        sums = np.add.reduceat(self.rewards[self._played].astype(float), offsets)
+        self.returns = (sums + held.final_rewards)[order]
 
     def positions(self, episode: int) -> np.ndarray:
         return self._played[self._offsets[episode] :][: self.episodes.lengths[episode]]
