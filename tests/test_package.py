@@ -28,7 +28,7 @@ LAYERS = [
     "schema",
     "codec",
     "_lock",
-    "_arguments _extras _files _saved _scores",
+    "_arguments _class_only _extras _files _saved _scores",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
 

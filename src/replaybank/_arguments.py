@@ -6,7 +6,7 @@ from typing import Any
 
 
 class NotANumberError(TypeError, ValueError):
-    """Both kinds of error, since released functions raised either for an argument of the wrong type."""
+    """A TypeError by Python's custom, and a ValueError as every other bad argument here is."""
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: int | None = None) -> int:

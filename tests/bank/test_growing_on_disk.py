@@ -81,7 +81,7 @@ def test_interrupted_growth_leaves_a_bank_that_is_flushed_and_goes_on(tmp_path):
         return bank
 
     bank = about_to_grow()
-    for line in first_runs(lambda: bank._ring._grow(65))[::2]:
+    for line in first_runs(lambda: bank._ring._grow(65))[::2]:  # noqa: B023
         bank = about_to_grow()
         interrupted(lambda: bank._ring._grow(65), line)  # noqa: B023
         bank.flush()

@@ -38,7 +38,8 @@ class Transitions(data.Dataset[Batch]):
     """The transitions that a bank holds now, oldest first, as a map-style dataset.
 
     An item is a `Batch` with no batch axis, so a `DataLoader` gives a `Batch` of tensors. Each batch is
-    decoded in one call. Transitions added later are not part of the dataset.
+    decoded in one call, unless a subclass overrides `__getitem__`. Transitions added later are not part of
+    the dataset.
 
     A bank on disk is flushed, and its files are shared by all the workers. A bank in memory is shared by
     forked workers, and copied, still compressed, to spawned ones.
@@ -97,10 +98,19 @@ class Transitions(data.Dataset[Batch]):
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def _reads_singly(self) -> bool:
+        """Whether a subclass changes single items, and leaves batches to this class."""
+        cls = type(self)
+        return cls.__getitem__ is not Transitions.__getitem__ and cls.__getitems__ is Transitions.__getitems__
+
     def __getitem__(self, index: int) -> Batch:
-        return self.__getitems__([index])[0]
+        return (self._rows if self._reads_singly else self.__getitems__)([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Batch]:
+        return [self[index] for index in indices] if self._reads_singly else self._rows(indices)
+
+    def _rows(self, indices: Sequence[int]) -> Sequence[Batch]:
         places, length = np.asarray(indices), self._length
         if places.ndim != 1 or (places.size and places.dtype.kind not in "iu"):
             raise TypeError("An index of Transitions is one integer. For a batch, use a DataLoader.")

@@ -15,7 +15,19 @@ from numpy.typing import ArrayLike
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import arguments, arrivals, derived, following, loading, reading, resets, steps, watching
+from replaybank._class_only import class_only
+from replaybank.bank import (
+    adopting,
+    arguments,
+    arrivals,
+    derived,
+    following,
+    loading,
+    reading,
+    resets,
+    steps,
+    watching,
+)
 from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes, chosen
@@ -30,6 +42,7 @@ from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.writer import Writer
+from replaybank.sampling.draws import CopySeed, Draws
 from replaybank.schema.schema import MAX_ENVS, Schema
 from replaybank.storage.piece import detached
 
@@ -441,6 +454,7 @@ class Bank(Readable):
         if self._owner:
             raise ValueError(f"This bank has the gamma of its {self._owner}. Set buffer.gamma.")
         self._ring.gamma = fraction("gamma", gamma)
+        self._held.follows_gamma = False
         if self._held.keeper is not None:
             self._held.keeper.note_option()
 
@@ -480,7 +494,7 @@ class Bank(Readable):
         """
         return self._derived([self], lambda rings: derived.select(rings[0], keep, options))
 
-    @classmethod
+    @class_only
     def concatenate(cls, banks: Iterable[Bank], **options: Any) -> Bank:
         """Copy the transitions of several banks into one.
 
@@ -545,11 +559,12 @@ class Bank(Readable):
 
         read_all([self], write)
 
-    @classmethod
-    def load(cls, path: Path) -> Bank:
+    @class_only
+    def load(cls, path: Path, *, seed: int | None = None) -> Bank:
         """Read a bank, or one of our SB3 replay buffers, into memory. No code in the file is run.
 
         :param path: a snapshot, or the folder of a bank on disk, which is left as it is
+        :param seed: draw afresh from this seed. Without it, the draws go on where the saved bank's stopped.
         :returns: a new bank
         :raises ValueError: if the file is empty, cut off, damaged, of another format or from a newer release
 
@@ -557,10 +572,14 @@ class Bank(Readable):
 
             assert len(Bank.load("cartpole.bank")) == len(bank)
         """
+        draws = None if seed is None else Draws(whole_number("seed", seed, 0))
         with loading.naming(path):
-            return bank_over(loading.own_ring(loading.read(path)), cls=cls)
+            ring = adopting.own_ring(loading.read(path))
+        if draws is not None:
+            ring.draw_anew(draws)
+        return bank_over(ring, cls=cls)
 
-    @classmethod
+    @class_only
     def open(cls, directory: Path, *, readonly: bool = False, seed: int | None = None) -> Bank:
         """Open a bank on disk, to add to it or to read it. No code in the folder is run.
 
@@ -578,9 +597,9 @@ class Bank(Readable):
             with Bank.open("replay", readonly=True) as reader:
                 batch = reader.sample(32)
         """
-        rng = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        draws = Draws(None if seed is None else whole_number("seed", seed, 0))
         if readonly:
-            return bank_over(_read_only(directory, rng), cls=cls)
+            return bank_over(_read_only(directory, draws), cls=cls)
         writer = Writer(directory)
         try:
             with loading.naming(directory):
@@ -590,7 +609,9 @@ class Bank(Readable):
                     f"{directory} holds an SB3 buffer. Go on with it through CompressedReplayBuffer.open, or "
                     "read it with readonly=True."
                 )
-            ring.rng = ring.rng if seed is None else rng
+            adopting.unscale_actions(ring)
+            if seed is not None:
+                ring.draw_anew(draws)
             bank = bank_over(ring, cls=cls)
             writer.keep(ring, bank._state)
             return bank
@@ -610,6 +631,7 @@ class Bank(Readable):
         :raises OSError: if the disk is full; nothing is lost, and the call can be repeated
         """
         if isinstance(writer := self._held.keeper, Writer):
+            self._held.ahead.pack()
             writer.flush()
 
     def close(self) -> None:
@@ -618,6 +640,7 @@ class Bank(Readable):
         A `with` block calls this at its end.
         """
         if isinstance(writer := self._held.keeper, Writer):
+            self._held.ahead.pack()
             writer.close()
 
     def __enter__(self) -> Bank:
@@ -636,19 +659,31 @@ class Bank(Readable):
             for name, x in vars(self).items()
             if name not in ("_held", "_owner", "_episodes", "_usual")
         }
-        if (keeper := self._held.keeper) is not None and not keeper.is_writer:
-            place = {"directory": str(keeper.folder), "identity": keeper.identity}
-            return place | {"threads": self._held.asked_threads, "attributes": others}
+        held = self._held
+        common = {"attributes": others, "seed": CopySeed(held.draws)}
+        if held.keeper is not None and not held.keeper.is_writer:
+            return common | {
+                "directory": str(held.keeper.folder),
+                "identity": held.keeper.identity,
+                "threads": held.asked_threads,
+                "gamma": None if held.follows_gamma else held.gamma,
+            }
         ring = self._ring
         with ring.writing, ring.lock:
-            return detached(self._state()) | {"attributes": others}
+            return detached(self._state()) | common
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        seed = state.get("seed")
+        draws = Draws(None if seed is None else int(seed), is_inherited=True)
         if "directory" in state:
-            self._hold(_read_only(state["directory"], np.random.default_rng(), state.get("identity")))
+            self._hold(_read_only(state["directory"], draws, state.get("identity")))
             self.threads = state["threads"]
+            if state.get("gamma") is not None:
+                self.gamma = state["gamma"]
         else:
-            self._hold(loading.own_ring(state))
+            self._hold(adopting.own_ring(state))
+            if seed is not None:
+                self._held.draw_anew(draws)
         vars(self).update(state["attributes"])
 
 
@@ -672,13 +707,15 @@ def reader_of(bank: Bank) -> Bank:
     """A read-only bank over the same folder. It pickles as its path, and is never another bank's."""
     keeper = bank._held.keeper
     assert keeper is not None
-    reader = bank_over(_read_only(keeper.folder, np.random.default_rng(), keeper.identity))
+    reader = bank_over(_read_only(keeper.folder, Draws(None), keeper.identity))
     reader.threads = bank.threads
     return reader
 
 
-def _read_only(directory: Path, rng: np.random.Generator, identity: str | None = None) -> Ring:
+def _read_only(directory: Path, draws: Draws, identity: str | None = None) -> Ring:
     with loading.naming(directory):
-        _, ring = Reader(directory).load(Ring.from_state, identity)
-    ring.rng = rng
+        state, ring = Reader(directory).load(Ring.from_state, identity)
+        loading.take_buffers_gamma(ring, state)
+    ring.draw_anew(draws)
+    ring.follows_gamma = True
     return ring

@@ -41,8 +41,7 @@ def _like(
         "gamma": source.gamma,
         "threads": source.asked_threads,
         "directory": None,
-        # It is derived from the source's generator, without advancing that.
-        "seed": int(source.rng.bit_generator.jumped().random_raw()),  # type: ignore[attr-defined]
+        "seed": None if "seed" in options else source.draws.seed_for_copy(),
     } | dict(options)
     spaces = old.observation_space, old.action_space
     sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields

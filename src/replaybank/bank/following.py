@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank.loading import naming
+from replaybank.bank.loading import naming, take_buffers_gamma
 from replaybank.bank.ring import Ring
 from replaybank.disk.shelf import Changes
 from replaybank.storage.base import Store
@@ -34,9 +34,9 @@ def latest(ring: Ring) -> Ring:
 
 def _read_anew(old: Ring) -> Ring:
     assert old.keeper is not None
-    _, ring = old.keeper.following().load(Ring.from_state, old.keeper.identity)
-    ring.rng = old.rng
-    ring.set_threads(old.asked_threads)
+    state, ring = old.keeper.following().load(Ring.from_state, old.keeper.identity)
+    take_buffers_gamma(ring, state)
+    ring.take_settings(old)
     _reuse_segments(ring.stores, old.stores)
     return ring
 

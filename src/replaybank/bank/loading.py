@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from replaybank import _saved
+from replaybank._arguments import fraction
 from replaybank.bank.ring import Ring
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
@@ -61,17 +60,15 @@ def refuse_other_kinds(state: _saved.State) -> None:
 def saved_ring(state: _saved.State) -> Ring:
     """The ring of a saved bank or replay buffer, of any version."""
     if _saved.check_version(state) >= rows.FIRST_FLAT_VERSION:
-        return Ring.from_state(_saved.field(state, "bank", dict))
-    ring = Ring.from_state(rows.flat_ring(state))
-    ring.boundaries.chained |= rows.find_resets(ring.stores, ring.chain)
+        ring = Ring.from_state(_saved.field(state, "bank", dict))
+    else:
+        ring = Ring.from_state(rows.flat_ring(state))
+        ring.boundaries.chained |= rows.find_resets(ring.stores, ring.chain)
+    take_buffers_gamma(ring, state)
     return ring
 
 
-def own_ring(state: _saved.State) -> Ring:
-    """The ring of any saved replay buffer, able to take every value of its spaces."""
-    refuse_other_kinds(state)
-    ring = saved_ring(state)
-    for column, leaf in zip(ring.columns[ring.action_columns], ring.action.leaves, strict=True):
-        # SB3's buffers round float64 actions to float32.
-        column.keep_as(np.promote_types(column.array.dtype, leaf.narrowest), ring.count)
-    return ring
+def take_buffers_gamma(ring: Ring, state: _saved.State) -> None:
+    """Before version 7, a ring had no gamma, but an SB3 buffer had one among its options."""
+    if isinstance(options := state.get("options"), dict) and "gamma" in options:
+        ring.gamma = fraction("gamma", options["gamma"])

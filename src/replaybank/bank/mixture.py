@@ -1,27 +1,52 @@
 """`Mixture`: batches with a fixed share from each of several banks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from replaybank._arguments import whole_number
-from replaybank.bank import reading
+from replaybank.bank import mixed_ids, reading, updates
+from replaybank.bank.ahead import Ahead
 from replaybank.bank.batches import Batch, Sequences, Windows
 from replaybank.bank.copying import refuse_differences
-from replaybank.bank.prefetch import batches
-from replaybank.bank.readable import Readable, read_from
+from replaybank.bank.prefetch import Source, batches
+from replaybank.bank.readable import Readable, changeable, read_from
+from replaybank.sampling.chain import NONE
+from replaybank.sampling.draws import CopySeed
+from replaybank.sampling.shares import divide
 from replaybank.schema import values
 from replaybank.schema.tree import mapped
 from replaybank.storage.outlet import Outlet
 
 
+def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet: Outlet) -> Any:
+    """Decode each bank's part, and put the parts' rows, in turn, at `rows`."""
+
+    def merge(*arrays: Any) -> Any:
+        if not isinstance(arrays[0], np.ndarray):
+            return outlet.concatenate(arrays)[rows.argsort()]
+        merged = np.empty((len(rows), *arrays[0].shape[1:]), arrays[0].dtype)
+        start = 0
+        for array in arrays:
+            merged[rows[start : start + len(array)]] = array
+            start += len(array)
+        return merged
+
+    parts = {place: finish() for place, finish in pending.items()}
+    return mapped(
+        merge, *(part._replace(id=mixed_ids.mixed(place, part.id)) for place, part in parts.items())
+    )
+
+
 class Mixture:
     """Samples from several banks at once, such as demonstrations and new experience, without copying them.
 
-    A batch holds the first bank's rows, then the second's, and so on; `shares` says how many of each. An `id`
-    is that of the row's own bank, and each bank draws with its own generator and priorities.
+    Each batch holds each bank's share, rounded up or down so that the shares are exact over time, in shuffled
+    rows. Each bank draws with its own generator and priorities. A batch's ids are the mixture's own: pass
+    them to its `source`, `update` and `update_priorities`, and not to a bank.
 
     :param banks: banks or views with the same spaces and fields, and on the same device
     :param weights: each bank's share of every batch; they need not add up to 1
@@ -32,11 +57,15 @@ class Mixture:
         demonstrations = bank.select(lambda episode: episode.total_reward > 20)
         mixture = Mixture([demonstrations, bank], [0.25, 0.75])
         batch = mixture.sample(256)
-        assert mixture.shares(256) == [64, 192]
+        assert (mixture.source(batch.id) == 0).sum() == 64
     """
 
     def __init__(self, banks: Sequence[Readable], weights: ArrayLike) -> None:
         self.banks = tuple(banks)
+        if len(self.banks) > mixed_ids.MAX_BANKS:
+            raise ValueError(
+                f"A mixture has at most {mixed_ids.MAX_BANKS:,} banks. Concatenate some of them."
+            )
         parts = [read_from(bank, lambda ring, lens: (ring, lens.outlet)) for bank in self.banks]
         refuse_differences([ring for ring, _ in parts], "mix")
         if len({outlet.device for _, outlet in parts}) > 1:
@@ -50,32 +79,43 @@ class Mixture:
                 f"not all zero. Got {given.tolist()}."
             )
         self._weights = given / given.sum()
+        self._owed: np.ndarray | None = None  # the rows that each bank has had too few
+        self._ahead = Ahead()
 
-    def shares(self, batch_size: int) -> list[int]:
-        """Say how a batch is divided among the banks. The largest remainders are rounded up.
+    def __getstate__(self) -> dict[str, Any]:
+        draws = read_from(self.banks[0], lambda ring, lens: ring.draws)
+        return vars(self) | {"_seed": CopySeed(draws)}
 
-        :param batch_size: the size of the batch
-        :returns: the number of rows from each bank
-        """
-        exact = self._weights * whole_number("batch_size", batch_size, 0, 1 << 40)
-        shares = exact.astype(np.int64)
-        shares[np.argsort(shares - exact, kind="stable")[: batch_size - shares.sum()]] += 1
-        return shares.tolist()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_owed": None, "_ahead": Ahead()} | state)
+        if vars(self).pop("_seed", None) is not None:  # A copy draws its own batches.
+            self._ahead = Ahead()
+
+    def _refuse_other_gammas(self) -> None:
+        gammas = {bank.gamma for bank, weight in zip(self.banks, self._weights, strict=True) if weight}
+        if len(gammas) > 1:
+            raise ValueError(
+                f"The banks of the mixture have different discounts: {sorted(gammas)}. Set each bank's gamma "
+                "to the same, or pass gamma."
+            )
 
     def _begin(
         self, function: Callable[..., Any], size: int, *sizes: int, **options: Any
     ) -> Callable[[], Any]:
-        shares = [(number, share) for number, share in enumerate(self.shares(size)) if share]
-        pending = []
-        for number, share in shares or [(int(self._weights.argmax()), 0)]:
+        size = whole_number("batch_size", size, 0, 1 << 40)
+        if function is reading.sample and options.get("gamma") is None:
+            self._refuse_other_gammas()
+        largest = int(self._weights.argmax())
+        rng = read_from(self.banks[largest], lambda ring, lens: ring.rng)
+        counts, owed = divide(self._weights * size, self._owed, rng)
+        pending = {}
+        for place in np.flatnonzero(counts).tolist() or [largest]:
             try:
-                pending.append(read_from(self.banks[number], function, share, *sizes, **options))
+                pending[place] = read_from(self.banks[place], function, counts[place], *sizes, **options)
             except ValueError as error:
-                raise ValueError(
-                    f"Cannot sample from bank number {number} of the mixture. {error}"
-                ) from error
-        outlet = self._outlet
-        return lambda: mapped(lambda *arrays: outlet.concatenate(arrays), *[finish() for finish in pending])
+                raise ValueError(f"Cannot sample from bank number {place} of the mixture. {error}") from error
+        self._owed = owed
+        return partial(_shuffled, pending, rng.permutation(size), self._outlet)
 
     @property
     def _outlet(self) -> Outlet:
@@ -94,7 +134,7 @@ class Mixture:
 
         :param batch_size: the number of transitions in all
         :param n_steps: as in `Bank.sample`
-        :param gamma: as in `Bank.sample`
+        :param gamma: by default the banks', which must then be the same
         :param beta: as in `Bank.sample`
         :param normalize: as in `Bank.sample`, for each bank's share on its own
         :returns: a `Batch`
@@ -154,4 +194,66 @@ class Mixture:
         :param options: as in `Bank.batches`
         :returns: an iterator
         """
-        return batches(self._begin, batch_size, length, windows, prefetch, options, self._outlet.may_prefetch)
+        source = Source(self._begin, self._ahead, self._outlet)
+        return batches(source, batch_size, length, windows, prefetch, options)
+
+    def _checked(self, ids: ArrayLike) -> np.ndarray:
+        array = values.numeric("ids", ids)
+        if array.size and array.dtype.kind not in "iu":
+            raise ValueError(f"ids is {array.dtype}, but an id is an integer. Pass those of a sampled batch.")
+        array = array.astype(np.int64)
+        places = mixed_ids.places(array[array != NONE])
+        if ((places < 0) | (places >= len(self.banks))).any():
+            raise ValueError(
+                "ids holds one that this mixture never gave. Pass those of one of its batches; a bank's own "
+                "ids go to that bank."
+            )
+        return array
+
+    def source(self, ids: ArrayLike) -> np.ndarray:
+        """Tell which bank each row came from.
+
+        :param ids: from its batches, of any shape
+        :returns: for each, its bank's place in `banks`; -1 for the id -1
+        :raises ValueError: if the mixture never gave one of them
+        """
+        return mixed_ids.places(self._checked(ids))
+
+    def _shared_out(self, ids: ArrayLike) -> list[tuple[Readable, np.ndarray]]:
+        """Each bank that has rows among these ids, with its own ids for them and -1 for the rest."""
+        array = self._checked(ids)
+        places = np.unique(mixed_ids.places(array[array != NONE])).tolist()
+        return [(self.banks[place], mixed_ids.own(place, array)) for place in places]
+
+    def update(self, ids: ArrayLike, **fields: Any) -> None:
+        """Give new rewards, or new values of fields, to transitions in their banks: to all, or to none.
+
+        :param ids: from its batches, of any shape
+        :param fields: as in `Bank.update`
+        :raises ValueError: as `Bank.update` does, or if one of the rows is from a bank that is read-only
+        """
+        parts = self._shared_out(ids)
+        for bank, own in parts:
+            updates.check(changeable(bank), own, fields)
+        for bank, own in parts:
+            bank.update(own, **fields)
+        self._ahead.drop_loaded()
+
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Give new priorities to transitions in their banks. Rows from a bank that has none are skipped.
+
+        :param ids: from its batches, of any shape
+        :param priorities: one for each id
+        :raises ValueError: as `Bank.update_priorities` does, or if none of the banks has priorities
+        """
+        if not any(map(_is_prioritized, self.banks)):
+            raise ValueError("There are no priorities to update. Build a bank with prioritized=True.")
+        parts = [(bank, own) for bank, own in self._shared_out(ids) if _is_prioritized(bank)]
+        for bank, own in parts:
+            updates.check_priorities(changeable(bank), own, priorities)
+        for bank, own in parts:
+            bank.update_priorities(own, priorities)
+
+
+def _is_prioritized(bank: Readable) -> bool:
+    return read_from(bank, lambda ring, lens: ring.is_prioritized)

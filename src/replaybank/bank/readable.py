@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from replaybank.bank import following, loading, reading, updates
 from replaybank.bank.batches import Batch, Sequences, Windows
-from replaybank.bank.prefetch import batches
+from replaybank.bank.prefetch import Source, batches
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import PLAIN
 from replaybank.storage.columns import Damaged, Overwritten
@@ -186,7 +186,8 @@ class Readable:
         """Iterate over batches without end, decoding them in the background.
 
         A batch is chosen on the caller's thread, `prefetch` calls before it is returned. So a seed gives the
-        same batches, and a batch does not reflect what was added or updated after it was chosen.
+        same batches, and a batch does not reflect what was added or updated after it was chosen. Those
+        that are waiting are saved with the bank, and after a load, the same call gives them first.
 
         :param batch_size: the number of transitions or sequences in a batch
         :param length: give `Sequences` of this length in place of a `Batch`
@@ -200,15 +201,10 @@ class Readable:
             batches = bank.batches(256, n_steps=3)
             batch = next(batches)
         """
-        return batches(
-            partial(read_from, self),
-            batch_size,
-            length,
-            windows,
-            prefetch,
-            options,
-            self._lens.outlet.may_prefetch,
+        source = Source(
+            partial(read_from, self), self._ring.ahead, self._lens.outlet, self._lens.scope.name()
         )
+        return batches(source, batch_size, length, windows, prefetch, options)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:
         """Give new rewards, or new values of fields, to stored transitions.
@@ -277,6 +273,15 @@ def _refuse_others(given: Any) -> None:
         raise TypeError(
             f"Expected a Bank, not a {type(given).__name__}. Our SB3 buffers have theirs as .bank."
         )
+
+
+def changeable(bank: Readable) -> Ring:
+    """Its ring, unless that is read-only."""
+    bank._refuse_changes()
+    ring = bank._ring
+    if ring.keeper is not None:
+        ring.keeper.refuse_changes()
+    return ring
 
 
 def read_all(

@@ -14,7 +14,9 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
+from replaybank.bank import mixed_ids
 from replaybank.bank.actions import Unscaled, checked_scale
+from replaybank.bank.ahead import Ahead
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import Boundaries
 from replaybank.bank.chunk import spaces_digest
@@ -24,6 +26,7 @@ from replaybank.bank.loop import Loop
 from replaybank.bank.metas import Metas
 from replaybank.disk.reader import Reader
 from replaybank.sampling.chain import FIRST, NONE, Chain
+from replaybank.sampling.draws import Draws
 from replaybank.sampling.priorities import Priorities
 from replaybank.schema import action_scales, values
 from replaybank.schema.remote import Remote
@@ -85,9 +88,11 @@ class Ring(ObservationRing):
     ) -> None:
         capacity = schema.capacity
         self.schema, self.base = schema, 0
-        self.rng = np.random.Generator(np.random.PCG64(seed))
+        self.draws = Draws(seed)
+        self.ahead = Ahead()
         self.keeper = keeper
         self.gamma = GAMMA
+        self.follows_gamma = False  # whether it is a reader, and has been given no gamma of its own
         self.loop = Loop()
         self.buffer_options: dict[str, Any] = {}  # of the SB3 buffer that holds it, for `from_bank`
         self.observation, self.action, self.fields = schema.trees()
@@ -134,6 +139,24 @@ class Ring(ObservationRing):
         self.asked_threads = None if threads is None else self.threads
         for store in self.stores:
             store.threads = self.threads
+
+    @property
+    def rng(self) -> np.random.Generator:
+        return self.draws.generator()
+
+    def draw_anew(self, draws: Draws) -> None:
+        """Do not go on where the saved bank stopped."""
+        self.draws = draws
+        self.ahead.drop_loaded()
+
+    def take_settings(self, old: Ring) -> None:
+        """This ring is to stand in for `old`."""
+        self.draws = old.draws
+        self.ahead = old.ahead
+        self.follows_gamma = old.follows_gamma
+        if not old.follows_gamma:
+            self.gamma = old.gamma
+        self.set_threads(old.asked_threads)
 
     @property
     def oldest(self) -> int:
@@ -357,6 +380,7 @@ class Ring(ObservationRing):
 
     def update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         """Write new values in all the columns given or in none. Of a repeated number, the last one counts."""
+        self.ahead.drop_loaded()  # They have the old values.
         if self.keeper is not None:
             numbers, from_the_end = np.unique(numbers[::-1], return_index=True)
             changes = [(column, array[len(array) - 1 - from_the_end]) for column, array in changes]
@@ -377,6 +401,7 @@ class Ring(ObservationRing):
 
     def _clear(self, base: int) -> None:
         self.base, self._express = base, None
+        self.ahead.drop_loaded()
         super().clear()
         for part in (
             self.boundaries,
@@ -420,9 +445,8 @@ class Ring(ObservationRing):
             )
         end = self.base + self.count  # argmin and argmax take a quarter of the time of min and max
         if array.size and not lowest <= array.item(array.argmin()) <= array.item(array.argmax()) < end:
-            raise ValueError(
-                f"{name} holds an index that names no transition. Pass those of a sampled batch."
-            )
+            advice = mixed_ids.ADVICE if array.max() >= mixed_ids.LOWEST else "Pass those of a sampled batch."
+            raise ValueError(f"{name} holds an index that names no transition. {advice}")
         return array.astype(np.int64) - self.base
 
     def update_priorities(self, name: str, ids: Any, priorities: Any, lowest: int = NONE) -> None:
@@ -467,7 +491,8 @@ class Ring(ObservationRing):
             "schema": self.schema.state(),
             "base": self.base,
             "count": count,
-            "generator": self.rng.bit_generator.state,
+            **self.draws.state(),
+            "prefetched": self.ahead.state(),
             "gamma": self.gamma,
             "threads": self.asked_threads,
             "observations": self.store_states(count),
@@ -496,10 +521,9 @@ class Ring(ObservationRing):
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
         ring = cls(schema, alpha, 0, keeper)
         ring.base = _saved.integer(state, "base", 0, 1 << 61)
-        try:
-            ring.rng.bit_generator.state = _saved.field(state, "generator", dict)
-        except (TypeError, KeyError, OverflowError, IndexError) as error:
-            raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
+        ring.draws = Draws.from_state(state)
+        if "prefetched" in state:
+            ring.ahead.__setstate__(_saved.field(state, "prefetched", dict))
         ring.restore(state)
         ring.set_threads(state.get("threads"))
         ring.gamma = fraction("gamma", state.get("gamma", GAMMA))

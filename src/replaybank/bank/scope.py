@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaybank.bank import mixed_ids
 from replaybank.bank.arguments import Size
 from replaybank.bank.origin import Origin
 from replaybank.bank.ring import Ring
@@ -16,6 +17,10 @@ _NO_LIMIT = np.zeros(0, np.int64)
 
 class Scope:
     """All that the ring holds. Hold the ring's lock for every method."""
+
+    def name(self) -> bytes:
+        """The same for the same episodes."""
+        return b""
 
     def ids(self, ring: Ring) -> np.ndarray:
         return np.arange(ring.base + ring.oldest, ring.base + ring.count)
@@ -39,6 +44,8 @@ class Scope:
         if ids.size and not low <= ids.min() <= ids.max() < high:
             absent = ids.min() if ids.min() < low else ids.max()
             held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
+            if absent >= mixed_ids.LOWEST:
+                held += ", and this is the id of a Mixture"
             raise KeyError(f"The bank has no transition with the id {absent}. {held}.")
 
     def uniform(self, ring: Ring, size: int) -> np.ndarray:
@@ -80,6 +87,9 @@ class Subset(Scope):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tree": None}
+
+    def name(self) -> bytes:
+        return self.first_ids.tobytes()
 
     def held_episodes(self, ring: Ring) -> tuple[np.ndarray, np.ndarray]:
         """The first id and the length of each one that is still whole."""

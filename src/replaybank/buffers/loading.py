@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from replaybank import _saved
-from replaybank.bank import loading
+from replaybank.bank import adopting, loading
 from replaybank.bank.bank import bank_over
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def load(
     with loading.naming(path):
         state = loading.read(path)
         buffer = (
-            bank_over(loading.own_ring(state))
+            bank_over(adopting.own_ring(state))
             if state["kind"] == loading.KIND
             else _sb3_buffer(state, device)
         )

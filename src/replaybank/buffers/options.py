@@ -16,7 +16,7 @@ FIXED = frozenset({"buffer_size", "n_envs", "optimize_memory_usage", "compressio
 # A buffer that is made from another's bank takes these over.
 INHERITED = (
     *("device", "handle_timeout_termination", "normalize_images", "output_dtype"),
-    *("n_steps", "alpha", "beta", "_initial_beta"),
+    *("n_steps", "alpha", "beta", "_initial_beta", "normalize"),
 )
 
 
@@ -26,9 +26,9 @@ def _true_false_or_none(name: str, value: Any) -> bool | None:
     return None if value is None else bool(value)
 
 
-def _output_dtype(name: str, value: Any) -> str:
-    if value not in ("raw", "float"):
-        raise ValueError(f'{name} must be "raw" or "float", not {value!r}.')
+def _either(first: str, second: str, name: str, value: Any) -> str:
+    if value not in (first, second):
+        raise ValueError(f'{name} must be "{first}" or "{second}", not {value!r}.')
     return value
 
 
@@ -37,7 +37,8 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "gamma": fraction,
     "alpha": fraction,
     "beta": fraction,
-    "output_dtype": _output_dtype,
+    "output_dtype": partial(_either, "raw", "float"),
+    "normalize": partial(_either, "batch", "buffer"),
     "scaled_actions": _true_false_or_none,
 }
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _arguments, _saved
+from replaybank._class_only import class_only
 from replaybank.bank import loading
 from replaybank.bank.bank import Bank, bank_over
 from replaybank.bank.intake import Foreign, Rows
@@ -93,6 +94,8 @@ class CompressedReplayBuffer(ReplayBuffer):
     :param scaled_actions: whether continuous actions are added scaled to [-1, 1], as SB3's models add them,
         or as the environment took them. Only a buffer that is filled by hand has to be told. It changes no
         sample: `bank` and exports need it to give the environment's actions.
+    :param normalize: scale the importance weights so that the largest is 1 in the `"batch"`, or in the whole
+        `"buffer"`
     :raises ValueError: if an argument is out of range, or two of them cannot be combined
 
     Example::
@@ -130,6 +133,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         threads: int | None = None,
         directory: str | os.PathLike[str] | None = None,
         scaled_actions: bool | None = None,
+        normalize: Literal["batch", "buffer"] = "batch",
     ) -> None:
         vars(self).pop("_bank", None)
         foreign = set(vars(self))
@@ -145,6 +149,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         if scaled_actions is None and model is not None:
             scaled_actions = True
         self.prioritized, self.alpha, self.beta = bool(prioritized), alpha, beta
+        self.normalize = normalize
         self._initial_beta = self.beta
         options.refuse_conflicts(self, observation_space)
         refuse_other_spaces(observation_space)
@@ -173,7 +178,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         ring.gamma = self.gamma
         ring.buffer_options = {name: getattr(self, name) for name in options.INHERITED if name in vars(self)}
         self._arrays = Sb3Arrays(
-            ring, self.action_dim, np.dtype(self._maybe_cast_dtype(self.action_space.dtype))
+            ring, self.action_dim, np.dtype(self._maybe_cast_dtype(ring.schema.action_space.dtype))
         )
         self._claimed: dict[str, Any] = {}  # a `pos` or `full` that was set from outside
         self._drawn: tuple[np.ndarray, np.ndarray] | None = (
@@ -373,7 +378,10 @@ class CompressedReplayBuffer(ReplayBuffer):
                 finish = self._begin_rows(rows, samples.draw_envs(n_envs, size), env)
             else:
                 ring.priorities.note_batch()
-                numbers, weights = ring.priorities.draw(np.random.random(size), self.beta, ring.count, False)
+                noise = np.random.random(size)
+                numbers, weights = ring.priorities.draw(
+                    noise, self.beta, ring.count, self.normalize == "batch"
+                )
                 drawn = weights.reshape(size, 1), numbers + ring.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()
@@ -476,7 +484,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         with self._ring.writing, self._ring.lock:
             snapshot.write(path, self._state())
 
-    @classmethod
+    @class_only
     def from_bank(cls, bank: Bank, **options: Any) -> Any:
         """Copy a bank's experience into a buffer that an SB3 model can train on.
 
@@ -511,11 +519,11 @@ class CompressedReplayBuffer(ReplayBuffer):
 
         return read_from(bank.copy() if isinstance(bank, View) else bank, build)
 
-    @classmethod
+    @class_only
     def open(cls, directory: str | os.PathLike[str], device: th.device | str = "auto") -> Any:
         """Open a buffer on disk as it was last flushed, to sample from it and add to it.
 
-        It flushes every few seconds while steps are added, when Python exits, and at `buffer.bank.flush()`.
+        It flushes within a few seconds of each change, when Python exits, and at `buffer.bank.flush()`.
 
         :param directory: the folder of a buffer that was built with `directory=`
         :param device: where the sampled tensors go

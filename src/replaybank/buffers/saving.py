@@ -16,6 +16,7 @@ _OPTIONS = {
     "gamma": float,
     "alpha": float,
     "beta": float,
+    "normalize": str,
 }
 
 
@@ -26,6 +27,7 @@ def options(buffer: Any) -> _saved.State:
 def arguments(state: _saved.State, ring: Ring) -> dict[str, Any]:
     """The constructor's arguments for a buffer that can hold this saved ring."""
     schema, saved, space = ring.schema, _saved.field(state, "options", dict), ring.schema.action_space
+    saved = {"normalize": "buffer"} | saved  # the only way before version 7
     nested = isinstance(space, spaces.MultiBinary) and len(space.shape) != 1
     flat = isinstance(space, spaces.Box | spaces.Discrete) or len(space.shape or ()) > 0
     _saved.expect(flat and not nested, "its action space is not one that SB3 stores")

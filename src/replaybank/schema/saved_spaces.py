@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank import _saved
-from replaybank.schema.tree import MAX_ELEMENTS, MAX_NESTING
+from replaybank.schema.tree import MAX_ELEMENTS, MAX_NESTING, Tree
 
 
 def _squeezed(array: np.ndarray) -> np.ndarray:
@@ -92,3 +92,10 @@ def space_from_state(state: _saved.State) -> spaces.Space:
         elements <= MAX_ELEMENTS, f"a space has {elements:,} elements; the limit is {MAX_ELEMENTS:,}"
     )
     return _built(state)
+
+
+def in_native_order(space: spaces.Space, owner: str) -> spaces.Space:
+    """The same space, with dtypes in this machine's byte order, as all stored values are."""
+    if all(np.dtype(leaf.space.dtype).isnative for leaf in Tree(space, owner).leaves):
+        return space
+    return space_from_state(space_state(space))

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from replaybank import _saved
 from replaybank.schema import action_scales
-from replaybank.schema.saved_spaces import space_from_state, space_state
+from replaybank.schema.saved_spaces import in_native_order, space_from_state, space_state
 from replaybank.schema.tree import Tree, observation_tree
 
 MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
@@ -53,6 +53,13 @@ class Schema:
     one_array: bool = False  # SB3's `optimize_memory_usage`, which overwrites the oldest observations
     action_scale: str = action_scales.ENV  # that of the stored actions
     grows: bool = False  # the ring gets more slots before it would drop a transition
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            observation_space=in_native_order(self.observation_space, "the observation space"),
+            action_space=in_native_order(self.action_space, "the action space"),
+            fields={name: in_native_order(x, f"the space of {name}") for name, x in self.fields.items()},
+        )
 
     @property
     def held(self) -> int:

@@ -24,7 +24,8 @@ class Leaf:
 
     def __init__(self, space: spaces.Space, path: tuple[Any, ...], owner: str) -> None:
         self.space, self.path, self._owner = space, path, owner
-        self.shape, self.dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
+        self.shape = tuple(map(int, space.shape or ()))
+        self.dtype = np.dtype(np.dtype(space.dtype).type)  # in this machine's byte order
         self.label = "".join(f"[{key!r}]" for key in path)
         self.range: tuple[Any, Any] | None = None
         if isinstance(space, spaces.Discrete):

@@ -12,7 +12,7 @@ _ANY_FLOAT_HOLDS = 2048  # every whole number up to here
 
 
 def numeric(name: str, value: Any) -> np.ndarray:
-    """`value`, which may be a torch tensor on any device, as an array of real numbers."""
+    """`value`, which may be a torch tensor on any device, as real numbers in this machine's byte order."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if _SHORT_FLOATS.search(str(value.dtype)) else value).numpy()
@@ -27,7 +27,7 @@ def numeric(name: str, value: Any) -> np.ndarray:
             f"has dtype {array.dtype}" if isinstance(value, np.ndarray) else f"is a {type(value).__name__}"
         )
         raise ValueError(f"{name} must hold real numbers, but {found}.")
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.type)
 
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:

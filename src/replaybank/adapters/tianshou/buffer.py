@@ -9,6 +9,7 @@ from tianshou.data import Batch, ReplayBuffer, VectorReplayBuffer
 from tianshou.highlevel.params.collector import CollectorFactoryDefault
 
 from replaybank import _arguments
+from replaybank._class_only import class_only
 from replaybank.adapters.tianshou import saving
 from replaybank.adapters.tianshou.observations import (
     SIDES,
@@ -239,7 +240,7 @@ class CompressedVectorReplayBuffer(VectorReplayBuffer):
         """Save the buffer with its observations still compressed. Only this class's `load_hdf5` opens it."""
         saving.write_hdf5(path, self.__getstate__(), compression)
 
-    @classmethod
+    @class_only
     def load_hdf5(cls, path: str, device: str | None = None) -> Any:
         """Open a file from this class's `save_hdf5`, or from `VectorReplayBuffer`'s, which it compresses.
 

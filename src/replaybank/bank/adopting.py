@@ -1,0 +1,40 @@
+"""Making an ordinary bank's ring of a saved one, which may have been an SB3 buffer's."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from replaybank import _saved
+from replaybank.bank import derived, loading
+from replaybank.bank.ring import Ring
+from replaybank.bank.scope import Scope
+from replaybank.schema import action_scales
+
+
+def own_ring(state: _saved.State) -> Ring:
+    """The ring of any saved replay buffer, able to take every value of its spaces."""
+    loading.refuse_other_kinds(state)
+    ring = loading.saved_ring(state)
+    for column, leaf in zip(ring.columns[ring.action_columns], ring.action.leaves, strict=True):
+        # SB3's buffers round float64 actions to float32.
+        column.keep_as(np.promote_types(column.array.dtype, leaf.narrowest), ring.count)
+    unscale_actions(ring)
+    return _with_own_next_obs(ring) if ring.schema.one_array else ring
+
+
+def unscale_actions(ring: Ring) -> None:
+    """Store the actions as the environment took them, since those that are added will be."""
+    if ring.schema.action_scale == action_scales.SB3:
+        actions = ring.columns[ring.action_columns][0].array[: ring.count]
+        actions[:] = action_scales.to_env(actions, ring.schema.action_space)
+        ring.schema = replace(ring.schema, action_scale=action_scales.ENV)
+
+
+def _with_own_next_obs(source: Ring) -> Ring:
+    """With `optimize_memory_usage`, each step overwrites an observation of the one before."""
+    schema, options, fill = derived.copy(source, Scope(), {"seed": 0})
+    ring = Ring(schema, options["alpha"] if options["prioritized"] else None, None)
+    ring.base = source.base + source.oldest
+    ring.take_settings(source)
+    fill(ring)
+    return ring
