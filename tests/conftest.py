@@ -1,10 +1,11 @@
 import multiprocessing
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from replaybank.device import opening
+from replaybank.device.cuda import CudaKernels
 from replaybank.storage import compiling
 
 # The networks here are tiny, and the test workers share the cores.
@@ -26,10 +27,57 @@ def pytest_sessionstart():
 
 
 @pytest.fixture
-def kernels(monkeypatch):
-    """Make the CPU a device on which the kernels run. A real card keeps its own."""
-    from tests.device.on_cpu import CpuKernels
+def driver():
+    """The stand-in for NVIDIA's driver. A test that looks into it is skipped beside a real one."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in for NVIDIA's driver needs Linux")
+    from tests.device.stand_in import machine
 
-    built, real = CpuKernels(), opening.kernels_for
-    monkeypatch.setattr(opening, "kernels_for", lambda card: built if card is None else real(card))
-    return built
+    with machine.cards() as driver:
+        yield driver
+
+
+@pytest.fixture
+def stand_in(driver):
+    """The `driver`, with torch on its cards."""
+    from tests.device.stand_in import machine
+
+    with machine.for_torch(driver):
+        yield driver
+
+
+@pytest.fixture
+def cuda(request):
+    """torch's name for a card: a real one if there is one, and else the stand-in's."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("stand_in")
+    return "cuda"
+
+
+@pytest.fixture
+def jax_gpu(request):
+    """The same for JAX."""
+    import jax
+
+    if jax.default_backend() == "gpu":
+        yield jax.devices()[0]
+        return
+    driver = request.getfixturevalue("driver")
+    from tests.device.stand_in import machine
+
+    with machine.for_jax(driver) as device:
+        yield device
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name of each kernel that is launched."""
+    names = []
+    launch = CudaKernels.launch
+
+    def noted(kernels, what, *others):
+        names.append(what.kernel)
+        launch(kernels, what, *others)
+
+    monkeypatch.setattr(CudaKernels, "launch", noted)
+    return names

@@ -1,4 +1,4 @@
-"""Buffers with a `storage_device`, against SB3's: through the kernels on the CPU, and on any GPU."""
+"""Buffers with a `storage_device`, against SB3's: on the CPU, and on a card or its stand-in."""
 
 import pickle
 
@@ -24,21 +24,17 @@ from replaybank import (
     CompressedRolloutBuffer,
 )
 from replaybank._extras import require
-from replaybank.buffers import tensors
 from replaybank.buffers.gpu import GpuReplayBuffer, GpuRolloutBuffer
 from replaybank.device import opening
 from tests.play import DictPlay, Play, assert_same, assert_same_samples, box
 
-needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA GPU")
 needs_mps = pytest.mark.skipif(not th.backends.mps.is_available(), reason="needs an Apple GPU")
 ABSENT = "cuda:99"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=needs_mps)])
+@pytest.fixture(params=["cuda", "cpu", pytest.param("mps", marks=needs_mps)])
 def device(request):
-    if request.param == "cpu":
-        request.getfixturevalue("kernels")
-    return request.param
+    return request.getfixturevalue("cuda") if request.param == "cuda" else request.param
 
 
 class PlayEnv(gym.Env):
@@ -103,7 +99,7 @@ def test_replay_samples(variant, method, device):
                 indices = ours.sample(5).indices
                 for buffer in (ours, theirs):
                     buffer.update_priorities(indices, np.arange(1.0, 6.0))
-        assert (ours.memory_report()["device copy"] > 0) == (method != "none" and device != "mps")
+        assert (ours.memory_report()["device copy"] > 0) == (method != "none" and device == "cuda")
         ours.reset()
         theirs.reset()
 
@@ -123,7 +119,7 @@ def test_rollout_batches(make_play, cls, oracle, device):
         roll_out(play, ours, theirs)
         for batch_size in (7, None):
             assert_same(epoch(ours, batch_size), epoch(theirs, batch_size))
-        assert (ours.memory_report()["device copy"] > 0) == (device != "mps")
+        assert (ours.memory_report()["device copy"] > 0) == (device == "cuda")
     copy = pickle.loads(pickle.dumps(ours))
     assert copy.storage_device.type == device
     assert_same(epoch(copy, 7), epoch(theirs, 7))
@@ -142,7 +138,7 @@ def test_vec_normalize(norm_obs, device):
     )
     play.fill(30, ours, theirs)
     assert_same_samples(ours, theirs, env=env)
-    assert bool(ours.memory_report()["device copy"]) != norm_obs
+    assert bool(ours.memory_report()["device copy"]) == (device == "cuda" and not norm_obs)
 
 
 def test_batches_are_the_caller_s(device):
@@ -161,14 +157,14 @@ def test_batches_are_the_caller_s(device):
     assert buffer.sample(0).observations["image"].shape == (0, 4, 20, 28)
 
 
-@pytest.mark.parametrize("make_play", [Play, DictPlay])
-def test_the_default_path_as_it_is_taken_to_a_card(monkeypatch, make_play):
-    """There a batch is decoded into one block of pinned memory, and goes in one copy."""
-    monkeypatch.setattr(tensors.default_outlet(th.device("cpu"))._backend, "packs", True)
-    play, classes = make_play(n_envs=2), REPLAY["dict" if make_play is DictPlay else "plain"][1:3]
-    ours, theirs = (play.build(cls, 60) for cls in classes)
+@pytest.mark.parametrize("variant", ["plain", "dict"])
+def test_with_no_storage_device_a_batch_is_decoded_on_the_host_and_copied(variant, cuda, launches):
+    make_play, cls, oracle, _ = REPLAY[variant]
+    play = make_play(n_envs=2)
+    ours, theirs = (each(60, play.space, play.action_space, cuda, 2) for each in (cls, oracle))
     play.fill(50, ours, theirs)
     assert_same_samples(ours, theirs)
+    assert not launches
 
 
 def test_snapshots_and_pickles_cross_between_the_paths(tmp_path, device):
@@ -260,11 +256,10 @@ def test_training_gives_the_same_weights(algorithm, kind, cls, options, device):
     options = options | {"seed": 0, "device": "cpu", "policy_kwargs": {"net_arch": [4]}}
     models = [algorithm("MlpPolicy", PlayEnv(), **options, **each).learn(48) for each in (ours, {})]
     assert_same(*(dict(model.policy.state_dict()) for model in models))
-    assert getattr(models[0], f"{kind}_buffer").memory_report()["device copy"] > 0
+    assert bool(getattr(models[0], f"{kind}_buffer").memory_report()["device copy"]) == (device == "cuda")
 
 
-@needs_cuda
-def test_cuda_is_never_waited_for():
+def test_cuda_is_never_waited_for(cuda):
     play = DictPlay(n_envs=2)
     buffer = GpuReplayBuffer(400, play.space, play.action_space, "cuda", 2, n_steps=3, prioritized=True)
     play.fill(50, buffer)
@@ -288,7 +283,7 @@ def test_without_the_extra_a_card_still_gets_its_batches(monkeypatch):
     assert_same_samples(ours, theirs)
 
 
-def test_the_benchmark_runs_on_cpu_tensors(kernels, monkeypatch, capsys):
+def test_the_benchmark_runs_on_cpu_tensors(monkeypatch, capsys):
     play = Play((1, 36, 36))
     frames, nothing = np.stack([play.draw() for _ in range(61)]), np.zeros(60, np.float32)
     stream = Stream(frames, frames[:0], nothing.astype(int), nothing, nothing.astype(bool), 5)

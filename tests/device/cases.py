@@ -107,13 +107,29 @@ class Film:
         )
 
 
+def filled():
+    """A small bank, which draws the same batches each time that it is made."""
+    film = Film("planes")
+    bank = film.bank(40)
+    for _ in range(12):
+        bank.add(*film.step())
+    return bank
+
+
+def putter(device):
+    """What copies an array to a device of torch's or JAX's."""
+    if isinstance(device, str):
+        return lambda array: sys.modules["torch"].as_tensor(np.array(array), device=device)
+    return lambda array: sys.modules["jax"].device_put(np.array(array), device)
+
+
 def assert_same(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         if isinstance(theirs, dict | tuple):
             assert_same(*((each.values() if isinstance(each, dict) else each) for each in (ours, theirs)))
         else:
             ours = np.asarray(ours.cpu() if hasattr(ours, "cpu") else ours)
-            assert ours.shape == theirs.shape and ours.tobytes() == theirs.astype(ours.dtype).tobytes()
+            assert ours.shape == theirs.shape and ours.astype(theirs.dtype).tobytes() == theirs.tobytes()
 
 
 def decode_round_the_ring(form, codecs, device, turns=(1, 1, 1, 2, 5, 1, 17, 1, 30, 3), items=slice(None)):
@@ -142,7 +158,7 @@ def encode_round_the_ring(form, device, put, steps=45):
 class NumpyBackend(Backend):
     """Every array is an allocation of its own, so that a sanitizer knows where it ends."""
 
-    device, card = "numpy", None
+    device = "numpy"
 
     def put(self, array):
         return array

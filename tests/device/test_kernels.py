@@ -6,21 +6,21 @@ import sys
 
 import pytest
 
-from replaybank.device import cuda
-from tests.device.on_cpu import library
+from replaybank.device import cuda, nvrtc
+from tests.device import on_cpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC, and g++'s sanitizers")
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (12, 0)])
-def test_nvrtc_compiles_them_for_an_old_card_and_a_new_one(capability):
-    binary = cuda.compiled(*capability)
+def test_nvrtc_compiles_them_for_a_new_card():
+    """The stand-in's cards are old ones."""
+    binary = nvrtc.compiled(12, 0, 13)
     assert binary.startswith(b"\x7fELF") and all(f".text.{name}\0".encode() in binary for name in cuda.NAMES)
 
 
 def test_a_card_that_nvrtc_does_not_know_is_named():
     with pytest.raises(RuntimeError, match=r"compute capability 3\.0"):
-        cuda.compiled(3, 0)
+        nvrtc.compiled(3, 0, 13)
 
 
 def sanitized(kind, threads, forms=(), change=("", "")):
@@ -31,7 +31,7 @@ def sanitized(kind, threads, forms=(), change=("", "")):
         "TSAN_OPTIONS": "halt_on_error=1",
         "OPENBLAS_NUM_THREADS": "1",
     }
-    path = library("-g", f"-fsanitize={kind}", "-fno-sanitize-recover=all", change=change)
+    path = on_cpu.built(on_cpu.source(change), "-g", f"-fsanitize={kind}", "-fno-sanitize-recover=all")
     command = [sys.executable, "-m", "tests.device.cases", path, str(threads), *forms]
     env = os.environ | options | {"LD_PRELOAD": f"{runtime} {standard}"}
     return subprocess.run(command, env=env, capture_output=True, text=True)

@@ -12,6 +12,13 @@ NOTHING: Form = (1,), BYTE
 _MOST_SCRATCH, _MOST_LARGE_BLOCKS = 256 << 20, 1024
 
 
+class Card(NamedTuple):
+    """An NVIDIA card, as a framework uses it."""
+
+    ordinal: int
+    release: int  # of the framework's CUDA, such as 12
+
+
 class Launch(NamedTuple):
     kernel: str
     blocks: int
@@ -54,6 +61,7 @@ class Part(NamedTuple):
 
 class Backend(ABC):
     device: Any
+    card: Card | None = None
     kernels: Kernels | None = None
     packs = False  # whether one copy of a page is faster than a copy of each array
 

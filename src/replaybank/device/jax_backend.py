@@ -1,5 +1,6 @@
 """JAX's devices. JAX owns all the memory and the stream, and the kernels are launched from its callbacks."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -10,20 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.device.backend import BYTE, Backend, Block, Form, Kernels, Launch, Part
+from replaybank.device.backend import BYTE, Backend, Block, Card, Form, Kernels, Launch, Part
 
 _ALIGNMENT = 64
 
 
-def _address(buffer: Any, is_cuda: bool) -> int:
-    return (buffer.__cuda_array_interface__ if is_cuda else np.asarray(buffer).__array_interface__)["data"][0]
+def card_of(device: Any) -> Card | None:
+    """XLA gives CUDA 12.9 as "cuda 12090"."""
+    version = re.search(r"cuda (\d+)", device.client.platform_version)
+    return None if version is None else Card(device.local_hardware_id, int(version[1]) // 1000)
 
 
-def _launch(
-    kernels: Kernels, launch: Launch, is_cuda: bool, context: Any, outs: Any, page: Any, turn: Any
-) -> None:
-    addresses = [_address(each, is_cuda) for each in outs[:-1]]
-    kernels.launch(launch, context.stream if is_cuda else 0, _address(page, is_cuda), addresses)
+def _address(buffer: Any) -> int:
+    return buffer.__cuda_array_interface__["data"][0]
+
+
+def _launch(kernels: Kernels, launch: Launch, context: Any, outs: Any, page: Any, turn: Any) -> None:
+    kernels.launch(launch, context.stream, _address(page), [_address(each) for each in outs[:-1]])
 
 
 def _part(page: jax.Array, part: Part) -> jax.Array:
@@ -36,9 +40,7 @@ def _part(page: jax.Array, part: Part) -> jax.Array:
 
 
 @lru_cache(maxsize=256)
-def _program(
-    kernels: Kernels, is_cuda: bool, parts: tuple[Part, ...], launches: tuple[Launch, ...]
-) -> Callable[..., Any]:
+def _program(kernels: Kernels, parts: tuple[Part, ...], launches: tuple[Launch, ...]) -> Callable[..., Any]:
     """Each launch takes a `turn` from the one before it, so that JAX keeps them in order."""
     from jax.experimental.buffer_callback import buffer_callback
 
@@ -46,7 +48,7 @@ def _program(
         results = []
         for launch in launches:
             forms = [jax.ShapeDtypeStruct(*form) for form in (*launch.outs, ((1,), BYTE))]
-            *outs, turn = buffer_callback(partial(_launch, kernels, launch, is_cuda), forms)(page, turn)
+            *outs, turn = buffer_callback(partial(_launch, kernels, launch), forms)(page, turn)
             results.append(outs)
         return [_part(page, part) for part in parts], results, turn
 
@@ -58,8 +60,7 @@ class JaxBackend(Backend):
 
     def __init__(self, device: Any) -> None:
         self.device = device
-        is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-        self.card = device.local_hardware_id if is_cuda else None
+        self.card = card_of(device)
         self._turn = jax.device_put(np.zeros(1, BYTE), device)
         self._in_use: deque[tuple[Any, object]] = deque()
 
@@ -85,7 +86,7 @@ class JaxBackend(Backend):
         self, page: np.ndarray, parts: Sequence[Part], launches: Sequence[Launch], kept: object = None
     ) -> tuple[list[Any], list[list[Any]]]:
         kernels: Any = self.kernels
-        program = _program(kernels, self.card is not None, tuple(parts), tuple(launches))
+        program = _program(kernels, tuple(parts), tuple(launches))
         arrays, results, self._turn = program(self.put(page), self._turn)
         while self._in_use and self._in_use[0][0].is_ready():
             self._in_use.popleft()
@@ -100,7 +101,7 @@ class JaxBackend(Backend):
     def download(self, array: jax.Array, length: int | None = None) -> np.ndarray:
         return np.array(array if length is None else array[: self.rounded(max(length, 1))])
 
-    def find(self, array: Any) -> tuple[Block, Form] | None:
+    def find(self, array: Any) -> tuple[Block, Card, Form] | None:
         if not (isinstance(array, jax.Array) and array.devices() == {self.device}):
             return None
         return Block(array, array.block_until_ready().unsafe_buffer_pointer(), array.nbytes), (

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from replaybank.device import cuda
-from replaybank.device.backend import Kernels
+from replaybank.device.backend import Card, Kernels
 from replaybank.device.copying import CopyingOutlet
 from replaybank.device.decoding import DecodingOutlet
 from replaybank.storage.outlet import Outlet
@@ -20,7 +20,7 @@ def _backend(device: Any) -> Any:
     return TorchBackend(find_device(device))
 
 
-def kernels_for(card: int | None) -> Kernels | None:
+def kernels_for(card: Card | None) -> Kernels | None:
     """They run only on an NVIDIA card."""
     return None if card is None else cuda.kernels_on(card)
 

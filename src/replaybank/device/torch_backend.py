@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybank.device.backend import Backend, Block, Form, Launch, Part
+from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part
 
 # Only CUDA's allocator has an error class of its own.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|Invalid buffer size")
@@ -48,7 +48,8 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.packs = self._is_cuda = device.type == "cuda"
-        self.card = device.index if self._is_cuda and torch.version.cuda else None  # else it may be AMD's
+        if self._is_cuda and torch.version.cuda:  # else it may be AMD's
+            self.card = Card(device.index, int(torch.version.cuda.partition(".")[0]))
 
     def put(self, array: np.ndarray) -> torch.Tensor:
         if self.device.type != "cpu":
@@ -98,7 +99,7 @@ class TorchBackend(Backend):
             .numpy()
         )
 
-    def find(self, array: Any) -> tuple[Block, Form] | None:
+    def find(self, array: Any) -> tuple[Block, Card, Form] | None:
         if not (
             isinstance(array, torch.Tensor) and array.device == self.device and array.layout == torch.strided
         ):

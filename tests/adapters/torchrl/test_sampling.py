@@ -180,17 +180,8 @@ def test_each_frame_is_stored_about_once(order):
     assert len(buffer) <= stored_frames(buffer.storage) < 1.15 * len(buffer)
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-        ),
-    ],
-)
-def test_batches_are_decoded_on_a_device(kernels, device):
-    ours, theirs = CompressedStorage(60, device=torch.device(device)), LazyTensorStorage(60)
+def test_batches_are_decoded_on_a_device(cuda, launches):
+    ours, theirs = CompressedStorage(60, device=cuda), LazyTensorStorage(60)
     play, rng = Play(), np.random.default_rng(0)
     for turn in range(12):
         obs, next_obs, action, *_ = (
@@ -201,5 +192,5 @@ def test_batches_are_decoded_on_a_device(kernels, device):
         for storage in (ours, theirs):
             storage.set(at, data, set_cursor=turn < 6)
         index = torch.arange(len(theirs))
-        assert ours.get(index).device.type == device and (ours.get(index).cpu() == theirs.get(index)).all()
-    assert device != "cpu" or kernels.launches.count("decode") > 24
+        assert ours.get(index).device.type == cuda and (ours.get(index).cpu() == theirs.get(index)).all()
+    assert launches.count("decode") > 24
