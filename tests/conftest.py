@@ -26,6 +26,14 @@ def pytest_sessionstart():
         job()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """`replaybank train` keeps notes there, which must not reach the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def driver():
     """The stand-in for NVIDIA's driver. A test that looks into it is skipped beside a real one."""

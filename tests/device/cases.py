@@ -187,6 +187,9 @@ class NumpyBackend(Backend):
     def is_out_of_memory(self, error):
         return False
 
+    def refuse_recording(self):
+        pass
+
 
 def main(path, threads, *forms):
     for form in forms or FORMS:

@@ -60,6 +60,14 @@ def test_tile_ids_that_widen_while_the_device_has_a_copy(cuda):
                 assert_same(view.get([0, step]), bank.get([0, step]))
 
 
+@pytest.fixture
+def x64():
+    """For every thread, since batches are prefetched."""
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
 SAMPLERS = [
     lambda each: each.sample(9, n_steps=3),
     lambda each: each.sample(0),
@@ -71,7 +79,7 @@ SAMPLERS = [
 
 
 @on_all
-def test_every_sampler_draws_what_the_bank_would(device):
+def test_every_sampler_draws_what_the_bank_would(device, x64):
     ours = World(150, 2, "next_step", "nested", "nested", ["latent"], prioritized=True)
     view = ours.bank.on(device)
     ours.play(90).bank.update_priorities(ours.bank.ids, np.arange(150))

@@ -44,6 +44,7 @@ def _draw(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Transitions, and with priorities their weights."""
     beta, within_batch = fraction("beta", beta), _is_within_batch(normalize)
+    lens.outlet.refuse_recording()
     lens.scope.refuse_empty(ring)
     if ring.priorities is None:
         return lens.scope.uniform(ring, size), None
@@ -136,6 +137,7 @@ def sample_sequences(
     shape = ring.batch_size(batch_size, steps=min(length, 2 * ring.schema.capacity)), length
     scope, priorities = lens.scope, ring.priorities
     with ring.lock:
+        lens.outlet.refuse_recording()
         scope.refuse_empty(ring)
         how: tuple[Any, Any] = partial(scope.uniform, ring), None
         if priorities is not None:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.utils import get_device
+
+from replaybank.device.torch_backend import find_device
 
 _OWN = "_own_attributes"
 
@@ -26,6 +27,9 @@ def foreign(buffer: object) -> dict[str, Any]:
 
 
 def present_device(name: str) -> th.device:
-    """The device that a pickle names, or the CPU if this machine lacks it."""
-    device = get_device(name)
-    return th.device("cpu") if device.type == "mps" and not th.mps.is_available() else device
+    """The device that a pickle names, or the CPU if it cannot be used on this machine."""
+    try:
+        find_device(name)
+    except (ValueError, MemoryError):
+        return th.device("cpu")
+    return th.device(name)

@@ -10,6 +10,7 @@ import torch as th
 import zstandard
 from numpy.typing import DTypeLike
 
+from replaybank.buffers import tensors
 from replaybank.codec.packed import DEFAULT_LEVEL
 
 _NAMES = ("auto", "none", "zstd", "rle", "rle-old", "rle-jit", "gzip", "igzip", "lz4-frame", "lz4-block")
@@ -59,5 +60,6 @@ def as_floats(observations: Any, scale: bool) -> Any:
     """Sampled observations as float32, divided by 255 if `scale`."""
     if isinstance(observations, dict):
         return {key: as_floats(tensor, scale) for key, tensor in observations.items()}
-    floats = observations.to(th.float32)
-    return floats / 255.0 if scale else floats
+    with tensors.allocating(observations.device):
+        floats = observations.to(th.float32)
+        return floats / 255.0 if scale else floats

@@ -1,6 +1,5 @@
 """A ring's observations as SB3 has them: an array or a dict of arrays, indexed by row and environment."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from replaybank.buffers import checks
 from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.rows import numbers_at, shared_places
 from replaybank.buffers.view import ObservationView
-from replaybank.device.opening import open_outlet
+from replaybank.device import opening
+from replaybank.device.torch_backend import find_device
 from replaybank.storage.base import NOWHERE
 from replaybank.storage.outlet import Outlet
 from replaybank.storage.plain import PlainStore
@@ -123,25 +123,31 @@ class Observations:
     def device(self) -> th.device | None:
         return None if self.outlet is None else self.outlet.device
 
+    def _use(self, outlet: Outlet | None) -> None:
+        self.outlet = outlet
+        if outlet is not None:
+            outlet.serve(self._ring.stores)
+
     def place(self, device: th.device | str | None) -> None:
         """Keep a copy on `device` from now on, or none."""
+        if device is None:
+            self._use(None)
+            return
         try:
-            self.outlet = None if device is None else open_outlet(device)
+            device = find_device(device)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} To load a model that was saved with this storage_device, replace its buffer's "
+                'arguments: custom_objects={"replay_buffer_kwargs": {}}, or "rollout_buffer_kwargs".'
+            ) from None
+        try:
+            self._use(opening.open_outlet(device))
         except ModuleNotFoundError as error:
-            warnings.warn(
-                f"Frames will be decoded on the host, and copied to {device}. {error}", stacklevel=4
-            )
-            self.outlet = open_outlet(device, decodes=False)
-        if self.outlet is not None:
-            self.outlet.serve(self._ring.stores)
+            self._use(opening.copying_instead(device, error))
 
     def place_again(self, device: str | None) -> None:
         """After unpickling, perhaps on another machine."""
-        try:
-            self.place(device)
-        except ValueError:
-            message = f"The buffer was kept on {device}, which is absent here. It will sample on the host."
-            warnings.warn(message, stacklevel=2)
+        self._use(None if device is None else opening.open_again(device))
 
     def device_memory(self) -> dict[str, int]:
         return {} if self.outlet is None else {"device copy": self.outlet.nbytes}

@@ -17,7 +17,6 @@ from replaybank.buffers.frame_ring import FrameRing
 from replaybank.buffers.observations import Observations, refuse_other_spaces
 from replaybank.buffers.view import ObservationView
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
-from replaybank.schema.tree import mapped
 from replaybank.storage.base import OBS
 from replaybank.storage.piece import detached
 
@@ -173,9 +172,7 @@ class CompressedRollouts(RolloutBuffer):
             fetched = outlet.fetch(ring.stores, self._stored.parts[0].places(slots, envs, OBS))
         decoded, sent = outlet.finish(fetched, None, list[Any](batch[1:]), ring.threads)
         batch = type(batch)(*self._stored.sides(decoded), *sent)
-        return (
-            batch if outlet.device == default.device else mapped(lambda tensor: tensor.to(self.device), batch)
-        )
+        return batch if outlet.device == default.device else tensors.moved(batch, self.device)
 
     def reconstruct_obs(self, idx: int) -> Any:
         """Decode one observation.

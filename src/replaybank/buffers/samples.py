@@ -100,7 +100,7 @@ def begin(
             sent = outlet.finish([], None, [*arrays, *leaves(sides)], 1)[1]
             obs, next_obs = mapped(lambda _: sent.pop(len(arrays)), sides)
         if stored.outlet is not None and outlet.device != tensors.default_outlet(buffer.device).device:
-            obs, next_obs, *sent = mapped(lambda tensor: tensor.to(buffer.device), (obs, next_obs, *sent))
+            obs, next_obs, *sent = tensors.moved((obs, next_obs, *sent), buffer.device)
         if buffer.normalize_images or buffer.output_dtype == "float":
             obs, next_obs = (compat.as_floats(each, buffer.normalize_images) for each in (obs, next_obs))
         discounts = sent[3] if buffer.n_steps > 1 else None

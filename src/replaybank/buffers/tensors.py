@@ -1,20 +1,43 @@
 """Handing a batch to torch, on the buffer's device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import torch as th
 
-from replaybank.device.opening import open_outlet
+from replaybank.device.backend import too_full
+from replaybank.device.opening import copying_outlet
+from replaybank.device.torch_backend import is_out_of_memory
+from replaybank.schema.tree import mapped
 from replaybank.storage.outlet import Outlet
 
 _CPU = th.device("cpu")
+_CURRENT_CARD = {"cuda", th.device("cuda")}
+_outlet = cache(copying_outlet)
 
 
-@cache
 def default_outlet(device: th.device | str) -> Outlet:
     """It decodes on the host."""
-    return open_outlet(device, decodes=False)
+    return _outlet(f"cuda:{th.cuda.current_device()}" if device in _CURRENT_CARD else device)
+
+
+@contextmanager
+def allocating(device: th.device | str) -> Iterator[None]:
+    """Raise `MemoryError` in place of torch's own error."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise too_full(device, error) from None
+
+
+def moved(batch: Any, device: th.device | str) -> Any:
+    default_outlet(device).refuse_recording()
+    with allocating(device):
+        return mapped(lambda tensor: tensor.to(device), batch)
 
 
 def are_as_stored(buffer: Any) -> bool:

@@ -43,6 +43,20 @@ def working(kernels: Kernels, launch: Launch, work_bytes: int) -> Launch:
     return launch._replace(kernel=f"{launch.kernel}_large", blocks=blocks, outs=outs)
 
 
+def too_full(device: Any, cause: object) -> MemoryError:
+    return MemoryError(
+        f"{device} has too little memory free. Nothing is lost: the host has every transition. Free some "
+        f"memory and call again, or sample on the host. {cause}"
+    )
+
+
+def recorded(where: str) -> RuntimeError:
+    return RuntimeError(
+        f"A bank cannot be used on a device {where}: the call would run only once, and every replay would "
+        "repeat that batch. Sample and add outside it, and pass the batch in."
+    )
+
+
 class Block(NamedTuple):
     """Memory on the device, which stays where it is while `owner` lives."""
 
@@ -63,11 +77,11 @@ class Backend(ABC):
     device: Any
     card: Card | None = None
     kernels: Kernels | None = None
-    packs = False  # whether one copy of a page is faster than a copy of each array
+    packs = False  # whether arrays are copied faster from a page than from where they are
 
     @abstractmethod
     def put(self, array: np.ndarray) -> Any:
-        """The array on the device. The two may share their memory."""
+        """The same values on the device. The two may share their memory."""
 
     @abstractmethod
     def concatenate(self, arrays: Sequence[Any]) -> Any: ...
@@ -82,7 +96,8 @@ class Backend(ABC):
     ) -> tuple[list[Any], list[list[Any]]]:
         """Copy a page to the device, and launch kernels on it in order, without waiting.
 
-        Gives the parts, and each launch's outputs. `kept` must live until the kernels have run.
+        Gives the parts and each launch's outputs, each in memory of its own. `kept` must live until the
+        kernels have run.
         """
 
     @abstractmethod
@@ -99,9 +114,17 @@ class Backend(ABC):
     @abstractmethod
     def is_out_of_memory(self, error: BaseException) -> bool: ...
 
+    @abstractmethod
+    def refuse_recording(self) -> None:
+        """As `Outlet.refuse_recording`."""
+
     def dtype_for(self, dtype: np.dtype) -> np.dtype:
         """The dtype that such an array has on the device."""
         return dtype
+
+    def fitted(self, array: np.ndarray) -> np.ndarray:
+        """The same values in that dtype, or a `ValueError`."""
+        return array
 
     def rounded(self, size: int) -> int:
         """A size at least this large, for something whose size varies from call to call."""

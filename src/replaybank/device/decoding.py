@@ -12,7 +12,7 @@ from replaybank.codec.packed import PackedLog
 from replaybank.codec.reader import Output
 from replaybank.device import logs
 from replaybank.device.backend import Backend, Launch, working
-from replaybank.device.copying import CopyingOutlet, OnHost
+from replaybank.device.copying import CopyingOutlet, OnHost, Reopening
 from replaybank.device.encoding import Encoder
 from replaybank.device.logs import LogCopy
 from replaybank.device.pages import Page
@@ -21,7 +21,6 @@ from replaybank.storage.frames import FrameStore
 from replaybank.storage.layout import as_bytes
 from replaybank.storage.locks import new_lock
 from replaybank.storage.lookup import Located, Lookup
-from replaybank.storage.outlet import Outlet
 from replaybank.storage.segment import Shown
 
 _IN_PAGE = -2
@@ -59,7 +58,7 @@ class _Table:
 class DecodingOutlet(CopyingOutlet):
     """A log's copy is freed when the log is. The first frames of each kind are compared with the host's."""
 
-    def __init__(self, backend: Backend, reopen: tuple[Callable[..., Outlet], tuple[Any, ...]]) -> None:
+    def __init__(self, backend: Backend, reopen: Reopening) -> None:
         super().__init__(backend, reopen)
         self.may_prefetch, self._lock, self._checked = False, new_lock(), set[object]()
         self._encoders: weakref.WeakKeyDictionary[Store, Encoder] = weakref.WeakKeyDictionary()
@@ -83,6 +82,7 @@ class DecodingOutlet(CopyingOutlet):
                 store.avoid(PackedLog)  # which only the host can decode
 
     def remote(self, store: Store, arrays: Sequence[Any]) -> Sequence[Any]:
+        self._backend.refuse_recording()
         if not isinstance(store, FrameStore):
             return arrays
         if store not in self._encoders:
@@ -103,24 +103,24 @@ class DecodingOutlet(CopyingOutlet):
                 fetched += super().fetch([store], places, order)
         return fetched
 
-    def finish(
+    def _deliver(
         self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
     ) -> tuple[list[list[Any]], list[Any]]:
         with self._lock:
+            try:
+                return self._send_or_forget(fetched, lead, arrays, threads)
+            except Exception as error:
+                if not self._backend.is_out_of_memory(error):
+                    raise
             # A copy that grows needs its old and its new size at once. Sent afresh, it may still fit.
-            for _ in range(2):
-                try:
-                    return self._send(fetched, lead, arrays, threads)
-                except BaseException as error:
-                    self._forget()  # it may have stopped halfway through catching up
-                    if not self._backend.is_out_of_memory(error):
-                        raise
-                    cause = str(error)  # the error itself would keep the arrays alive
-        raise MemoryError(
-            f"{self.device} has too little memory for the compressed frames and this batch. Nothing is lost: "
-            "the host has every transition. Free some memory and sample again, or sample on the host. "
-            f"{cause}"
-        )
+            return self._send_or_forget(fetched, lead, arrays, threads)
+
+    def _send_or_forget(self, *arguments: Any) -> tuple[list[list[Any]], list[Any]]:
+        try:
+            return self._send(*arguments)
+        except BaseException:
+            self._forget()  # it may have stopped halfway through catching up
+            raise
 
     def _catch_up(self, wanted: _OnDevice, moves: list[np.ndarray], kept: list[object]) -> _Table:
         if (table := self._tables.get(wanted.lookup)) is None:
@@ -155,7 +155,7 @@ class DecodingOutlet(CopyingOutlet):
         backend, page = self._backend, Page(self._backend)
         assert backend.kernels is not None
         # What has the same size in every batch comes first, so that JAX compiles once.
-        moves_at, parts = page.reserve(16), [page.add(each, backend.dtype_for(each.dtype)) for each in arrays]
+        moves_at, parts = page.reserve(16), [page.add(backend.fitted(each)) for each in arrays]
         on_host = [(each, each.reserve(page, backend, lead)) for each in fetched if isinstance(each, OnHost)]
         moves: list[np.ndarray] = []
         kept: list[object] = []
@@ -189,7 +189,7 @@ class DecodingOutlet(CopyingOutlet):
             page.move(joined, kept, moves_at)
         memory = page.open()
         for each, places in on_host:
-            each.decode(memory, places, threads)
+            each.decode(memory, backend, places, threads)
         for decode in left:
             decode(memory, threads)
         sent, outs = page.send(parts + [part for _, places in on_host for part in places], kept)

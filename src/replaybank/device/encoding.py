@@ -42,7 +42,10 @@ class Encoder:
 
     def remotes(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """All of them as `Remote`s, or if any is not the store's kind of array on this device, none."""
-        geometry, found, result = self._geometry, list(map(self._backend.find, arrays)), []
+        with self._using():
+            found = list(map(self._backend.find, arrays))
+        geometry = self._geometry
+        result = []
         for each in found:
             if each is None:
                 return arrays

@@ -11,7 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.device.backend import BYTE, Backend, Block, Card, Form, Kernels, Launch, Part
+from replaybank.device.backend import (
+    BYTE,
+    Backend,
+    Block,
+    Card,
+    Form,
+    Kernels,
+    Launch,
+    Part,
+    recorded,
+    too_full,
+)
+from replaybank.schema.values import survives
 
 _ALIGNMENT = 64
 
@@ -55,17 +67,34 @@ def _program(kernels: Kernels, parts: tuple[Part, ...], launches: tuple[Launch, 
     return jax.jit(run)
 
 
+@partial(jax.jit, static_argnums=1)
+def _zeros(turn: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """With a new `turn`, so that no later launch writes to them before they have been cleared."""
+    return jnp.zeros(size, BYTE), ~turn
+
+
+def _is_in_c_order(array: jax.Array) -> bool:
+    layout: Any = array.format.layout
+    return layout is not None and not layout.tiling and layout.major_to_minor == tuple(range(array.ndim))
+
+
 class JaxBackend(Backend):
     """Each new size of anything is compiled anew, so sizes that vary are rounded up."""
 
     def __init__(self, device: Any) -> None:
         self.device = device
         self.card = card_of(device)
-        self._turn = jax.device_put(np.zeros(1, BYTE), device)
+        try:
+            self._turn = jax.device_put(np.zeros(1, BYTE), device)
+        except Exception as error:
+            if self.is_out_of_memory(error):
+                raise too_full(device, error) from None
+            raise
+        self.refuse_recording()
         self._in_use: deque[tuple[Any, object]] = deque()
 
     def put(self, array: np.ndarray) -> jax.Array:
-        return jax.device_put(array, self.device)
+        return jax.device_put(self.fitted(array), self.device)
 
     def concatenate(self, arrays: Sequence[Any]) -> jax.Array:
         return jnp.concatenate(arrays)
@@ -75,6 +104,22 @@ class JaxBackend(Backend):
 
     def dtype_for(self, dtype: np.dtype) -> np.dtype:
         return jax.dtypes.canonicalize_dtype(dtype)
+
+    def fitted(self, array: np.ndarray) -> np.ndarray:
+        dtype = self.dtype_for(array.dtype)
+        if dtype == array.dtype:
+            return array
+        if not survives(array, dtype):
+            raise ValueError(
+                f"The batch has {array.dtype} values that would change as {dtype}, which is all that JAX has "
+                f'while x64 is off. Call jax.config.update("jax_enable_x64", True), or give their space the '
+                f"dtype {dtype}."
+            )
+        return array.astype(dtype)
+
+    def refuse_recording(self) -> None:
+        if isinstance(jax.device_put(self._turn), jax.core.Tracer):
+            raise recorded("while JAX traces a function, as in jax.jit or jax.lax.scan")
 
     def page(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         size = self.rounded(size)
@@ -95,7 +140,8 @@ class JaxBackend(Backend):
 
     def allocate(self, size: int) -> Block:
         size = -(-size >> (shift := max(size.bit_length() - 4, 0))) << shift  # up by at most an eighth
-        array = jnp.zeros(size, BYTE, device=self.device).block_until_ready()
+        array, self._turn = _zeros(self._turn, size)
+        # A card knows an array's address before it has its values, so this does not wait.
         return Block(array, array.unsafe_buffer_pointer(), size)
 
     def download(self, array: jax.Array, length: int | None = None) -> np.ndarray:
@@ -104,10 +150,11 @@ class JaxBackend(Backend):
     def find(self, array: Any) -> tuple[Block, Card, Form] | None:
         if not (isinstance(array, jax.Array) and array.devices() == {self.device}):
             return None
-        return Block(array, array.block_until_ready().unsafe_buffer_pointer(), array.nbytes), (
-            array.shape,
-            array.dtype,
-        )
+        if array.sharding.memory_kind != self._turn.sharding.memory_kind:  # it is offloaded to the host
+            return None
+        ordered = array if _is_in_c_order(array) else array.reshape(-1)
+        address = ordered.block_until_ready().unsafe_buffer_pointer()
+        return Block(ordered, address, array.nbytes), (array.shape, array.dtype)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)

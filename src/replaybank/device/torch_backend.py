@@ -1,6 +1,7 @@
 """torch's devices."""
 
 import re
+import weakref
 from collections.abc import Sequence
 from functools import cache
 from math import prod
@@ -9,11 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part
+from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part, recorded, too_full
 
 # Only CUDA's allocator has an error class of its own.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|Invalid buffer size")
 _NUMPY_DTYPES = "u1", "f4", "?", "i1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f8"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
 
 
 def find_device(name: torch.device | str) -> torch.device:
@@ -21,6 +26,8 @@ def find_device(name: torch.device | str) -> torch.device:
     try:
         device = torch.empty(1, device=torch.device(name)).device
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:  # each back end has its own
+        if is_out_of_memory(error):
+            raise too_full(name, error) from None
         cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise ValueError(
             f"Cannot use the device {name!r}: torch {torch.__version__} does not have it here ({cause}). "
@@ -43,13 +50,15 @@ def aligned_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 class TorchBackend(Backend):
-    """Memory is freed in the order of the current stream, so nothing has to be kept alive for a kernel."""
+    """Memory is freed in the order of the streams that use it, so nothing is kept alive for a kernel."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.packs = self._is_cuda = device.type == "cuda"
         if self._is_cuda and torch.version.cuda:  # else it may be AMD's
             self.card = Card(device.index, int(torch.version.cuda.partition(".")[0]))
+        self._stream: torch.cuda.Stream | None = None  # the one that last used the blocks
+        self._blocks: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def put(self, array: np.ndarray) -> torch.Tensor:
         if self.device.type != "cpu":
@@ -68,27 +77,47 @@ class TorchBackend(Backend):
         page = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda)
         return page, page.numpy()
 
+    def _follow_stream(self) -> int:
+        """The current stream's handle. If it has changed, the new one goes on from where the last was."""
+        if not self._is_cuda:
+            return 0
+        stream = torch.cuda.current_stream(self.device)
+        if self._stream is not None and self._stream.cuda_stream != stream.cuda_stream:
+            stream.wait_stream(self._stream)
+            for block in self._blocks.values():
+                block.record_stream(stream)
+        self._stream = stream
+        return stream.cuda_stream
+
+    def _launch(self, page: torch.Tensor, launch: Launch, stream: int) -> list[torch.Tensor]:
+        assert self.kernels is not None
+        outs = [
+            torch.empty(shape, dtype=_torch_dtype(dtype), device=self.device) for shape, dtype in launch.outs
+        ]
+        self.kernels.launch(launch, stream, page.data_ptr(), [each.data_ptr() for each in outs])
+        return outs
+
+    def _copy_out(self, page: torch.Tensor, part: Part) -> torch.Tensor:
+        """A slice would keep the whole page alive, and torch could neither share it nor record its stream."""
+        own = page[part.at : part.at + prod(part.shape) * part.dtype.itemsize]
+        return (
+            own.view(_torch_dtype(part.dtype)).view(part.shape).to(self.device, non_blocking=True, copy=True)
+        )
+
     def send(
         self, page: torch.Tensor, parts: Sequence[Part], launches: Sequence[Launch], kept: object = None
     ) -> tuple[list[Any], list[list[Any]]]:
-        device, results = self.device, []
-        sent = page.to(device, non_blocking=True)
-        for launch in launches:
-            assert self.kernels is not None
-            results.append(
-                [torch.empty(shape, dtype=_torch_dtype(dtype), device=device) for shape, dtype in launch.outs]
-            )
-            stream = torch.cuda.current_stream(device).cuda_stream if self._is_cuda else 0
-            self.kernels.launch(launch, stream, sent.data_ptr(), [each.data_ptr() for each in results[-1]])
-        # Views would share one count of in-place changes, which autograd checks, and be saved all together.
-        storage, arrays = sent.untyped_storage(), []
-        for at, shape, dtype in parts:
-            own = storage[at : at + prod(shape) * dtype.itemsize]
-            arrays.append(torch.empty(0, dtype=_torch_dtype(dtype), device=device).set_(own, 0, shape))  # type: ignore[call-overload]
-        return arrays, results
+        results = []
+        if launches:
+            stream = self._follow_stream()
+            page = page.to(self.device, non_blocking=True)
+            results = [self._launch(page, launch, stream) for launch in launches]
+        return [self._copy_out(page, part) for part in parts], results
 
     def allocate(self, size: int) -> Block:
+        self._follow_stream()
         tensor = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._blocks[id(tensor)] = tensor
         return Block(tensor, tensor.data_ptr(), size)
 
     def download(self, array: torch.Tensor, length: int | None = None) -> np.ndarray:
@@ -111,4 +140,10 @@ class TorchBackend(Backend):
         return None
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+        return is_out_of_memory(error)
+
+    def refuse_recording(self) -> None:
+        if self._is_cuda and torch.cuda.is_current_stream_capturing():
+            raise recorded("while a CUDA graph is captured")
+        if torch.jit.is_tracing():
+            raise recorded("inside torch.jit.trace")

@@ -15,6 +15,9 @@ class Outlet:
     def serve(self, stores: Sequence[Store]) -> None:
         """Batches will be asked of these stores."""
 
+    def refuse_recording(self) -> None:
+        """Raise if the framework is recording this call to replay it, which would repeat one batch."""
+
     def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
         """`Store.fetch`, for each store. Hold the ring's lock."""
         return [store.fetch(places, order) for store in stores]

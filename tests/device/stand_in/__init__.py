@@ -2,7 +2,7 @@
 
 | file | stands in for |
 |---|---|
-| `hardware.py`, `checked.cpp` | cards: their memory, their streams, and kernels that may touch only that memory |
+| `hardware.py`, `checked.cpp` | cards: their memory and streams, and kernels that may touch no other |
 | `driver.py`, `libcuda.cpp`, `cubin.py` | `libcuda.so.1`, under NVIDIA's real bindings and NVRTC |
 | `torch_side.py`, `jax_side.py` | the CUDA builds of the two frameworks |
 

@@ -135,16 +135,6 @@ class Driver:
             self._object(context, Context, "INVALID_CONTEXT")
         self.thread.contexts[-1:] = [] if context is None else [context]
 
-    @_exported(c_void_p)
-    def cuCtxPushCurrent(self, context):
-        self._object(context, Context, "INVALID_CONTEXT")
-        self.thread.contexts.append(context)
-
-    @_exported(POINTER(c_void_p))
-    def cuCtxPopCurrent(self, context):
-        self._current()
-        context[0] = self.thread.contexts.pop()
-
     @_exported(POINTER(c_void_p), c_void_p)
     def cuModuleLoadData(self, module, image):
         context = self._current()

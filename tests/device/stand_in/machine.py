@@ -38,7 +38,6 @@ def cards():
 def for_torch(machine):
     import torch
 
-    from replaybank.buffers import tensors
     from tests.device.stand_in.torch_side import TorchSide
 
     side = TorchSide(machine)
@@ -47,7 +46,6 @@ def for_torch(machine):
         for name, replacement in side.replacements().items():
             patch.setattr(torch.cuda, name, replacement)
         yield
-    tensors.default_outlet.cache_clear()
 
 
 @contextmanager

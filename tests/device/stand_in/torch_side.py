@@ -43,8 +43,11 @@ def _refuse_changes(pinned, as_queued):
             raise Fault("a pinned buffer was written again before its copy had run")
 
 
-class Stream:
-    """`torch.cuda.Stream`."""
+class Stream(torch.Stream):
+    """`torch.cuda.Stream`. torch checks an argument's class before it asks a mode."""
+
+    def __new__(cls, queue):
+        return super().__new__(cls, device="cpu")
 
     def __init__(self, queue):
         self.queue = queue
@@ -151,10 +154,7 @@ class TorchSide(TorchFunctionMode):
         if to_card is None or source.requires_grad:
             return target.copy_(source)
         stream = self._stream(to_card)
-        if from_card is to_card:
-            values = _borrowed(source)
-        else:
-            values = source.clone()
+        values = _borrowed(source) if from_card is to_card else source.clone()
         if source.untyped_storage().data_ptr() in self._pinned:
             stream.enqueue(partial(_refuse_changes, source, values))
         stream.enqueue(partial(_copy_now, _borrowed(target), values))

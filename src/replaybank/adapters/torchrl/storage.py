@@ -24,6 +24,7 @@ from replaybank.adapters.torchrl.layout import Key, Layout
 from replaybank.adapters.torchrl.positions import is_integer_array, positions
 from replaybank.bank import loading
 from replaybank.device.opening import open_outlet
+from replaybank.device.torch_backend import find_device
 from replaybank.disk import snapshot
 from replaybank.schema.schema import MAX_TRANSITIONS
 from replaybank.storage.outlet import HOST
@@ -65,7 +66,7 @@ class CompressedStorage(TensorStorage):
         super().__init__(None, max_size, ndim=_arguments.whole_number("ndim", ndim, 1, _MAX_NDIM))
         self._contents: Contents | None = None
         if device != "cpu":
-            self._outlet = open_outlet(device)
+            self._outlet = open_outlet(find_device(device))
         self._owner = os.getpid()
 
     def _hold(self, contents: Contents | None, length: int) -> None:
