@@ -179,3 +179,21 @@ def test_a_mixture_has_a_fixed_share_from_each_bank():
     for weights in ([1, 1], [1, -1, 1], [0, 0, 0], [1, np.nan, 1]):
         with pytest.raises(ValueError, match="weights"):
             Mixture(mixture.banks, weights)
+
+
+def test_a_new_bank_has_no_capacity_if_a_source_has_none_and_keeps_gamma():
+    endless, small = (World(capacity, gamma=0.5).play(150).bank for capacity in (None, 20))
+    for bank in (
+        endless.copy(),
+        endless.copy(n_envs=2),
+        endless.select(len),
+        endless.view(endless.episodes).copy(),
+        Bank.concatenate([endless, small]),
+        Bank.concatenate([small, endless]),
+    ):
+        held = len(bank)
+        bank.add_episode(np.zeros((401, 3, 24, 24), np.uint8), [0] * 400, [0] * 400, terminated=False)
+        assert (bank.capacity, len(bank), bank.gamma) == (None, held + 400, 0.5) and held > 100
+        assert bank.get(bank.ids[-1:]).discount.tolist() == [0.5]
+    assert (small.copy().capacity, endless.copy(capacity=9).capacity) == (20, 9)
+    assert (small.copy(capacity=None).capacity, small.select(len, gamma=0.25).gamma) == (None, 0.25)

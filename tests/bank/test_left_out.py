@@ -145,3 +145,15 @@ def test_a_copy_has_no_meta_or_value_of_another_episode(tmp_path):
         copy.save(tmp_path / str(number))
         data = (tmp_path / str(number)).read_bytes()
         assert b"public" in data and b"secret" not in data
+
+
+@pytest.mark.parametrize("n_envs", [None, 2])
+def test_a_saved_selection_is_the_same_whatever_was_left_out(tmp_path, n_envs):
+    lead = (2,) if n_envs else ()
+    for secret in (5, 9):
+        bank = Bank(99, spaces.Discrete(99), spaces.Discrete(99), n_envs=n_envs, autoreset="disabled", seed=0)
+        for value, ends in [(secret, True), (1, True), (secret, True), (secret, False)]:
+            obs, next_obs, flag = (np.full(lead, each) for each in (value, value + 1, ends))
+            bank.add(obs, obs, obs, next_obs, flag, flag)
+        bank.select(lambda episode: episode.total_reward == 1).save(tmp_path / str(secret))
+    assert len({snapshot.pack(snapshot.read(path)).checksum for path in tmp_path.iterdir()}) == 1

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from replaybank import Bank, Chunk
+from replaybank import Bank, Chunk, CompressedReplayBuffer
 from tests.bank import twin
 from tests.bank.twin import World
 from tests.interrupts import first_runs, interrupted
@@ -115,6 +115,40 @@ def test_a_recorders_copy_leaves_out_the_reset_step_that_was_due(move, loop_rese
     next_obs, reward, *rest = env.step([0, 0, 0])
     recorder.add(obs, [0, 0, 0], reward, next_obs, *rest)
     assert len(recorder) == 3 - (0 if loop_resets else ended.sum())
+
+
+@pytest.mark.parametrize("loop_resets", [False, True])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("move", [*(name for name in MOVES if "pickle" not in name), "recorder", "disk"])
+def test_the_rest_of_an_episode_is_not_taken_for_a_whole_one(tmp_path, move, mode, loop_resets):
+    env = cartpoles(copy=False, autoreset_mode=gym.vector.AutoresetMode(mode))
+    bank = Bank.for_env(env, 999)
+    intake = bank.recorder(n_envs=3) if move == "recorder" else bank
+    obs = env.reset(seed=0)[0].copy()
+    starts = list(obs.copy())
+    for step in range(60):
+        if step in (14, 15, 33):
+            if move == "recorder":
+                send(intake, bank)
+                intake = pickled(intake)
+            elif move == "disk" and os.name == "posix":
+                intake = bank = bank.select(len, directory=tmp_path / str(step))
+            else:
+                intake = bank = MOVES.get(move, Bank.copy)(bank).copy(capacity=999)
+            if loop_resets:
+                obs = env.reset()[0].copy()
+                restarts = list(obs)
+                starts += restarts
+        next_obs, reward, terminated, truncated, info = env.step([1, 1, 1])
+        intake.add(obs, [1, 1, 1], reward, next_obs, terminated, truncated, info)
+        starts += list(next_obs[terminated if mode == "SameStep" else reward == 0])
+        obs = next_obs
+    if move == "recorder":
+        send(intake, bank)
+    firsts = {episode.obs[0].tobytes() for episode in bank.episodes}
+    assert len(firsts) > 3 and firsts <= {each.tobytes() for each in starts} and (rows(bank)[2] == 1).all()
+    if loop_resets:
+        assert {each.tobytes() for each in restarts} <= firsts
 
 
 def play_to_a_time_limit(intake, start, after_each=lambda: None):
@@ -235,6 +269,28 @@ def test_a_recorder_stores_no_reset_step_of_a_loop_with_running_statistics(moves
         if moves:
             recorder = pickled(recorder)
     assert len(bank) == real < 240 and (rows(bank)[2] == 1).all()
+
+
+@pytest.mark.parametrize("way", ["load", "copy", pytest.param("open", marks=on_disk)])
+def test_a_recorders_actions_keep_their_scale_beside_those_of_an_sb3_buffer(tmp_path, way):
+    states, torques = spaces.Box(0, 1, (1,)), spaces.Box(-2, 2, (1,))
+    folder = tmp_path / "folder" if way == "open" else None
+    buffer = CompressedReplayBuffer(9, states, torques, "cpu", scaled_actions=True, directory=folder)
+    obs, next_obs = np.zeros((2, 1, 1), np.float32)
+    buffer.add(obs, next_obs, np.float32([[0.75]]), np.zeros(1), np.ones(1), [{}])
+    recorder = buffer.bank.recorder()
+    recorder.add(obs[0], np.float32([0.1]), 0, next_obs[0], True, False)
+    chunk = recorder.take()
+    with pytest.raises(ValueError, match="read-only"):
+        buffer.bank.add_chunk(chunk)
+    buffer.bank.save(tmp_path / "saved")
+    bank = buffer.bank.copy() if way == "copy" else Bank.load(tmp_path / "saved")
+    if folder:
+        buffer.close()
+        bank = Bank.open(folder)
+    bank.add_chunk(chunk)
+    assert twin.same(rows(bank)[1], np.float32([[1.5], [0.1]]))
+    bank.close()
 
 
 @pytest.mark.parametrize("move", MOVES)

@@ -73,7 +73,7 @@ def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[cop
     standings = [_standing(source, target) for source in sources]
     handover.give([each for standing in standings for each in standing.handovers], target)
     for source, route in zip(sources, routes, strict=True):
-        if 0 in target.boundaries.resetting:  # its reset step must not be held against another episode's end
+        if 0 in target.boundaries.resetting:  # its next step must not be held against another episode's end
             route = route._replace(streams=np.full(len(route.numbers), target.schema.n_envs))
         copying.transfer(source, route, target)
     for standing in standings:
@@ -95,7 +95,7 @@ def _fill_as_played(target: Ring, source: Ring) -> None:
     for name, sender in standing.senders.items():
         places[sender.span] = np.arange(sender.streams) + streams.senders[name].first
         known[sender.span] = True
-    unknown = np.count_nonzero(~known)
+    unknown = int(np.count_nonzero(~known))
     places[~known] = streams.add_streams(unknown) + np.arange(unknown)
     copying.transfer(source, route._replace(streams=places[route.streams]), target)
     handover.give(standing.handovers, target)

@@ -1,4 +1,4 @@
-"""What a new bank or recorder must know to take over a loop between an episode's end and its reset step."""
+"""What a new bank or recorder must know to take over a loop that is under way."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank.intake import Intake
-from replaybank.bank.streams import Ending, checksum
+from replaybank.bank.intake import Intake, Rows
+from replaybank.bank.streams import LastStep, checksum
+from replaybank.sampling.chain import NONE
 
 
 class Handover(NamedTuple):
@@ -15,13 +16,13 @@ class Handover(NamedTuple):
 
     resetting: np.ndarray
     games: np.ndarray
-    endings: dict[int, list[Ending]]
+    endings: dict[int, list[LastStep]]
 
 
 def of(intake: Intake) -> Handover:
     """Hold `writing`."""
     streams = intake.boundaries
-    envs = streams.resetting
+    envs = np.union1d(streams.resetting, np.flatnonzero(streams.running[streams.everyone]))
     endings = {}
     if len(envs):
         arrays, is_held = intake.last_observations(envs)
@@ -29,23 +30,42 @@ def of(intake: Intake) -> Handover:
         for row, env in enumerate(envs.tolist()):
             if is_held[row]:
                 obs = [array[row : row + 1].copy() for array in arrays]
-                endings[env] = [Ending(checksum(obs), bool(followed[row]), obs)]
-            else:
-                endings[env] = streams.endings_of(env)
-    return Handover(envs, streams.games, endings)
+                endings[env] = [LastStep(checksum(obs), bool(followed[row]), not streams.running[env], obs)]
+            elif earlier := streams.endings_of(env):
+                endings[env] = earlier
+    return Handover(streams.resetting, streams.games, endings)
 
 
 def give(handovers: Sequence[Handover], intake: Intake) -> None:
     """Of several, any may be the one whose loop goes on. Its next `obs` will tell."""
     streams = intake.boundaries
     for resetting, games, endings in handovers:
-        streams.resetting = np.union1d(streams.resetting, resetting)
         if not len(streams.games):
             streams.games = games.copy()
         elif len(games):
             streams.games[resetting] = games[resetting]
-        for env, each in endings.items():
-            streams.endings.setdefault(env, []).extend(each)
+        empty = [env for env in endings if streams.newest[env] == NONE]
+        for env in empty:
+            streams.endings.setdefault(env, []).extend(endings[env])
+            streams.running[env] = not all(each.has_ended for each in streams.endings[env])
+        streams.resetting = np.union1d(streams.resetting, np.append(resetting, empty).astype(np.int64))
+
+
+def take_over(intake: Intake, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Among the rows' environments that have `endings`: those with no reset step due, and those to cut.
+
+    A row whose `obs` continues an episode in progress is not that episode's first.
+    """
+    streams = intake.boundaries
+    not_due = np.zeros(len(rows.streams), bool)
+    is_new = not_due.copy()
+    for row, env in enumerate(rows.streams.tolist()):
+        if endings := streams.endings_of(env):
+            running = [each.checksum for each in endings if not each.has_ended]
+            goes_on = checksum(obs[np.array([row])] for obs, _ in rows.sides) in running
+            not_due[row] = goes_on or len(running) == len(endings)
+            is_new[row] = bool(running) and not goes_on
+    return rows.streams[not_due], rows.streams[is_new]
 
 
 def state(given: Handover) -> _saved.State:
@@ -55,5 +75,5 @@ def state(given: Handover) -> _saved.State:
 
 
 def restored(saved: _saved.State) -> Handover:
-    endings = {env: [Ending(**each) for each in found] for env, found in saved["endings"].items()}
+    endings = {env: [LastStep(**each) for each in found] for env, found in saved["endings"].items()}
     return Handover(saved["resetting"], saved["games"], endings)

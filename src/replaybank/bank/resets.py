@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank.bank import handover
 from replaybank.bank.intake import Intake, Rows
 from replaybank.bank.streams import NOBODY, checksum
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
@@ -114,7 +115,7 @@ def _after_unseen_reset(intake: Intake, rows: Rows, at: np.ndarray) -> np.ndarra
     is_new = ~intake.continues(envs, [obs[at] for obs, _ in rows.sides])
     followed = intake.followed(envs)
     for place, env in enumerate(envs.tolist()) if streams.endings else ():
-        if endings := streams.endings_of(env):
+        if endings := [each for each in streams.endings_of(env) if each.has_ended]:
             given = checksum(obs[at[place : place + 1]] for obs, _ in rows.sides)
             is_new[place] = all(given != each.checksum for each in endings)
             followed[place] = all(each.followed for each in endings)
@@ -138,6 +139,15 @@ def _cut_before(intake: Intake, rows: Rows, at: np.ndarray) -> Rows:
     return rows._replace(cuts=cuts, cut_rewards=rewards[cuts])
 
 
+def _with_cuts(rows: Rows, envs: np.ndarray) -> Rows:
+    """Also end the episodes of these environments before the rows."""
+    new = np.setdiff1d(envs, rows.cuts)
+    rewards = rows.cut_rewards
+    if rewards is not None:
+        rewards = np.append(rewards, np.zeros(len(new), np.float32))
+    return rows._replace(cuts=np.append(rows.cuts, new), cut_rewards=rewards)
+
+
 def transitions(
     intake: Intake, rows: Rows, games: np.ndarray, is_seen: bool
 ) -> tuple[Rows, np.ndarray | None]:
@@ -147,6 +157,10 @@ def transitions(
     """
     envs, flags, mode = rows.streams, rows.flags, intake.schema.autoreset
     resetting, real = intake.boundaries.resetting, None
+    begun = NOBODY  # the environments that do not go on with the episode that they were taken over in
+    if intake.boundaries.endings and len(resetting):
+        not_due, begun = handover.take_over(intake, rows)
+        resetting = np.setdiff1d(resetting, np.union1d(not_due, rows.cuts))
     if mode == NEXT_STEP:
         is_due = np.zeros(intake.schema.n_envs, bool)
         is_due[resetting] = True
@@ -165,6 +179,8 @@ def transitions(
             rows = rows._replace(sides=sides)
         if not real.all():
             rows = _cut_before(intake, rows, np.flatnonzero(~real))
+    if len(begun):
+        rows = _with_cuts(rows, begun)
     if real is None or real.all():
         return rows._replace(waiting=(resetting, games)), None
     sides = [(obs[real], next_obs[real]) for obs, next_obs in rows.sides]

@@ -20,14 +20,13 @@ REMEMBERED = 10_000  # so many of the latest recorders are known even when all t
 _MOST_RECENT = 64  # streams of recorders that a state holds outside its blocks
 
 
-class Ending(NamedTuple):
-    """How an episode ended in the bank or the recorder that this one took the loop over from."""
+class LastStep(NamedTuple):
+    """An environment's last step in the bank or the recorder that this one took the loop over from."""
 
-    checksum: int  # of its last observation
+    checksum: int  # of its `next_obs`
     followed: bool  # as `Intake.followed`
-    obs: Sequence[
-        np.ndarray
-    ] = ()  # that observation. A bank never saves it, since it may have been left out.
+    has_ended: bool = True
+    obs: Sequence[np.ndarray] = ()  # that `next_obs`, which a bank never saves
 
 
 def checksum(obs: Iterable[Any]) -> int:
@@ -44,15 +43,16 @@ class Streams:
         self.newest = np.full(len(self.everyone) + 1, NONE, np.int64)  # each stream's last transition
         self.running = np.zeros(len(self.newest), bool)  # whether its episode goes on after that
         self._drop_recorders()
-        self.resetting = NOBODY  # the environments whose next step is expected to be only a reset
+        # The environments whose next step is expected to be only a reset, and those that have `endings`.
+        self.resetting = NOBODY
         self.games = NOBODY  # for ale-py, the frame at which each environment's game began
         self.broken = 0  # the episodes that were found to be broken off
-        self.endings: dict[int, list[Ending]] = {}  # by environment; read them through `endings_of`
+        self.endings: dict[int, list[LastStep]] = {}  # by environment; read them through `endings_of`
 
-    def endings_of(self, env: int) -> list[Ending]:
-        """If the environment's reset step is due, and its last transition is elsewhere: how that may be."""
-        is_due = env in self.endings and self.newest[env] == NONE and env in self.resetting
-        return self.endings[env] if is_due else []
+    def endings_of(self, env: int) -> list[LastStep]:
+        """Until the environment's first step here: each step that it may follow."""
+        is_waiting = env in self.endings and self.newest[env] == NONE and env in self.resetting
+        return self.endings[env] if is_waiting else []
 
     def _drop_recorders(self) -> None:
         own = len(self.everyone) + 1
@@ -131,12 +131,18 @@ class Streams:
         if sum(self.senders[name].streams for name in self._recent) > _MOST_RECENT:
             self._close_recent()
         own = len(self.everyone) + 1
+        running = self.running[:own].copy()
+        # Nothing is saved of another bank's episode in progress.
+        waiting = [env for env in self.endings if self.endings_of(env)]
+        ended = [[env, *each[:2]] for env in waiting for each in self.endings[env] if each.has_ended]
+        running[waiting] = False
+        only_running = np.setdiff1d(waiting, [env for env, *_ in ended]) if waiting else NOBODY
         return {
             "newest": self.newest[:own],
-            "running": self.running[:own],
-            "resetting": self.resetting,
+            "running": running,
+            "resetting": np.setdiff1d(self.resetting, only_running) if waiting else self.resetting,
             "games": self.games,
-            "endings": [[env, *each[:2]] for env in self.endings for each in self.endings_of(env)],
+            "endings": ended,
             "recorder_blocks": [block.piece for block in self._blocks],
             "recent_recorders": self._records(self._recent) if self._recent else None,
         }
@@ -177,7 +183,7 @@ class Streams:
         for each in saved:
             is_sound = type(each) is list and list(map(type, each)) == [int, int, bool]
             _saved.expect(is_sound and 0 <= each[0] < len(self.everyone), "an episode's end is not valid")
-            self.endings.setdefault(each[0], []).append(Ending(*each[1:]))
+            self.endings.setdefault(each[0], []).append(LastStep(*each[1:]))
 
     def _restore_recorders(self, blocks: list[Any], recent: Any) -> None:
         known = 0

@@ -107,7 +107,10 @@ class Tape:
                 running = streams.running[rows.streams]
                 if len(rows.cuts):
                     running &= ~np.isin(rows.streams, rows.cuts)
-                follows = running & self.continues(rows.streams, [obs for obs, _ in rows.sides])
+                follows = self.continues(rows.streams, [obs for obs, _ in rows.sides])
+                if streams.endings:  # one that was taken over, and is not cut, goes on
+                    follows |= streams.newest[rows.streams] == NONE
+                follows &= running
                 marks[~follows] |= FIRST
                 broken += int(np.count_nonzero(running != follows))
             for number, store in self._stores.items() if size else ():

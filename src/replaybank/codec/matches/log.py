@@ -201,7 +201,7 @@ class MatchLog(FrameLog):
         return log, lost
 
     def has_hidden_frames(self) -> bool:
-        return np.count_nonzero(np.unique(self.index)) < len(self.links) - 1
+        return int(np.count_nonzero(np.unique(self.index))) < len(self.links) - 1
 
     def state(self) -> _saved.State:
         return super().state() | {
