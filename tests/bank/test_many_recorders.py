@@ -68,6 +68,20 @@ def test_only_recorders_with_nothing_held_are_forgotten(tmp_path, monkeypatch, w
     world.bank.close()
 
 
+@pytest.mark.parametrize("move", [Bank.copy, lambda bank: bank.select(len)])
+def test_recorders_do_not_pile_up_in_a_bank_that_is_often_copied(monkeypatch, move):
+    monkeypatch.setattr(streams, "REMEMBERED", 5)
+    bank = Bank(9, NUMBER, TWO)
+    for _ in range(30):
+        recorder = bank.recorder()
+        recorder.add(0, 0, 1, 0, True, False)
+        bank.add_chunk(chunk := recorder.take())
+        send_one_step_each(bank := move(bank), 3)
+        with pytest.raises(ValueError, match="already taken"):
+            bank.add_chunk(chunk)
+    assert len(bank._ring.boundaries.senders) < 20
+
+
 def test_a_copy_keeps_apart_the_recorders_that_version_6_had_forgotten():
     bank = Bank(99, NUMBER, TWO)
     recorders = [bank.recorder() for _ in range(4)]

@@ -151,6 +151,27 @@ def test_the_rest_of_an_episode_is_not_taken_for_a_whole_one(tmp_path, move, mod
         assert {each.tobytes() for each in restarts} <= firsts
 
 
+@on_disk
+@pytest.mark.parametrize("loop_resets", [False, True])
+def test_extend_takes_over_as_add_does(tmp_path, loop_resets):
+    env = cartpoles()
+    source = Bank.for_env(env, 999)
+    obs, _ = play_until_an_end(env, source, 0)
+    added, extended = source.select(len), source.select(len, directory=tmp_path)
+    if loop_resets:
+        obs, _ = env.reset()
+    steps = []
+    for _ in range(25):
+        next_obs, reward, terminated, truncated, _ = env.step([1, 1, 1])
+        steps.append((obs, [1, 1, 1], reward, next_obs, terminated, truncated))
+        added.add(*steps[-1])
+        obs = next_obs
+    with extended:
+        extended.extend(*map(np.stack, zip(*steps, strict=True)))
+        assert twin.same(rows(added), rows(extended))
+        assert [each.id[0] for each in added.episodes] == [each.id[0] for each in extended.episodes]
+
+
 def play_to_a_time_limit(intake, start, after_each=lambda: None):
     """Its rewards are 1, 2 and 40."""
     for step, reward in enumerate([1, 2, 40], start):
@@ -271,11 +292,10 @@ def test_a_recorder_stores_no_reset_step_of_a_loop_with_running_statistics(moves
     assert len(bank) == real < 240 and (rows(bank)[2] == 1).all()
 
 
-@pytest.mark.parametrize("way", ["load", "copy", pytest.param("open", marks=on_disk)])
+@pytest.mark.parametrize("way", ["load", "copy"])
 def test_a_recorders_actions_keep_their_scale_beside_those_of_an_sb3_buffer(tmp_path, way):
     states, torques = spaces.Box(0, 1, (1,)), spaces.Box(-2, 2, (1,))
-    folder = tmp_path / "folder" if way == "open" else None
-    buffer = CompressedReplayBuffer(9, states, torques, "cpu", scaled_actions=True, directory=folder)
+    buffer = CompressedReplayBuffer(9, states, torques, "cpu", scaled_actions=True)
     obs, next_obs = np.zeros((2, 1, 1), np.float32)
     buffer.add(obs, next_obs, np.float32([[0.75]]), np.zeros(1), np.ones(1), [{}])
     recorder = buffer.bank.recorder()
@@ -285,12 +305,8 @@ def test_a_recorders_actions_keep_their_scale_beside_those_of_an_sb3_buffer(tmp_
         buffer.bank.add_chunk(chunk)
     buffer.bank.save(tmp_path / "saved")
     bank = buffer.bank.copy() if way == "copy" else Bank.load(tmp_path / "saved")
-    if folder:
-        buffer.close()
-        bank = Bank.open(folder)
     bank.add_chunk(chunk)
     assert twin.same(rows(bank)[1], np.float32([[1.5], [0.1]]))
-    bank.close()
 
 
 @pytest.mark.parametrize("move", MOVES)

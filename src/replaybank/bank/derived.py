@@ -58,6 +58,7 @@ def _like(
 class _Standing(NamedTuple):
     """Where a source's writers stood. They may go on with the new bank."""
 
+    transitions: int  # ever added
     senders: dict[str, Sender]
     handovers: list[handover.Handover]  # none, unless the new bank takes the same environments
 
@@ -66,7 +67,8 @@ def _standing(source: Ring, target: Ring) -> _Standing:
     ours, theirs = target.schema, source.schema
     is_alike = (ours.n_envs, ours.autoreset) == (theirs.n_envs, theirs.autoreset)
     with source.writing, source.lock:
-        return _Standing(source.boundaries.senders.copy(), [handover.of(source)] if is_alike else [])
+        handovers = [handover.of(source)] if is_alike else []
+        return _Standing(source.count, source.boundaries.senders.copy(), handovers)
 
 
 def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[copying.Route]) -> None:
@@ -77,7 +79,7 @@ def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[cop
             route = route._replace(streams=np.full(len(route.numbers), target.schema.n_envs))
         copying.transfer(source, route, target)
     for standing in standings:
-        target.boundaries.learn_of(standing.senders, target.count)
+        target.boundaries.learn_of(standing.senders, standing.transitions)
 
 
 def _fill_as_played(target: Ring, source: Ring) -> None:
@@ -88,7 +90,7 @@ def _fill_as_played(target: Ring, source: Ring) -> None:
         running = source.boundaries.running.copy()
     streams = target.boundaries
     streams.running[:own] = running[:own]  # which counts where nothing of a stream is copied
-    streams.learn_of(standing.senders, len(route.numbers))
+    streams.learn_of(standing.senders, standing.transitions - len(route.numbers))
     # The target numbers the recorders' streams in its own way. Forgotten ones come last, and stay apart.
     places = np.arange(max(int(route.streams.max(initial=0)) + 1, len(running)))
     known = np.arange(len(places)) < own

@@ -86,11 +86,15 @@ class Streams:
         self.senders[recorder] = sender
         self._recent[recorder] = None
 
-    def learn_of(self, senders: Mapping[str, Sender], heard: int) -> None:
-        """Refuse the chunks that another bank, whose recorders these are, would refuse."""
-        for name, theirs in senders.items():
+    def learn_of(self, senders: Mapping[str, Sender], skipped: int) -> None:
+        """Refuse the chunks that another bank, whose recorders these are, would refuse.
+
+        Their streams here will hold none of its first `skipped` transitions.
+        """
+        for name, theirs in sorted(senders.items(), key=lambda pair: pair[1].heard):
             ours = self.sender(name, theirs.streams)
-            self.note_chunk(name, ours._replace(expected=max(ours.expected, theirs.expected), heard=heard))
+            expected = max(ours.expected, theirs.expected)
+            self.note_chunk(name, ours._replace(expected=expected, heard=max(theirs.heard - skipped, 0)))
 
     def forget_gone(self, oldest: int) -> None:
         """Whenever the recorders have doubled, forget those with no transition from `oldest` on."""
