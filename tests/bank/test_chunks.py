@@ -182,12 +182,15 @@ def test_fuzzed_chunks_under_a_cap_on_memory():
     subprocess.run([sys.executable, "-m", "tests.bank.fuzz_chunks", "1500"], check=True)
 
 
-def test_chunks_of_version_1_open():
+@pytest.mark.parametrize("version", [1, 2])
+def test_chunks_of_every_version_open(version):
     world, bank = saved.with_actors(), saved.with_actors(chunks=0).bank
     for number in range(2):
-        bank.add_chunk(
-            Chunk.from_bytes((Path(__file__).parents[1] / f"data/chunks1/{number}.chunk").read_bytes())
-        )
+        data = (Path(__file__).parents[1] / f"data/chunks{version}/{number}.chunk").read_bytes()
+        bank.add_chunk(Chunk.from_bytes(data))
+    assert any(each.final_reward for each in world.twin.all)
+    for each in world.twin.all if version == 1 else ():
+        each.final_reward = 0
     twin.assert_holds(bank, world.twin)
     twin.assert_episodes(bank, world.twin.episodes())
 

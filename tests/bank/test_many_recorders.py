@@ -9,6 +9,7 @@ from gymnasium import spaces
 from replaybank import Bank
 from replaybank.bank import streams
 from replaybank.bank.chunk import chunk_of, contents_of
+from replaybank.storage.piece import detached
 from tests.bank import twin
 from tests.bank.actors import Actor
 from tests.bank.twin import World
@@ -92,7 +93,7 @@ def test_a_copy_keeps_apart_the_recorders_that_version_6_had_forgotten():
                 recorder.end_episode()
             bank.add_chunk(recorder.take())
     ring = bank._ring
-    state = ring.state()
+    state = detached(ring.state())
     name, last = list(ring.boundaries.senders.items())[-1]
     kept = [0, 1, last.first, last.first + 1]
     state["episodes"] |= {
