@@ -37,7 +37,9 @@ def from_sb3(
         left as it is, or the path of one that `save_replay_buffer` wrote. **That file is a pickle, and
         opening a pickle runs code from it. Pass only files that you trust.**
     :param device: where samples go; by default, where the source's did
-    :param options: further arguments of our buffer, such as `prioritized=True` or `n_steps=3`
+    :param options: further arguments of our buffer, such as `prioritized=True` or `n_steps=3`. Continuous
+        actions are taken to be scaled to [-1, 1], as SB3's models store them, unless one lies outside. For a
+        source that was filled with the environment's own, give `scaled_actions=False`.
     :returns: a new buffer, of our class for the source's
     :raises ValueError: if the source is of another class, or an option contradicts it
 

@@ -12,46 +12,60 @@ from replaybank.bank.intake import Rows
 from replaybank.bank.ring import Ring
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales
-from replaybank.schema.schema import MAX_ENVS
+from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
+
+_ROOM = 1_000_000  # for new steps beside those of a bank with no capacity; SB3's default `buffer_size`
+_NONE_IS_NOT_GIVEN = "n_steps", "gamma", "scaled_actions"
+
+
+def _refuse_other_actions(source: Ring, options: Mapping[str, Any]) -> None:
+    space = source.schema.action_space
+    if not source.action.is_flat:
+        raise ValueError(f"SB3 cannot hold actions of {space}. Sample from the bank itself.")
+    if options.get("action_space", space) != space:
+        raise ValueError(f"The bank's action space is {space}. Leave action_space out.")
+    if not options.get("scaled_actions", True) and action_scales.is_scaled_by_sb3(space):
+        raise ValueError(
+            "from_bank gives a buffer of scaled actions, as SB3's models need them. Leave scaled_actions "
+            "out. If the bank is of a buffer that was filled with the environment's own actions, first set "
+            "scaled_actions = False on that buffer."
+        )
+
+
+def _inherited(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The source's options, but for those that cannot be combined with the given ones."""
+    schema = source.schema
+    found = {name: value for name, value in source.buffer_options.items() if not name.startswith("_")}
+    found["compression_method"] = schema.compression
+    found["gamma"] = source.gamma
+    found["threads"] = source.asked_threads
+    found["scaled_actions"] = schema.action_scale != action_scales.UNKNOWN or None
+    if source.priorities is not None:
+        found["alpha"] = source.priorities.alpha
+        # A plain bank's priorities must be asked for, since SB3's own algorithms ignore the weights.
+        found["prioritized"] = bool(source.buffer_options) and not options.get("optimize_memory_usage")
+    needs_next_obs = any(map(options.get, ("prioritized", "handle_timeout_termination", "storage_device")))
+    if schema.one_array and not needs_next_obs and options.get("n_steps", 1) == 1:
+        found["optimize_memory_usage"] = True
+    if "compression_kwargs" in options and schema.compression.startswith("zstd"):
+        found["compression_method"] = "zstd"
+    return found
 
 
 def arguments(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
     """What to build the buffer with."""
     schema = source.schema
-    if not source.action.is_flat:
-        raise ValueError(f"SB3 cannot hold actions of {schema.action_space}. Sample from the bank itself.")
-    if options.get("action_space", schema.action_space) != schema.action_space:
-        raise ValueError(f"The bank's action space is {schema.action_space}. Leave action_space out.")
-    n_envs = whole_number("n_envs", options.get("n_envs", schema.n_envs), 1, MAX_ENVS)
-    size = max(source.count, 1) if schema.grows else schema.capacity
-    inherited = {name: value for name, value in source.buffer_options.items() if not name.startswith("_")}
-    if source.buffer_options and source.priorities is not None:
-        inherited["prioritized"] = True
-    if schema.one_array and not options.keys() & {"n_steps", "prioritized", "handle_timeout_termination"}:
-        inherited["optimize_memory_usage"] = True
-    if options.get("optimize_memory_usage"):
-        inherited.pop("prioritized", None)
-    is_known = schema.action_scale != action_scales.UNKNOWN
-    if "scaled_actions" in options and is_known and not options["scaled_actions"]:
-        raise ValueError("from_bank scales the actions, as SB3's models need them. Leave scaled_actions out.")
-    return (
-        inherited
-        | {
-            "buffer_size": -(-size // n_envs) * n_envs,
-            "observation_space": schema.observation_space,
-            "action_space": schema.action_space,
-            "n_envs": n_envs,
-            "compression_method": schema.compression,
-            "gamma": source.gamma,
-            "threads": source.asked_threads,
-            "scaled_actions": is_known or None,
-        }
-        | {
-            name: value
-            for name, value in options.items()
-            if value is not None or name not in ("n_steps", "gamma")
-        }
-    )
+    given = {name: x for name, x in options.items() if x is not None or name not in _NONE_IS_NOT_GIVEN}
+    _refuse_other_actions(source, given)
+    n_envs = whole_number("n_envs", given.get("n_envs", schema.n_envs), 1, MAX_ENVS)
+    size = source.count + _ROOM if schema.grows else schema.capacity
+    shapes = {
+        "buffer_size": min(-(-size // n_envs) * n_envs, MAX_TRANSITIONS),
+        "observation_space": schema.observation_space,
+        "action_space": schema.action_space,
+        "n_envs": n_envs,
+    }
+    return _inherited(source, given) | shapes | given
 
 
 def _to_transpose(source: Ring, target: Ring) -> list[bool]:
