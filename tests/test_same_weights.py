@@ -1,6 +1,5 @@
 """From one seed, training on our buffers ends with the very weights that training on SB3's does."""
 
-import warnings
 from itertools import product
 
 import pytest
@@ -172,15 +171,6 @@ def test_three_step_returns(algorithm, settings):
     assert_same_weights(make, lambda model: model.learn(WRAPS))
     one_step = weights(off_policy(algorithm, True, **settings).learn(WRAPS))
     assert not th.equal(weights(make(True).learn(WRAPS)), one_step)
-
-
-@dqn_and_sac
-def test_n_steps_is_never_ignored_in_silence(algorithm):
-    with pytest.warns(UserWarning, match='replay_buffer_kwargs={"n_steps": 3, "gamma": 0.9}'):
-        off_policy(algorithm, True, n_steps=3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        off_policy(algorithm, True, replay_buffer_kwargs={"n_steps": 3, "gamma": 0.9})
 
 
 @dqn_and_sac

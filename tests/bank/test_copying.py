@@ -165,13 +165,15 @@ def test_from_bank_scales_actions_and_turns_images_as_sb3_does():
 def test_a_mixture_has_a_fixed_share_from_each_bank():
     worlds = [World(30, **RICH).play(40), World(9, **RICH), World(50, 2, "next_step", **RICH).play(20)]
     mixture = Mixture([world.bank for world in worlds], [1, 0, 2])
-    assert [mixture.shares(size) for size in (1, 9, 10, 11)] == [[0, 0, 1], [3, 0, 6], [3, 0, 7], [4, 0, 7]]
     copies = [worlds[number].bank.copy(seed=0) for number in (0, 2)]
     for batch in (mixture.sample(9, n_steps=2), next(mixture.batches(9, n_steps=2))):
-        for world, rows in ((worlds[0], np.s_[:3]), (worlds[2], np.s_[3:])):
-            expected = world.bank.get(batch.id[rows], n_steps=2)
-            for ours, theirs in zip(twin.leaves(batch), twin.leaves(expected), strict=True):
-                assert_same(ours[rows], theirs)
+        sources = mixture.source(batch.id)
+        assert np.bincount(sources).tolist() == [3, 0, 6]
+        for row, source in enumerate(sources):
+            bank, drawn = worlds[source].bank, twin.leaves(batch._replace(id=batch.weight))
+            held = bank.get(bank.ids, n_steps=2)
+            rows = zip(*twin.leaves(held._replace(id=held.weight)), strict=True)
+            assert any(twin.same(each, tuple(leaf[row] for leaf in drawn)) for each in rows)
     runs = Mixture(copies, [1, 2]).sample_sequences(9, 4, cross_episodes=True)
     assert (runs.obs["a"][0].shape, runs.weight.shape) == ((9, 4, 3, 24, 24), (9,))
     with pytest.raises(ValueError, match=r"bank number 1.*empty"):

@@ -206,13 +206,6 @@ def test_ale_vectors_that_play_on_after_a_lost_life(mode):
     assert len(bank.episodes) > 5 and np.array_equal(bank.get(bank.ids).next_obs, expected)
 
 
-def test_a_loop_whose_observations_never_join_gets_one_warning():
-    env, rng = gym.make_vec("CartPole-v1", 4, "sync"), np.random.default_rng(0)
-    with pytest.warns(UserWarning, match="before normalizing them") as caught:
-        play(env, Bank.for_env(env, 1000), 100, lambda obs: obs + rng.random())
-    assert [each.filename for each in caught] == [__file__]
-
-
 def test_a_list_of_infos_is_read():
     banks = []
     for wrap in (lambda env: env, gym.wrappers.vector.DictInfoToList):

@@ -85,17 +85,23 @@ def test_they_are_drawn_as_transitions_are_and_served_everywhere(prioritized):
     bank = world.bank
     if prioritized:
         bank.update_priorities(bank.ids, np.arange(70))
-    for options in ({"beta": 0.7}, {"normalize": "batch"}):
+    for options in ({"beta": 0.7}, {"normalize": "buffer"}):
         batch, windows = (
             pickle.loads(pickle.dumps(bank)).sample(30, **options),
             bank.sample_windows(30, **options),
         )
         assert twin.same((batch.id, batch.weight), (windows.id, windows.weight))
     mixture, dataset = Mixture([bank, bank.view(len)], [1, 1]), Transitions(bank, windows=OFFSETS)
+
+    def with_the_banks_ids(windows):
+        seen = [mapped(lambda array, row=row: array[row, 2], windows.obs) for row in range(9)]  # at offset 0
+        ids = [next(each.id for each in world.twin.held if twin.same(each.obs, obs)) for obs in seen]
+        return windows._replace(id=np.array(ids))
+
     for windows in (
         next(bank.batches(9, windows=OFFSETS)),
-        mixture.sample_windows(9, **OFFSETS),
-        next(mixture.batches(9, windows=OFFSETS, beta=1)),
+        with_the_banks_ids(mixture.sample_windows(9, **OFFSETS)),
+        with_the_banks_ids(next(mixture.batches(9, windows=OFFSETS, beta=1))),
         *(
             next(iter(DataLoader(dataset, 9, shuffle=True, collate_fn=how)))
             for how in (None, dataset.collate)

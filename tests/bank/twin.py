@@ -75,7 +75,7 @@ class Twin:
 
     @property
     def held(self):
-        return self.all[-self.capacity :]
+        return self.all[-(self.capacity or 0) :]
 
     def window(self, id, n_steps):
         steps = [self.all[id]]
@@ -224,6 +224,13 @@ class World:
         """As a caller may do at any time, with no flag."""
         self.start[env] = self.clock[env] = self.clock[env] + 1
         self.ended[env] = False
+
+    def end_episode(self, envs=None):
+        """A reset that gives the same observation again, so that only the call tells of it."""
+        self.bank.end_episode(envs)
+        for env in range(len(self.clock)) if envs is None else envs:
+            self.twin.cut(env)
+            self.ended[env] = False
 
     def look(self, env):
         return self.observe(env, self.clock[env], self.start[env])

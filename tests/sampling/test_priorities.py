@@ -1,4 +1,6 @@
 import pickle
+from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,6 +28,14 @@ def grow(buffer, first, stop):
     zeros = np.zeros(buffer.n_envs, int)
     for obs in np.arange(first, stop, dtype=np.float32).reshape(-1, buffer.n_envs, 1):
         buffer.add(obs, obs + buffer.n_envs, zeros, zeros, zeros, [{}] * buffer.n_envs)
+
+
+def numbered_bank(capacity, count):
+    bank = replaybank.Bank(
+        capacity, spaces.Discrete(2000), spaces.Discrete(2), prioritized=True, alpha=1, seed=0
+    )
+    bank.add_episode(np.arange(count + 1), np.zeros(count, int), np.zeros(count), terminated=True)
+    return bank
 
 
 def shares(buffer, count):
@@ -115,6 +125,89 @@ def test_beta_anneals_from_where_it_began():
     for progress, beta in [(0.5, 0.75), (1, 1), (0, 0.5)]:
         buffer.anneal_beta(progress)
         assert buffer.sample(50).weights.min().item() == pytest.approx(16**-beta)
+
+
+def test_new_transitions_get_the_highest_priority_that_is_held_now(tmp_path):
+    buffer = numbered(600, 300, alpha=1)
+    buffer.update_priorities(np.arange(300), np.r_[0.5, np.full(298, 0.25), 1e6])
+    buffer.update_priorities([299], [0.25])
+    buffer.save(tmp_path / "saved")
+    for each in (buffer, replaybank.load(tmp_path / "saved", "cpu")):
+        grow(each, 300, 301)
+        np.testing.assert_allclose(shares(each, 301) * 303, np.r_[2, np.ones(299), 2], atol=0.04)
+
+
+def test_a_priority_that_has_been_pushed_out_is_not_passed_on():
+    bank = numbered_bank(4, 4)
+    bank.update_priorities(bank.ids, [1e6, 1, 1, 2])
+    bank.add(4, 0, 0, 5, False, False, priority=1)
+    bank.add(5, 0, 0, 6, False, False)
+    bank.add_episode([6, 7], [0], [0], terminated=True)
+    assert np.bincount(bank.sample(700).id).tolist() == [0, 0, 0, 200, 100, 200, 200]
+
+
+def draws(bank):
+    """Each way to draw by priority, as a function from a size to the ids and the weights."""
+    buffer = replaybank.CompressedReplayBuffer.from_bank(bank, prioritized=True, device="cpu")
+    view, tensors = bank.view(bank.episodes), bank.on("cpu")
+    np.random.seed(0)
+
+    def from_buffer(size):
+        batch = buffer.sample(size)
+        return batch.indices, batch.weights.numpy().ravel()
+
+    def with_ids(draw):
+        def drawn(size):
+            batch = draw(size)
+            return np.asarray(batch.id).reshape(size, -1)[:, 0], np.asarray(batch.weight)
+
+        return drawn
+
+    return [from_buffer] + [
+        with_ids(draw)
+        for each in (bank, view, tensors)
+        for draw in (
+            each.sample,
+            each.sample_windows,
+            partial(each.sample_sequences, length=1),
+            lambda size, each=each: next(each.batches(size)),
+        )
+    ]
+
+
+def test_the_order_of_the_rows_tells_nothing():
+    for draw in draws(numbered_bank(1000, 1000)):
+        minibatches = draw(1024)[0].reshape(4, -1)
+        np.testing.assert_allclose(minibatches.mean(1), 500, atol=70)  # four standard errors
+        assert abs(np.corrcoef(minibatches.ravel()[1:], minibatches.ravel()[:-1])[0, 1]) < 0.13
+
+
+def test_every_order_is_as_likely():
+    bank = numbered_bank(3, 3)
+    counts = Counter(tuple(bank.sample(3).id) for _ in range(900))
+    assert len(counts) == 6 and min(counts.values()) > 110
+
+
+def test_a_priority_of_zero_does_not_shrink_every_weight():
+    bank = numbered_bank(4, 4)
+    bank.update_priorities(bank.ids, [0, 1, 1, 32])
+    for draw in draws(bank):
+        ids, weights = draw(200)
+        is_real = ids >= 0  # a sequence may begin at the closing step
+        np.testing.assert_allclose(weights[is_real], np.where(ids[is_real] == 3, 32**-0.4, 1), 1e-6)
+
+
+def test_a_buffer_can_scale_its_weights_over_all_that_it_holds(tmp_path):
+    buffer = numbered(4, 4, normalize="buffer")
+    buffer.update_priorities(range(4), [0, 1, 1, 1])
+    buffer.save(tmp_path / "saved")
+    resized = replaybank.CompressedReplayBuffer.from_bank(buffer.bank, buffer_size=9)
+    for each in (buffer, replaybank.load(tmp_path / "saved", "cpu"), resized):
+        np.testing.assert_allclose(each.sample(9).weights, 1e-12 ** (0.6 * 0.4), 1e-5)
+        each.normalize = "batch"
+        assert (each.sample(9).weights == 1).all()
+    with pytest.raises(ValueError, match="normalize must be"):
+        buffer.normalize = True
 
 
 def test_priorities_are_saved(tmp_path):

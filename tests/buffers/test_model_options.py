@@ -1,0 +1,122 @@
+"""A buffer takes `n_steps` and `gamma` from the model that builds it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from sb3_contrib import QRDQN, TQC
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.callbacks import BaseCallback
+
+import replaybank
+from replaybank import Bank, CompressedReplayBuffer
+from tests.test_same_weights import FRUGAL, WRAPS, assert_same_weights, off_policy, resumed
+
+# pytest sets the filters anew for each test.
+pytestmark = pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN, SAC, TD3, TQC])
+def test_training_ends_as_with_sb3s_own_choice_of_buffer(algorithm):
+    assert_same_weights(
+        lambda ours: off_policy(algorithm, ours, n_envs=2, n_steps=3, gamma=0.9),
+        lambda model: model.learn(72),
+    )
+
+
+@pytest.mark.parametrize("is_assigned", [False, True])
+def test_n_steps_that_the_buffer_is_given_sums_with_the_models_gamma(is_assigned):
+    def make(ours):
+        if not ours:
+            return off_policy(DQN, False, n_steps=3, gamma=0.9)
+        model = off_policy(DQN, True, gamma=0.9, replay_buffer_kwargs={} if is_assigned else {"n_steps": 3})
+        if is_assigned:
+            model.replay_buffer.n_steps = 3
+        return model
+
+    assert_same_weights(make, lambda model: model.learn(WRAPS))
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({"gamma": 0.5}, (3, 0.5)),
+        ({"gamma": 0}, (3, 0)),
+        ({"n_steps": 1}, (1, 0.9)),
+        ({"n_steps": None, "gamma": None}, (3, 0.9)),
+    ],
+)
+def test_the_buffers_own_values_come_first(own, expected):
+    buffer = off_policy(DQN, True, n_steps=3, gamma=0.9, replay_buffer_kwargs=own).replay_buffer
+    assert (buffer.n_steps, buffer.gamma) == expected
+
+
+class Subclass(CompressedReplayBuffer):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+
+
+def test_subclasses_dict_buffers_and_our_own_algorithms_take_them_too():
+    for model in (
+        off_policy(DQN, True, n_steps=3, replay_buffer_class=Subclass),
+        off_policy(DQN, True, n_steps=3, keyed=True),
+        off_policy(replaybank.PrioritizedDQN, False, n_steps=3),
+    ):
+        batch = model.learn(24).replay_buffer.sample(50)
+        assert batch.discounts.min().item() == pytest.approx(0.9**3)
+
+
+def test_a_loaded_model_builds_its_buffer_with_the_values_that_it_is_given(tmp_path):
+    off_policy(DQN, True, n_steps=3).save(tmp_path / "model")
+    for given, expected in [({}, (3, 0.9)), ({"n_steps": 1, "gamma": 0.5}, (1, 0.5))]:
+        buffer = DQN.load(tmp_path / "model", **given).replay_buffer
+        assert (buffer.n_steps, buffer.gamma) == expected
+
+
+def test_they_outlast_saving_and_loading(tmp_path):
+    loaded = resumed(off_policy(DQN, True, n_steps=3), tmp_path).replay_buffer
+    assert (loaded.n_steps, loaded.gamma, loaded.bank.gamma) == (3, 0.9, 0.9)
+
+
+def test_a_buffer_that_no_model_builds_has_the_defaults():
+    class Building(BaseCallback):
+        def _on_step(self):
+            built.append(CompressedReplayBuffer(4, spaces.Discrete(2), spaces.Discrete(2)))
+            return False
+
+    built = []
+    off_policy(DQN, True, n_steps=3).learn(1, Building())
+    assert (built[0].n_steps, built[0].gamma, built[0].bank.gamma) == (1, 0.99, 0.99)
+
+
+def test_what_cannot_sum_rewards_refuses_the_models_n_steps():
+    with pytest.raises(ValueError, match="n_steps above 1"):
+        off_policy(DQN, True, n_steps=3, **FRUGAL)
+    with pytest.raises(ValueError, match="Leave out n_steps"):
+        off_policy(DQN, True, n_steps=3, keyed=True, replay_buffer_class=replaybank.CompressedHerReplayBuffer)
+
+
+def test_the_bank_has_the_buffers_gamma(tmp_path):
+    buffer = off_policy(DQN, True, gamma=0.9).learn(24).replay_buffer
+    assert buffer.bank.sample(32).discount.max() == np.float32(0.9)
+    buffer.gamma = 0.5
+    with pytest.raises(ValueError, match=r"Set buffer\.gamma"):
+        buffer.bank.gamma = 0.25
+    buffer.save(tmp_path / "saved")
+    loaded = replaybank.load(tmp_path / "saved")
+    for bank in (buffer.bank, buffer.bank.copy(), loaded.bank, Bank.load(tmp_path / "saved")):
+        assert bank.sample(32).discount.max() == 0.5
+
+
+def test_sb3_does_not_say_that_our_buffer_ignores_n_steps():
+    code = """if True:
+        from stable_baselines3 import DQN
+        from stable_baselines3.common.buffers import ReplayBuffer
+        from replaybank import CompressedReplayBuffer
+        for cls in (CompressedReplayBuffer, ReplayBuffer):
+            DQN("MlpPolicy", "CartPole-v1", buffer_size=9, n_steps=3, replay_buffer_class=cls)
+    """
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert "(`ReplayBuffer`)" in said and "(`CompressedReplayBuffer`)" not in said
