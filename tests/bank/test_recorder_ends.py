@@ -172,6 +172,25 @@ def test_extend_takes_over_as_add_does(tmp_path, loop_resets):
         assert [each.id[0] for each in added.episodes] == [each.id[0] for each in extended.episodes]
 
 
+@pytest.mark.parametrize("mode", ["next_step", "same_step", "no_final_obs", "disabled"])
+@pytest.mark.parametrize("obs", ["vector", "nested"])
+def test_a_loop_may_move_to_a_new_bank_at_any_step(mode, obs):
+    world, rng = World(9999, 3, mode, obs, end=0.4), np.random.default_rng(0)
+    for _ in range(60):
+        world.bank = world.bank.select(lambda episode: False)
+        first = len(world.twin.all)
+        for _ in range(rng.integers(6)):
+            if rng.random() < 0.2:
+                world.reset(rng.integers(3))
+            envs = rng.permutation(3)[: rng.integers(1, 4)]
+            arguments, fields, real = world.step(envs)
+            world.bank.add(*arguments, env_ids=envs, **fields)
+            world.record(real)
+        assert rows(world.bank)[2].tolist() == [each.reward for each in world.twin.all[first:]]
+        whole = [steps for steps in world.twin.episodes() if steps[0].id >= first]
+        twin.assert_episodes(world.bank, whole, ids=False)
+
+
 def play_to_a_time_limit(intake, start, after_each=lambda: None):
     """Its rewards are 1, 2 and 40."""
     for step, reward in enumerate([1, 2, 40], start):
