@@ -7,7 +7,7 @@ release = installed_version(project)
 
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "index"
-include_patterns = ["index.md", "CONTRIBUTING.md", "docs/**"]
+include_patterns = ["index.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 exclude_patterns = [".*", "benchmarks", "build", "runs", "src", "tests"]
 myst_heading_anchors = 3
 

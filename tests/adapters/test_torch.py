@@ -126,3 +126,25 @@ def test_the_example_learns():
     scores = main(["--random-episodes", "1000", "--fresh-episodes", "100"])
     assert scores["its best tenth"] > 2 * scores["random play"]
     assert scores["after the mixture"] > 2 * scores["random play"]
+
+
+def test_a_subclass_changes_each_item_once_however_it_is_read():
+    class OneByOne(Transitions):
+        def __getitem__(self, index):
+            item = super().__getitem__(index)
+            return item._replace(reward=item.reward + 1)
+
+    class ByBatch(Transitions):
+        def __getitems__(self, indices):
+            return [item._replace(reward=item.reward + 1) for item in super().__getitems__(indices)]
+
+    bank = Bank(9, spaces.Box(0, 9, (1,)), spaces.Discrete(2))
+    bank.add_episode(np.arange(5)[:, None], np.zeros(4), np.arange(4), terminated=True)
+    for dataset in (OneByOne(bank), ByBatch(bank)):
+        assert dataset[2].reward == 3
+        for source, collate in (
+            (dataset, None),
+            (dataset, dataset.collate),
+            (data.Subset(dataset, range(4)), None),
+        ):
+            assert next(iter(data.DataLoader(source, 4, collate_fn=collate))).reward.tolist() == [1, 2, 3, 4]

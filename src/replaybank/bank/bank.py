@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import pathlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from numpy.typing import ArrayLike
+from typing_extensions import Unpack
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
@@ -32,6 +32,7 @@ from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes, chosen
 from replaybank.bank.express import REFUSED
+from replaybank.bank.keywords import ForCopy, ForEnv, Path
 from replaybank.bank.readable import Readable, read_all, read_from
 from replaybank.bank.recorder import Recorder, new_recorder
 from replaybank.bank.ring import GAMMA, Ring
@@ -46,10 +47,12 @@ from replaybank.sampling.draws import CopySeed, Draws
 from replaybank.schema.schema import MAX_ENVS, Schema
 from replaybank.storage.piece import detached
 
-Path = str | os.PathLike[str]
+if TYPE_CHECKING:
+    import jax
+    import torch
 
 
-class Bank(Readable):
+class Bank(Readable[np.ndarray]):
     """A replay buffer for any training loop. It compresses observations, and returns them bit for bit.
 
     It takes what Gymnasium returns, and gives NumPy arrays. `len(bank)` is the number of transitions held.
@@ -139,7 +142,7 @@ class Bank(Readable):
         return ring
 
     @classmethod
-    def for_env(cls, env: Any, capacity: int | None, **options: Any) -> Bank:
+    def for_env(cls, env: Any, capacity: int | None, **options: Unpack[ForEnv]) -> Bank:
         """Make a bank with an environment's spaces, and with a vector's `num_envs` and autoreset mode.
 
         The bank sees each later `env.reset()`, so a loop on `env` need not call `end_episode`.
@@ -155,7 +158,8 @@ class Bank(Readable):
             empty = Bank.for_env(gym.make_vec("CartPole-v1", 4, "sync"), 100_000)
         """
         found = arguments.of_env(env)
-        bank = cls(capacity, **found | options)
+        given: dict[str, Any] = {**found, **options}
+        bank = cls(capacity, **given)
         if bank.n_envs == found.get("n_envs"):
             watching.watch(env, bank._held, bank.observation_space == found["observation_space"])
         return bank
@@ -391,7 +395,7 @@ class Bank(Readable):
         """
         return read_from(self, reading.future, ids, gamma)
 
-    def view(self, episodes: Iterable[Episode] | Callable[[Episode], Any]) -> View:
+    def view(self, episodes: Iterable[Episode] | Callable[[Episode], Any]) -> View[np.ndarray]:
         """Make a `View` of some episodes. It copies no transition.
 
         :param episodes: some of `Bank.episodes`, or a function that tests one
@@ -407,7 +411,7 @@ class Bank(Readable):
             self, lambda ring, _: views.of_episodes(self, self._copy, ring, *chosen(ring, episodes))
         )
 
-    def split(self, fraction: float, *, seed: int | None = None) -> tuple[View, View]:
+    def split(self, fraction: float, *, seed: int | None = None) -> tuple[View[np.ndarray], View[np.ndarray]]:
         """Share out the whole episodes at random between two views.
 
         :param fraction: the share of the episodes that the second gets
@@ -420,6 +424,12 @@ class Bank(Readable):
             training, validation = bank.split(0.25, seed=0)
         """
         return read_from(self, lambda ring, _: views.split(self, self._copy, ring, fraction, seed))
+
+    @overload
+    def on(self, device: str | torch.device) -> View[torch.Tensor]: ...
+
+    @overload
+    def on(self, device: jax.Device) -> View[jax.Array]: ...
 
     def on(self, device: Any) -> View:
         """Make a `View` of the whole bank whose batches are on a device. It sees every later change.
@@ -481,7 +491,7 @@ class Bank(Readable):
         room = "no capacity" if self.capacity is None else f"room for {self.capacity:,}"
         return f"<Bank of {len(self):,} transitions, with {room}>"
 
-    def select(self, keep: Callable[[Episode], Any], **options: Any) -> Bank:
+    def select(self, keep: Callable[[Episode], Any], **options: Unpack[ForCopy]) -> Bank:
         """Copy the whole episodes that pass a test, in their order.
 
         :param keep: takes an `Episode`, and returns whether to keep it
@@ -495,7 +505,7 @@ class Bank(Readable):
         return self._derived([self], lambda rings: derived.select(rings[0], keep, options))
 
     @class_only
-    def concatenate(cls, banks: Iterable[Bank], **options: Any) -> Bank:
+    def concatenate(cls, banks: Iterable[Bank | View], **options: Unpack[ForCopy]) -> Bank:
         """Copy the transitions of several banks into one.
 
         An episode that was still in progress is cut off. Its steps are sampled, but it is not in `episodes`.
@@ -512,7 +522,7 @@ class Bank(Readable):
         banks = [each.copy() if isinstance(each, View) else each for each in banks]
         return cls._derived(banks, lambda rings: derived.concatenate(rings, options))
 
-    def copy(self, **options: Any) -> Bank:
+    def copy(self, **options: Unpack[ForCopy]) -> Bank:
         """Copy the transitions, with new ids. A smaller copy keeps the newest.
 
         With another `n_envs`, episodes that are still in progress are cut off, as in `concatenate`.

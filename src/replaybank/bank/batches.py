@@ -1,11 +1,14 @@
 """The kinds of batch."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import numpy as np
+from typing_extensions import NamedTuple, TypeVar
+
+Array = TypeVar("Array", default=Any)  # NumPy's, or that of a view's framework
 
 
-class Batch(NamedTuple):
+class Batch(NamedTuple, Generic[Array]):
     """Transitions, as a named tuple of NumPy arrays whose first axis is the batch.
 
     Observations, actions and fields have the structure and dtype of their spaces.
@@ -21,25 +24,25 @@ class Batch(NamedTuple):
     """The observation that the action was chosen for."""
     action: Any
     """The action taken."""
-    reward: np.ndarray
+    reward: Array
     """The discounted sum over the window of `n_steps`."""
     next_obs: Any
     """The observation after the window's last step."""
-    terminated: np.ndarray
+    terminated: Array
     """Whether the window's last step reached a terminal state."""
-    truncated: np.ndarray
+    truncated: Array
     """Whether the episode was cut short there, by a time limit or a reset."""
-    discount: np.ndarray
+    discount: Array
     """`gamma ** steps_taken`, or 0 if the episode terminated."""
     id: np.ndarray
     """Names each transition for `get`, `update` and `update_priorities`. No id is used twice."""
-    weight: np.ndarray
+    weight: Array
     """The importance weight; 1 without priorities."""
     fields: dict[str, Any]
     """The values of the bank's fields, by name."""
 
 
-class Sequences(NamedTuple):
+class Sequences(NamedTuple, Generic[Array]):
     """Consecutive steps, as a named tuple of NumPy arrays of shape `(batch_size, length, ...)`.
 
     The layout is that of RLDS. A step holds an observation, the action taken there and the reward that it
@@ -56,23 +59,23 @@ class Sequences(NamedTuple):
     """The observation of each step."""
     action: Any
     """The action taken there."""
-    reward: np.ndarray
+    reward: Array
     """The reward that the action earned."""
-    is_first: np.ndarray
+    is_first: Array
     """Set on the first step of an episode."""
-    is_last: np.ndarray
+    is_last: Array
     """Set on closing steps."""
-    is_terminal: np.ndarray
+    is_terminal: Array
     """Set on the closing step of an episode that terminated."""
     id: np.ndarray
     """The id of each step's transition, for `update` and `update_priorities`."""
-    weight: np.ndarray
+    weight: Array
     """The importance weight of each sequence, of shape `(batch_size,)`; 1 without priorities."""
     fields: dict[str, Any]
     """The values of the bank's fields, by name."""
 
 
-class Windows(NamedTuple):
+class Windows(NamedTuple, Generic[Array]):
     """Steps at chosen offsets from each of some transitions, as a named tuple of NumPy arrays.
 
     Each has the shape `(batch_size, len(offsets), ...)`, for its own offsets. A mask is true where the offset
@@ -88,21 +91,21 @@ class Windows(NamedTuple):
     """The observations; for a `Dict`, only the `keys` asked for."""
     action: Any
     """The actions."""
-    reward: np.ndarray
+    reward: Array
     """The rewards."""
     fields: dict[str, Any]
     """The values of the bank's fields, by name."""
-    is_terminal: np.ndarray
+    is_terminal: Array
     """Goes with `obs`, and is set on the last observation of an episode that terminated."""
-    obs_mask: np.ndarray
+    obs_mask: Array
     """The mask of `obs`."""
-    action_mask: np.ndarray
+    action_mask: Array
     """The mask of `action`."""
-    reward_mask: np.ndarray
+    reward_mask: Array
     """The mask of `reward`."""
-    fields_mask: np.ndarray
+    fields_mask: Array
     """The mask of `fields`."""
     id: np.ndarray
     """The id of the transition at offset 0, of shape `(batch_size,)`."""
-    weight: np.ndarray
+    weight: Array
     """Its importance weight; 1 without priorities."""

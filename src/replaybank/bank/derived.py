@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.bank import arguments, copying, handover
+from replaybank.bank import arguments, copying, handover, keywords
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset
@@ -14,7 +14,7 @@ from replaybank.bank.senders import Sender
 from replaybank.schema import action_scales
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
 
-_OPTIONS = "capacity", "n_envs", "autoreset", "prioritized", "alpha", "gamma", "seed", "threads", "directory"
+_OPTIONS = tuple(keywords.ForCopy.__annotations__)
 
 
 class Recipe(NamedTuple):

@@ -1,18 +1,20 @@
 """`Mixture`: batches with a fixed share from each of several banks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
+from typing_extensions import Unpack
 
 from replaybank._arguments import whole_number
 from replaybank.bank import mixed_ids, reading, updates
 from replaybank.bank.ahead import Ahead
-from replaybank.bank.batches import Batch, Sequences, Windows
+from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.copying import refuse_differences
-from replaybank.bank.prefetch import Source, batches
+from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows
+from replaybank.bank.prefetch import Prefetcher, Source, batches
 from replaybank.bank.readable import Readable, changeable, read_from
 from replaybank.sampling.chain import NONE
 from replaybank.sampling.draws import CopySeed
@@ -41,7 +43,7 @@ def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet
     )
 
 
-class Mixture:
+class Mixture(Generic[Array]):
     """Samples from several banks at once, such as demonstrations and new experience, without copying them.
 
     Each batch holds each bank's share, rounded up or down so that the shares are exact over time, in shuffled
@@ -60,7 +62,7 @@ class Mixture:
         assert (mixture.source(batch.id) == 0).sum() == 64
     """
 
-    def __init__(self, banks: Sequence[Readable], weights: ArrayLike) -> None:
+    def __init__(self, banks: Sequence[Readable[Array]], weights: ArrayLike) -> None:
         self.banks = tuple(banks)
         if len(self.banks) > mixed_ids.MAX_BANKS:
             raise ValueError(
@@ -129,7 +131,7 @@ class Mixture:
         gamma: float | None = None,
         beta: float = 0.4,
         normalize: str = "batch",
-    ) -> Batch:
+    ) -> Batch[Array]:
         """Draw each bank's share of a batch of transitions.
 
         :param batch_size: the number of transitions in all
@@ -152,7 +154,7 @@ class Mixture:
         cross_episodes: bool = False,
         beta: float = 0.4,
         normalize: str = "batch",
-    ) -> Sequences:
+    ) -> Sequences[Array]:
         """Draw each bank's share of a batch of sequences. A sequence comes from one bank.
 
         :param batch_size: the number of sequences in all
@@ -166,7 +168,7 @@ class Mixture:
         options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta, "normalize": normalize}
         return self._begin(reading.sample_sequences, batch_size, length, **options)()
 
-    def sample_windows(self, batch_size: int, **options: Any) -> Windows:
+    def sample_windows(self, batch_size: int, **options: Unpack[ForWindows]) -> Windows[Array]:
         """Draw each bank's share of a batch of windows.
 
         :param batch_size: the number of windows in all
@@ -176,6 +178,27 @@ class Mixture:
         """
         return self._begin(reading.sample_windows, batch_size, **options)()
 
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        length: None = None,
+        prefetch: int = 2,
+        windows: None = None,
+        **options: Unpack[ForTransitions],
+    ) -> Prefetcher[Batch[Array]]: ...
+
+    @overload
+    def batches(
+        self, batch_size: int, *, length: int, prefetch: int = 2, **options: Unpack[ForSequences]
+    ) -> Prefetcher[Sequences[Array]]: ...
+
+    @overload
+    def batches(
+        self, batch_size: int, *, windows: Mapping[str, Any], prefetch: int = 2, **options: Unpack[ForWindows]
+    ) -> Prefetcher[Windows[Array]]: ...
+
     def batches(
         self,
         batch_size: int,
@@ -184,7 +207,7 @@ class Mixture:
         prefetch: int = 2,
         windows: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Iterator[Any]:
+    ) -> Prefetcher[Any]:
         """Iterate over batches without end, decoding them in the background.
 
         :param batch_size: the number of transitions or sequences in a batch

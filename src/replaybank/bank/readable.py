@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
+from typing_extensions import Unpack
 
 from replaybank.bank import following, loading, reading, updates
-from replaybank.bank.batches import Batch, Sequences, Windows
-from replaybank.bank.prefetch import Source, batches
+from replaybank.bank.batches import Array, Batch, Sequences, Windows
+from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows, Offsets
+from replaybank.bank.prefetch import Prefetcher, Source, batches
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import PLAIN
 from replaybank.storage.columns import Damaged, Overwritten
 
 T = TypeVar("T")
-Offsets = Sequence[int] | np.ndarray
 _BATCH_READS = 100  # the tries at reading a batch whose rows a writer keeps replacing
 
 
-class Readable:
+class Readable(Generic[Array]):
     _lens = PLAIN
 
     @property
@@ -42,7 +43,7 @@ class Readable:
         gamma: float | None = None,
         beta: float = 0.4,
         normalize: str = "batch",
-    ) -> Batch:
+    ) -> Batch[Array]:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
 
         :param batch_size: the number of transitions
@@ -62,7 +63,7 @@ class Readable:
             self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
         )()
 
-    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float | None = None) -> Batch:
+    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float | None = None) -> Batch[Array]:
         """Read the transitions with these ids.
 
         :param ids: a list of ids, from `Bank.ids` or from a batch
@@ -85,7 +86,7 @@ class Readable:
         cross_episodes: bool = False,
         beta: float = 0.4,
         normalize: str = "batch",
-    ) -> Sequences:
+    ) -> Sequences[Array]:
         """Draw sequences of consecutive steps, each from one environment.
 
         Every possible sequence is equally likely. With priorities, one is drawn by its first step's.
@@ -124,7 +125,7 @@ class Readable:
         pad: str = "edge",
         beta: float = 0.4,
         normalize: str = "batch",
-    ) -> Windows:
+    ) -> Windows[Array]:
         """Draw transitions as `sample` does, and give the steps at some offsets from each, within its
         episode.
 
@@ -160,12 +161,17 @@ class Readable:
         fields: Offsets = (0,),
         keys: Collection[Any] | None = None,
         pad: str = "edge",
-    ) -> Windows:
-        """Read the windows around the transitions with these `ids`.
+    ) -> Windows[Array]:
+        """Read the windows around the transitions with these ids.
 
-        Its offsets, `keys` and `pad` are those of `sample_windows`. Every weight is 1.
-
-        :returns: `Windows`, in the order of `ids`
+        :param ids: as in `get`
+        :param obs: as in `sample_windows`
+        :param action: as in `sample_windows`
+        :param reward: as in `sample_windows`
+        :param fields: as in `sample_windows`
+        :param keys: as in `sample_windows`
+        :param pad: as in `sample_windows`
+        :returns: `Windows` in the order of `ids`, with every weight 1
         :raises KeyError: if one of them is not held
 
         Example::
@@ -173,6 +179,27 @@ class Readable:
             assert not bank.get_windows(bank.ids[:1], action=(-1,)).action_mask.any()
         """
         return read_from(self, reading.get_windows, ids, (obs, action, reward, fields), keys, pad)()
+
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        length: None = None,
+        prefetch: int = 2,
+        windows: None = None,
+        **options: Unpack[ForTransitions],
+    ) -> Prefetcher[Batch[Array]]: ...
+
+    @overload
+    def batches(
+        self, batch_size: int, *, length: int, prefetch: int = 2, **options: Unpack[ForSequences]
+    ) -> Prefetcher[Sequences[Array]]: ...
+
+    @overload
+    def batches(
+        self, batch_size: int, *, windows: Mapping[str, Any], prefetch: int = 2, **options: Unpack[ForWindows]
+    ) -> Prefetcher[Windows[Array]]: ...
 
     def batches(
         self,
@@ -182,7 +209,7 @@ class Readable:
         prefetch: int = 2,
         windows: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> Iterator[Any]:
+    ) -> Prefetcher[Any]:
         """Iterate over batches without end, decoding them in the background.
 
         A batch is chosen on the caller's thread, `prefetch` calls before it is returned. So a seed gives the

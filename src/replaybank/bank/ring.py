@@ -267,8 +267,10 @@ class Ring(ObservationRing):
             self._express = None
             if self.keeper is not None:
                 self.keeper.before_growth(capacity)
-            for part in (*self.stores, *self.columns, self.boundaries, *filter(None, [self.priorities])):
-                part.grow(capacity, self.count)
+            parts: list[Any] = [*self.stores, *self.columns, self.boundaries, self.priorities]
+            for part in parts:
+                if part is not None:
+                    part.grow(capacity, self.count)
             vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
 
     def add_usual(

@@ -37,6 +37,7 @@ class _Stage:
         own.running[envs] = real.running[envs]
         own.resetting = real.resetting
         own.games = real.games
+        own.endings = {env: real.endings_of(env) for env in real.endings}
         own.broken = real.broken
 
     def __getattr__(self, name: str) -> Any:

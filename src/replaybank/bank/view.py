@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from typing_extensions import Unpack
 
 from replaybank import _arguments
 from replaybank.bank import resets, reuse
+from replaybank.bank.batches import Array
 from replaybank.bank.episode import Episode, Episodes, refuse_gone
+from replaybank.bank.keywords import ForCopy
 from replaybank.bank.readable import Readable, read_from
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Lens, Subset
@@ -17,14 +20,20 @@ from replaybank.device.opening import open_outlet
 from replaybank.schema.schema import SAME_STEP
 from replaybank.storage.outlet import HOST
 
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+    from replaybank.bank.bank import Bank
+
 Copier = Callable[[Lens, Mapping[str, Any]], Any]
 
 
-class View(Readable):
+class View(Readable[Array]):
     """Some of a bank's episodes, or its batches on a device. `len(view)` is the number of its transitions.
 
-    Get one from `Bank.view`, `Bank.split` or `Bank.on`. It has the bank's ids and generator, and stands
-    wherever a bank is only read. What the bank drops leaves the view.
+    Get one from `Bank.view`, `Bank.split` or `Bank.on`. It has the bank's ids, generator and samplers.
+    What the bank drops leaves the view.
 
     Example::
 
@@ -48,6 +57,12 @@ class View(Readable):
         with ring.lock:
             return Episodes(ring, *scope.held_episodes(ring))
 
+    @overload
+    def on(self, device: str | torch.device) -> View[torch.Tensor]: ...
+
+    @overload
+    def on(self, device: jax.Device) -> View[jax.Array]: ...
+
     def on(self, device: Any) -> View:
         """Make a view of the same transitions whose batches are on a device.
 
@@ -56,7 +71,7 @@ class View(Readable):
         """
         return view_of(self._bank, self._copier, self._lens._replace(outlet=open_outlet(device)))
 
-    def copy(self, **options: Any) -> Any:
+    def copy(self, **options: Unpack[ForCopy]) -> Bank:
         """Copy its transitions, with new ids.
 
         :param options: as in `Bank.copy`
