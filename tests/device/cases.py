@@ -107,9 +107,9 @@ class Film:
         )
 
 
-def filled():
+def filled(form="planes", seed=0):
     """A small bank, which draws the same batches each time that it is made."""
-    film = Film("planes")
+    film = Film(form, seed=seed)
     bank = film.bank(40)
     for _ in range(12):
         bank.add(*film.step())

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from math import prod
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -246,6 +247,8 @@ class TorchSide(TorchFunctionMode):
         if len(places) > 1 and name not in _TAKE_INDICES:
             raise RuntimeError("Expected all tensors to be on the same device")
         card = next(filter(None, cards))
+        if name in _TAKE_INDICES and (len(places) > 1 or isinstance(args[1], np.ndarray)):
+            self._wait(self._stream(card))  # for the copy of the indices
         if (result := self._of_tensor(card, name, args[0], args[1:])) is not NotImplemented:
             return result
         return self._computed(card, name, func, args, kwargs)
