@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
+from replaybank import CompressedReplayBuffer
 from tests.bank.actors import Actor
 from tests.bank.twin import World
 
@@ -41,6 +43,25 @@ def with_actors(chunks=2):
     return world
 
 
+def growing(**options):
+    """It has no capacity, its own gamma, and batches that are waiting."""
+    world = World(None, 2, "next_step", "nested", fields=["latent"], prioritized=True, gamma=0.9, **options)
+    world.twin.capacity = 10**9
+    world.batches = world.play(40).bank.batches(3)
+    next(world.batches)
+    return world
+
+
+def scaled(**options):
+    """An SB3 buffer whose actions are SB3's scaled ones, of an environment that took 2, -1 and 0.5."""
+    spaces = gym.spaces.Box(0, 9, (1,)), gym.spaces.Box(-2, 2, (1,))
+    buffer = CompressedReplayBuffer(5, *spaces, "cpu", gamma=0.9, **options)
+    for step, action in enumerate([1, -0.5, 0.25]):
+        obs = np.full((1, 1), step, np.float32)
+        buffer.add(obs, obs + 1, np.full((1, 1), action), np.ones(1), np.zeros(1), [{}])
+    return buffer
+
+
 if __name__ == "__main__":
     folder, name = Path(sys.argv[1]), sys.argv[2]
     folder.mkdir(exist_ok=True)
@@ -50,5 +71,5 @@ if __name__ == "__main__":
     elif name == "with_actors":
         with_actors().bank.save(folder / f"{name}.snapshot")
     else:
-        globals()[name](directory=folder / name).bank.close()
+        (world := globals()[name](directory=folder / name)).bank.close()
         (folder / name / "writer.lock").unlink()

@@ -5,9 +5,10 @@ import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from replaybank import Bank
+from replaybank import Bank, CompressedReplayBuffer
 from tests.bank import saved, twin
 from tests.bank.twin import World
 
@@ -22,6 +23,7 @@ DATA = Path(__file__).parents[1] / "data"
         ("version4/folder", saved.updated),  # killed halfway through its update
         ("version5/updated", saved.updated),
         ("version5/patched", saved.patched),
+        ("version7/growing", saved.growing),
     ],
 )
 def test_folders(tmp_path, name, build):
@@ -38,10 +40,13 @@ def test_folders(tmp_path, name, build):
 
 
 @pytest.mark.parametrize(
-    ("name", "build"), [("version4/bank", saved.small), ("version6/with_actors", saved.with_actors)]
+    ("name", "build"),
+    [("version4/bank", saved.small), *((f"version{v}/with_actors", saved.with_actors) for v in (6, 7))],
 )
 def test_snapshots(name, build):
     world = build()
+    for each in world.twin.all if name < "version7" else ():  # which was the first to keep these
+        each.final_reward = 0
     world.bank = Bank.load(DATA / f"{name}.snapshot")
     twin.assert_episodes(world.bank, world.twin.episodes())
     twin.assert_holds(world.bank, world.twin)
@@ -54,3 +59,37 @@ def test_an_episode_pickled_in_version_4():
         World(30).play(30).bank.episodes[1],
     )
     assert twin.same((old.obs[:], old.reward, old.id), (new.obs[:], new.reward, new.id))
+
+
+def test_version_7_holds_a_gamma_no_capacity_and_waiting_batches():
+    bank, world = Bank.load(DATA / "version7" / "growing"), saved.growing()
+    assert bank.gamma == 0.9 and bank.capacity is None
+    resumed = bank.batches(3)
+    assert all(twin.same(tuple(next(resumed)), tuple(next(world.batches))) for _ in range(4))
+
+
+def actions(bank):
+    return bank.get(bank.ids).action.ravel().tolist()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a bank on disk needs Linux or macOS")
+def test_a_buffer_of_version_6_gives_its_gamma_and_the_environments_actions(tmp_path):
+    folder = shutil.copytree(DATA / "version6" / "scaled", tmp_path / "buffer")
+    reader = Bank.open(folder, readonly=True)
+    for bank in (reader, Bank.load(folder)):
+        assert actions(bank) == [2, -1, 0.5] and bank.gamma == 0.9
+    buffer = CompressedReplayBuffer.open(folder, "cpu")
+    assert buffer.actions.ravel().tolist() == [1, -0.5, 0.25, 0, 0] and buffer.normalize == "buffer"
+    buffer.bank.close()
+    assert actions(reader) == [2, -1, 0.5] and reader.gamma == 0.9
+
+
+@pytest.mark.skipif(os.name != "posix", reason="a bank on disk needs Linux or macOS")
+def test_its_copy_on_disk_takes_new_actions_in_the_same_scale(tmp_path):
+    folder = shutil.copytree(DATA / "version6" / "scaled_copy", tmp_path / "bank")
+    reader = Bank.open(folder, readonly=True)
+    assert actions(reader) == [2, -1, 0.5] * 6000
+    with Bank.open(folder) as writer:
+        writer.add_episode(np.eye(2, 1), [[1.5]], [0], terminated=True)
+    for bank in (reader, Bank.open(folder)):
+        assert actions(bank) == [2, -1, 0.5] * 6000 + [1.5]

@@ -25,8 +25,10 @@ def own_ring(state: _saved.State) -> Ring:
 def unscale_actions(ring: Ring) -> None:
     """Store the actions as the environment took them, since those that are added will be."""
     if ring.schema.action_scale == action_scales.SB3:
-        actions = ring.columns[ring.action_columns][0].array[: ring.count]
-        actions[:] = action_scales.to_env(actions, ring.schema.action_space)
+        column = ring.columns[ring.action_columns][0]
+        actions = np.zeros(column.array.shape, column.array.dtype)  # A flush writes a new array whole.
+        actions[: ring.count] = action_scales.to_env(column.array[: ring.count], ring.schema.action_space)
+        column.array = actions
         ring.schema = replace(ring.schema, action_scale=action_scales.ENV)
 
 
