@@ -163,8 +163,8 @@ class NumpyBackend(Backend):
     def put(self, array):
         return array
 
-    def concatenate(self, arrays):
-        return np.concatenate(arrays)
+    def gather(self, arrays, rows):
+        return np.concatenate(arrays)[rows]
 
     def page(self, size):
         return (page := np.empty(size, np.uint8)), page

@@ -72,6 +72,14 @@ def test_each_array_of_a_batch_has_an_allocation_of_its_own(stand_in, sample):
     assert len(tensors) >= 2
 
 
+def test_a_mixture_is_shuffled_on_the_card_without_a_wait(stand_in):
+    mixture = Mixture([filled().on("cuda"), filled().on("cuda")], [1, 2])
+    mixture.sample(30)
+    stand_in.waits = 0
+    mixture.sample(30)
+    assert stand_in.waits == 0
+
+
 def test_rewards_that_are_kept_keep_nothing_else(stand_in):
     buffer, _ = replay_buffer("cuda")
     rewards = [buffer.sample(32).rewards for _ in range(5)]

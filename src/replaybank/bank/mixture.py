@@ -20,27 +20,14 @@ from replaybank.sampling.chain import NONE
 from replaybank.sampling.draws import CopySeed
 from replaybank.sampling.shares import divide
 from replaybank.schema import values
-from replaybank.schema.tree import mapped
 from replaybank.storage.outlet import Outlet
 
 
 def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet: Outlet) -> Any:
     """Decode each bank's part, and put the parts' rows, in turn, at `rows`."""
-
-    def merge(*arrays: Any) -> Any:
-        if not isinstance(arrays[0], np.ndarray):
-            return outlet.concatenate(arrays)[rows.argsort()]
-        merged = np.empty((len(rows), *arrays[0].shape[1:]), arrays[0].dtype)
-        start = 0
-        for array in arrays:
-            merged[rows[start : start + len(array)]] = array
-            start += len(array)
-        return merged
-
     parts = {place: finish() for place, finish in pending.items()}
-    return mapped(
-        merge, *(part._replace(id=mixed_ids.mixed(place, part.id)) for place, part in parts.items())
-    )
+    batches = [part._replace(id=mixed_ids.mixed(place, part.id)) for place, part in parts.items()]
+    return outlet.merge(batches, rows)
 
 
 class Mixture(Generic[Array]):

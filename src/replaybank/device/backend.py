@@ -84,7 +84,8 @@ class Backend(ABC):
         """The same values on the device. The two may share their memory."""
 
     @abstractmethod
-    def concatenate(self, arrays: Sequence[Any]) -> Any: ...
+    def gather(self, arrays: Sequence[Any], rows: Any) -> Any:
+        """These rows of the arrays, when they are joined end to end. `rows` is on the device too."""
 
     @abstractmethod
     def page(self, size: int) -> tuple[Any, np.ndarray]:

@@ -9,8 +9,9 @@ import numpy as np
 from replaybank.codec.reader import Output
 from replaybank.device.backend import Backend, Part, too_full
 from replaybank.device.pages import Page
+from replaybank.schema.tree import mapped
 from replaybank.storage.base import Geometry, Order, Pending, Store
-from replaybank.storage.outlet import HOST, Outlet
+from replaybank.storage.outlet import HOST, Outlet, scattered
 
 T = TypeVar("T")
 Reopening = tuple[Callable[..., Outlet], tuple[Any, ...]]  # the call that stands for an outlet in a pickle
@@ -65,10 +66,15 @@ class CopyingOutlet(Outlet):
             cause = str(error)  # the error itself would keep the arrays alive
         raise too_full(self.device, cause)
 
-    def concatenate(self, arrays: Sequence[Any]) -> Any:
-        if isinstance(arrays[0], np.ndarray):
-            return np.concatenate(arrays)
-        return self._with_memory(self._backend.concatenate, arrays)
+    def merge(self, batches: Sequence[Any], rows: np.ndarray) -> Any:
+        _, [order] = self.finish([], None, [rows.argsort()], 1)
+
+        def merged(*arrays: Any) -> Any:
+            if isinstance(arrays[0], np.ndarray):  # ids, which stay on the host
+                return scattered(rows, *arrays)
+            return self._with_memory(self._backend.gather, arrays, order)
+
+        return mapped(merged, *batches)
 
     def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
         return [OnHost(store.fetch(places, order), store.geometry, *places.shape) for store in stores]

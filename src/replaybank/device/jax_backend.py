@@ -73,8 +73,13 @@ def _zeros(turn: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     return jnp.zeros(size, BYTE), ~turn
 
 
-def _is_in_c_order(array: jax.Array) -> bool:
-    layout: Any = array.format.layout
+@jax.jit
+def _gather(arrays: Sequence[jax.Array], rows: jax.Array) -> jax.Array:
+    return jnp.concatenate(arrays)[rows]
+
+
+def _is_in_c_order(array: Any) -> bool:
+    layout = array.format.layout
     return layout is not None and not layout.tiling and layout.major_to_minor == tuple(range(array.ndim))
 
 
@@ -96,8 +101,8 @@ class JaxBackend(Backend):
     def put(self, array: np.ndarray) -> jax.Array:
         return jax.device_put(self.fitted(array), self.device)
 
-    def concatenate(self, arrays: Sequence[Any]) -> jax.Array:
-        return jnp.concatenate(arrays)
+    def gather(self, arrays: Sequence[Any], rows: jax.Array) -> jax.Array:
+        return _gather(arrays, rows)
 
     def rounded(self, size: int) -> int:
         return 1 << (size - 1).bit_length()
@@ -147,7 +152,7 @@ class JaxBackend(Backend):
     def download(self, array: jax.Array, length: int | None = None) -> np.ndarray:
         return np.array(array if length is None else array[: self.rounded(max(length, 1))])
 
-    def find(self, array: Any) -> tuple[Block, Card, Form] | None:
+    def find(self, array: Any) -> tuple[Block, Form] | None:
         if not (isinstance(array, jax.Array) and array.devices() == {self.device}):
             return None
         if array.sharding.memory_kind != self._turn.sharding.memory_kind:  # it is offloaded to the host

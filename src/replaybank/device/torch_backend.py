@@ -15,6 +15,8 @@ from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part, 
 # Only CUDA's allocator has an error class of its own.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|Invalid buffer size")
 _NUMPY_DTYPES = "u1", "f4", "?", "i1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f8"
+# Few of torch's operations take the wide unsigned types.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -69,8 +71,10 @@ class TorchBackend(Backend):
             else torch.from_numpy(array)
         )
 
-    def concatenate(self, arrays: Sequence[Any]) -> torch.Tensor:
-        return torch.cat(list(arrays))
+    def gather(self, arrays: Sequence[Any], rows: torch.Tensor) -> torch.Tensor:
+        dtype = arrays[0].dtype
+        joined = torch.cat([array.view(_SIGNED.get(dtype, dtype)) for array in arrays])
+        return joined.index_select(0, rows).view(dtype)
 
     def page(self, size: int) -> tuple[torch.Tensor, np.ndarray]:
         # torch does not hand out a pinned block again until its copy to the device is done.
@@ -128,7 +132,7 @@ class TorchBackend(Backend):
             .numpy()
         )
 
-    def find(self, array: Any) -> tuple[Block, Card, Form] | None:
+    def find(self, array: Any) -> tuple[Block, Form] | None:
         if not (
             isinstance(array, torch.Tensor) and array.device == self.device and array.layout == torch.strided
         ):

@@ -1,11 +1,23 @@
 """Where a batch goes. This one gives NumPy arrays; `device` has the others."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from replaybank.schema.tree import mapped
 from replaybank.storage.base import Order, Store
+
+
+def scattered(rows: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+    """One array, which has the rows of these, in turn, at `rows`."""
+    merged = np.empty((len(rows), *arrays[0].shape[1:]), arrays[0].dtype)
+    start = 0
+    for array in arrays:
+        merged[rows[start : start + len(array)]] = array
+        start += len(array)
+    return merged
 
 
 class Outlet:
@@ -43,8 +55,9 @@ class Outlet:
         """Batches of a store's observations that are to be added: as `Remote`s, if it can compress them."""
         return arrays
 
-    def concatenate(self, arrays: Sequence[Any]) -> Any:
-        return np.concatenate(arrays)
+    def merge(self, batches: Sequence[Any], rows: np.ndarray) -> Any:
+        """One batch, which has the rows of these finished ones, in turn, at `rows`."""
+        return mapped(partial(scattered, rows), *batches)
 
 
 HOST = Outlet()
