@@ -1,12 +1,16 @@
 """Views on JAX's devices: tracing, layouts, 64-bit values and waiting."""
 
+import os
 import pickle
+import subprocess
+import sys
 from copy import deepcopy
 
 import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from jax.experimental import io_callback
 from jax.experimental.layout import Format, Layout
 
 from replaybank import Bank, CompressedReplayBuffer
@@ -39,6 +43,35 @@ def test_a_view_is_refused_while_jax_traces_and_works_afterwards(device, trace):
         with pytest.raises(RuntimeError, match=r"jax\.jit"):
             trace(call)
     assert_same(view.sample(9), twin.sample(9))
+
+
+@pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+def test_so_is_drawing_on_the_host(trace):
+    bank, twin = filled(), filled()
+    for call in (
+        lambda: bank.sample(4).obs,
+        lambda: bank.sample_sequences(2, 2).obs,
+        lambda: bank.sample_windows(2).obs,
+        lambda: next(bank.batches(4)).obs,
+        lambda: jax.grad(lambda scale: scale * bank.sample(4).reward[0])(1.0),
+    ):
+        with pytest.raises(RuntimeError, match=r"jax\.jit"):
+            trace(call)
+    assert_same(bank.sample(9), twin.sample(9))
+
+
+def test_a_callback_draws_anew_in_each_run():
+    bank, twin = filled(), filled()
+    form = jax.ShapeDtypeStruct((4,), np.float32)
+    draw = jax.jit(lambda: io_callback(lambda: bank.sample(4).reward, form, ordered=True))
+    for _ in range(3):
+        assert_same([draw()], [twin.sample(4).reward])
+
+
+def test_drawing_on_the_host_starts_none_of_jaxs_back_ends():
+    """One would take most of a card's memory. This one does not exist, so starting it would raise."""
+    code = "import jax; from tests.device.cases import filled; filled().sample(2)"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"JAX_PLATFORMS": "absent"}, check=True)
 
 
 @on_both

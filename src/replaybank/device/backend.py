@@ -50,13 +50,6 @@ def too_full(device: Any, cause: object) -> MemoryError:
     )
 
 
-def recorded(where: str) -> RuntimeError:
-    return RuntimeError(
-        f"A bank cannot be used on a device {where}: the call would run only once, and every replay would "
-        "repeat that batch. Sample and add outside it, and pass the batch in."
-    )
-
-
 class Block(NamedTuple):
     """Memory on the device, which stays where it is while `owner` lives."""
 

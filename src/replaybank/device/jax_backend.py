@@ -11,19 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.device.backend import (
-    BYTE,
-    Backend,
-    Block,
-    Card,
-    Form,
-    Kernels,
-    Launch,
-    Part,
-    recorded,
-    too_full,
-)
+from replaybank.device.backend import BYTE, Backend, Block, Card, Form, Kernels, Launch, Part, too_full
 from replaybank.schema.values import survives
+from replaybank.storage.tracing import refuse_jax_tracing
 
 _ALIGNMENT = 64
 
@@ -87,6 +77,7 @@ class JaxBackend(Backend):
     """Each new size of anything is compiled anew, so sizes that vary are rounded up."""
 
     def __init__(self, device: Any) -> None:
+        refuse_jax_tracing()
         self.device = device
         self.card = card_of(device)
         try:
@@ -95,7 +86,6 @@ class JaxBackend(Backend):
             if self.is_out_of_memory(error):
                 raise too_full(device, error) from None
             raise
-        self.refuse_recording()
         self._in_use: deque[tuple[Any, object]] = deque()
 
     def put(self, array: np.ndarray) -> jax.Array:
@@ -123,8 +113,7 @@ class JaxBackend(Backend):
         return array.astype(dtype)
 
     def refuse_recording(self) -> None:
-        if isinstance(jax.device_put(self._turn), jax.core.Tracer):
-            raise recorded("while JAX traces a function, as in jax.jit or jax.lax.scan")
+        refuse_jax_tracing()
 
     def page(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         size = self.rounded(size)

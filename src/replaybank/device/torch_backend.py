@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part, recorded, too_full
+from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part, too_full
+from replaybank.storage.tracing import recorded
 
 # Only CUDA's allocator has an error class of its own.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|Invalid buffer size")

@@ -8,6 +8,7 @@ import numpy as np
 
 from replaybank.schema.tree import mapped
 from replaybank.storage.base import Order, Store
+from replaybank.storage.tracing import refuse_jax_tracing
 
 
 def scattered(rows: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
@@ -29,6 +30,7 @@ class Outlet:
 
     def refuse_recording(self) -> None:
         """Raise if the framework is recording this call to replay it, which would repeat one batch."""
+        refuse_jax_tracing()
 
     def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
         """`Store.fetch`, for each store. Hold the ring's lock."""
