@@ -120,7 +120,7 @@ def _saved_normalization(path: Path, observed: Any) -> dict[str, Any] | None:
 def _sizes(space: Any) -> Any:
     """Not the shapes, since a model may have turned its images."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-    return {key: sorted(part.shape) for key, part in parts.items()}
+    return {key: sorted(part.shape or ()) for key, part in parts.items()}
 
 
 def _attributes(file: ModelFile, trusted: bool) -> dict[str, Any]:
