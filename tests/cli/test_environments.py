@@ -229,7 +229,7 @@ def test_an_ascii_terminal_gets_the_table_with_escapes():
         Path(name, "run.json").write_text(json.dumps(edited))
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
     words = sys.executable, "-m", "replaybank", "compare", "für", "plain"
-    _, first, second = subprocess.run(
+    _, first, second, _ = subprocess.run(
         words, env=ascii_only, capture_output=True, check=True
     ).stdout.splitlines()
     assert first.endswith(rb"task=t\xfcr") and first.index(b"task=") == second.index(b"task=")
