@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from replaybank import Bank
 from tests.bank import twin
+from tests.bank.actors import Actor, whole_episode
 from tests.interrupts import interrupted
 
 VECTORS = [
@@ -20,12 +21,13 @@ VECTORS = [
     (4, "next_step"),
     (2, "same_step"),
     (3, "disabled"),
+    (2, "no_final_obs"),
 ]
 
 
 class AgainstTwin(RuleBasedStateMachine):
     @initialize(
-        capacity=st.sampled_from([4, 7, 30, 101]),
+        capacity=st.sampled_from([4, 7, 30, 101, None, None]),
         vector=st.sampled_from(VECTORS),
         obs=st.sampled_from(list(twin.OBSERVATIONS)),
         action=st.sampled_from(list(twin.ACTIONS)),
@@ -35,8 +37,13 @@ class AgainstTwin(RuleBasedStateMachine):
     )
     def build(self, capacity, vector, **options):
         self.world = twin.World(capacity, *vector, **options)
-        self.prioritized, self.priorities = options["prioritized"], {}
-        self.add(2)
+        self.options = options
+        self.prioritized = options["prioritized"]
+        self.priorities = []  # by id
+        self.gamma = 0.99
+        self.actor = None
+        while not self.world.twin.all:
+            self.add(2)
 
     @rule(steps=st.sampled_from([1, 2, 9, 40]))
     def add(self, steps):
@@ -57,6 +64,62 @@ class AgainstTwin(RuleBasedStateMachine):
     def reset_with_no_flag(self, env):
         self.world.reset(env % len(self.world.clock))
 
+    @rule(env=st.none() | st.integers(0, 3))
+    def end_episode(self, env):
+        n_envs = self.world.n_envs
+        self.world.end_episode(None if None in (env, n_envs) else [env % n_envs])
+
+    @rule(steps=st.sampled_from([1, 9]))
+    def add_from_one_array(self, steps):
+        """Each step has overwritten its `obs`. The first may be refused, if an episode begins with it."""
+        world = self.world.play(1)  # which shows any reset that had no flag
+        is_known = False
+        for _ in range(steps):
+            lasts = [world.twin.newest.get(env) for env in range(len(world.clock))]
+            are_held = all(last and last.id >= world.twin.held[0].id for last in lasts)
+            is_known = is_known and world.autoreset not in (None, "disabled")
+            is_known = are_held and (is_known or not any(last.is_last for last in lasts))
+            arguments, fields, real = world.step()
+            try:
+                world.bank.add(arguments[3], *arguments[1:], **fields)
+                is_known = True
+            except ValueError as error:
+                assert "same memory" in str(error) and not is_known
+                world.bank.add(*arguments, **fields)
+            world.record(real)
+
+    @rule(steps=st.sampled_from([1, 70]))
+    def add_episode(self, steps):
+        arguments, options, tell = whole_episode(self.world, steps, {"steps": steps})
+        self.world.bank.add_episode(*arguments, **options)
+        tell(self.world.twin, "episodes")
+
+    @precondition(lambda self: self.options["action"] == "discrete")
+    @rule(steps=st.sampled_from([1, 40]))
+    def add_chunk(self, steps):
+        world = self.world
+        self.actor = self.actor or Actor(world.bank, 2, "next_step", self.options["obs"], world.fields, 1)
+        self.actor.play(steps).send(world.bank, world.twin)
+
+    @precondition(lambda self: self.world.twin.held[0].id == 0)  # since a copy numbers from 0
+    @rule(grows=st.booleans())
+    def copy(self, grows):
+        world = self.world
+        world.bank = world.bank.copy(capacity=None) if grows else world.bank.copy()
+        world.twin.capacity = None if grows else world.twin.capacity
+
+    @rule(gamma=st.sampled_from([0, 0.5, 1]))
+    def assign_gamma(self, gamma):
+        self.world.bank.gamma = self.gamma = gamma
+
+    @precondition(lambda self: self.prioritized)
+    @rule(seed=st.integers(0, 99))
+    def update_priorities(self, seed):
+        rng = np.random.default_rng(seed)
+        for id in rng.choice(self.world.bank.ids, 5):
+            self.priorities[id] = rng.uniform(0.1, 9)
+            self.world.bank.update_priorities([id], [self.priorities[id]])
+
     @precondition(lambda self: self.world.fields)
     @rule(seed=st.integers(0, 99))
     def update(self, seed):
@@ -75,6 +138,7 @@ class AgainstTwin(RuleBasedStateMachine):
         chosen = bank.ids[at % len(bank)]
         bank.update_priorities(ids, np.where(ids == chosen, 1e9, 0))
         assert set(bank.sample(20).id) == {chosen}
+        bank.update_priorities(ids, self.priorities)
 
     @rule(as_pickle=st.booleans())
     def reload(self, as_pickle):
@@ -86,12 +150,11 @@ class AgainstTwin(RuleBasedStateMachine):
             )
         assert self.world.bank.sample(9).id.tolist() == old.sample(9).id.tolist()
 
-    @rule(n_steps=st.sampled_from([1, 2, 50]), gamma=st.sampled_from([0.5, 1]))
+    @rule(n_steps=st.sampled_from([1, 2, 50]), gamma=st.sampled_from([None, 0.5, 1]))
     def sample(self, n_steps, gamma):
         bank = self.world.bank
-        twin.assert_batch(
-            bank, bank.sample(10, n_steps=n_steps, gamma=gamma), self.world.twin, n_steps, gamma
-        )
+        batch = bank.sample(10, n_steps=n_steps, gamma=gamma)
+        twin.assert_batch(bank, batch, self.world.twin, n_steps, self.gamma if gamma is None else gamma)
 
     @rule()
     def episodes(self):
@@ -100,6 +163,17 @@ class AgainstTwin(RuleBasedStateMachine):
     @invariant()
     def holds_the_same(self):
         twin.assert_holds(self.world.bank, self.world.twin)
+        assert (self.world.bank.capacity, self.world.bank.gamma) == (self.world.twin.capacity, self.gamma)
+
+    @invariant()
+    def has_the_same_priorities(self):
+        """New transitions have the highest that was held when they came."""
+        bank, plain = self.world.bank, self.world.twin
+        highest = max(self.priorities[-(plain.capacity or 0) :], default=1)
+        self.priorities += [highest] * (len(plain.all) - len(self.priorities))
+        if self.prioritized:
+            masses, batch = np.array(self.priorities) ** 0.6, bank.sample(30, beta=1, normalize="buffer")
+            np.testing.assert_allclose(batch.weight, masses[bank.ids].min() / masses[batch.id], 1e-5)
 
 
 TestAgainstTwin = AgainstTwin.TestCase

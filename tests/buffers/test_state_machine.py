@@ -73,7 +73,8 @@ class AgainstSB3(RuleBasedStateMachine):
     def change_the_data(self, kind):
         self.play.kind = kind
 
-    @precondition(lambda self: self.variant != "n-step")  # SB3's n-step returns run across such a gap
+    # Across such a gap, SB3 sums rewards, and with one array it takes `next_obs` from the new episode.
+    @precondition(lambda self: self.variant not in ("n-step", "optimized"))
     @rule()
     def reset_the_environment(self):
         self.play.reset()
@@ -86,6 +87,18 @@ class AgainstSB3(RuleBasedStateMachine):
     @rule()
     def pickle(self):
         self.ours = pickle.loads(pickle.dumps(self.ours))
+
+    @precondition(lambda self: self.variant == "n-step")
+    @rule(n_steps=st.sampled_from([2, 5]), gamma=st.sampled_from([0.5, 1.0]))
+    def assign_n_steps_and_gamma(self, n_steps, gamma):
+        for buffer in (self.ours, self.theirs):
+            buffer.n_steps = n_steps
+            buffer.gamma = gamma
+
+    @precondition(lambda self: self.theirs.pos and not self.theirs.full)  # a copy begins at row 0
+    @rule()
+    def from_bank(self):
+        self.ours = type(self.ours).from_bank(self.ours.bank)
 
     @rule()
     def snapshot(self):
