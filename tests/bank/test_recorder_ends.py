@@ -1,11 +1,12 @@
 """Ends of episodes, when the steps go through a recorder or the loop moves on to another bank."""
 
 import copy
+import itertools
 import os
 import pickle
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +19,7 @@ from tests.bank.twin import World
 from tests.interrupts import first_runs, interrupted
 
 NUMBER, TWO = spaces.Discrete(1000), spaces.Discrete(2)
+RACING = "recorder.py", "arrivals.py", "streams.py"
 on_disk = pytest.mark.skipif(os.name != "posix", reason="a bank on disk needs POSIX")
 
 
@@ -343,26 +345,50 @@ def test_a_new_bank_refuses_the_chunks_that_its_source_would(move):
     assert [5] not in [episode.reward.tolist() for episode in bank.episodes]  # which did not begin there
 
 
-def test_threads_that_send_first_chunks_never_share_a_stream():
-    bank, barrier = Bank(9999, NUMBER, TWO), threading.Barrier(4)
+def overtaken(call, other, line):
+    """Run `call`, and before this line of those that it runs in `RACING`, let a thread run `other`.
 
-    def act(thread):
-        for number in range(thread, 600, 4):
-            recorder = bank.recorder()
-            for last in (False, True):
-                recorder.add(0, 0, number, 0, last, False)
-                chunk = recorder.take()
-                barrier.wait(60)
-                bank.add_chunk(chunk)
+    Gives whether it got that far.
+    """
+    thread, lines = threading.Thread(target=other), itertools.count()
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(RACING):
+            return None
+        if event == "line" and next(lines) == line:
+            thread.start()
+            thread.join(0.02)  # It may be waiting for a lock of ours.
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
     try:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(act, range(4)))
+        call()
     finally:
-        sys.setswitchinterval(interval)
-    assert sorted(each.reward.tolist() for each in bank.episodes) == [[n, n] for n in range(600)]
+        sys.settrace(before)
+    if thread.ident is not None:
+        thread.join()
+    return thread.ident is not None
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_two_threads_that_begin_at_once_keep_their_episodes(shared):
+    def act(bank, recorder, reward):
+        if shared:
+            recorder.add_episode([0, 0, 0], [0, 0], [reward] * 2, terminated=True)
+        for last in () if shared else (False, True):
+            recorder.add(0, 0, reward, 0, last, False)
+            bank.add_chunk(recorder.take())
+
+    for line in itertools.count():
+        bank = Bank(9, NUMBER, TWO)
+        first = bank.recorder()
+        second = first if shared else bank.recorder()
+        if not overtaken(partial(act, bank, first, 1), partial(act, bank, second, 2), line):
+            break
+        send(first, bank)
+        assert sorted(each.reward.tolist() for each in bank.episodes) == [[1, 1], [2, 2]]
+    assert line > 2
 
 
 def test_an_interrupt_in_take_leaves_the_steps_in_the_recorder():
