@@ -98,6 +98,13 @@ def test_what_cannot_sum_rewards_refuses_the_models_n_steps():
         off_policy(DQN, True, n_steps=3, keyed=True, replay_buffer_class=replaybank.CompressedHerReplayBuffer)
 
 
+def test_her_refuses_n_steps_that_is_assigned():
+    model = off_policy(DQN, True, keyed=True, replay_buffer_class=replaybank.CompressedHerReplayBuffer)
+    with pytest.raises(ValueError, match="Leave out n_steps"):
+        model.replay_buffer.n_steps = 3
+    assert model.replay_buffer.n_steps == 1
+
+
 def test_the_bank_has_the_buffers_gamma(tmp_path):
     buffer = off_policy(DQN, True, gamma=0.9).learn(24).replay_buffer
     assert buffer.bank.sample(32).discount.max() == np.float32(0.9)

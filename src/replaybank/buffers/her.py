@@ -19,6 +19,11 @@ from replaybank.buffers.replay import CompressedDictReplayBuffer
 from replaybank.storage import circular
 from replaybank.storage.interrupts import run_to_completion
 
+_ONE_STEP_ONLY = (
+    "HER gives each sampled step a new goal and reward, so neither n-step returns nor stored priorities "
+    "would apply to it. Leave out n_steps and prioritized."
+)
+
 _EPISODE_COLUMNS = ("ep_start", "ep_length")
 _MAX_INFOS = 1 << 24  # their slots, unlike the other arrays, take memory before they are written
 
@@ -71,10 +76,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         if options.get("n_steps") is None:
             options["n_steps"] = getattr(calling_model.building(), "n_steps", 1)
         if options["n_steps"] != 1 or options.get("prioritized"):
-            raise ValueError(
-                "HER gives each sampled step a new goal and reward, so neither n-step returns nor stored "
-                "priorities would apply to it. Leave out n_steps and prioritized."
-            )
+            raise ValueError(_ONE_STEP_ONLY)
         if not {"achieved_goal", "desired_goal"} <= set(getattr(observation_space, "spaces", ())):
             raise ValueError(
                 "HER needs a Dict observation space with the keys achieved_goal and desired_goal."
@@ -97,6 +99,11 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         self.her_ratio = 1 - (1.0 / (self.n_sampled_goal + 1))
         self._forget_episodes()
         attributes.note_own(self, foreign)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "n_steps" and value != 1:
+            raise ValueError(_ONE_STEP_ONLY)
+        super().__setattr__(name, value)
 
     def _forget_episodes(self) -> None:
         shape = self.buffer_size, self.n_envs
