@@ -26,8 +26,8 @@ def whole_episode(world, steps, meta=None, terminated=True):
 
 
 class Actor:
-    def __init__(self, bank, n_envs, autoreset, obs, fields, seed):
-        self.world = World(9, n_envs, autoreset, obs, fields=fields)
+    def __init__(self, bank, n_envs, autoreset, obs, fields, seed, action="discrete"):
+        self.world = World(9, n_envs, autoreset, obs, action, fields)
         self.world.rng, self.world.clock = np.random.default_rng(seed), [1000 * seed] * (n_envs or 1)
         self.world.start = self.world.clock.copy()
         self.recorder = pickle.loads(pickle.dumps(bank.recorder(n_envs=n_envs, autoreset=autoreset)))
@@ -39,6 +39,12 @@ class Actor:
             self.recorder.add(*arguments, **fields)
             self.events += real
         return self
+
+    def end_episode(self, env):
+        """The environment goes on from the same observation, so only the call shows the reset."""
+        self.world.ended[env] = False
+        self.recorder.end_episode([env] if self.world.n_envs else None)
+        self.events.append(((env,), None))
 
     def play_episode(self, steps, meta=None):
         arguments, options, tell = whole_episode(self.world, steps, meta)

@@ -29,19 +29,19 @@ class AgainstTwin(RuleBasedStateMachine):
     @initialize(
         capacity=st.sampled_from([4, 7, 30, 101, None, None]),
         vector=st.sampled_from(VECTORS),
+        actor=st.sampled_from(VECTORS),
         obs=st.sampled_from(list(twin.OBSERVATIONS)),
         action=st.sampled_from(list(twin.ACTIONS)),
         fields=st.sampled_from([(), ("latent", "mode")]),
         end=st.sampled_from([0, 0.15, 0.9]),
         prioritized=st.booleans(),
     )
-    def build(self, capacity, vector, **options):
+    def build(self, capacity, vector, actor, **options):
         self.world = twin.World(capacity, *vector, **options)
-        self.options = options
         self.prioritized = options["prioritized"]
         self.priorities = []  # by id
         self.gamma = 0.99
-        self.actor = None
+        self.actor = Actor(self.world.bank, *actor, options["obs"], options["fields"], 1, options["action"])
         while not self.world.twin.all:
             self.add(2)
 
@@ -94,12 +94,20 @@ class AgainstTwin(RuleBasedStateMachine):
         self.world.bank.add_episode(*arguments, **options)
         tell(self.world.twin, "episodes")
 
-    @precondition(lambda self: self.options["action"] == "discrete")
-    @rule(steps=st.sampled_from([1, 40]))
-    def add_chunk(self, steps):
-        world = self.world
-        self.actor = self.actor or Actor(world.bank, 2, "next_step", self.options["obs"], world.fields, 1)
-        self.actor.play(steps).send(world.bank, world.twin)
+    @rule(steps=st.sampled_from([1, 2, 40]), arrives=st.sampled_from([True, True, False]))
+    def send_a_chunk(self, steps, arrives):
+        self.actor.play(steps).send(self.world.bank, self.world.twin, arrives)
+
+    @rule(env=st.integers(0, 3))
+    def end_an_actors_episode(self, env):
+        self.actor.end_episode(env % len(self.actor.world.clock))
+
+    @rule(line=st.integers(0, 60))
+    def interrupt_a_take(self, line):
+        recorder = self.actor.recorder
+        self.actor.play_episode(2)
+        held = len(recorder)
+        assert interrupted(recorder.take, line) and len(recorder) == held
 
     @precondition(lambda self: self.world.twin.held[0].id == 0)  # since a copy numbers from 0
     @rule(grows=st.booleans())
