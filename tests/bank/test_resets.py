@@ -135,6 +135,25 @@ def test_the_environment_pickles_and_copies_without_its_bank_and_does_not_keep_i
     assert env.reset()[0] == 0
 
 
+def test_a_shallow_copy_of_the_environment_steps_on_its_own():
+    env = gym.make("FrozenLake-v1", is_slippery=False).unwrapped
+    banks = [Bank.for_env(env, 9) for _ in range(2)]
+    env.reset(seed=0)
+    other = copy.copy(env)
+    banks[0].add(0, 2, 0, env.step(2)[0], False, False)
+    assert other.step(1)[0] == 4
+    assert (env.s, other.s) == (1, 4)
+    other.reset()
+    assert env.s == 1 and not banks[0].episodes
+
+
+def test_a_method_that_the_user_had_replaced_stays_so_in_a_copy():
+    env = gym.make("FrozenLake-v1").unwrapped
+    env.step = abs
+    Bank.for_env(env, 9)
+    assert env.step(-3) == copy.deepcopy(env).step(-3) == 3
+
+
 @pytest.mark.parametrize("way", ["bank", "device", "recorder"])
 def test_any_other_loop_calls_end_episode(way):
     env = gym.make("FrozenLake-v1")

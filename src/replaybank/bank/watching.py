@@ -1,7 +1,7 @@
 """Seeing the resets of the environment that a bank was made for.
 
 The environment's `reset` and `step` get a stand-in on the instance. It holds its banks weakly, and is left
-out of the environment's pickles and deep copies.
+out of the environment's pickles and copies.
 """
 
 import weakref
@@ -18,8 +18,9 @@ from replaybank.bank.ring import Ring
 
 
 class _Hook:
-    def __init__(self, method: Callable[..., Any]) -> None:
+    def __init__(self, method: Callable[..., Any], was_on_instance: bool = False) -> None:
         self.__wrapped__ = method
+        self.was_on_instance = was_on_instance
         self.watchers: list[Watcher] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,6 +48,17 @@ class _ResetHook(_Hook):
             for watcher in self.watchers:
                 watcher.note_step()  # so the steps on either side of it do not count as consecutive
         return result
+
+
+class _StateHook(_Hook):
+    """Stands in for `__getstate__`. With the other hooks, a shallow copy would step the original."""
+
+    def __call__(self) -> Any:
+        state = self.__wrapped__()
+        if type(state) is not dict:
+            return state
+        # A copy's class gives it the methods. What a user had set on the instance has to be kept.
+        return {name: x for name, x in state.items() if not isinstance(x, _Hook) or x.was_on_instance}
 
 
 class Watcher:
@@ -95,6 +107,7 @@ def watch(env: Any, ring: Ring, is_of_same_space: bool) -> None:
     watcher = Watcher(ring, is_of_same_space)
     for name, kind in ((step, _StepHook), ("reset", _ResetHook)):
         if not isinstance(hook := vars(env).get(name), kind):
-            hook = vars(env)[name] = kind(getattr(env, name))
+            hook = vars(env)[name] = kind(getattr(env, name), name in vars(env))
         hook.watchers = [each for each in hook.watchers if each.ring() is not None] + [watcher]
+    vars(env).setdefault("__getstate__", _StateHook(getattr(env, "__getstate__", partial(vars, env))))
     ring.loop.own_arrays = partial(_own_arrays, weakref.ref(env))
