@@ -232,7 +232,7 @@ class RunningMean:
         return (obs - self.mean).astype(np.float32)
 
 
-@pytest.mark.parametrize(("is_seen", "cost"), [(True, 0), (True, 0.1), (False, 0)])
+@pytest.mark.parametrize(("is_seen", "cost"), [(True, 0), (True, 0.1), (False, 0), (False, 0.1)])
 def test_a_loop_that_normalizes_with_running_statistics_stores_no_reset_step(is_seen, cost):
     vector, normalize = SyncVectorEnv([cart_pole] * N_ENVS), RunningMean()
     bank = Bank.for_env(vector, 999, fields={"env": spaces.Discrete(N_ENVS)})

@@ -76,7 +76,7 @@ def test_a_vector_that_does_not_copy_and_is_reset(make, cls, mode):
     assert_same_as_alone(play_with_resets(Game(vector, mode)), make)
 
 
-@pytest.mark.parametrize("convert", [lambda obs: obs, lambda obs: obs[:]])
+@pytest.mark.parametrize("convert", [lambda obs: obs, lambda obs: obs[:], torch.from_numpy])
 @pytest.mark.parametrize("make", [cart_pole, pictured])
 def test_a_single_environment_that_reuses_its_array(make, convert):
     envs = Reusing(make()), make()
@@ -213,3 +213,18 @@ def test_a_final_obs_that_truly_equals_the_next_first_is_taken():
     game = Game(SyncVectorEnv([lake] * N_ENVS, autoreset_mode=SAME_STEP), SAME_STEP).play(100)
     assert sum(episode.obs[-1][0] for episode in game.bank.episodes) > 3
     assert_same_as_alone(game, lake)
+
+
+def test_steps_that_were_collected_without_a_copy_are_refused():
+    env = Reusing(cart_pole())
+    bank = Bank.for_env(env, 9)
+    obs = [env.reset(seed=0)[0], *(env.step(0)[0] for _ in range(3))]
+    zeros = [0, 0, 0]
+    for each in (bank, bank.recorder()):
+        with pytest.raises(ValueError, match="Copy each observation as you collect it"):
+            each.extend(obs[:-1], zeros, zeros, obs[1:], zeros, zeros)
+        with pytest.raises(ValueError, match="Copy each observation as you collect it"):
+            each.add_episode(obs, zeros, zeros, terminated=True)
+        assert not len(each)
+        each.add_episode([obs[0] + 1, *obs[1:]], zeros, zeros, terminated=True)  # it only stood still
+        assert len(each) == 3

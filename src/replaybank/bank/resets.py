@@ -14,7 +14,7 @@ from replaybank.schema.remote import Remote
 from replaybank.schema.schema import NEXT_STEP, NO_FINAL_OBS
 from replaybank.storage.layout import as_bytes
 
-_ENOUGH_STEPS = 16  # of each environment, to judge a loop by
+_ENOUGH_STEPS = 2  # of each environment, to judge a loop by
 
 
 def is_from_ale(info: Any) -> bool:

@@ -17,6 +17,10 @@ from replaybank.schema.schema import NO_FINAL_OBS, SAME_STEP
 from replaybank.schema.tree import Tree
 from replaybank.storage.layout import as_bytes
 
+_LOST_STEPS = (
+    "At every step, obs{label} is the same memory as the next observation, so later steps have overwritten "
+    "it. Copy each observation as you collect it, as in copy.deepcopy(obs)."
+)
 _LOST_FINAL = (
     "{name} is the array that the simulator has already overwritten with the next episode's first "
     "observation, so the episode's last one is lost. Have the environment return a copy of its observation, "
@@ -27,6 +31,8 @@ _LOST_FINAL = (
 def is_same_memory(a: Any, b: Any) -> bool:
     """Whether a write to one is the same write to the other. Stacks that merely overlap are not."""
     if isinstance(a, np.ndarray):
+        if hasattr(b, "data_ptr"):  # a loop may wrap what its environment returned in a tensor
+            return a.size > 0 and address_of(a) == b.data_ptr()
         if not isinstance(b, np.ndarray) or (a.base is b.base is None and a is not b):
             return False
         return np.may_share_memory(a, b) and (address_of(a), a.strides) == (address_of(b), b.strides)
@@ -77,7 +83,8 @@ def true_obs(
         raise ValueError(
             f"obs{label} is the same memory as next_obs{label}, so the step has overwritten it, and the bank "
             "does not have its true values. Copy obs before each step, as in copy.deepcopy(obs), or give a "
-            "Gymnasium vector copy=True. A bank that Bank.for_env made before the reset needs neither."
+            "Gymnasium vector copy=True. A bank that Bank.for_env made before the reset needs neither. If "
+            "the step truly changed nothing, pass a copy as next_obs."
         )
     return [found[position] if position in shared else array for position, array in enumerate(arrays)]
 
@@ -91,6 +98,26 @@ def note_firsts(
         env = envs.item(row)
         arrays = [np.array(array[row]) for array in next_obs]
         intake.loop.firsts[env] = First(intake.boundaries.newest.item(env), arrays)
+
+
+def _refuse_overwritten_list(label: str, obs: Any, next_obs: Any) -> None:
+    """A list holds the environment's own arrays, while a stack of them is a copy."""
+    are_lists = isinstance(obs, list | tuple) and isinstance(next_obs, list | tuple)
+    if are_lists and obs and all(map(is_same_memory, obs, next_obs)):
+        raise ValueError(_LOST_STEPS.format(label=label))
+
+
+def refuse_overwritten_steps(tree: Tree, obs: Any, next_obs: Any) -> None:
+    for leaf, *parts in zip(
+        tree.leaves, tree.split("obs", obs), tree.split("next_obs", next_obs), strict=True
+    ):
+        _refuse_overwritten_list(leaf.label, *parts)
+
+
+def refuse_overwritten_episode(tree: Tree, obs: Any) -> None:
+    for leaf, part in zip(tree.leaves, tree.split("obs", obs), strict=True):
+        if isinstance(part, list | tuple):
+            _refuse_overwritten_list(leaf.label, part[:-1], part[1:])
 
 
 def refuse_overwritten_batch(intake: Intake, name: str, final: Any, next_obs: Any) -> None:

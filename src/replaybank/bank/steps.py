@@ -220,6 +220,7 @@ def extend(
         intake.observation.check("next_obs", next_obs, lead),
     )
     columns, flags = _columns(intake, action, reward, fields, lead), _flags(terminated, truncated, lead)
+    reuse.refuse_overwritten_steps(intake.observation, obs, next_obs)
     given, ended, lasts = _priorities(intake, priority, lead), np.flatnonzero(flags), []
     if final_obs is not None:
         _refuse_final_obs(intake)
@@ -270,6 +271,7 @@ def add_episode(
             f"{error} An episode with {steps:,} rewards has {steps + 1:,} observations, and {steps:,} of "
             f"all else."
         ) from None
+    reuse.refuse_overwritten_episode(intake.observation, obs)
     flags = np.zeros(steps, np.uint8)
     flags[-1] = _flags(terminated, truncated, ())[0] or TRUNCATED
     flags[0] |= FIRST
