@@ -98,6 +98,43 @@ def test_what_cannot_sum_rewards_refuses_the_models_n_steps():
         off_policy(DQN, True, n_steps=3, keyed=True, replay_buffer_class=replaybank.CompressedHerReplayBuffer)
 
 
+@pytest.mark.parametrize("way", ["built", "from_sb3", "from_bank", "resized"])
+def test_a_buffer_that_is_handed_to_a_model_sums_with_its_gamma(way):
+    def make(ours):
+        model = off_policy(DQN, False, n_steps=1 if ours else 3, gamma=0.9)
+        both = model.observation_space, model.action_space
+        if ours:
+            model.replay_buffer = {
+                "built": lambda: CompressedReplayBuffer(36, *both, "cpu", n_steps=3),
+                "from_sb3": lambda: replaybank.from_sb3(model.replay_buffer, n_steps=3),
+                "from_bank": lambda: CompressedReplayBuffer.from_bank(
+                    Bank(36, *both), device="cpu", n_steps=3
+                ),
+                "resized": lambda: CompressedReplayBuffer.from_bank(
+                    CompressedReplayBuffer(9, *both, "cpu", n_steps=3).bank, buffer_size=36
+                ),
+            }[way]()
+        return model
+
+    assert_same_weights(make, lambda model: model.learn(48))
+
+
+def test_one_that_was_given_a_gamma_keeps_it():
+    model = off_policy(DQN, False, gamma=0.9)
+    given, assigned = (replaybank.from_sb3(model.replay_buffer, n_steps=3, gamma=x) for x in (0.99, None))
+    assigned.gamma = 0.99
+    for model.replay_buffer in (given, assigned, CompressedReplayBuffer.from_bank(given.bank)):
+        assert model.learn(24).replay_buffer.gamma == 0.99
+
+
+@pytest.mark.parametrize(("name", "value"), [("n_steps", 3), ("handle_timeout_termination", True)])
+def test_optimize_memory_usage_refuses_what_is_assigned_as_what_is_given(name, value):
+    buffer = off_policy(DQN, True, **FRUGAL).replay_buffer
+    with pytest.raises(ValueError, match=f"{name} cannot be {value}"):
+        setattr(buffer, name, value)
+    assert (buffer.n_steps, buffer.handle_timeout_termination) == (1, False)
+
+
 def test_her_refuses_n_steps_that_is_assigned():
     model = off_policy(DQN, True, keyed=True, replay_buffer_class=replaybank.CompressedHerReplayBuffer)
     with pytest.raises(ValueError, match="Leave out n_steps"):

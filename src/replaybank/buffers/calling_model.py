@@ -1,4 +1,4 @@
-"""Finding the model that is building a replay buffer, or adding to one.
+"""Finding the model that is building a replay buffer, adding to one, or training on one.
 
 SB3 and SBX pass `n_steps` and `gamma` only to their own n-step buffer, and give a buffer no reference to its
 model. So only the call stack can show it.
@@ -35,3 +35,7 @@ def building() -> OffPolicyAlgorithm | None:
 
 def adding() -> OffPolicyAlgorithm | None:
     return _model_in("_store_transition")
+
+
+def training() -> OffPolicyAlgorithm | None:
+    return _model_in("train")

@@ -9,7 +9,7 @@ import numpy as np
 from replaybank._arguments import whole_number
 from replaybank.bank import copying
 from replaybank.bank.intake import Rows
-from replaybank.bank.ring import Ring
+from replaybank.bank.ring import GAMMA, Ring
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
@@ -37,7 +37,8 @@ def _inherited(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
     schema = source.schema
     found = {name: value for name, value in source.buffer_options.items() if not name.startswith("_")}
     found["compression_method"] = schema.compression
-    found["gamma"] = source.gamma
+    if not source.buffer_options.get("_awaits_gamma", source.gamma == GAMMA):
+        found["gamma"] = source.gamma
     found["threads"] = source.asked_threads
     found["scaled_actions"] = schema.action_scale != action_scales.UNKNOWN or None
     if source.priorities is not None:

@@ -16,7 +16,7 @@ FIXED = frozenset({"buffer_size", "n_envs", "optimize_memory_usage", "compressio
 # A buffer that is made from another's bank takes these over.
 INHERITED = (
     *("device", "handle_timeout_termination", "normalize_images", "output_dtype"),
-    *("n_steps", "alpha", "beta", "_initial_beta", "normalize"),
+    *("n_steps", "alpha", "beta", "_initial_beta", "normalize", "_awaits_gamma"),
 )
 
 
@@ -58,6 +58,15 @@ def refuse_conflicts(buffer: Any, observation_space: spaces.Space) -> None:
         raise ValueError(
             f"optimize_memory_usage=True overwrites terminal observations, so it cannot be combined with "
             f"{' or '.join(found)}. Leave it out: this buffer already stores each frame once."
+        )
+
+
+def refuse_later_conflict(buffer: Any, name: str, value: Any) -> None:
+    needs_last_obs = (name == "n_steps" and value > 1) or (name == "handle_timeout_termination" and value)
+    if needs_last_obs and buffer.optimize_memory_usage:
+        raise ValueError(
+            f"optimize_memory_usage=True overwrites terminal observations, so {name} cannot be {value}. "
+            "Build a buffer without it: this one already stores each frame once."
         )
 
 

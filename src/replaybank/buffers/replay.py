@@ -83,7 +83,8 @@ class CompressedReplayBuffer(ReplayBuffer):
     :param output_dtype: `"float"` samples observations as float32
     :param n_steps: sum up to this many rewards before bootstrapping; by default, the `n_steps` of the model
         that builds the buffer, or else 1
-    :param gamma: the discount in that sum; by default, that model's, or else 0.99
+    :param gamma: the discount in that sum; by default, that model's. A buffer that no model built has 0.99
+        until a model trains on its sums.
     :param prioritized: draw transitions in proportion to `priority ** alpha`
     :param alpha: the exponent of the priorities, from 0 to 1
     :param beta: the exponent of the importance weights, from 0 to 1
@@ -146,6 +147,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         model = calling_model.building()
         self.n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
         self.gamma = getattr(model, "gamma", GAMMA) if gamma is None else gamma
+        self._awaits_gamma = gamma is None and model is None
         if scaled_actions is None and model is not None:
             scaled_actions = True
         self.prioritized, self.alpha, self.beta = bool(prioritized), alpha, beta
@@ -197,8 +199,10 @@ class CompressedReplayBuffer(ReplayBuffer):
                     f"{name} cannot be changed once the buffer is built. "
                     f"{type(self).__name__}.from_bank(buffer.bank, {name}=...) makes a buffer with another."
                 )
+            options.refuse_later_conflict(self, name, value)
             if name == "gamma":
                 self._ring.gamma = value
+                self._awaits_gamma = False
             if name == "alpha" and self._ring.priorities is not None:
                 with self._ring.lock:
                     self._ring.priorities.set_alpha(value)
@@ -424,6 +428,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         )
 
     def _begin(self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any = None) -> Callable[[], Any]:
+        if self._awaits_gamma and self.n_steps > 1 and (model := calling_model.training()):
+            self.gamma = model.gamma
         normalize = None if env is None else partial(self._normalize_reward, env=env)
         found, actions = self._arrays.outcomes(numbers, self.n_steps, self.gamma, normalize)
         return samples.begin(self, self._ring, self._stored, found, actions, env, drawn)
