@@ -85,6 +85,18 @@ def test_a_single_environment_that_reuses_its_array(make, convert):
     assert_same_transitions(reusing, copying)
 
 
+@pytest.mark.parametrize("convert", [np.copy, torch.tensor, lambda obs: obs // 2])
+def test_a_loop_that_converts_both_after_the_step_is_refused(convert):
+    env = Reusing(pictured())
+    bank = Bank.for_env(env, 99)
+    with pytest.raises(ValueError, match="Convert or copy obs before each step"):
+        play(env, bank, 1, convert=convert)
+    assert not len(bank)
+    obs = convert(env.reset()[0])
+    bank.add(obs, 0, 1.0, convert(env.step(0)[0]), False, False)
+    assert len(bank) == 1
+
+
 def test_a_wrapper_that_gives_the_same_dict_with_new_arrays():
     def keyed(observe):
         env = cart_pole()

@@ -89,6 +89,29 @@ def true_obs(
     return [found[position] if position in shared else array for position, array in enumerate(arrays)]
 
 
+def refuse_converted(
+    intake: Intake, envs: np.ndarray, obs: Sequence[np.ndarray], next_obs: Sequence[np.ndarray]
+) -> None:
+    """A loop that converts both after the step, as in `obs / 255`, hides that they were one array.
+
+    The first step after a reset shows it: what `reset` returned has changed, and `obs` has changed with it.
+    """
+    reset, tree = intake.loop.resets[-1], intake.observation
+    if reset.step != intake.loop.steps - 1 or not reset.obs or not reset.envs[envs].all():
+        return
+    for position, (before, after) in enumerate(zip(obs, next_obs, strict=True)):
+        are_arrays = isinstance(before, np.ndarray) and isinstance(after, np.ndarray)
+        if are_arrays and before.tobytes() == after.tobytes():
+            lead = (intake.schema.n_envs,) if intake.schema.is_vector else ()
+            now = np.asarray(tree.check("obs", reset.returned, lead)[position])
+            if now[envs].tobytes() != np.asarray(reset.obs[position])[envs].tobytes():
+                label = tree.leaves[position].label
+                raise ValueError(
+                    f"obs{label} equals next_obs{label}, since the step has overwritten the array that it "
+                    "was made from. Convert or copy obs before each step, or pass both unconverted."
+                )
+
+
 def note_firsts(
     intake: Intake, envs: np.ndarray, flags: np.ndarray, ids: Any, next_obs: Sequence[np.ndarray]
 ) -> None:

@@ -172,6 +172,8 @@ def add(
         games = NOBODY if info is None else resets.games(intake, envs, info)
         if shared:
             before = reuse.true_obs(intake, envs, obs, before, shared)
+        elif intake.loop.resets:
+            reuse.refuse_converted(intake, envs, before, after)
         following = after
         if has_ends and schema.autoreset == SAME_STEP:
             ended = np.flatnonzero(flags)
