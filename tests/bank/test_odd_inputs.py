@@ -206,6 +206,18 @@ def test_ale_vectors_that_play_on_after_a_lost_life(mode):
     assert len(bank.episodes) > 5 and np.array_equal(bank.get(bank.ids).next_obs, expected)
 
 
+def test_a_loop_that_passes_no_info_loses_no_step_after_a_lost_life():
+    env = AtariVectorEnv("breakout", 1, life_loss_info=True)
+    told, untold = Bank.for_env(env, 1000), Bank.for_env(env, 1000)
+    obs, _ = env.reset(seed=0)
+    for _ in range(200):
+        next_obs, reward, *ends, info = env.step(action := np.array([1]))
+        told.add(obs, action, reward, next_obs, *ends, info)
+        untold.add(obs, action, reward, next_obs, *ends)
+        obs = next_obs
+    assert len(untold) == 199 and twin.same(untold.get(untold.ids), told.get(told.ids))
+
+
 def test_a_list_of_infos_is_read():
     banks = []
     for wrap in (lambda env: env, gym.wrappers.vector.DictInfoToList):

@@ -33,6 +33,7 @@ class Loop:
         self.firsts: dict[int, First] = {}  # by environment, if the loop reuses its array
         # By environment and array of the space: a last observation that equalled the next first one.
         self.finals: dict[tuple[int, int], Any] = {}
+        self.ale_step: tuple[Any, Any] = None, None  # `terminated` and `info`, if ale-py's vector gave them
         self.own_arrays: Callable[[], Sequence[Any]] = tuple  # what each environment last gave its vector
 
     def note_reset(self, reset: Reset) -> None:

@@ -38,6 +38,12 @@ def games(intake: Intake, envs: np.ndarray, info: Any) -> np.ndarray:
     return after
 
 
+def seen_info(intake: Intake, terminated: Any) -> Any:
+    """For a loop that passes none: the info that ale-py's next-step vector gave with this `terminated`."""
+    seen, info = intake.loop.ale_step
+    return info if seen is terminated and intake.schema.autoreset == NEXT_STEP else None
+
+
 def played_on(intake: Intake, envs: np.ndarray, games: np.ndarray) -> np.ndarray:
     before = intake.boundaries.games
     return games[envs] == before[envs] if len(games) and len(before) else np.zeros(len(envs), bool)

@@ -169,6 +169,8 @@ def add(
     has_ends = flags.tobytes() != bytes(len(flags))
     shared = reuse.shared_leaves(intake.observation, obs, next_obs)
     with intake.writing:
+        if info is None and (has_ends or len(intake.boundaries.resetting)):
+            info = resets.seen_info(intake, terminated)
         games = NOBODY if info is None else resets.games(intake, envs, info)
         if shared:
             before = reuse.true_obs(intake, envs, obs, before, shared)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import steps
+from replaybank.bank import resets, steps
 from replaybank.bank.loop import Reset
 from replaybank.bank.ring import Ring
 
@@ -31,7 +31,7 @@ class _StepHook(_Hook):
     def __call__(self, *args: Any, **options: Any) -> Any:
         result = self.__wrapped__(*args, **options)
         for watcher in self.watchers:
-            watcher.note_step()
+            watcher.note_step(result)
         return result
 
 
@@ -67,10 +67,12 @@ class Watcher:
         self._is_of_same_space = is_of_same_space
         self._count = -1 << 62  # the ring's, at the environment's last step
 
-    def note_step(self) -> None:
+    def note_step(self, result: Any = None) -> None:
         if (ring := self.ring()) is not None:
             ring.loop.steps += 1
             self._count = ring.count
+            if type(result) is tuple and len(result) == 5 and resets.is_from_ale(result[4]):
+                ring.loop.ale_step = result[2], result[4]
 
     def _copied(self, ring: Ring, obs: Any) -> list[np.ndarray]:
         lead = (ring.schema.n_envs,) if ring.schema.is_vector else ()

@@ -5,17 +5,8 @@ model. So only the call stack can show it.
 """
 
 import inspect
-import warnings
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-
-# SB3 says this just before it builds any buffer of another class. Of ours, it is not true.
-warnings.filterwarnings(
-    "ignore",
-    r"`n_steps=\d+` is ignored because a custom `replay_buffer_class` \(`Compressed(Dict)?ReplayBuffer`\)",
-    UserWarning,
-    r"stable_baselines3\.",
-)
 
 
 def _model_in(method: str) -> OffPolicyAlgorithm | None:
