@@ -125,6 +125,12 @@ def use_everything(folder):
     assert_array_equal(windows.obs["noisy"][:, 0], played["noisy"][bank.locate(windows.id)[0]])
     assert bank.sample_windows(2, keys=["noisy"]).obs.keys() == {"noisy"}
 
+    bank.gamma = 0.5
+    assert set(bank.sample(64).discount) == {bank.gamma}
+    other.add(seen[0], 0, 0, seen[1], False, False, step=0)
+    other.end_episode()
+    assert len(other.episodes[-1]) == 1
+
     unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in {*used, "on"}]
     assert not unused, f"Add a use of {unused} to this test."
 
