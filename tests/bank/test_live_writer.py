@@ -61,6 +61,8 @@ GIVE_NO_VALUES = [
     "extend",
     "add_episode",
     "add_chunk",
+    "end_episode",
+    "gamma",
     "recorder",
     "update",
     "update_priorities",

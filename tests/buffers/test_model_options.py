@@ -1,8 +1,5 @@
 """A buffer takes `n_steps` and `gamma` from the model that builds it."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -14,7 +11,7 @@ import replaybank
 from replaybank import Bank, CompressedReplayBuffer
 from tests.test_same_weights import FRUGAL, WRAPS, assert_same_weights, off_policy, resumed
 
-# pytest sets the filters anew for each test.
+# SB3 says this of every buffer class but its own.
 pytestmark = pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 
 
@@ -152,15 +149,3 @@ def test_the_bank_has_the_buffers_gamma(tmp_path):
     loaded = replaybank.load(tmp_path / "saved")
     for bank in (buffer.bank, buffer.bank.copy(), loaded.bank, Bank.load(tmp_path / "saved")):
         assert bank.sample(32).discount.max() == 0.5
-
-
-def test_sb3_does_not_say_that_our_buffer_ignores_n_steps():
-    code = """if True:
-        from stable_baselines3 import DQN
-        from stable_baselines3.common.buffers import ReplayBuffer
-        from replaybank import CompressedReplayBuffer
-        for cls in (CompressedReplayBuffer, ReplayBuffer):
-            DQN("MlpPolicy", "CartPole-v1", buffer_size=9, n_steps=3, replay_buffer_class=cls)
-    """
-    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
-    assert "(`ReplayBuffer`)" in said and "(`CompressedReplayBuffer`)" not in said

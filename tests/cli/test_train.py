@@ -184,14 +184,15 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize("algo", ["dqn", "ppo"])
-def test_a_storage_device_decodes_the_batches_and_changes_no_result(tmp_path, capsys, algo, kernels):
+def test_a_storage_device_decodes_the_batches_and_changes_no_result(tmp_path, capsys, algo, cuda, launches):
     words = "train", PICTURE, "--algo", algo, "--steps", 64, "--seed", 1, "--eval-episodes", 0
+    words += "--device", "cpu"
     assert command(*words, "--out", "absent", "--storage-device", "cuda:99") == 1
     assert "cuda:99" in capsys.readouterr().err and not (tmp_path / "absent").exists()
     weights, sizes = [], []
-    for place in ("host", "cpu"):
-        assert command(*words, "--device", "cpu", "--out", place, "--storage-device", place) == 0
-        weights.append(load_from_zip_file(tmp_path / place / "model.zip")[1]["policy"].values())
+    for place in ("host", cuda):
+        assert command(*words, "--out", place, "--storage-device", place) == 0
+        weights.append(load_from_zip_file(tmp_path / place / "model.zip", device="cpu")[1]["policy"].values())
         sizes.append(int(progress(tmp_path / place)[-1]["buffer/nbytes"]))
-    assert sizes[1] > sizes[0] and "decode" in kernels.launches
+    assert sizes[1] > sizes[0] and "decode" in launches
     assert all(map(th.equal, *weights))
