@@ -16,14 +16,8 @@ demo: .venv/core
 	@echo "Five thousand steps show the machinery at work. Learning a game takes millions."
 	$(BIN)/replaybank train PongNoFrameskip-v4 --steps 5000
 
-# The kernels check no bounds, so their tests run a second time with the checks compiled in.
 test: .venv/test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
-	OMP_NUM_THREADS=1 NUMBA_BOUNDSCHECK=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		tests/codec tests/sampling tests/storage/test_frames.py \
-		tests/buffers/test_bad_files.py tests/buffers/test_state_machine.py \
-		tests/bank/test_state_machine.py tests/bank/test_sequences.py tests/bank/test_usual_steps.py \
-		tests/buffers/test_usual_batches.py
 
 # A quick set of tests on the oldest versions that pyproject.toml allows.
 # Those left out need EnvPool, a newer ale-py, and the dtypes of a newer SB3's rollouts.
@@ -35,7 +29,7 @@ floors: $(FLOORS)/installed
 		tests/buffers/test_saving.py tests/agent/test_same_as_learn.py \
 		tests/envs/test_vector_wrappers.py tests/envs/test_factory.py::test_every_wrapper_setting_gives_sb3s_frames
 
-# The core's tests, in under a minute once the kernels are compiled.
+# The core's tests, in under a minute.
 quick: .venv/test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		tests/bank/test_bank.py tests/bank/test_sequences.py tests/buffers/test_replay.py tests/sampling \

@@ -6,7 +6,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from replaybank.device.cuda import CudaKernels
-from replaybank.storage import compiling
 
 # The networks here are tiny, and the test workers share the cores.
 torch.set_num_threads(1)
@@ -18,12 +17,6 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def pytest_sessionstart():
-    """With a cold cache, the first tests would have helper processes beside them, and choose codecs later."""
-    for job in compiling.JOBS.values():
-        job()
 
 
 @pytest.fixture(scope="session", autouse=True)

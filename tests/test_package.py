@@ -27,7 +27,7 @@ LAYERS = [
     "storage",
     "schema",
     "codec",
-    "_lock",
+    "_core _lock",
     "_arguments _class_only _extras _files _saved _scores",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
@@ -56,7 +56,7 @@ def test_imports_run_downward():
 
 IMPORT_ALL = """
 import os, random, signal, sys, warnings
-import cv2, numba, numpy, stable_baselines3, torch
+import cv2, numpy, stable_baselines3, torch
 for optional in "envpool minari mlpro ray sb3_contrib tianshou".split():
     sys.modules[optional] = None
 

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from replaybank import Bank, Chunk
-from replaybank.codec.reader import Reader
+from replaybank import Bank, Chunk, _core
 from replaybank.disk import snapshot
 from tests.bank import saved, twin
 from tests.bank.actors import Actor, whole_episode
@@ -104,7 +103,7 @@ def test_frames_of_every_kind_move_without_being_decoded(monkeypatch, kind, n_en
         if step % 50 == 0:
             chunks.append(recorder.take())
     with monkeypatch.context() as patch:
-        patch.setattr(Reader, "read", None)
+        patch.setattr(_core.Reader, "read", None)
         for chunk in chunks:
             bank.add_chunk(pickle.loads(pickle.dumps(chunk)))
             roomy.add_chunk(chunk)

@@ -134,14 +134,15 @@ def test_its_work_does_not_grow_with_the_bank(tmp_path, monkeypatch):
     writer.flush()
     reader = Bank.open(tmp_path, readonly=True)
     reader.sample(32)
-    mapped, refreshed = Mock(wraps=shelf.map_file), Mock(wraps=priorities._refresh_range)
+    mapped = Mock(wraps=shelf.map_file)
+    refreshed = Mock()
     for step in range(3):
         writer.add(obs[step], 0, 1, obs[step + 1], False, False)
         writer.update_priorities(writer.sample(32).id, rng.random(32))
         writer.flush()
         with monkeypatch.context() as spies:
             spies.setattr(shelf, "map_file", mapped)
-            spies.setattr(priorities, "_refresh_range", refreshed)
+            spies.setattr(priorities.Priorities, "restore", refreshed)
             tracemalloc.start()
             reader.sample(32)
             allocated = tracemalloc.get_traced_memory()[1]

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from replaybank import Bank
 from replaybank.codec.reader import read_lane
 from replaybank.codec.registry import CODECS
-from replaybank.codec.tiles.format import Widths, unpack_blocks, unpack_changes
+from replaybank.codec.tile_ids import Widths, unpack_blocks, unpack_changes
 from replaybank.disk import snapshot
 from replaybank.storage import frames as frame_store
 from replaybank.storage.base import Geometry

@@ -1,4 +1,4 @@
-"""All of `Bank` works with only NumPy, Numba, zstandard, safetensors and Gymnasium.
+"""All of `Bank` works with only NumPy, zstandard, safetensors and Gymnasium.
 
 The test runs this file as a script, in a process where nothing else can be imported.
 """
@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-LIGHT = {"replaybank", "numpy", "numba", "zstandard", "safetensors", "gymnasium"}
-THEIR_NEEDS = {"llvmlite", "cloudpickle", "farama_notifications", "typing_extensions"}
+LIGHT = {"replaybank", "numpy", "zstandard", "safetensors", "gymnasium"}
+THEIR_NEEDS = {"cloudpickle", "farama_notifications", "typing_extensions"}
 
 
 class OnlyLight:

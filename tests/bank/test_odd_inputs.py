@@ -1,8 +1,6 @@
 """Inputs at the edge of what a bank takes: each gives the right value, or an error that names its cause."""
 
-import os
 import pickle
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -138,40 +136,6 @@ def test_multi_binary_comes_back_equal(n):
     assert pickle.loads(
         pickle.dumps(Bank(4, spaces.MultiBinary(n), TWO))
     ).observation_space == spaces.MultiBinary(n)
-
-
-ADD = """
-import gymnasium, replaybank
-space = gymnasium.spaces.Discrete(2)
-bank = replaybank.Bank(4, space, space)
-add = lambda: bank.add(0, 0, 0, 1, False, False)
-"""
-
-
-def test_without_the_compiler_the_error_names_the_setting():
-    env = os.environ | {"NUMBA_DISABLE_JIT": "1"}
-    result = subprocess.run([sys.executable, "-c", ADD + "add()"], env=env, capture_output=True, text=True)
-    assert "NUMBA_DISABLE_JIT is set" in result.stderr
-
-
-def test_ctrl_c_waits_until_a_kernel_has_loaded():
-    code = """if True:
-        import signal
-        from numba.core.base import BaseContext
-        refresh, finished = BaseContext.refresh, []
-        def interrupted(self):
-            BaseContext.refresh = refresh
-            signal.raise_signal(signal.SIGINT)
-            finished.append(refresh(self))
-        BaseContext.refresh = interrupted
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            add()
-        except KeyboardInterrupt:
-            add()
-            print(len(finished), len(bank))
-    """
-    assert subprocess.check_output([sys.executable, "-c", ADD + code], text=True) == "1 1\n"
 
 
 def play(env, bank, steps, observe=lambda obs: obs, action=None):

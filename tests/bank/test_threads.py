@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from replaybank import CompressedReplayBuffer
-from replaybank.storage.lookup import Lookup
+from replaybank.storage.outlet import Outlet
 from tests.bank import twin
 from tests.bank.twin import World
 from tests.play import Play, assert_same, assert_same_samples, box
@@ -113,7 +113,7 @@ def test_a_batch_in_waiting_is_whole_after_its_transitions_are_pushed_out():
 
 def test_an_error_in_the_background_reaches_the_caller(monkeypatch):
     batches = World(20).play(20).bank.batches(8)
-    monkeypatch.setattr(Lookup, "decode", lambda *_: 1 / 0)
+    monkeypatch.setattr(Outlet, "finish", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         next(batches)
 

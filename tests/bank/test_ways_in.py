@@ -11,7 +11,6 @@ from gymnasium import spaces
 from torch.utils._pytree import tree_map
 
 from replaybank import Bank
-from replaybank.codec.tiles.log import TileLog
 from replaybank.storage import frames
 from tests.bank import twin
 from tests.bank.actors import whole_episode
@@ -163,16 +162,13 @@ def test_asynchronous_vectors(name):
 @pytest.mark.parametrize("threads", [2, 5])
 def test_environments_are_encoded_in_groups_with_the_same_result(monkeypatch, threads):
     monkeypatch.setattr(frames, "BYTES_PER_THREAD", 1)
-    world, rng, encoders = World(150, 7, "next_step", threads=threads), np.random.default_rng(0), set()
-    append = TileLog.append
-    monkeypatch.setattr(
-        TileLog, "append", lambda log, *rest: encoders.add(len(log.counts)) or append(log, *rest)
-    )
+    world, rng = World(150, 7, "next_step", threads=threads), np.random.default_rng(0)
     for _ in range(60):
         envs = rng.permutation(7)[:5]
         arguments, _, real = world.play(1).step(envs)
         world.bank.add(*arguments, env_ids=envs)
         world.record(real)
+    encoders = {len(track.log.counts) for track in world.bank._ring.stores[0].segments[-1].tracks}
     assert 7 not in encoders and -(-7 // threads) in encoders
     for bank in (world.bank, pickle.loads(pickle.dumps(world.bank))):
         twin.assert_holds(bank, world.twin)
@@ -180,7 +176,7 @@ def test_environments_are_encoded_in_groups_with_the_same_result(monkeypatch, th
 
 
 def test_a_sampler_does_not_wait_for_an_add_that_is_encoding(monkeypatch):
-    world, results, append = World(999, 2, "next_step").play(300), [], TileLog.append
+    world, results, append = World(999, 2, "next_step").play(300), [], frames.FrameStore._append
 
     def sample_meanwhile(*arguments):
         done = append(*arguments)
@@ -191,5 +187,5 @@ def test_a_sampler_does_not_wait_for_an_add_that_is_encoding(monkeypatch):
         results.append(None)
         return done
 
-    monkeypatch.setattr(TileLog, "append", sample_meanwhile)
+    monkeypatch.setattr(frames.FrameStore, "_append", sample_meanwhile)
     assert len(world.play(5) and results) >= 4

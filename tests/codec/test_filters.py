@@ -4,18 +4,19 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replaybank.codec import filters
-from replaybank.codec.packed import PackedLog
+from replaybank import _core
+from replaybank.codec.packed import PackedLog, filters_for
 from replaybank.codec.reader import read_lane
 
 
-@given(st.integers(1, 9), st.integers(1, 70), st.integers(0, 99))
+@given(st.integers(3, 12), st.integers(100, 450), st.integers(0, 99))
 def test_every_filter_is_undone(height, width, seed):
-    frame = np.random.default_rng(seed).integers(0, 256, height * width, np.uint8)
-    for code in filters.choices(height, width):
-        back = np.empty_like(frame)
-        filters.undo(code, np.frombuffer(filters.apply(code, frame, width).tobytes(), np.uint8), width, back)
-        np.testing.assert_array_equal(back, frame)
+    frame = np.random.default_rng(seed).choice(np.uint8([0, 77, 255]), height * width, p=[0.9, 0.05, 0.05])
+    for code in filters_for(height, width):
+        record = bytes([code]) + zstandard.compress(_core.apply_filter(code, frame, width).data)
+        log = PackedLog(1, height, width)
+        log._write(0, np.frombuffer(record, np.uint8))
+        assert len(record) < len(frame) and read_lane(log, 0, 1).tobytes() == frame.tobytes()
 
 
 @pytest.mark.parametrize(
@@ -30,14 +31,14 @@ def test_every_filter_is_undone(height, width, seed):
     ],
 )
 def test_the_codes_keep_their_meaning(code, expected):
-    assert filters.apply(code, np.uint8([5, 7, 1, 2, 9, 9]), 2).tolist() == expected
+    assert _core.apply_filter(code, np.uint8([5, 7, 1, 2, 9, 9]), 2).tolist() == expected
 
 
 @pytest.mark.parametrize("axis", [1, 2])
 def test_a_shaded_picture_gets_a_filter_that_pays(axis):
     steps = np.random.default_rng(0).integers(0, 3, (5, 60, 64), np.uint8)
     frames, log = steps.cumsum(axis, np.uint8).reshape(5, -1), PackedLog(1, 60, 64)
-    log.append(frames, np.zeros(5, np.int64), 5)
+    log.append(frames, np.zeros(5, np.int64))
     assert log.payload < 0.7 * sum(len(zstandard.compress(frame.data)) for frame in frames)
     np.testing.assert_array_equal(read_lane(log, 0, 5), frames)
 
@@ -54,8 +55,8 @@ def in_colours(count, planar, seed=0):
 def test_a_palette_holds_256_colours_and_gives_way_at_257(planar):
     frames = np.array([in_colours(count, planar) for count in (40, 256, 257, 40)])
     log = PackedLog(1, 180, 60) if planar else PackedLog(1, 60, 180)
-    log.append(frames, np.zeros(4, np.int64), 4)
-    palette = filters.PLANE_PALETTE if planar else filters.PIXEL_PALETTE
+    log.append(frames, np.zeros(4, np.int64))
+    palette = _core.PLANE_PALETTE if planar else _core.PIXEL_PALETTE
     assert log.closed()[0].data[log.index[0, :2]].tolist() == [palette, palette]
-    assert filters.apply(palette, frames[2], log.width) is None
+    assert _core.apply_filter(palette, frames[2], log.width) is None
     np.testing.assert_array_equal(read_lane(log, 0, 4), frames)

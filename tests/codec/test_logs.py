@@ -11,7 +11,7 @@ import pytest
 
 from replaybank.codec import log as log_module
 from replaybank.codec import threads as threads_module
-from replaybank.codec.reader import Reader, read_lane
+from replaybank.codec.reader import new_reader, read_lane
 from replaybank.codec.registry import CODECS
 
 SHAPE, SIZE = (24, 30), 720
@@ -30,25 +30,21 @@ def film(count, seed=0):
 
 def written(codec, frames, lanes=1):
     log = codec(lanes, *SHAPE)
-    assert log.append(frames, np.arange(len(frames)) % lanes, len(frames))
+    assert log.append(frames, np.arange(len(frames)) % lanes)
     return log
 
 
-def read(reader, runs, depth=1, **options):
+def read(reader, runs, depth=1, order=None, threads=1):
     """As (side, item, frame, byte)."""
-    runs = np.array(runs)
-    out, begin, stride = reader.read(runs, depth * SIZE, **options)
-    sides = [out[begin + side * stride :][: len(runs) * depth * SIZE] for side in range(runs.shape[1])]
-    return np.reshape(sides, (len(sides), len(runs), depth, SIZE))
+    return np.array(reader.read((depth, SIZE), np.dtype(np.uint8), np.array(runs), order, threads))
 
 
 @every_codec
 def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
-    frames, lanes = film(34), np.arange(34) % 2
-    written(codec, frames, 2)  # compiles
-    for moment in itertools.count(0, 13):
+    frames, lanes = film(90), np.arange(90) % 2
+    for moment in itertools.count(0, 41):
         log, steps = written(codec, frames[:30], 2), itertools.count()
-        reader = Reader([log.view])
+        reader = new_reader([log.view])
 
         def trace(frame, event, arg, steps=steps, moment=moment):
             frame.f_trace_opcodes = True
@@ -58,7 +54,7 @@ def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
 
         sys.settrace(trace)
         try:
-            log.append(frames[30:], lanes, 4)
+            log.append(frames[30:], lanes[30:])
             break
         except KeyboardInterrupt:
             pass
@@ -66,7 +62,7 @@ def test_an_interrupt_at_any_instruction_leaves_the_earlier_frames(codec):
             sys.settrace(None)
         loaded = codec(2, *SHAPE)
         loaded.restore(log.closed()[0].state())
-        for source in (reader, reader.renewed([log.view]), Reader([loaded.view])):
+        for source in (reader, new_reader([log.view]), new_reader([loaded.view])):
             np.testing.assert_array_equal(read(source, [[[0, 1, 15]]], 15)[0, 0], frames[1:30:2])
     assert moment > 20
 
@@ -84,7 +80,7 @@ def test_the_bytes_copied_grow_in_proportion_to_the_lanes(codec, monkeypatch):
         copied.append(0)
         log = codec(lanes, *SHAPE)
         for seed in range(3):
-            assert log.append(film(4 * lanes, seed), np.arange(lanes).repeat(4), 4 * lanes)
+            assert log.append(film(4 * lanes, seed), np.arange(lanes).repeat(4))
     assert 0 < copied[1] < 12 * copied[0]
 
 
@@ -92,9 +88,9 @@ def test_the_bytes_copied_grow_in_proportion_to_the_lanes(codec, monkeypatch):
 def test_a_reader_keeps_its_frames_while_the_log_grows_and_after_it_is_gone(codec):
     frames = film(400)
     log = written(codec, frames[:10])
-    early = Reader([log.view])
-    assert log.append(frames[10:], np.zeros(390, np.int64), 390)
-    late = early.renewed([log.view])
+    early = new_reader([log.view])
+    assert log.append(frames[10:], np.zeros(390, np.int64))
+    late = new_reader([log.view])
     del log
     gc.collect()
     litter = [np.full(size, 255, np.uint8) for size in range(100, 20_000, 100)]
@@ -108,13 +104,12 @@ def test_threads_read_while_another_appends(codec, monkeypatch):
     monkeypatch.setattr(threads_module, "BYTES_PER_THREAD", 1)
     frames, lock, wrong = film(600), threading.Lock(), []
     log = written(codec, frames[:8], 2)
-    reader = Reader([log.view])
 
     def check(rng):
         end = 0
         while end < 300:
             with lock:
-                current, end = reader.renewed([log.view]), int(log.counts[1])
+                current, end = new_reader([log.view]), int(log.counts[1])
             ends = rng.integers(1, end + 1, 30)
             found = read(current, [[[0, 1, each]] for each in ends], threads=2)[0, :, 0]
             wrong.append(not np.array_equal(found, frames[2 * ends - 1]))
@@ -126,7 +121,7 @@ def test_threads_read_while_another_appends(codec, monkeypatch):
         thread.start()
     for at in range(8, 600, 2):
         with lock:
-            assert log.append(frames[at : at + 2], np.arange(2), 2)
+            assert log.append(frames[at : at + 2], np.arange(2))
     for thread in readers:
         thread.join()
     assert len(wrong) >= 2
@@ -139,7 +134,7 @@ def test_one_batch_from_every_codec_in_any_order_on_any_threads(monkeypatch, thr
     monkeypatch.setattr(threads_module, "BYTES_PER_THREAD", 1)
     films = [film(60, seed) for seed in range(len(CODECS))]
     logs = [written(codec, frames, 2) for codec, frames in zip(CODECS, films, strict=True)]
-    reader = Reader([log.closed()[0].view for log in logs[:-1]] + [logs[-1].view])
+    reader = new_reader([log.closed()[0].view for log in logs[:-1]] + [logs[-1].view])
     runs = [
         [[number, lane, end + side] for side in range(sides)]
         for number, lane, end in itertools.product(range(len(logs)), range(2), range(3, 30))
@@ -154,7 +149,7 @@ def test_one_batch_from_every_codec_in_any_order_on_any_threads(monkeypatch, thr
 @pytest.mark.parametrize("count", [0, 5])
 def test_lanes_may_be_empty(codec, count):
     frames, log, loaded = film(5), codec(3, *SHAPE), codec(3, *SHAPE)
-    assert log.append(frames, np.ones(5, np.int64), count)
+    assert log.append(frames[:count], np.ones(count, np.int64))
     loaded.restore(log.closed(np.zeros(3, np.int64))[0].state())
     assert loaded.counts.tolist() == [0, count, 0]
     np.testing.assert_array_equal(read_lane(loaded, 1, 9), frames[:count])
@@ -176,31 +171,45 @@ def test_a_closed_log_is_read_and_trimmed_from_files_mapped_read_only(codec, tmp
 
 
 FORK_AND_EXIT = """
-import atexit, os, threading, warnings
-from replaybank.codec.threads import share
-assert threading.active_count() == 1
+import atexit, os, threading, time, warnings
+import numpy as np
+from replaybank.codec import threads
+from replaybank.codec.reader import new_reader
+from replaybank.codec.registry import CODECS
 
-def met():
-    barrier = threading.Barrier(2)
-    share(lambda part: barrier.wait(20), [0, 1])
+threads.BYTES_PER_THREAD = 1
+frames = np.random.default_rng(0).integers(0, 4, (400, 64 * 64), np.uint8)
+logs = [codec(1, 64, 64) for codec in CODECS]
+assert all(log.append(frames[:80], np.zeros(80, np.int64)) for log in logs)
+runs = np.array([[[log, 0, end]] for log in range(len(logs)) for end in range(1, 81)])
+reader = new_reader([log.view for log in logs])
 
-met()
+def check(word=None):
+    (found,) = reader.read((64 * 64,), np.dtype(np.uint8), runs, None, 3)
+    assert np.array_equal(found, np.tile(frames[:80], (len(logs), 1)))
+    if word:
+        print(word, flush=True)
+
+def for_ever():
+    while True:
+        check()
+
+threading.Thread(target=for_ever, daemon=True).start()
 warnings.simplefilter("ignore")
-if os.fork() == 0:
-    met()
-    print("child")
-else:
-    os.wait()
-    seen = []
-    atexit.register(lambda: print(*sorted(seen), sep="\\n"))
-    atexit.register(share, seen.append, ["at", "exit"])
+for _ in range(5):
+    time.sleep(0.01)
+    if os.fork() == 0:
+        check("child")
+        os._exit(len(os.listdir("/proc/self/task")) < 3 if os.path.exists("/proc/self/task") else 0)
+    assert os.wait()[1] == 0
+atexit.register(check, "at exit")
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
-def test_the_pool_works_after_a_fork_and_while_python_exits():
+def test_the_pool_works_after_a_fork_and_python_exits_while_a_daemon_reads():
     result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT], capture_output=True, text=True, timeout=60)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "child\nat\nexit\n", "")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "child\n" * 5 + "at exit\n", "")
 
 
 @every_codec

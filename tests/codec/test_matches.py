@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaybank.codec.log import Pixels
-from replaybank.codec.matches import encode, sources
-from replaybank.codec.matches.log import MatchLog
+from replaybank.codec.matches import MatchLog
 from replaybank.codec.reader import read_lane
 
 RGB = Pixels(3)
@@ -72,7 +71,7 @@ def written(frames, pixels=RGB, lanes=1):
     flat = np.ascontiguousarray(frames.transpose(0, 3, 1, 2) if pixels.planar else frames).reshape(count, -1)
     shape = (3 * rows, columns) if pixels.planar else (rows, columns * size)
     log = MatchLog(lanes, *shape, pixels=pixels)
-    assert log.append(flat, np.arange(count) % lanes, count)
+    assert log.append(flat, np.arange(count) % lanes)
     return log, flat
 
 
@@ -125,7 +124,7 @@ def test_a_frame_seen_before_takes_no_record_in_any_lane():
 
 
 def test_each_of_many_lanes_finds_its_own_earlier_frames():
-    lanes = sources.SEARCHED_CODED + sources.SEARCHED_RAW
+    lanes = 512  # as many pictures as are searched
     frames = np.random.default_rng(0).integers(0, 256, (1, lanes, 16, 16, 3), np.uint8).repeat(4, 0)
     for step in range(4):
         frames[step, :, step, :4] = 0
@@ -140,7 +139,7 @@ def test_no_chain_is_longer_than_a_reader_can_follow():
         frames[step:, step % 64, step // 64 * 16 :][:, :16] += 1
     log, flat = written(frames)
     np.testing.assert_array_equal(read_lane(reloaded(log.closed()[0]), 0, 200), flat)
-    assert log._totals[encode.RAW] > 1
+    assert log.raw_chunks.nbytes > 2 * log.frame_size
 
 
 def test_trimming_keeps_what_live_frames_copy_from_and_nothing_else():

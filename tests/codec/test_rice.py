@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from replaybank.codec import rice
 from replaybank.codec.reader import read_lane
-from replaybank.codec.rice import log as rice
-from replaybank.codec.rice.log import RiceLog
+from replaybank.codec.rice import RiceLog
 
 
 def twin_picture(code, size, key=None, above=0):
@@ -60,7 +60,7 @@ def scene(height, width, rng, colours="grey", step=5):
 def written(frames, height, width, lanes=None):
     lanes = np.zeros(len(frames), np.int64) if lanes is None else lanes
     log = RiceLog(lanes.max() + 1, height, width)
-    assert log.append(np.array(frames), lanes, len(frames))
+    assert log.append(np.array(frames), lanes)
     return log
 
 
@@ -112,7 +112,7 @@ def test_a_view_that_comes_back_is_cheap_in_any_lane():
     log = written(views, 40, 40, np.arange(300) % 2)
     first, again = log.payload, views[::-1].copy()
     again[:, 100:130] = 7
-    assert log.append(again, np.arange(300) % 2, 300)
+    assert log.append(again, np.arange(300) % 2)
     assert log.key_count == 300
     assert log.payload < 1.2 * first
     np.testing.assert_array_equal(read_lane(log, 1, 150), again[1::2])
@@ -134,6 +134,6 @@ def test_more_keys_than_are_searched_and_then_more_than_have_numbers(monkeypatch
     monkeypatch.setattr(rice, "_MAX_KEYS", 1100)
     frames = np.random.default_rng(0).integers(0, 256, (1101, 512), np.uint8)
     log, lanes = written(frames[:1100], 16, 32), np.zeros(1, np.int64)
-    assert log.append(frames[1090:], lanes, 1)
-    assert not log.append(frames[1100:], lanes, 1)
+    assert log.append(frames[1090:1091], lanes[:1])
+    assert not log.append(frames[1100:1101], lanes[:1])
     np.testing.assert_array_equal(read_lane(log.closed()[0], 0, 2000), [*frames[:1100], frames[1090]])

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replaybank.codec.packed import PackedLog
-from replaybank.codec.reader import Reader, read_lane
-from replaybank.codec.rice.log import RiceLog
-from replaybank.codec.tiles.log import TileLog
+from replaybank.codec.reader import new_reader, read_frames, read_lane
+from replaybank.codec.rice import RiceLog
+from replaybank.codec.tiles import TileLog
 
 
 def corners(height, width):
@@ -55,7 +55,7 @@ def film(height, width, count, seed):
 
 def written(cls, frames, lanes):
     log = cls(lanes.max() + 1, *frames.shape[1:])
-    assert log.append(frames.reshape(len(frames), -1), lanes, len(frames))
+    assert log.append(frames.reshape(len(frames), -1), lanes)
     return log
 
 
@@ -75,15 +75,15 @@ def test_kernels_agree_with_their_twins(height, width, n_lanes, seed):
 @pytest.mark.parametrize("cls", [TileLog, RiceLog, PackedLog])
 def test_every_pair_of_runs(cls):
     frames = film(21, 30, 24, seed=1)
-    reader = Reader([written(cls, frames, np.zeros(24, np.int64)).view])
+    reader = new_reader([written(cls, frames, np.zeros(24, np.int64)).view])
     ends = [(a, b) for a in range(3, 25) for b in range(3, 25)]
     size = frames[:3].size
-    out, begin, stride = reader.read(np.array([[[0, 0, end] for end in pair] for pair in ends]), size)
+    sides = reader.read(
+        (size,), frames.dtype, np.array([[[0, 0, end] for end in pair] for pair in ends]), None, 1
+    )
     for item, pair in enumerate(ends):
         for side, end in enumerate(pair):
-            assert (
-                out[begin + side * stride + item * size :][:size].tobytes() == frames[end - 3 : end].tobytes()
-            )
+            assert sides[side][item].tobytes() == frames[end - 3 : end].tobytes()
 
 
 @pytest.mark.parametrize("lead", [0, 300])
@@ -92,8 +92,7 @@ def test_long_stills_and_long_blanks_pass_the_key_frame_distance(lead):
     frames = np.array([picture * 0] * lead + [picture] * 600 + [picture * 0] * 600 + [picture + 1])
     log = written(TileLog, frames, np.zeros(len(frames), np.int64))
     for end in range(1, len(frames) + 1):
-        out, begin, _ = Reader([log.view]).read(np.array([[[0, 0, end]]]), 256)
-        assert out[begin : begin + 256].tobytes() == frames[end - 1].tobytes()
+        assert read_frames(log, np.array([0]), np.array([end - 1])).tobytes() == frames[end - 1].tobytes()
 
 
 def test_trimming_frees_the_tiles_of_dead_frames():
@@ -134,5 +133,5 @@ def test_ids_widen_as_the_dictionaries_grow(shape, count, widths):
 def test_a_dictionary_that_runs_out_of_ids_says_so_and_keeps_its_frames():
     frames = np.random.default_rng(0).integers(0, 256, (5, 1024, 2048), np.uint8).reshape(5, -1)
     log = TileLog(1, 1024, 2048)
-    assert not log.append(frames, np.zeros(5, np.int64), 5)
+    assert not log.append(frames, np.zeros(5, np.int64))
     np.testing.assert_array_equal(read_lane(log.closed()[0], 0, 9), frames[:3])

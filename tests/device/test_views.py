@@ -11,8 +11,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from replaybank import Bank, Mixture, make_env
-from replaybank.codec.reader import Reader
+from replaybank import Bank, Mixture, _core, make_env
 from replaybank.device import opening, pages
 from replaybank.device.backend import Card
 from replaybank.device.torch_backend import TorchBackend
@@ -131,7 +130,7 @@ def test_real_play_costs_one_copy_of_what_is_new_and_one_launch(cuda, launches, 
     view.sample(4)
     del launches[:], sent[:]
     with monkeypatch.context() as patch:
-        patch.setattr(Reader, "read", None)
+        patch.setattr(_core.Reader, "read", None)
         patch.setattr(TorchBackend, "download", None)
         batch = view.sample(32)
     assert (launches, len(sent)) == (["decode"], 1)

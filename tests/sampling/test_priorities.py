@@ -48,7 +48,6 @@ def shares(buffer, count):
 def test_the_tree_agrees_with_a_cumulative_sum(capacity, filled, alpha, seed):
     count, rng = max(int(capacity * filled), 1), np.random.default_rng(seed)
     tree, priorities = Priorities(capacity, alpha), 10 ** rng.uniform(-3, 3, count)
-    tree.add(0, count)
     tree.update(np.arange(count), priorities, 0)
     mass = (priorities**alpha).astype(np.float32).astype(float)
     np.random.seed(seed)
@@ -56,7 +55,7 @@ def test_the_tree_agrees_with_a_cumulative_sum(capacity, filled, alpha, seed):
         np.cumsum(mass), (np.arange(64) + np.random.random(64)) / 64 * mass.sum(), "right"
     )
     np.random.seed(seed)
-    numbers, weights = tree.draw(np.random.random(64), 0.7, count, False)
+    numbers, weights = tree.tree.draw(np.random.get_bit_generator(), 64, 0.7, False, count)
     assert sorted(numbers) == expected.tolist()
     importance = (count * mass / mass.sum()) ** -0.7
     np.testing.assert_allclose(weights, importance[numbers] / importance.max(), 1e-5)

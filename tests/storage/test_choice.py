@@ -1,18 +1,16 @@
 """Colour layouts, scaled floats, and how often codecs are tried and kernels compiled."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import zstandard
 from gymnasium import spaces
 
-from replaybank import Bank
+from replaybank import Bank, _core
 from replaybank.codec import threads
 from replaybank.storage import choice
-from replaybank.storage.scaling import SCALES, Misfit, find_scale, narrowed, widen
+from replaybank.storage.scaling import SCALES, find_scale
 from tests.play import Play, ScaledPlay, assert_same, box
 from tests.storage.test_frames import ATARI, CountedStore, fill, store_for
 
@@ -32,11 +30,10 @@ RECIPES = [
 @pytest.mark.parametrize("number", range(len(SCALES)))
 def test_each_scale_is_what_numpy_computes(number, dtype):
     floats = RECIPES[number](BYTES.astype(dtype))
-    back = np.empty_like(floats)
+    scale = _core.Scale(*SCALES[number], floats.itemsize)
     assert find_scale(floats.view(np.uint8), floats.itemsize) == SCALES[number]
-    assert_same(narrowed(floats.view(np.uint8), floats.itemsize, SCALES[number]), BYTES)
-    widen(BYTES, np.zeros(1, np.int64), SCALES[number], back.view(np.uint8))
-    assert_same(back, floats)
+    assert scale.narrow(floats).tobytes() == BYTES.tobytes()
+    assert scale.widen(BYTES).tobytes() == floats.tobytes()
 
 
 @pytest.mark.parametrize("value", [-0.0, np.nan, np.inf, -np.inf, 256 / 255, -1 / 255, 1e-45, 1 - 1e-7, 3e38])
@@ -44,8 +41,8 @@ def test_each_scale_is_what_numpy_computes(number, dtype):
 def test_one_value_off_the_scale_is_noticed(value, place):
     floats = BYTES / np.float32(255)
     floats[0, place] = value
-    with pytest.raises(Misfit):
-        narrowed(floats.view(np.uint8), 4, SCALES[0])
+    with pytest.raises(_core.Misfit):
+        _core.Scale(*SCALES[0], 4).narrow(floats)
 
 
 def test_the_same_colour_frames_take_the_same_room_in_every_layout():
@@ -104,41 +101,6 @@ def test_other_codecs_are_seldom_tried_while_the_data_stays_alike(monkeypatch, k
     assert len(trials) <= most
 
 
-NO_LATE_COMPILING = """
-import numpy as np
-from numba.core import event
-from replaybank import Bank
-from replaybank.codec.registry import CODECS
-from replaybank.storage import choice
-from gymnasium import spaces
-
-bank = Bank(40, spaces.Box(0, 1, (24, 24, 6), np.float32), spaces.Discrete(2))
-rng, made = np.random.default_rng(0), []
-
-def in_turn(plan, log, *_):
-    made.append(log.NAME)
-    return choice.Plan(plan.layout, CODECS[step // 60])
-
-choice.better_codec = in_turn
-obs = rng.integers(0, 256, (24, 24, 6)).astype(np.float32)
-with event.install_recorder("numba:compiler_lock") as record:
-    for step in range(60 * len(CODECS)):
-        fresh = rng.integers(0, 3, (24, 24, 3)).cumsum(1).astype(np.float32)
-        next_obs = np.concatenate([obs[..., 3:], fresh], 2) if step else obs + 0.5
-        bank.add(obs, 0, 0, next_obs, False, False)
-        bank.sample(2)
-        obs = next_obs
-        if step == 0:
-            record.buffer.clear()
-print(len(set(made)), len(record.buffer))
-"""
-
-
-def test_nothing_compiles_after_the_first_step_whichever_codecs_come_to_be_used():
-    command = [sys.executable, "-c", NO_LATE_COMPILING]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "5 0\n"
-
-
 def test_a_codec_that_a_large_vector_fills_at_once_gives_way_to_another_that_compresses():
     # Each environment has a background of its own, so that one step has more tiles than there are ids.
     n_envs, steps = 4200, 12
@@ -169,20 +131,6 @@ def test_large_frames_find_their_codec_from_strips(shape):
 
 def codecs_of(store):
     return [segment.tracks[0].log.NAME for segment in store.segments]
-
-
-@pytest.mark.parametrize(
-    ("rows", "is_busy", "stays"), [(8, True, True), (8, False, False), (40, True, False)]
-)
-def test_a_trial_is_put_off_while_helpers_compile_unless_frames_hardly_shrink(
-    monkeypatch, rows, is_busy, stays
-):
-    monkeypatch.setattr(choice, "puts_trials_off", lambda: is_busy)
-    frames, store = np.zeros((301, 1, 40, 40), np.uint16), CountedStore(2000, 1, (40, 40), np.uint16)
-    frames[:, :, :rows] = np.random.default_rng(0).integers(0, 4, (301, 1, rows, 40)) * 0x0101 * 77
-    for step in range(300):
-        store.add(frames[step], frames[step + 1])
-    assert (codecs_of(store) == ["tiles"]) == stays
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint16, np.int32])

@@ -1,9 +1,9 @@
 """Checking the arguments that a `Bank` is built with, and reading them from an environment."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numba
 from gymnasium import Wrapper, spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import Autoreset
@@ -31,8 +31,9 @@ _MAX_THREADS, _MOST_USEFUL_THREADS = 1024, 8  # beyond a few threads, the speed 
 
 
 def thread_count(threads: int | None) -> int:
-    if threads is None:  # Numba's default is the number of cores that the process may run on
-        return min(numba.config.NUMBA_DEFAULT_NUM_THREADS, _MOST_USEFUL_THREADS)  # type: ignore[attr-defined]
+    if threads is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min(cores, _MOST_USEFUL_THREADS)
     return _arguments.whole_number("threads", threads, 1, _MAX_THREADS)
 
 
@@ -151,10 +152,3 @@ def of_env(env: Any) -> dict[str, Any]:
         "n_envs": vector.num_envs,
         "autoreset": None if owner is None else reported,
     }
-
-
-class Size(int):
-    """A number of random draws. NumPy calls `np.prod` on it, which doubles the time unless it has `prod`."""
-
-    def prod(self, **options: Any) -> int:
-        return self

@@ -16,29 +16,19 @@ from typing_extensions import Unpack
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._class_only import class_only
-from replaybank.bank import (
-    adopting,
-    arguments,
-    arrivals,
-    derived,
-    following,
-    loading,
-    reading,
-    resets,
-    steps,
-    watching,
-)
+from replaybank.bank import adopting, arguments, derived, loading
 from replaybank.bank import view as views
 from replaybank.bank.chunk import Chunk, contents_of
 from replaybank.bank.episode import Episode, Episodes, chosen
-from replaybank.bank.express import REFUSED
 from replaybank.bank.keywords import ForCopy, ForEnv, Path
 from replaybank.bank.readable import Readable, read_all, read_from
+from replaybank.bank.reading import selection
 from replaybank.bank.recorder import Recorder, new_recorder
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.scope import PLAIN, Lens
-from replaybank.bank.usual import Usual
 from replaybank.bank.view import View
+from replaybank.bank.writing import arrivals, watching
+from replaybank.bank.writing.steps import Writable
 from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
@@ -52,7 +42,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class Bank(Readable[np.ndarray]):
+class Bank(Writable, Readable[np.ndarray]):
     """A replay buffer for any training loop. It compresses observations, and returns them bit for bit.
 
     It takes what Gymnasium returns, and gives NumPy arrays. `len(bank)` is the number of transitions held.
@@ -126,20 +116,9 @@ class Bank(Readable[np.ndarray]):
         return self
 
     def _hold(self, ring: Ring, owner: str | None = None) -> None:
-        self._held, self._owner, self._usual = ring, owner, Usual(ring)
-        self._episodes: tuple[object, Episodes] | None = None
-
-    @property
-    def _ring(self) -> Ring:
-        """For a reader of a bank on disk, the ring as it was last flushed."""
-        ring = self._held
-        if ring.keeper is not None and ring.keeper.is_outdated():
-            self._episodes = None  # They would hold it back.
-            ring = self._held = following.latest(ring)
-        if ring.boundaries.flags:
-            with ring.lock:
-                ring.boundaries.read_flags(ring.count)
-        return ring
+        self._held = ring
+        self._owner = owner
+        self._episodes = None
 
     @classmethod
     def for_env(cls, env: Any, capacity: int | None, **options: Unpack[ForEnv]) -> Bank:
@@ -163,160 +142,6 @@ class Bank(Readable[np.ndarray]):
         if bank.n_envs == found.get("n_envs"):
             watching.watch(env, bank._held, bank.observation_space == found["observation_space"])
         return bank
-
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Mapping[str, Any] | None = None,
-        *,
-        env_ids: ArrayLike | None = None,
-        final_obs: Any = None,
-        priority: ArrayLike | None = None,
-        **fields: Any,
-    ) -> Any:
-        """Store one step, whole or not at all. Values may be arrays, numbers or tensors.
-
-        An `obs` that is not that environment's previous `next_obs` starts a new episode, and the one before
-        counts as truncated. An `obs` that is the same memory as `next_obs` has been overwritten by the step.
-        It gets its true values if the bank has them, and is refused if not.
-
-        :param obs: the observation that the action was chosen for
-        :param action: the action taken
-        :param reward: the reward that it earned, which is stored as float32
-        :param next_obs: the observation that `step` returned
-        :param terminated: whether the episode reached a terminal state
-        :param truncated: whether the episode was cut short, as by a time limit
-        :param info: the step's info, which is read for an episode's last observation and is not stored
-        :param env_ids: the step is of these environments only, in this order
-        :param final_obs: for `"same_step"`, a batch of last observations, read only where an episode ended
-        :param priority: that of each new transition, in place of the highest that the bank holds
-        :param fields: a value for each field of the bank
-        :returns: the id, or for a vector an array of them; -1 for a step that is left out
-        :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
-            hold; or if the bank is read-only
-
-        Example::
-
-            obs, _ = env.reset()
-            next_obs, reward, terminated, truncated, info = env.step(1)
-            bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
-        """
-        if env_ids is final_obs is priority is None and not (
-            fields or self._owner or resets.is_from_ale(info)
-        ):
-            first = self._usual.add(obs, action, reward, next_obs, terminated, truncated)
-            if first != REFUSED:
-                ring = self._held
-                return ring.boundaries.everyone + first if ring.schema.is_vector else first
-        return steps.add(
-            self._intake,
-            obs,
-            action,
-            reward,
-            next_obs,
-            terminated,
-            truncated,
-            info,
-            env_ids,
-            final_obs,
-            priority,
-            fields,
-        )
-
-    @property
-    def _intake(self) -> Ring:
-        self._refuse_changes()
-        return self._held
-
-    def _refuse_changes(self) -> None:
-        if self._owner:
-            raise ValueError(
-                f"This bank belongs to a {self._owner}, and is read-only. Change that buffer, or make a "
-                "bank of your own with bank.copy()."
-            )
-
-    def extend(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        final_obs: Any = None,
-        priority: ArrayLike | None = None,
-        **fields: Any,
-    ) -> np.ndarray:
-        """Store many steps, as that many calls of `add` would. All are checked before any is stored.
-
-        It has the arguments and errors of `add`, each with a new first axis for the steps.
-
-        :returns: the ids, of the shape of `reward`
-
-        Example::
-
-            states, zeros = np.ones((3, 4), np.float32), np.zeros(3)
-            ids = bank.extend(states, zeros, zeros, states, zeros, zeros, value=zeros)
-        """
-        return steps.extend(
-            self._intake, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
-        )
-
-    def add_episode(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        *,
-        terminated: Any,
-        priority: ArrayLike | None = None,
-        meta: dict[str, Any] | None = None,
-        truncated: Any = False,
-        **fields: Any,
-    ) -> np.ndarray:
-        """Store one whole episode of T steps, or none of it. Episodes in progress are not disturbed.
-
-        :param obs: T + 1 observations, with no axis for environments
-        :param action: T actions
-        :param reward: T rewards
-        :param terminated: whether it reached a terminal state; if not, it counts as truncated
-        :param priority: one for each step, or one for all
-        :param meta: a dict of JSON values, of up to 64 kB as text. It comes back as `Episode.meta`.
-        :param truncated: for an episode that terminated, whether it also reached a time limit
-        :param fields: T values for each field of the bank
-        :returns: the T ids
-        :raises ValueError: as `add` does, if the lengths disagree, or if `meta` is not JSON or is too large
-
-        Example::
-
-            states = np.zeros((3, 4), np.float32)
-            bank.add_episode(states, [0, 1], [1.0, 1.0], terminated=True, meta={"seed": 7}, value=[0, 0])
-            assert bank.episodes[-1].meta == {"seed": 7}
-        """
-        return steps.add_episode(
-            self._intake, obs, action, reward, terminated, truncated, priority, meta, fields
-        )
-
-    def end_episode(self, env_ids: ArrayLike | None = None) -> None:
-        """Say that the loop has reset some environments itself.
-
-        An episode in progress counts as truncated, and the next step is a first step.
-
-        :param env_ids: for a vector, those that were reset; by default, all
-        :raises ValueError: if there is no such environment, or the bank is read-only
-
-        Example::
-
-            obs, _ = env.reset()
-            bank.end_episode()
-        """
-        steps.end_episode(self._intake, env_ids)
 
     def recorder(
         self, *, n_envs: int | None = None, autoreset: str | AutoresetMode | None = None
@@ -379,7 +204,7 @@ class Bank(Readable[np.ndarray]):
             firsts, steps = bank.locate(bank.episodes[1].id)
             assert (firsts == bank.episodes[1].id[0]).all() and steps[3] == 3
         """
-        return read_from(self, reading.locate, ids)
+        return read_from(self, selection.locate, ids)
 
     def future(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
         """For each transition, draw one of its episode from itself on. Its `next_obs` is a hindsight goal.
@@ -393,7 +218,7 @@ class Bank(Readable[np.ndarray]):
 
             goals = bank.get(bank.future(bank.sample(32).id)).next_obs
         """
-        return read_from(self, reading.future, ids, gamma)
+        return read_from(self, selection.future, ids, gamma)
 
     def view(self, episodes: Iterable[Episode] | Callable[[Episode], Any]) -> View[np.ndarray]:
         """Make a `View` of some episodes. It copies no transition.
@@ -664,11 +489,7 @@ class Bank(Readable[np.ndarray]):
             self._held.keeper.drop(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        others = {
-            name: x
-            for name, x in vars(self).items()
-            if name not in ("_held", "_owner", "_episodes", "_usual")
-        }
+        others = {name: x for name, x in vars(self).items() if name not in ("_held", "_owner", "_episodes")}
         held = self._held
         common = {"attributes": others, "seed": CopySeed(held.draws)}
         if held.keeper is not None and not held.keeper.is_writer:

@@ -1,112 +1,12 @@
-"""The one record of where episodes begin and end. `sampling.chain` describes its arrays."""
+"""The one record of where episodes begin and end. `cpp/sampling/chain.h` describes its arrays."""
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _core, _saved
 from replaybank.bank.streams import NOBODY, Streams
-from replaybank.codec.machine import inline, kernel
-from replaybank.sampling.chain import BROKEN, CUT, DONE, ENDS, FIRST, NONE, TERMINATED, TRUNCATED, UNFINISHED
+from replaybank.sampling.chain import CUT, ENDS, FIRST, NONE, UNFINISHED
 from replaybank.storage import circular
 from replaybank.storage.columns import Column
-
-LONGEST_SHORT_LINK = np.iinfo(np.uint16).max
-
-
-@inline
-def link(
-    number: int, stream: int, mark: int, follows: bool, infer: bool, marks: np.ndarray, links: np.ndarray,
-    back: np.ndarray, newest: np.ndarray, running: np.ndarray,
-) -> bool:  # fmt: skip
-    """Join a new transition to its stream. Gives whether that found the episode before it broken off."""
-    before, behind, is_broken = newest[stream], 0, False
-    begins = not running[stream]  # all that is known if the transition before is gone
-    if before >= max(number - len(marks), 0):
-        slot = before % len(marks)
-        if not (follows or marks[slot] & ENDS):
-            marks[slot] |= BROKEN
-            is_broken = infer
-        begins = marks[slot] & ENDS != 0
-        if len(links):
-            links[slot] = behind = number - before
-    slot = number % len(marks)
-    marks[slot] = mark | FIRST if infer and begins else mark
-    if len(links):
-        links[slot] = 0
-    if len(back):
-        back[slot] = behind
-    newest[stream], running[stream] = number, not mark & ENDS
-    return is_broken
-
-
-@kernel
-def _append(
-    first: int,
-    streams: np.ndarray,
-    flags: np.ndarray,
-    follows: np.ndarray,
-    infer: bool,
-    cuts: np.ndarray,
-    marks: np.ndarray,
-    links: np.ndarray,
-    back: np.ndarray,
-    newest: np.ndarray,
-    running: np.ndarray,
-) -> int:
-    """Gives the number of episodes that it found to be broken off."""
-    broken = 0
-    if len(streams) and newest[streams[-1]] >= first:  # this is a repeat, after an interrupt
-        return broken
-    for stream in cuts:
-        if newest[stream] >= max(first - len(marks), 0) and not marks[newest[stream] % len(marks)] & ENDS:
-            marks[newest[stream] % len(marks)] |= CUT
-        running[stream] = False
-    for i, stream in enumerate(streams):
-        broken += link(first + i, stream, flags[i], follows[i], infer, marks, links, back, newest, running)
-    return broken
-
-
-@kernel
-def _copy_flags(
-    dones: np.ndarray, timeouts: np.ndarray, marks: np.ndarray, n_envs: int, start: int, count: int
-) -> bool:
-    """Make the marks of the transitions from `start` on agree with the flags. True if any changed."""
-    slot, changed = start % len(marks), False
-    for number in range(start, count):
-        flag = TRUNCATED if timeouts[slot] else TERMINATED if dones[slot] else 0
-        if flag != marks[slot] & DONE:
-            marks[slot], changed = marks[slot] & ~DONE | flag, True
-            if number + n_envs < count:
-                after = (slot + n_envs) % len(marks)
-                marks[after] = marks[after] & ~FIRST | (FIRST if marks[slot] & ENDS else 0)
-        slot = slot + 1 if slot + 1 < len(marks) else 0
-    return changed
-
-
-@kernel
-def _reach(first: int, streams: np.ndarray, newest: np.ndarray, capacity: int) -> int:
-    """No link to these transitions will be longer."""
-    oldest = first
-    for stream in streams:
-        if newest[stream] >= max(first - capacity, 0):
-            oldest = min(oldest, newest[stream])
-    return first + len(streams) - oldest
-
-
-@kernel
-def _any_follows(envs: np.ndarray, follows: np.ndarray, newest: np.ndarray) -> bool:
-    found = False
-    for i in range(len(envs)):
-        found |= follows[i] and newest[envs[i]] != NONE
-    return found
-
-
-@kernel
-def _find_envs(links: np.ndarray, oldest: int, envs: np.ndarray) -> None:
-    """Fill in `envs`, which comes with each stream's newest transition set."""
-    for at in range(len(envs) - 1, -1, -1):
-        step = np.int64(links[(oldest + at) % len(links)])
-        if 0 < step < len(envs) - at:
-            envs[at] = envs[at + step]
 
 
 class Boundaries(Streams):
@@ -137,57 +37,19 @@ class Boundaries(Streams):
 
     def prepare(self, first: int, streams: np.ndarray) -> None:
         """Allocate the links that these transitions will need, without changing any episode."""
-        n_envs, capacity = len(self.everyone), self._capacity
-        if not len(self.links):
-            if streams is self.everyone and first % n_envs == 0:
-                return
-            if np.array_equal(streams, np.arange(first, first + len(streams)) % n_envs):
-                return
-            links = np.zeros(capacity, np.uint16 if n_envs <= LONGEST_SHORT_LINK else np.uint32)
-            links[:first] = n_envs
-            links[self.newest[self.newest != NONE] % capacity] = 0
+        size = _core.link_size_for(self, first, streams)
+        if size and not len(self.links):
+            links = np.zeros(self._capacity, f"u{size}")
+            links[:first] = self.n_envs
+            links[self.newest[self.newest != NONE] % self._capacity] = 0
             self.links = links
-        if (
-            self.links.itemsize == 2
-            and capacity > LONGEST_SHORT_LINK
-            and _reach(first, streams, self.newest, capacity) > LONGEST_SHORT_LINK
-        ):
-            self.links = self.links.astype(np.uint32)
-
-    def append(
-        self,
-        first: int,
-        streams: np.ndarray,
-        flags: np.ndarray,
-        follows: np.ndarray,
-        infer: bool,
-        cuts: np.ndarray,
-    ) -> None:
-        """End the episodes of the streams in `cuts`, and then add transitions. A repeat does nothing.
-
-        With `infer`, work out FIRST. Otherwise `flags` have it.
-        """
-        if not self.chained:
-            self.chained = _any_follows(streams, follows, self.newest)
-        self.cuts += len(cuts)
-        self.broken += _append(
-            first,
-            streams,
-            flags,
-            follows,
-            infer,
-            cuts,
-            self.marks,
-            self.links,
-            self.back_links,
-            self.newest,
-            self.running,
-        )
+        elif size > self.links.itemsize:
+            self.links = self.links.astype(f"u{size}")
 
     def cut(self, count: int, streams: np.ndarray) -> None:
         """End the episodes that are in progress in these streams."""
         self.reward_cuts(count, streams, None)
-        self.append(count, NOBODY, np.zeros(0, np.uint8), np.zeros(0, bool), False, streams)
+        _core.join_steps(self, count, NOBODY, np.zeros(0, np.uint8), np.zeros(0, bool), streams)
 
     def _keeps_final_rewards(self, rewards: np.ndarray | None) -> bool:
         if rewards is not None and not len(self.final_rewards):
@@ -205,7 +67,7 @@ class Boundaries(Streams):
     def reward_rows(self, first: int, size: int, rewards: np.ndarray | None) -> None:
         """The same for new transitions, some of which may come with CUT."""
         if self._keeps_final_rewards(rewards):
-            circular.write(self.final_rewards, first, np.zeros(size) if rewards is None else rewards)
+            _core.write_rows(self.final_rewards, first, np.zeros(size) if rewards is None else rewards)
 
     def final_rewards_of(self, numbers: np.ndarray) -> np.ndarray:
         """For each transition: what its episode earned after it, in a last step that is not stored."""
@@ -219,17 +81,16 @@ class Boundaries(Streams):
         if self.flags:
             (dones, timeouts), n_envs = self.flags, len(self.everyone)
             start = max(count - (n_envs if newest_only else self._capacity), 0)
-            self.edits += _copy_flags(dones.array, timeouts.array, self.marks, n_envs, start, count)
+            self.edits += _core.copy_flags(self, dones.array, timeouts.array, start, count)
 
-    def back(self, oldest: int, count: int, is_needed: bool = True) -> np.ndarray:
-        """Like `links`, but to the transition before. It is made when first needed, and then kept up."""
-        if is_needed and len(self.links) and not len(self.back_links):
+    def link_back(self, oldest: int, count: int) -> None:
+        """Make `back_links`, which are like `links` but to the transition before. They are then kept up."""
+        if len(self.links) and not len(self.back_links):
             back, numbers = np.zeros(self._capacity, np.uint32), np.arange(oldest, count)
             steps = self.links[numbers % self._capacity]
             linked = (steps > 0) & (numbers + steps < count)
             back[(numbers + steps)[linked] % self._capacity] = steps[linked]
             self.back_links = back
-        return self.back_links
 
     def overwrite(self, slots: np.ndarray | slice, marks: np.ndarray) -> None:
         self.edits += 1
@@ -245,7 +106,7 @@ class Boundaries(Streams):
         is_unclaimed[self.newest[known] - oldest] = False
         streams[is_unclaimed] = len(self.newest) + np.arange(np.count_nonzero(is_unclaimed))
         streams[self.newest[known] - oldest] = known
-        _find_envs(self.links, oldest, streams)
+        _core.fill_streams(self.links, oldest, streams)
         return streams
 
     @property

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.bank.intake import Foreign, Rows
 from replaybank.bank.ring import Ring
+from replaybank.bank.writing.intake import Foreign, Steps
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import CUT, ENDS, UNFINISHED
 from replaybank.sampling.priorities import rescaled
@@ -55,7 +55,7 @@ def as_played(ring: Ring, most: int) -> Route:
 def newest_spans(ring: Ring, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The first transition and the length of every episode, or part of one, among the newest transitions."""
     with ring.lock:
-        spans = episodes.spans(ring.chain._replace(oldest=max(ring.oldest, ring.count - most)))
+        spans = episodes.spans(ring, ring.count - most)
         return spans.firsts, spans.lengths
 
 
@@ -63,7 +63,7 @@ def end_to_end(ring: Ring, firsts: np.ndarray, lengths: np.ndarray) -> Route:
     """These episodes, one after another in the first environment."""
     with ring.lock:
         _refuse_gone(ring, firsts)
-        numbers = episodes.transitions(ring.chain, firsts, lengths)
+        numbers = episodes.transitions(ring, firsts, lengths)
         marks = _marks(ring, numbers)
     _close(marks, lengths.cumsum() - 1)
     return Route(numbers, np.zeros(len(numbers), np.uint16), marks)
@@ -100,7 +100,7 @@ def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
         )
 
 
-def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any]) -> Rows:
+def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any]) -> Steps:
     """Hold the source's lock."""
     numbers, streams, marks = (array[at] for array in route)
     is_same_scale = source.schema.action_scale == target.schema.action_scale
@@ -119,7 +119,7 @@ def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any])
     foreign = Foreign(
         masses, source.metas.of(numbers), final_rewards=final_rewards if final_rewards.any() else None
     )
-    return Rows(streams.astype(np.int64), sides, values, marks, foreign=foreign)
+    return Steps(streams.astype(np.int64), sides, values, marks, foreign=foreign)
 
 
 def transfer(source: Ring, route: Route, target: Ring) -> None:
@@ -153,7 +153,7 @@ def transfer(source: Ring, route: Route, target: Ring) -> None:
         target.add(rows._replace(foreign=rows.foreign._replace(skipped=skipped * (start == skipped))))
 
 
-def encode_again(source: Ring, route: Route, target: Ring, convert: Callable[[Rows], Rows]) -> None:
+def encode_again(source: Ring, route: Route, target: Ring, convert: Callable[[Steps], Steps]) -> None:
     """Add the route's transitions to `target`'s environments, each decoded and passed through `convert`."""
     size = min(
         max(_DECODED_BYTES // (2 * source.observation.nbytes), 1), _MOST_ENCODED, target.schema.capacity

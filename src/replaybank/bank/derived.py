@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.bank import arguments, copying, handover, keywords
+from replaybank.bank import arguments, copying, keywords
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset
 from replaybank.bank.senders import Sender
+from replaybank.bank.writing import handover
 from replaybank.schema import action_scales
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
 

@@ -9,9 +9,10 @@ from typing import Any, overload
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank import copying, following, metas
+from replaybank.bank import copying, metas
 from replaybank.bank.origin import Origin
-from replaybank.bank.reading import actions_and_fields
+from replaybank.bank.reading import following
+from replaybank.bank.reading.selection import actions_and_fields
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import TERMINATED
@@ -167,7 +168,7 @@ class Episodes(Sequence[Episode]):
     @classmethod
     def of(cls, ring: Ring) -> Episodes:
         with ring.lock:
-            spans = episodes.spans(ring.chain)
+            spans = episodes.spans(ring)
             whole = spans.began & spans.ended
             return cls(ring, spans.firsts[whole] + ring.base, spans.lengths[whole])
 
@@ -182,7 +183,7 @@ class Episodes(Sequence[Episode]):
         ring = self._ring
         with ring.lock:
             refuse_gone(ring, self._first_ids.min())
-            numbers = episodes.transitions(ring.chain, self._first_ids - ring.base, self._lengths)
+            numbers = episodes.transitions(ring, self._first_ids - ring.base, self._lengths)
             return ring.base + int(numbers.max())
 
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
@@ -207,7 +208,7 @@ class Episodes(Sequence[Episode]):
         first_id, length = int(self._first_ids[index]), int(self._lengths[index])
         with ring.lock:
             refuse_gone(ring, first_id)
-            numbers = episodes.transitions(ring.chain, np.array([first_id - ring.base]), np.array([length]))
+            numbers = episodes.transitions(ring, np.array([first_id - ring.base]), np.array([length]))
             slots, ids = numbers % ring.schema.capacity, numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.given_columns()]
             terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)

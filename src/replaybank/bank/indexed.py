@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
+from replaybank._core import as_bytes
 from replaybank._saved import VERSION, check_version
 from replaybank.bank.indexed_ring import DEAD, IndexedRing
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.base import Geometry
 from replaybank.storage.interrupts import run_to_completion
-from replaybank.storage.layout import as_bytes
 from replaybank.storage.locks import new_lock
 from replaybank.storage.outlet import HOST, Outlet
 from replaybank.storage.piece import detached

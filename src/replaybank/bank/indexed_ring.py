@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _core, _saved
 from replaybank.legacy.rows import flat_store
 from replaybank.schema.schema import MAX_ENVS
 from replaybank.storage import circular
@@ -55,8 +55,8 @@ class IndexedRing(ObservationRing):
 
     def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
         indices, lanes, then = rest
-        circular.write(self.owners, first, indices)
-        circular.write(self.lanes, first, lanes)
+        _core.write_rows(self.owners, first, indices)
+        _core.write_rows(self.lanes, first, lanes)
         self._newest[lanes] = np.arange(first, first + len(lanes))  # of repeated lanes, the last wins
         then()
 

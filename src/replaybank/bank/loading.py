@@ -63,7 +63,7 @@ def saved_ring(state: _saved.State) -> Ring:
         ring = Ring.from_state(_saved.field(state, "bank", dict))
     else:
         ring = Ring.from_state(rows.flat_ring(state))
-        ring.boundaries.chained |= rows.find_resets(ring.stores, ring.chain)
+        ring.boundaries.chained |= rows.find_resets(ring.stores, ring)
     take_buffers_gamma(ring, state)
     return ring
 

@@ -9,13 +9,16 @@ from numpy.typing import ArrayLike
 from typing_extensions import Unpack
 
 from replaybank._arguments import whole_number
-from replaybank.bank import mixed_ids, reading, updates
-from replaybank.bank.ahead import Ahead
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.copying import refuse_differences
 from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows
-from replaybank.bank.prefetch import Prefetcher, Source, batches
 from replaybank.bank.readable import Readable, changeable, read_from
+from replaybank.bank.reading import mixed_ids, selection
+from replaybank.bank.reading.ahead import Ahead
+from replaybank.bank.reading.prefetch import Prefetcher, Source, batches
+from replaybank.bank.reading.sequences import sample_sequences
+from replaybank.bank.reading.windows import sample_windows
+from replaybank.bank.writing import updates
 from replaybank.sampling.chain import NONE
 from replaybank.sampling.draws import CopySeed
 from replaybank.sampling.shares import divide
@@ -92,11 +95,12 @@ class Mixture(Generic[Array]):
         self, function: Callable[..., Any], size: int, *sizes: int, **options: Any
     ) -> Callable[[], Any]:
         size = whole_number("batch_size", size, 0, 1 << 40)
-        if function is reading.sample and options.get("gamma") is None:
+        if function is selection.sample and options.get("gamma") is None:
             self._refuse_other_gammas()
         largest = int(self._weights.argmax())
-        rng = read_from(self.banks[largest], lambda ring, lens: ring.rng)
-        counts, owed = divide(self._weights * size, self._owed, rng)
+        ring = read_from(self.banks[largest], lambda ring, lens: ring)
+        with ring.lock:
+            counts, owed = divide(self._weights * size, self._owed, ring.rng)
         pending = {}
         for place in np.flatnonzero(counts).tolist() or [largest]:
             try:
@@ -104,7 +108,9 @@ class Mixture(Generic[Array]):
             except ValueError as error:
                 raise ValueError(f"Cannot sample from bank number {place} of the mixture. {error}") from error
         self._owed = owed
-        return partial(_shuffled, pending, rng.permutation(size), self._outlet)
+        with ring.lock:
+            rows = ring.rng.permutation(size)
+        return partial(_shuffled, pending, rows, self._outlet)
 
     @property
     def _outlet(self) -> Outlet:
@@ -130,7 +136,7 @@ class Mixture(Generic[Array]):
         :raises ValueError: if a bank that has a share is empty
         """
         return self._begin(
-            reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+            selection.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
         )()
 
     def sample_sequences(
@@ -153,7 +159,7 @@ class Mixture(Generic[Array]):
         :raises ValueError: if a bank that has a share has no sequence of that length
         """
         options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta, "normalize": normalize}
-        return self._begin(reading.sample_sequences, batch_size, length, **options)()
+        return self._begin(sample_sequences, batch_size, length, **options)()
 
     def sample_windows(self, batch_size: int, **options: Unpack[ForWindows]) -> Windows[Array]:
         """Draw each bank's share of a batch of windows.
@@ -163,7 +169,7 @@ class Mixture(Generic[Array]):
         :returns: `Windows`
         :raises ValueError: if a bank that has a share is empty
         """
-        return self._begin(reading.sample_windows, batch_size, **options)()
+        return self._begin(sample_windows, batch_size, **options)()
 
     @overload
     def batches(

@@ -53,8 +53,8 @@ def outline(bank: Readable, *, as_stored: bool = False) -> Outline:
 
     def read(ring: Ring, lens: Lens) -> Outline:
         with ring.lock:
-            chain, capacity = ring.chain, ring.schema.capacity
-            numbers, spans = np.arange(chain.oldest, chain.count), episodes.spans(chain)
+            capacity = ring.schema.capacity
+            numbers, spans = np.arange(ring.oldest, ring.count), episodes.spans(ring)
             inside = lens.scope.has(ring, spans.firsts + ring.base)
             spans = episodes.Spans(*(each[inside] for each in spans))
             columns = ring.columns if as_stored else ring.given_columns()
@@ -62,14 +62,14 @@ def outline(bank: Readable, *, as_stored: bool = False) -> Outline:
                 each.take(numbers, numbers % capacity) for each in columns[: ring.action_columns.stop]
             )
             return Outline(
-                ring.base + chain.oldest,
+                ring.base + ring.oldest,
                 rewards,
                 actions,
-                ring.boundaries.streams(chain.oldest, chain.count),
-                spans._replace(firsts=spans.firsts - chain.oldest, lasts=spans.lasts - chain.oldest),
-                chain.marks[spans.lasts % capacity] & DONE != 0,
+                ring.boundaries.streams(ring.oldest, ring.count),
+                spans._replace(firsts=spans.firsts - ring.oldest, lasts=spans.lasts - ring.oldest),
+                ring.boundaries.marks[spans.lasts % capacity] & DONE != 0,
                 ring.boundaries.final_rewards_of(spans.lasts),
-                episodes.transitions(chain, spans.firsts, spans.lengths) - chain.oldest,
+                episodes.transitions(ring, spans.firsts, spans.lengths) - ring.oldest,
                 Episodes(ring, spans.firsts + ring.base, spans.lengths),
             )
 

@@ -11,12 +11,16 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from typing_extensions import Unpack
 
-from replaybank.bank import following, loading, reading, updates
+from replaybank.bank import loading
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows, Offsets
-from replaybank.bank.prefetch import Prefetcher, Source, batches
+from replaybank.bank.reading import following, selection
+from replaybank.bank.reading.prefetch import Prefetcher, Source, batches
+from replaybank.bank.reading.sequences import sample_sequences
+from replaybank.bank.reading.windows import get_windows, sample_windows
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import PLAIN
+from replaybank.bank.writing import updates
 from replaybank.storage.columns import Damaged, Overwritten
 
 T = TypeVar("T")
@@ -25,11 +29,22 @@ _BATCH_READS = 100  # the tries at reading a batch whose rows a writer keeps rep
 
 class Readable(Generic[Array]):
     _lens = PLAIN
+    _bank: Any = None  # of a view
+    _held: Ring  # of a bank
+    _episodes: tuple[object, Any] | None  # a bank's last list of them, and what it was made from
 
     @property
     def _ring(self) -> Ring:
         """For a reader of a bank on disk, the ring as it was last flushed."""
-        raise NotImplementedError
+        bank = self if self._bank is None else self._bank
+        ring = bank._held
+        if ring.keeper is not None and ring.keeper.is_outdated():
+            bank._episodes = None  # They would hold it back.
+            ring = bank._held = following.latest(ring)
+        if ring.boundaries.flags:
+            with ring.lock:
+                ring.boundaries.read_flags(ring.count)
+        return ring
 
     def _refuse_changes(self) -> None:
         """Raise if the transitions belong to an SB3 buffer."""
@@ -60,7 +75,7 @@ class Readable(Generic[Array]):
             assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
         """
         return read_from(
-            self, reading.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+            self, selection.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
         )()
 
     def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float | None = None) -> Batch[Array]:
@@ -76,7 +91,7 @@ class Readable(Generic[Array]):
 
             newest = bank.get(bank.ids[-10:])
         """
-        return read_from(self, reading.get, ids, n_steps, gamma)()
+        return read_from(self, selection.get, ids, n_steps, gamma)()
 
     def sample_sequences(
         self,
@@ -105,7 +120,7 @@ class Readable(Generic[Array]):
         """
         return read_from(
             self,
-            reading.sample_sequences,
+            sample_sequences,
             batch_size,
             length,
             cross_episodes=cross_episodes,
@@ -147,7 +162,7 @@ class Readable(Generic[Array]):
             assert bank.sample_windows(32, obs=range(-3, 1)).obs.shape == (32, 4, 4)
         """
         return read_from(
-            self, reading.sample_windows, batch_size, obs=obs, action=action, reward=reward, fields=fields,
+            self, sample_windows, batch_size, obs=obs, action=action, reward=reward, fields=fields,
             keys=keys, pad=pad, beta=beta, normalize=normalize,
         )()  # fmt: skip
 
@@ -178,7 +193,7 @@ class Readable(Generic[Array]):
 
             assert not bank.get_windows(bank.ids[:1], action=(-1,)).action_mask.any()
         """
-        return read_from(self, reading.get_windows, ids, (obs, action, reward, fields), keys, pad)()
+        return read_from(self, get_windows, ids, (obs, action, reward, fields), keys, pad)()
 
     @overload
     def batches(

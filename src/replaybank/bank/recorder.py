@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from replaybank.bank import handover, steps
 from replaybank.bank.chunk import Chunk, chunk_of
-from replaybank.bank.tape import Tape
+from replaybank.bank.writing import handover, steps
+from replaybank.bank.writing.tape import Tape
 from replaybank.schema.schema import Schema
 
 

@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _core, _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank import mixed_ids
-from replaybank.bank.actions import Unscaled, checked_scale
-from replaybank.bank.ahead import Ahead
+from replaybank._core import as_bytes
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.boundaries import Boundaries
 from replaybank.bank.chunk import spaces_digest
-from replaybank.bank.express import NO_OBS, REFUSED, Express
-from replaybank.bank.intake import Rows
-from replaybank.bank.loop import Loop
 from replaybank.bank.metas import Metas
+from replaybank.bank.reading import mixed_ids
+from replaybank.bank.reading.actions import Unscaled, checked_scale
+from replaybank.bank.reading.ahead import Ahead
+from replaybank.bank.writing.forms import StepForm
+from replaybank.bank.writing.intake import Steps
+from replaybank.bank.writing.loop import Loop
 from replaybank.disk.reader import Reader
-from replaybank.sampling.chain import FIRST, NONE, Chain
+from replaybank.sampling.chain import FIRST, NONE
 from replaybank.sampling.draws import Draws
 from replaybank.sampling.priorities import Priorities
 from replaybank.schema import action_scales, values
@@ -37,10 +38,8 @@ from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column, Rewards
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
-from replaybank.storage.layout import as_bytes
 from replaybank.storage.observations import ObservationRing
 from replaybank.storage.piece import detached
-from replaybank.storage.plain import PlainStore
 from replaybank.storage.segments import Coded
 
 GAMMA = 0.99  # the discount of a bank that was given none
@@ -49,7 +48,7 @@ _NEVER = 1 << 62
 _OFFSET_BYTES = 64  # about the working memory for one offset of one window
 
 
-def _newest(rows: Rows, most: int) -> Rows:
+def _newest(rows: Steps, most: int) -> Steps:
     """The last of some foreign rows. The others still count."""
     assert rows.foreign is not None
     foreign, skipped = rows.foreign, len(rows.streams) - most
@@ -109,12 +108,11 @@ class Ring(ObservationRing):
         self.action_columns = self._add_columns(self.action, None)
         self.field_columns = {name: self._add_columns(tree, keeper) for name, tree in self.fields.items()}
         self.saved_columns = len(self.columns)
-        self._express: Express | None = None
-        # Whether `add_usual` may be tried.
-        self.is_simple = keeper is None and len(self.stores) == 1 and len(self.columns) == 2
+        self.form = StepForm(self.observation, self.action, self.fields)
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
-        self._held, self._max_batch = schema.held, min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
+        self.most_held = schema.held
+        self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
         self._grows_past = capacity if schema.grows else _NEVER  # a count
 
     def _add_columns(self, tree: Tree, keeper: Reader | None) -> slice:
@@ -160,13 +158,7 @@ class Ring(ObservationRing):
 
     @property
     def oldest(self) -> int:
-        return self.count - self._held if self.count > self._held else 0
-
-    @property
-    def chain(self) -> Chain:
-        marks, links = self.boundaries.marks, self.boundaries.links
-        n_envs = len(self.boundaries.newest) if len(links) else self.schema.n_envs
-        return tuple.__new__(Chain, (marks, links, n_envs, self.oldest, self.count))  # half the time
+        return self.count - self.most_held if self.count > self.most_held else 0
 
     @property
     def is_prioritized(self) -> bool:
@@ -203,7 +195,7 @@ class Ring(ObservationRing):
         """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
         fill() if self.keeper is None else self.keeper.create(fill)
 
-    def add(self, rows: Rows) -> int:
+    def add(self, rows: Steps) -> int:
         """Store all of them or none, even if KeyboardInterrupt arrives. Gives the first one's id."""
         with self.writing:
             first, foreign, size = self.count, rows.foreign, len(rows.streams)
@@ -221,7 +213,7 @@ class Ring(ObservationRing):
                     self.keeper.touch(arrays, self.boundaries.newest[foreign.chunk[1].span])
             if not size:
                 with self.lock:
-                    run_to_completion(self._record_streams, first, np.zeros(0, bool), rows)
+                    run_to_completion(self._record, first, np.zeros(0, bool), rows)
             elif foreign is None or foreign.in_lanes:
                 self._append(rows.streams, rows.sides, self.boundaries.newest, rows)
             else:
@@ -235,7 +227,7 @@ class Ring(ObservationRing):
             self._grow(self.count + size)
         self.keeper.before_add(size)
 
-    def add_prepared(self, steps: Sequence[tuple[Rows, np.ndarray]]) -> None:
+    def add_prepared(self, steps: Sequence[tuple[Steps, np.ndarray]]) -> None:
         """Store all of these steps or none. Each comes with what the stores said when they prepared it."""
         assert self.keeper is not None
         firsts = list(accumulate((len(rows.streams) for rows, _ in steps), initial=self.count))
@@ -246,9 +238,8 @@ class Ring(ObservationRing):
             while left:
                 first, (rows, follows) = left[0]
                 if not len(follows):
-                    self._record_streams(first, follows, rows)
+                    self._record(first, follows, rows)
                 elif self.count == first:
-                    self._make_room(first, rows)
                     self._commit(first, rows.sides, follows, rows)
                 left.popleft()
 
@@ -264,7 +255,6 @@ class Ring(ObservationRing):
             )
         capacity = min(max(2 * self.schema.capacity, needed), MAX_TRANSITIONS)
         with self.lock:
-            self._express = None
             if self.keeper is not None:
                 self.keeper.before_growth(capacity)
             parts: list[Any] = [*self.stores, *self.columns, self.boundaries, self.priorities]
@@ -273,108 +263,46 @@ class Ring(ObservationRing):
                     part.grow(capacity, self.count)
             vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
 
-    def add_usual(
-        self,
-        obs: np.ndarray,
-        next_obs: np.ndarray,
-        action: np.ndarray,
-        reward: np.ndarray,
-        whole: tuple[int, int] | None,
-    ) -> int:
-        """Add a step that `express` may take, and give its first id; or change nothing, and give REFUSED.
-
-        The arrays are contiguous and of the right shapes and dtypes. `whole` is as `Express` takes it.
-        """
-        with self.writing:
-            first, store, boundaries, express = self.count, self.stores[0], self.boundaries, self._express
-            if first + len(reward) > self._grows_past:
-                return REFUSED
-            sides, is_compressed = (obs, next_obs), type(store) is FrameStore
-            if is_compressed:
-                obs = next_obs = NO_OBS
-            if express is None:
-                if isinstance(store, FrameStore):
-                    store.compile()
-                self._express = Express(store, self.columns, boundaries, whole)
-                self._express.record(first, action, reward, obs, next_obs, True)
-                return REFUSED  # so the first step compiles both ways, and no later one has to
-            if is_compressed:
-                if not express.is_for(store, self.columns, boundaries, whole):
-                    express = self._express = Express(store, self.columns, boundaries, whole)
-                if express.record(first, action, reward, obs, next_obs, True) == REFUSED:
-                    return REFUSED
-                store.prepare(first, boundaries.everyone, sides, boundaries.newest, express.follows)  # type: ignore[call-arg]
-            elif type(store) is not PlainStore or store.end != first:
-                return REFUSED
-            with self.lock:
-                if not express.is_for(store, self.columns, boundaries, whole):
-                    self._express = Express(store, self.columns, boundaries, whole)
-                    self._express.follows[:], express = express.follows, self._express
-                try:
-                    broken = express.record(first, action, reward, obs, next_obs, False)
-                    return self._finish_usual(first, express, broken, is_compressed)
-                except BaseException:
-                    if boundaries.newest[len(reward) - 1] >= first:
-                        self._finish_usual(first, express, 0, is_compressed)
-                    raise
-
-    def _finish_usual(self, first: int, express: Express, broken: int, is_compressed: bool) -> int:
-        """It is safe to repeat."""
-        if broken == REFUSED:
-            return REFUSED
-        store: Any = self.stores[0]
-        end, boundaries = first + len(express.follows), self.boundaries
-        if is_compressed:
-            store.commit(first, ())
-        else:
-            store.end = end
+    def _record(self, first: int, follows: np.ndarray, rows: Steps) -> None:
+        boundaries = self.boundaries
+        foreign = rows.foreign
+        if len(rows.cuts):
+            boundaries.reward_cuts(first, rows.cuts, rows.cut_rewards)
+        infers_first = foreign is None or foreign.infers
+        tree = masses = None
+        if foreign is not None:
+            follows = rows.flags & FIRST == 0
+            masses = foreign.masses
         if self.priorities is not None:
-            self.priorities.add(first, end - first)
-        if broken or not boundaries.chained:
-            boundaries.broken += broken
-            boundaries.chained |= 2 * first >= end and bool(express.follows.any())
-        self.count = end
-        return self.base + first
+            tree = self.priorities.tree
+            masses = masses if rows.priorities is None else self.priorities.masses_for(rows.priorities)
+        while not _core.commit(boundaries, self.columns, tree, first, rows, follows, infers_first, masses):
+            rows = self._with_room(first, rows)
 
-    def _make_room(self, first: int, rows: Rows) -> None:
-        self.boundaries.prepare(first, rows.streams)
-        self.rewards.make_room(rows.columns[0], self.count)
-        self._masses = rows.foreign.masses if rows.foreign else None
-        if rows.priorities is not None and self.priorities is not None:
-            self._masses = self.priorities.masses_for(rows.priorities)
-
-    def _record(self, first: int, follows: np.ndarray, rows: Rows) -> None:
-        for number, column in enumerate(self.columns):
-            column.write(first, rows.columns[number])
-        if self.priorities is not None:
-            self.priorities.add(first, len(follows), self._masses)
-        if self.metas.blocks or rows.foreign:
+        if self.keeper is not None and len(follows):
+            self.keeper.commit_fields(first, rows.columns)
+        if len(follows) and (self.metas.blocks or foreign):
             self._record_metas(first, rows)
-        self._record_streams(first, follows, rows)
+        if foreign is not None:
+            boundaries.reward_rows(first, len(follows), foreign.final_rewards)
+            if foreign.chunk:
+                boundaries.note_chunk(*foreign.chunk)
+        if rows.waiting is not None:
+            boundaries.resetting, boundaries.games = rows.waiting
 
-    def _record_metas(self, first: int, rows: Rows) -> None:
+    def _with_room(self, first: int, rows: Steps) -> Steps:
+        """Widen the links and the columns as these steps need, which changes nothing that can be read."""
+        self.boundaries.prepare(first, rows.streams)
+        pairs = zip(self.columns, rows.columns, strict=False)
+        return rows._replace(columns=[column.fitted(values, self.count) for column, values in pairs])
+
+    def _record_metas(self, first: int, rows: Steps) -> None:
         oldest, new = (
             first + len(rows.streams) - self.schema.capacity,
             rows.foreign.metas if rows.foreign else (),
         )
         if new or (self.metas.blocks and self.metas.blocks[0].numbers.item(-1) < oldest):
             self.metas.add([(first + row, text) for row, text in new], oldest)
-
-    def _record_streams(self, first: int, follows: np.ndarray, rows: Rows) -> None:
-        boundaries, foreign = self.boundaries, rows.foreign
-        if len(rows.cuts):
-            boundaries.reward_cuts(first, rows.cuts, rows.cut_rewards)
-        if foreign is None:
-            boundaries.append(first, rows.streams, rows.flags, follows, True, rows.cuts)
-        else:
-            boundaries.reward_rows(first, len(rows.streams), foreign.final_rewards)
-            boundaries.append(
-                first, rows.streams, rows.flags, rows.flags & FIRST == 0, foreign.infers, rows.cuts
-            )
-            if foreign.chunk:
-                boundaries.note_chunk(*foreign.chunk)
-        if rows.waiting is not None:
-            boundaries.resetting, boundaries.games = rows.waiting
 
     def updating(self) -> threading.RLock:
         """What to hold for `update`, before `lock`. On disk, an update may have to flush."""
@@ -402,7 +330,7 @@ class Ring(ObservationRing):
             run_to_completion(self._clear, self.base + -(-self.count // capacity) * capacity)
 
     def _clear(self, base: int) -> None:
-        self.base, self._express = base, None
+        self.base = base
         self.ahead.drop_loaded()
         super().clear()
         for part in (
@@ -417,9 +345,9 @@ class Ring(ObservationRing):
         """Check the size of a batch whose items each have `steps` steps."""
         if type(size) is not int or size < 0:
             size = whole_number(name, size, 0)
-        if size * steps > self._max_batch:
+        if size * steps > self.max_batch:
             raise ValueError(
-                f"{name} asks for {size * steps:,} steps, but a batch holds at most {self._max_batch:,} of "
+                f"{name} asks for {size * steps:,} steps, but a batch holds at most {self.max_batch:,} of "
                 "this size. Draw several smaller batches."
             )
         return size

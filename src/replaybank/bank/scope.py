@@ -1,66 +1,17 @@
-"""The transitions that a sampler may draw: all of a ring's, or those of some episodes."""
+"""The transitions that a view's samplers may draw. Pickles of views name `Scope` and `Lens` here too."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from replaybank.bank import mixed_ids
-from replaybank.bank.arguments import Size
+from replaybank import _core
 from replaybank.bank.origin import Origin
+from replaybank.bank.reading.selection import Lens, Scope
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.priorities import Priorities
-from replaybank.storage.outlet import HOST, Outlet
 
 _NO_LIMIT = np.zeros(0, np.int64)
-
-
-class Scope:
-    """All that the ring holds. Hold the ring's lock for every method."""
-
-    def name(self) -> bytes:
-        """The same for the same episodes."""
-        return b""
-
-    def ids(self, ring: Ring) -> np.ndarray:
-        return np.arange(ring.base + ring.oldest, ring.base + ring.count)
-
-    def size(self, ring: Ring) -> int:
-        return ring.count - ring.oldest
-
-    def members(self, ring: Ring) -> np.ndarray:
-        """The numbers of its transitions, or none if that is all."""
-        return _NO_LIMIT
-
-    def has(self, ring: Ring, ids: np.ndarray) -> np.ndarray:
-        return (ids >= ring.base + ring.oldest) & (ids < ring.base + ring.count)
-
-    def refuse_empty(self, ring: Ring) -> None:
-        if ring.count == ring.oldest:
-            raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
-
-    def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
-        low, high = ring.base + ring.oldest, ring.base + ring.count
-        if ids.size and not low <= ids.min() <= ids.max() < high:
-            absent = ids.min() if ids.min() < low else ids.max()
-            held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
-            if absent >= mixed_ids.LOWEST:
-                held += ", and this is the id of a Mixture"
-            raise KeyError(f"The bank has no transition with the id {absent}. {held}.")
-
-    def uniform(self, ring: Ring, size: int) -> np.ndarray:
-        return ring.rng.integers(ring.oldest, ring.count, Size(size))
-
-    def by_priority(
-        self, ring: Ring, size: int, beta: float, within_batch: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Transitions, and their importance weights."""
-        assert ring.priorities is not None
-        return ring.priorities.draw(ring.rng.random(size), beta, ring.count, within_batch)
-
-    def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
-        assert ring.priorities is not None
-        return ring.priorities.weights(numbers, beta)
 
 
 class Subset(Scope):
@@ -71,7 +22,7 @@ class Subset(Scope):
     def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
         """The episodes are held, and in the order of their ids."""
         self.first_ids, self.lengths = first_ids, lengths
-        numbers = episodes.transitions(ring.chain, first_ids - ring.base, lengths)
+        numbers = episodes.transitions(ring, first_ids - ring.base, lengths)
         if ring.schema.n_envs > 1 or len(ring.boundaries.links):  # then episodes lie among one another
             is_member = np.zeros(ring.count - ring.oldest, bool)
             is_member[numbers - ring.oldest] = True
@@ -136,7 +87,7 @@ class Subset(Scope):
             )
 
     def uniform(self, ring: Ring, size: int) -> np.ndarray:
-        ids = self._ids.take(ring.rng.integers(self._start(ring), len(self._ids), Size(size)))
+        ids = self._ids.take(_core.integers(ring.draws.bits, self._start(ring), len(self._ids), size))
         return ids - ring.base if ring.base else ids
 
     def _current_tree(self, ring: Ring) -> Priorities:
@@ -159,20 +110,12 @@ class Subset(Scope):
     def by_priority(
         self, ring: Ring, size: int, beta: float, within_batch: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        positions, weights = self._current_tree(ring).draw(
-            ring.rng.random(size), beta, len(self._ids), within_batch
-        )
+        tree = self._current_tree(ring).tree
+        positions, weights = tree.draw(ring.draws.bits, size, beta, within_batch, len(self._ids))
         return self._ids.take(positions) - ring.base, weights
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
         return self._current_tree(ring).weights(self._positions(numbers + ring.base), beta)
-
-
-class Lens(NamedTuple):
-    """How a ring is read: which of its transitions, and where they go."""
-
-    scope: Scope = Scope()
-    outlet: Outlet = HOST
 
 
 PLAIN = Lens()

@@ -36,6 +36,7 @@ def checksum(obs: Iterable[Any]) -> int:
 
 class Streams:
     def __init__(self, n_envs: int) -> None:
+        self.n_envs = n_envs
         self.everyone = np.arange(n_envs)
         self.clear()
 

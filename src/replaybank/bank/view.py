@@ -9,13 +9,13 @@ import numpy as np
 from typing_extensions import Unpack
 
 from replaybank import _arguments
-from replaybank.bank import resets, reuse
 from replaybank.bank.batches import Array
 from replaybank.bank.episode import Episode, Episodes, refuse_gone
 from replaybank.bank.keywords import ForCopy
-from replaybank.bank.readable import Readable, read_from
+from replaybank.bank.readable import Readable
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Lens, Subset
+from replaybank.bank.writing import resets, reuse
 from replaybank.device.opening import open_outlet
 from replaybank.schema.schema import SAME_STEP
 from replaybank.storage.outlet import HOST
@@ -43,10 +43,6 @@ class View(Readable[Array]):
 
     _bank: Any
     _copier: Copier
-
-    @property
-    def _ring(self) -> Ring:
-        return read_from(self._bank, _the_ring)
 
     @property
     def episodes(self) -> Sequence[Episode]:
@@ -155,10 +151,6 @@ class View(Readable[Array]):
 
 
 # The rest is for the package's own use.
-
-
-def _the_ring(ring: Ring, lens: Lens) -> Ring:
-    return ring
 
 
 def view_of(bank: Readable, copier: Copier, lens: Lens) -> View:

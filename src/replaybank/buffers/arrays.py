@@ -4,19 +4,18 @@ SB3's types take 20 bytes a transition where the ring takes 3, so each wide arra
 first asks for it. From then on it holds the data: it can be written to, and samples are read from it.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from replaybank import _saved
-from replaybank.bank.express import REFUSED
-from replaybank.bank.intake import Rows
+from replaybank import _core, _saved
 from replaybank.bank.ring import Ring
+from replaybank.bank.writing.intake import Steps
 from replaybank.buffers import checks
+from replaybank.buffers.observations import Observations
 from replaybank.buffers.rows import gap_marks, shared_places
-from replaybank.buffers.usual_batch import UsualBatches
-from replaybank.sampling import windows
+from replaybank.sampling import n_step
 from replaybank.sampling.chain import DONE, TRUNCATED, sb3_marks
 from replaybank.schema import values
 from replaybank.storage.columns import Column
@@ -29,8 +28,18 @@ def _marks_suffice(dones: np.ndarray, timeouts: np.ndarray) -> bool:
     return bool((((dones == 1) & (timeouts == 1)) | (((dones == 0) | (dones == 1)) & (timeouts == 0))).all())
 
 
+def _floats(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    return checks.column(name, value, lead, _FLOAT)
+
+
+def _actions(
+    size: int, shape: tuple[int, ...], dtype: np.dtype, value: Any, lead: tuple[int, ...]
+) -> np.ndarray:
+    return checks.column("action", value, (*lead, size), dtype).reshape(lead + shape)
+
+
 class Sb3Arrays:
-    def __init__(self, ring: Ring, action_dim: int, action_dtype: np.dtype) -> None:
+    def __init__(self, ring: Ring, stored: Observations, action_dim: int, action_dtype: np.dtype) -> None:
         self._ring, self._n_envs = ring, ring.schema.n_envs
         self._rewards, self._actions = ring.columns
         self._flags = ring.boundaries.flags  # `dones` and `timeouts`, once they exist
@@ -41,19 +50,28 @@ class Sb3Arrays:
             self._actions.keep_as(action_dtype, 0)
         elif not np.can_cast(kept, action_dtype):
             self._action_dtype = kept
-        is_narrow = kept.kind in "iu" and kept != action_dtype
-        self._room = (int(np.iinfo(kept).min), int(np.iinfo(kept).max)) if is_narrow else None
-        row = (self._n_envs,)
-        # The shapes and dtypes of the action, reward and done that SB3 passes, which need no conversion.
-        self._usual = row + self._actions.shape, self._action_dtype, row, _FLOAT, row, np.dtype(bool)
-        self._no_flags, self.no_timeouts = np.zeros(self._n_envs, np.uint8), [False] * self._n_envs
-        self._none_done = bytes(self._n_envs)
-        self._batches: UsualBatches | None = None
+        self._stored = stored
+        self.no_marks = np.zeros(self._n_envs, np.uint8)
+        self.no_timeouts = [False] * self._n_envs
+        self.none_done = bytes(self._n_envs)
+        self._make_form()
+
+    def _make_form(self) -> None:
+        """`check` takes the arrays of `obs` and `next_obs`, then the reward, the action and `done`."""
+        shape = self._actions.shape
+        actions = partial(_actions, self._action_shape[1], shape, self._action_dtype)
+        others = [
+            _core.Form(_FLOAT, (), [], [], True, partial(_floats, "reward")),
+            _core.Form(self._action_dtype, shape, [], [], True, actions),
+            _core.Form(np.dtype(bool), (), [], [], False, partial(_floats, "done")),
+        ]
+        sides = self._stored.forms("obs") + self._stored.forms("next_obs")
+        self.check = _core.StepForm(len(sides) // 2, sides + others).check
+        self._check_others = _core.StepForm(0, others).check
 
     def _widen_actions(self) -> None:
         with self._ring.lock:
             self._actions.keep_as(self._action_dtype, self._ring.count)
-            self._room = None
 
     def _make_flags(self) -> list[Column]:
         ring = self._ring
@@ -86,10 +104,11 @@ class Sb3Arrays:
         if array.shape != shape:
             raise ValueError(f"{name} must keep the shape {shape}, and cannot take one of {array.shape}.")
         array = np.require(array, None if name == "actions" else _FLOAT, ["C", "A", "W"])
-        column.array = array.reshape(column.array.shape)
-        if name == "actions":
-            self._action_dtype = array.dtype
-            self._usual = self._usual[0], array.dtype, *self._usual[2:]
+        with self._ring.lock:
+            column.array = array.reshape(column.array.shape)
+            if name == "actions":
+                self._action_dtype = array.dtype
+                self._make_form()
 
     @property
     def gaps(self) -> np.ndarray:
@@ -108,92 +127,55 @@ class Sb3Arrays:
             with self._ring.lock:
                 self._ring.boundaries.read_flags(self._ring.count, newest_only)
 
-    def add_usual(self, obs: np.ndarray, next_obs: np.ndarray, action: Any, reward: Any, done: Any) -> bool:
-        """Whether `Ring.add_usual` has stored this step, whose observations are checked and contiguous."""
-        return (
-            type(action) is type(reward) is type(done) is np.ndarray
-            and (action.shape, action.dtype, reward.shape, reward.dtype, done.shape, done.dtype)
-            == self._usual
-            and done.tobytes() == self._none_done
-            and action.flags.carray
-            and reward.flags.carray
-            and not self._flags
-            and (self._room is not None or self._actions.array.dtype == action.dtype != np.float16)
-            and self._ring.add_usual(obs, next_obs, action, reward, self._room) != REFUSED
-        )
+    def marks(self, done: np.ndarray, timeouts: Any) -> np.ndarray:
+        """The marks for some new flags. If those say more than marks can, they stay arrays from now on."""
+        done = done.astype(_FLOAT)
+        timeouts = np.array(timeouts)
+        if not _marks_suffice(done, timeouts):
+            self._make_flags()
+        self.sync(newest_only=True)
+        return sb3_marks(done, timeouts)
 
-    def step(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Rows:
-        """Check the rest of a step, and make room for its values. What is stored stays as it is."""
-        if not (
-            type(action) is type(reward) is type(done) is np.ndarray
-            and (action.shape, action.dtype, reward.shape, reward.dtype, done.shape, done.dtype)
-            == self._usual
-        ):
-            row = (self._n_envs,)
-            action = checks.column("action", action, self._action_shape, self._action_dtype)
-            action = action.reshape(row + self._actions.shape)
-            reward = checks.column("reward", reward, row, _FLOAT)
-            done = checks.column("done", done, row, _FLOAT)
-        return self._rows(self._ring.boundaries.everyone, sides, action, reward, done, timeouts)
-
-    def steps(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: np.ndarray) -> Rows:
-        """The same for many steps, each array with one axis for them all and their environments."""
-        row = timeouts.shape
-        action = checks.column("action", action, row + self._action_shape[1:], self._action_dtype)
-        reward, done = checks.column("reward", reward, row, _FLOAT), checks.column("done", done, row, _FLOAT)
+    def steps(self, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: np.ndarray) -> Steps:
+        """Many steps, each array with one axis for them all and their environments."""
+        _, (reward, action, done), _ = self._check_others([reward, action, done], timeouts.shape)
         envs = np.arange(len(timeouts)) % self._n_envs
-        return self._rows(
-            envs, sides, action.reshape(row + self._actions.shape), reward, done, timeouts.tolist()
-        )
+        return Steps(envs, sides, (reward, action, done, timeouts), self.marks(done, timeouts))
 
-    def _rows(
-        self, envs: np.ndarray, sides: list[Any], action: Any, reward: Any, done: Any, timeouts: list[bool]
-    ) -> Rows:
-        if self._room is not None:
-            least, greatest = values.extremes(action)
-            if least < self._room[0] or greatest > self._room[1]:
-                self._widen_actions()
-        flags = self._no_flags if len(envs) == self._n_envs else np.zeros(len(envs), np.uint8)
-        if any(done.tolist()) or any(timeouts):
-            done, timed_out = done.astype(_FLOAT), np.array(timeouts)
-            flags = sb3_marks(done, timed_out)
-            if not _marks_suffice(done, timed_out):
-                self._make_flags()
+    def _limits(self, numbers: np.ndarray, n_steps: int) -> np.ndarray:
+        """The steps from each transition to the first flag that is set."""
+        dones, timeouts = (column.array for column in self._flags)
+        limits = np.ones(len(numbers), np.int64)
+        for part in n_step.parts(len(numbers), n_steps):
+            slots = (numbers[part, None] + self._n_envs * np.arange(n_steps)) % len(dones)
+            stops = (dones[slots] != 0) | (timeouts[slots] != 0)
+            stops[:, -1] = True
+            limits[part] += stops.argmax(1)
+        return limits
+
+    def select(
+        self, numbers: np.ndarray, n_steps: int, follow: n_step.Follower
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The places of these transitions' observations; and their actions, dones, rewards and any discounts.
+
+        Hold the ring's lock.
+        """
+        ring = self._ring
+        stops = gap_marks(ring) if n_steps > 1 else 0
         if self._flags:
-            self.sync(newest_only=True)
-        return Rows(envs, sides, (reward, action, done, timeouts), flags)
-
-    def usual_batches(self) -> UsualBatches | None:
-        """None if the ring's own arrays do not give SB3's. Hold the ring's lock."""
-        batches = self._batches
-        if batches is None or not batches.is_current():
-            batches = self._batches = UsualBatches(self._ring, self._action_shape[1], self._action_dtype)
-        return batches if batches.is_usable and not self._flags else None
-
-    def outcomes(
-        self, numbers: np.ndarray, n_steps: int, gamma: float, normalize: Callable[..., np.ndarray] | None
-    ) -> tuple[windows.Windows, np.ndarray]:
-        """The windows that begin at these transitions, and their actions. Hold the ring's lock."""
-        ring, rewards, gaps = self._ring, self._rewards.array, gap_marks(self._ring)
-        if not self._flags:
-            found = windows.follow(
-                numbers, ring.chain, DONE | gaps, rewards, n_steps, gamma, normalize=normalize
-            )
+            found = follow(ring, numbers, stops, self._limits(numbers, n_steps))
         else:
-            (dones, timeouts), capacity = (column.array for column in self._flags), ring.schema.capacity
-            limits = np.ones(len(numbers), np.int64)
-            for part in windows.parts(len(numbers), n_steps):
-                slots = (numbers[part, None] + self._n_envs * np.arange(n_steps)) % capacity
-                stops = (dones[slots] != 0) | (timeouts[slots] != 0)
-                stops[:, -1] = True
-                limits[part] += stops.argmax(1)
-            found = windows.follow(numbers, ring.chain, gaps, rewards, n_steps, gamma, limits, normalize)
-            last = np.where(numbers < 0, numbers, found.places[:, 1] >> 1) % capacity
-            found.terminal[:, 0] = dones[last] * (1 - timeouts[last])
+            found = follow(ring, numbers, stops | DONE, n_step.NO_LIMITS)
+        places, slots, rewards, terminal, discounts, _ = found
+        if self._flags:
+            dones, timeouts = (column.array for column in self._flags)
+            last = np.where(numbers < 0, numbers, places[:, 1] >> 1) % len(dones)
+            terminal[:, 0] = dones[last] * (1 - timeouts[last])
         if ring.schema.one_array:
-            found.places[...] = shared_places(ring, numbers)
-        actions = self._actions.array.take(found.slots, 0).astype(self._action_dtype, copy=False)
-        return found, actions.reshape(len(numbers), self._action_shape[1])
+            places = shared_places(ring, numbers)
+        actions = _core.take_rows(self._actions.array, slots, self._action_dtype)
+        arrays = [actions.reshape(len(numbers), self._action_shape[1]), terminal, rewards]
+        return places, [*arrays, discounts] if n_steps > 1 else arrays
 
     def state(self) -> _saved.State:
         self.sync()

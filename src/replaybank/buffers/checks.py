@@ -46,19 +46,6 @@ def column(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np
     return array.astype(dtype, copy=False)
 
 
-def timeouts(infos: Any, n_envs: int) -> list[bool]:
-    """Whether each environment's episode was cut by a time limit."""
-    found = []
-    try:
-        for info in infos:
-            found.append(bool(info.get("TimeLimit.truncated")))
-    except (AttributeError, TypeError):
-        refuse_infos(infos, n_envs)
-    if len(found) != n_envs:
-        refuse_infos(infos, n_envs)
-    return found
-
-
 def refuse_infos(infos: Any, n_envs: int) -> None:
     hint = " A single dict is what a Gymnasium vector gives: for its steps, use replaybank.Bank.for_env."
     raise ValueError(

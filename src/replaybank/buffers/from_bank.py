@@ -8,8 +8,8 @@ import numpy as np
 
 from replaybank._arguments import whole_number
 from replaybank.bank import copying
-from replaybank.bank.intake import Rows
 from replaybank.bank.ring import GAMMA, Ring
+from replaybank.bank.writing.intake import Steps
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
@@ -103,7 +103,7 @@ def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
     if actions.array.dtype.kind != "f":
         actions.keep_as(np.promote_types(kept, actions.array.dtype), 0)
 
-    def convert(step: Rows) -> Rows:
+    def convert(step: Steps) -> Steps:
         reward, action = step.columns
         if (source.schema.action_scale, target.schema.action_scale) == (action_scales.ENV, action_scales.SB3):
             action = action_scales.to_sb3(action, space)

@@ -1,6 +1,7 @@
 """A ring's observations as SB3 has them: an array or a dict of arrays, indexed by row and environment."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,15 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank.bank.express import UsualObservations
+from replaybank import _core
 from replaybank.bank.ring import Ring
 from replaybank.buffers import checks
 from replaybank.buffers.frame_ring import FrameRing
-from replaybank.buffers.rows import numbers_at, shared_places
+from replaybank.buffers.rows import shared_places
 from replaybank.buffers.view import ObservationView
 from replaybank.device import opening
 from replaybank.device.torch_backend import find_device
-from replaybank.storage.base import NOWHERE
+from replaybank.storage.base import NOWHERE, Geometry
 from replaybank.storage.outlet import Outlet
 from replaybank.storage.plain import PlainStore
 
@@ -54,7 +55,7 @@ class Part:
     def places(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
         """A column of places. Hold the ring's lock until they have been fetched."""
         ring, geometry = self._ring, self.geometry
-        numbers = numbers_at(rows, envs, geometry.n_envs, geometry.capacity, ring.count)
+        numbers = _core.numbers_at(rows, envs, geometry.n_envs, geometry.capacity, ring.count)
         if isinstance(ring, Ring) and ring.schema.one_array:
             return shared_places(ring, numbers)[:, side, None].copy()
         return np.maximum(2 * numbers + side, NOWHERE)[:, None]
@@ -73,37 +74,39 @@ class Part:
         return store.arrays[side].reshape(geometry.capacity // geometry.n_envs, geometry.n_envs, *self.shape)
 
 
+def _checked(
+    name: str, shape: tuple[int, ...], geometry: Geometry, value: Any, lead: object = None
+) -> np.ndarray:
+    array = checks.observation(name, value, (geometry.n_envs, *shape), geometry.dtype)
+    return array if shape == geometry.shape else array[:, 0]
+
+
 class Observations:
     """Checks observations on their way in, arranges them on their way out, and owns any device copy."""
 
     def __init__(self, ring: Ring | FrameRing) -> None:
         self._ring, self._tree = ring, ring.observation
         self.parts = [Part(ring, number) for number in range(len(self._tree.leaves))]
-        self._formats = [((part.geometry.n_envs, *part.shape), part.geometry.dtype) for part in self.parts]
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
         self.is_one_array = self._tree.is_flat and not self._discrete
-        is_usual = self.is_one_array and isinstance(ring, Ring) and ring.is_simple
-        self.usual = UsualObservations(ring.stores[0], self._formats[0] if is_usual else None)
         self.outlet: Outlet | None = None  # that of `storage_device`
 
-    def check_both(self, obs: Any, next_obs: Any) -> list[tuple[np.ndarray, ...]]:
-        """A checked pair for each store."""
-        if self.is_one_array and type(obs) is type(next_obs) is np.ndarray:
-            form = self._formats[0]
-            if (obs.shape, obs.dtype) == form and (next_obs.shape, next_obs.dtype) == form:
-                return [(obs, next_obs)]
-        return list(zip(self.check("obs", obs), self.check("next_obs", next_obs), strict=True))
+    def forms(self, name: str) -> list[_core.Form]:
+        """One for each store. None of them refers to the ring."""
+        forms = []
+        for part in self.parts:
+            geometry = part.geometry
+            convert = partial(_checked, name + part.label, part.shape, geometry)
+            forms.append(_core.Form(geometry.dtype, geometry.shape, [], [], False, convert))
+        return forms
+
+    def split(self, name: str, value: Any) -> list[Any]:
+        return self._tree.split(name, value)
 
     def check(self, name: str, value: Any) -> list[np.ndarray]:
         """One checked array for each store."""
-        if self._tree.is_flat:
-            arrays = [checks.observation(name, value, *self._formats[0])]
-        else:
-            given = zip(self.parts, self._tree.split(name, value), self._formats, strict=True)
-            arrays = [checks.observation(name + part.label, array, *form) for part, array, form in given]
-        for number in self._discrete:
-            arrays[number] = arrays[number][:, 0]
-        return arrays
+        given = zip(self.parts, self.split(name, value), strict=True)
+        return [_checked(name + part.label, part.shape, part.geometry, array) for part, array in given]
 
     def arrange(self, batches: Sequence[Any]) -> Any:
         """A batch from each store, as one batch of observations."""

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer
 
 from replaybank._arguments import fraction, whole_number
-from replaybank.sampling.windows import MAX_STEPS
+from replaybank.sampling.n_step import MAX_STEPS
 
 # These shape what is stored, so they cannot be changed afterwards.
 FIXED = frozenset({"buffer_size", "n_envs", "optimize_memory_usage", "compression_method", "prioritized"})

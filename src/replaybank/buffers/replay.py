@@ -17,14 +17,14 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import _arguments, _saved
+from replaybank import _arguments, _core, _saved
 from replaybank._class_only import class_only
 from replaybank.bank import loading
 from replaybank.bank.bank import Bank, bank_over
-from replaybank.bank.intake import Foreign, Rows
 from replaybank.bank.readable import read_from
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.view import View
+from replaybank.bank.writing.intake import Foreign, Steps
 from replaybank.buffers import (
     attributes,
     calling_model,
@@ -34,17 +34,15 @@ from replaybank.buffers import (
     options,
     samples,
     saving,
-    tensors,
 )
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Observations, refuse_other_spaces
-from replaybank.buffers.rows import numbers_at
 from replaybank.buffers.samples import PrioritizedSamples
-from replaybank.buffers.usual_batch import UsualBatches
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import Shelf
 from replaybank.disk.writer import Writer
+from replaybank.sampling import n_step
 from replaybank.sampling.chain import FIRST
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
@@ -180,7 +178,10 @@ class CompressedReplayBuffer(ReplayBuffer):
         ring.gamma = self.gamma
         ring.buffer_options = {name: getattr(self, name) for name in options.INHERITED if name in vars(self)}
         self._arrays = Sb3Arrays(
-            ring, self.action_dim, np.dtype(self._maybe_cast_dtype(ring.schema.action_space.dtype))
+            ring,
+            self._stored,
+            self.action_dim,
+            np.dtype(self._maybe_cast_dtype(ring.schema.action_space.dtype)),
         )
         self._claimed: dict[str, Any] = {}  # a `pos` or `full` that was set from outside
         self._drawn: tuple[np.ndarray, np.ndarray] | None = (
@@ -314,18 +315,46 @@ class CompressedReplayBuffer(ReplayBuffer):
             )
         self.reset()
 
-    def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Rows:
+    def _timeouts(self, infos: Any) -> list[bool]:
+        """Whether each environment's episode was cut by a time limit."""
+        found = []
+        try:
+            for info in infos:
+                found.append(bool(info.get("TimeLimit.truncated")))
+        except (AttributeError, TypeError):
+            checks.refuse_infos(infos, self.n_envs)
+        if len(found) != self.n_envs:
+            checks.refuse_infos(infos, self.n_envs)
+        return found
+
+    def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Steps:
+        ring = self._ring
+        arrays = self._arrays
         if self._claimed:
             self._settle_claims()
-        if not self._ring.count and self.scaled_actions is None and calling_model.adding():
+        if not ring.count and self.scaled_actions is None and calling_model.adding():
             self.scaled_actions = True
-        sides = self._stored.check_both(obs, next_obs)
-        timeouts = (
-            checks.timeouts(infos, self.n_envs)
-            if self.handle_timeout_termination
-            else self._arrays.no_timeouts
+        if ring.observation.is_flat:
+            given = [obs, next_obs, reward, action, done]
+        else:
+            given = [
+                *self._stored.split("obs", obs),
+                *self._stored.split("next_obs", next_obs),
+                reward,
+                action,
+                done,
+            ]
+        sides, columns, _ = arrays.check(given, (self.n_envs,))
+        timeouts = self._timeouts(infos) if self.handle_timeout_termination else arrays.no_timeouts
+        done = columns[-1]
+        goes_on = done.tobytes() == arrays.none_done and True not in timeouts and not ring.boundaries.flags
+        columns.append(timeouts)
+        return Steps(
+            ring.boundaries.everyone,
+            sides,
+            columns,
+            arrays.no_marks if goes_on else arrays.marks(done, timeouts),
         )
-        return self._arrays.step(sides, action, reward, done, timeouts)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
         """Store one step of every environment, whole or not at all. Each argument has `n_envs` entries.
@@ -338,10 +367,6 @@ class CompressedReplayBuffer(ReplayBuffer):
         :param infos: a list of dicts, which is read for `"TimeLimit.truncated"`
         :raises ValueError: for a wrong shape, or a value that its space cannot hold
         """
-        if self._stored.usual.match(obs, next_obs) and not self._claimed:
-            is_cut = self.handle_timeout_termination and True in checks.timeouts(infos, self.n_envs)
-            if not is_cut and self._arrays.add_usual(obs, next_obs, action, reward, done):
-                return
         self._ring.add(self._checked(obs, next_obs, action, reward, done, infos))
 
     def mark_gap(self) -> None:
@@ -368,39 +393,27 @@ class CompressedReplayBuffer(ReplayBuffer):
             assert buffer.sample(32).observations.shape == (32, 4)
         """
         ring, n_envs = self._ring, self.n_envs
-        size = ring.batch_size(batch_size)
+        is_valid = type(batch_size) is int and 0 <= batch_size <= ring.max_batch
+        size = batch_size if is_valid else ring.batch_size(batch_size)
         is_overridden = type(self)._get_samples is not CompressedReplayBuffer._get_samples
         with ring.lock:
             if not (self.size() if self._claimed and ring.priorities is None else ring.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
-            if env is None and not is_overridden and (usual := self._usual_batches()):
-                finish = usual.begin(size)
-            elif ring.priorities is None:
+            if ring.priorities is None:
                 rows = samples.draw_rows(self, size)
                 if is_overridden:
                     return self._get_samples(rows, env)
                 finish = self._begin_rows(rows, samples.draw_envs(n_envs, size), env)
             else:
                 ring.priorities.note_batch()
-                noise = np.random.random(size)
-                numbers, weights = ring.priorities.draw(
-                    noise, self.beta, ring.count, self.normalize == "batch"
-                )
+                bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+                with bits.lock:
+                    numbers, weights = ring.priorities.tree.draw(
+                        bits, size, self.beta, self.normalize == "batch", ring.count
+                    )
                 drawn = weights.reshape(size, 1), numbers + ring.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()
-
-    def _usual_batches(self) -> UsualBatches | None:
-        stored = self._stored
-        is_usual = (
-            self.n_steps == 1
-            and stored.is_one_array
-            and self._ring.count >= self.n_envs
-            and stored.outlet is self._ring.priorities is None
-            and not (self._claimed or self.optimize_memory_usage)
-            and tensors.are_as_stored(self)
-        )
-        return self._arrays.usual_batches() if is_usual else None
 
     def _through_subclass(
         self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any
@@ -424,15 +437,21 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def _begin_rows(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
         return self._begin(
-            numbers_at(rows, envs, self.n_envs, self._ring.schema.capacity, self._ring.count), env
+            _core.numbers_at(rows, envs, self.n_envs, self._ring.schema.capacity, self._ring.count), env
         )
 
     def _begin(self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any = None) -> Callable[[], Any]:
         if self._awaits_gamma and self.n_steps > 1 and (model := calling_model.training()):
             self.gamma = model.gamma
-        normalize = None if env is None else partial(self._normalize_reward, env=env)
-        found, actions = self._arrays.outcomes(numbers, self.n_steps, self.gamma, normalize)
-        return samples.begin(self, self._ring, self._stored, found, actions, env, drawn)
+        if env is None:
+            follow = n_step.follower(self.n_steps, self.gamma)
+        else:
+            follow = n_step.normalizing_follower(
+                self.n_steps, self.gamma, partial(self._normalize_reward, env=env)
+            )
+        ring = self._ring
+        places, arrays = self._arrays.select(numbers, self.n_steps, follow)
+        return samples.begin(self, ring.stores, self._stored, places, arrays, env, drawn, ring.threads)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
         """Give new priorities to stored transitions.

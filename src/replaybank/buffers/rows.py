@@ -1,41 +1,10 @@
-"""SB3 names a transition by its row and environment. A ring names it by its number."""
+"""Where SB3's rows differ from a ring's transitions."""
 
 import numpy as np
 
 from replaybank.bank.ring import Ring
-from replaybank.codec.machine import inline, kernel
 from replaybank.sampling.chain import BROKEN, CUT
 from replaybank.storage.base import NEXT, NOWHERE, OBS
-
-
-@inline
-def number_in(slot: int, capacity: int, count: int) -> int:
-    """The transition in a slot; negative if none has been written."""
-    written = count % capacity
-    return count - written + slot - (0 if slot < written else capacity)
-
-
-@kernel
-def _number(
-    rows: np.ndarray, envs: np.ndarray, n_envs: int, capacity: int, count: int, out: np.ndarray
-) -> bool:
-    for i in range(len(rows)):
-        slot = rows[i] * n_envs + (envs[i] if len(envs) else 0)
-        if not -(capacity // n_envs) <= rows[i] < capacity // n_envs:
-            return False
-        out[i] = number_in(slot + (capacity if slot < 0 else 0), capacity, count)
-    return True
-
-
-def numbers_at(rows: np.ndarray, envs: np.ndarray, n_envs: int, capacity: int, count: int) -> np.ndarray:
-    """The transitions in these int64 rows and environments; negative where none has been written.
-
-    Rows may count from the end. With one environment, `envs` may be empty.
-    """
-    numbers = np.empty(len(rows), np.int64)
-    if not _number(rows, envs, n_envs, capacity, count, numbers):
-        raise IndexError(f"An index is out of range for a buffer of {capacity // n_envs} rows.")
-    return numbers
 
 
 def gap_marks(ring: Ring) -> int:

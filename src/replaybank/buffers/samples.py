@@ -1,6 +1,6 @@
 """Drawing a batch as SB3 does, and handing it over as SB3's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,16 +8,15 @@ import torch as th
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank.bank.arguments import Size
-from replaybank.bank.ring import Ring
+from replaybank import _core
 from replaybank.buffers import compat, tensors
 from replaybank.buffers.observations import Observations, leaves_observations
-from replaybank.device.torch_backend import aligned_tensor
-from replaybank.sampling.windows import Windows
 from replaybank.schema.tree import leaves, mapped
-from replaybank.storage.outlet import HOST
+from replaybank.storage.base import Order, Store
+from replaybank.storage.outlet import HOST, Outlet
 
 _ONE_ENV = np.zeros(0, np.int64)
+_CPU = th.device("cpu")
 
 
 class PrioritizedSamples(NamedTuple):
@@ -33,80 +32,88 @@ class PrioritizedSamples(NamedTuple):
     indices: np.ndarray
 
 
+def _randint(low: int, high: int, size: int) -> np.ndarray:
+    """The numbers that `np.random.randint` gives, in a tenth of its time."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    with bits.lock:
+        return _core.randint(bits, low, high, size)
+
+
 def draw_rows(buffer: Any, batch_size: int) -> np.ndarray:
     """The same numbers as SB3 takes from NumPy's global generator."""
-    rows, size, full = buffer.buffer_size, Size(batch_size), buffer.full
-    if full and buffer.optimize_memory_usage:  # the observations of the row at `pos` are already overwritten
-        return (np.random.randint(1, rows, size, np.int64) + buffer.pos) % rows
-    return np.random.randint(0, rows if full else buffer.pos, size, np.int64)
+    rows = buffer.buffer_size
+    if not buffer.full:
+        return _randint(0, buffer.pos, batch_size)
+    if buffer.optimize_memory_usage:  # the observations of the row at `pos` are already overwritten
+        return (_randint(1, rows, batch_size) + buffer.pos) % rows
+    return _randint(0, rows, batch_size)
 
 
 def draw_envs(n_envs: int, batch_size: int) -> np.ndarray:
     """SB3's second draw, which takes nothing from the generator if there is one environment."""
-    return _ONE_ENV if n_envs == 1 else np.random.randint(0, n_envs, Size(batch_size), np.int64)
+    return _ONE_ENV if n_envs == 1 else _randint(0, n_envs, batch_size)
+
+
+class _SharedWithTorch(Outlet):
+    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
+
+    device = _CPU
+
+    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
+        return [store.fetch(places, order) for store in stores]
+
+    def finish(
+        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
+    ) -> tuple[list[list[Any]], list[Any]]:
+        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
+        return sides, list(map(th.from_numpy, arrays))
+
+
+_ON_CPU = _SharedWithTorch()
 
 
 def begin(
     buffer: Any,
-    ring: Ring,
+    stores: Sequence[Store],
     stored: Observations,
-    found: Windows,
-    actions: np.ndarray,
+    places: np.ndarray,
+    arrays: list[np.ndarray],
     env: VecNormalize | None,
-    drawn: tuple[np.ndarray, np.ndarray] | None = None,
+    drawn: tuple[np.ndarray, np.ndarray] | None,
+    threads: int,
 ) -> Callable[[], Any]:
     """Call it under the ring's lock. It gives the function that decodes the batch, which needs no lock.
 
-    `drawn` has the weights and indices of a batch that was drawn by priority.
+    `arrays` are the actions, dones, rewards and any discounts. `drawn` has the weights and indices of a batch
+    that was drawn by priority.
     """
-    if (
-        env is None and stored.is_one_array and stored.outlet is None and tensors.are_as_stored(buffer)
-    ):  # the usual case, with the fewest calls
-        pending = ring.stores[0].fetch(found.places)
-
-        def finish_on_host() -> Any:
-            obs, next_obs = pending(ring.threads)
-            tensor, aligned = th.from_numpy, th.from_numpy if obs.dtype.char != "f" else aligned_tensor
-            discounts = tensor(found.discounts) if buffer.n_steps > 1 else None
-            parts = (
-                aligned(obs),
-                tensor(actions),
-                aligned(next_obs),
-                tensor(found.terminal),
-                tensor(found.rewards),
-            )
-            if drawn is None:
-                return ReplayBufferSamples(*parts, discounts)
-            return PrioritizedSamples(*parts, discounts, tensor(drawn[0]), drawn[1])
-
-        return finish_on_host
-    outlet, is_raw = stored.outlet or tensors.default_outlet(buffer.device), leaves_observations(env)
-    fetched = (outlet if is_raw else HOST).fetch(ring.stores, found.places)
-    arrays = [actions, found.terminal, found.rewards]
-    if buffer.n_steps > 1:
-        arrays.append(found.discounts)
+    is_raw = env is None or leaves_observations(env)
+    outlet = stored.outlet or (
+        _ON_CPU if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
+    )
+    fetched = (outlet if is_raw else HOST).fetch(stores, places)
+    has_discounts = len(arrays) > 3
     if drawn is not None:
         arrays.append(drawn[0])
 
     def finish() -> Any:
         if is_raw:
-            decoded, sent = outlet.finish(fetched, None, arrays, ring.threads)
-            obs, next_obs = stored.sides(decoded)
+            decoded, sent = outlet.finish(fetched, None, arrays, threads)
+            obs, next_obs = decoded[0] if stored.is_one_array else stored.sides(decoded)
         else:
             assert env is not None
-            sides = tuple(
-                map(env.normalize_obs, stored.sides(HOST.finish(fetched, None, [], ring.threads)[0]))
-            )
+            sides = tuple(map(env.normalize_obs, stored.sides(HOST.finish(fetched, None, [], threads)[0])))
             sent = outlet.finish([], None, [*arrays, *leaves(sides)], 1)[1]
             obs, next_obs = mapped(lambda _: sent.pop(len(arrays)), sides)
         if stored.outlet is not None and outlet.device != tensors.default_outlet(buffer.device).device:
             obs, next_obs, *sent = tensors.moved((obs, next_obs, *sent), buffer.device)
         if buffer.normalize_images or buffer.output_dtype == "float":
             obs, next_obs = (compat.as_floats(each, buffer.normalize_images) for each in (obs, next_obs))
-        discounts = sent[3] if buffer.n_steps > 1 else None
+        actions, dones, rewards, *others = sent
+        discounts = others[0] if has_discounts else None
         if drawn is not None:
-            return PrioritizedSamples(obs, sent[0], next_obs, sent[1], sent[2], discounts, sent[-1], drawn[1])
-        samples = ReplayBufferSamples if ring.observation.is_flat else DictReplayBufferSamples
-        return samples(obs, sent[0], next_obs, sent[1], sent[2], discounts)
+            return PrioritizedSamples(obs, actions, next_obs, dones, rewards, discounts, others[-1], drawn[1])
+        samples = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return samples(obs, actions, next_obs, dones, rewards, discounts)
 
     return finish

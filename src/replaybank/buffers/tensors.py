@@ -13,7 +13,6 @@ from replaybank.device.torch_backend import is_out_of_memory
 from replaybank.schema.tree import mapped
 from replaybank.storage.outlet import Outlet
 
-_CPU = th.device("cpu")
 _CURRENT_CARD = {"cuda", th.device("cuda")}
 _outlet = cache(copying_outlet)
 
@@ -38,8 +37,3 @@ def moved(batch: Any, device: th.device | str) -> Any:
     default_outlet(device).refuse_recording()
     with allocating(device):
         return mapped(lambda tensor: tensor.to(device), batch)
-
-
-def are_as_stored(buffer: Any) -> bool:
-    """Whether a buffer's samples are its arrays as they are, on the CPU."""
-    return buffer.device == _CPU and not buffer.normalize_images and buffer.output_dtype == "raw"

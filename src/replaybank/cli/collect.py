@@ -113,9 +113,7 @@ def _play(arguments: argparse.Namespace, settings: Settings, model: Any, buffer:
     from replaybank.collection import Collector, StepBudget, open_sink, play
     from replaybank.runs.environments import build_env
     from replaybank.runs.scoring import seeded
-    from replaybank.storage.compiling import wait_for_trials
 
-    wait_for_trials()  # so that a seed gives the same snapshot
     steps, seed, deterministic = arguments.steps, settings.seed, arguments.deterministic
     assert seed is not None
     n_workers = arguments.workers or int(arguments.address is not None)

@@ -5,10 +5,8 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank.codec import table
-from replaybank.codec.log import BYTES, FrameLog, Pixels, gather
-from replaybank.codec.machine import address_of
-from replaybank.codec.table import View
+from replaybank._core import address_of, gather
+from replaybank.codec.log import BYTES, FrameLog, Pixels
 
 Log = TypeVar("Log", bound="LaneLog")
 
@@ -21,11 +19,6 @@ class LaneLog(FrameLog):
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
         self.starts = np.zeros(lanes + 1, np.int64)
-
-    def _describe(self) -> View:
-        row, kept, codec = super()._describe()
-        row[table.STARTS] = address_of(self.starts)
-        return View(row, (*kept, self.starts), codec)
 
     def memory(self) -> dict[str, int]:
         parts = super().memory()

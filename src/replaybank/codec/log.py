@@ -6,12 +6,12 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from replaybank import _saved
-from replaybank.codec.machine import address_of, array_at, copy, kernel
-from replaybank.codec.table import Request, View
+from replaybank import _core, _saved
 
 Log = TypeVar("Log", bound="FrameLog")
-Extent = tuple[bytes, Any]  # a log's `counts`, and how much of its codec's own arrays is in use
+Extent = tuple[
+    bytes, Any
+]  # from a log's view: its `counts`, and how much of its codec's own arrays is in use
 SPARE = 24  # size against the time of `add`: an array grows by this fraction, 1 / SPARE, at a time
 
 
@@ -43,13 +43,6 @@ def resized(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
     return result
 
 
-@kernel
-def gather(target: np.ndarray, offsets: np.ndarray, addresses: np.ndarray, sizes: np.ndarray) -> None:
-    """Copy pieces of memory to the given offsets of `target`."""
-    for piece in range(len(sizes)):
-        copy(target, offsets[piece], array_at(addresses[piece], sizes[piece], np.uint8), 0, sizes[piece])
-
-
 def frames_of(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The lane and the number of each frame in the runs of a `graft`."""
     lanes, starts, stops = runs.T
@@ -71,8 +64,8 @@ class FrameLog(ABC):
     NAME: ClassVar[str]
     PADDING: ClassVar[int] = 1  # bytes after the last record, which a wide load may touch
     SEGMENT_BYTES: ClassVar[int] = 4 << 20  # the payload worth closing at; it bounds the copy that this makes
+    SPARE_ENTRIES: ClassVar[int] = 256  # of the index, over all lanes, when it grows
     SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
-    HEAD_START: ClassVar[int] = 0  # the bytes that it decodes in the time that a thread takes to wake
     # Whether a frame may be coded against others, of any lane, which `graft` then brings along.
     HAS_REFERENCES: ClassVar[bool] = False
 
@@ -81,44 +74,44 @@ class FrameLog(ABC):
         self.counts = np.zeros(lanes, np.int64)
         self.index = np.zeros((lanes, 1), np.uint32)
         self.data = np.zeros(self.PADDING, np.uint8)
-        self._index_room = 0  # frames that any one lane can take
 
     @staticmethod
     def suits(height: int, width: int) -> bool:
         """Whether the codec can hold frames of this size."""
         return True
 
-    @classmethod
-    def compile_reading(cls) -> None:
-        """Run the kernels of `decode`, on no frames."""
-        log, nothing = cls(1, 24, 30), np.zeros(0, np.int64)
-        runs, size = nothing.reshape(0, 1, 3), log.frame_size
-        cls.decode(
-            Request(log.view.row[None], 0, runs, nothing, np.zeros(0, np.uint8), size, size), (size, size)
-        )
-
-    @classmethod
-    def compile_writing(cls: type[Log]) -> Log:
-        """Run the kernels of `append`, and give the log that they wrote."""
-        frames, log = (np.arange(4 * 24 * 30) // 7).astype(np.uint8).reshape(4, -1), cls(1, 24, 30)
-        log.append(frames, np.zeros(4, np.int64), 4)
-        return log
-
-    @classmethod
-    def compile(cls) -> None:
-        """Run every kernel that storing and sampling need."""
-        log = cls.compile_writing().closed(np.ones(1, np.int64))[0]
-        cls.compile_reading()
-        cls(1, log.height, log.width).restore(log.state())
-        log.empty().graft(log, np.array([[0, 0, 1]]))
-
     @abstractmethod
     def cost(self, bytes_per_frame: float) -> float:
         """A frame's bytes plus a charge for the time that decoding takes, to compare codecs by."""
 
     @abstractmethod
-    def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
-        """Add the first `count` frames, each to its lane. False means that the log is full: close it."""
+    def _new_encoder(self) -> Any:
+        """The core's encoder for this codec, or None if the codec overrides `append`."""
+
+    @cached_property
+    def encoder(self) -> Any:
+        if (encoder := self._new_encoder()) is not None:
+            encoder.attach(self)
+        return encoder
+
+    def append(self, frames: np.ndarray, lanes: np.ndarray) -> bool:
+        """Add each frame to its lane. False means that the log is full: close it."""
+        done = self.encoder.encode(frames, lanes)
+        while done < len(lanes):
+            if not self.make_room(lanes[done:]):
+                return False
+            done += self.encoder.encode(frames[done:], lanes[done:])
+        return True
+
+    def make_room(self, waiting: np.ndarray) -> bool:
+        """The encoder has stopped short of frames for these lanes. False means that the log is full."""
+        has_room = self._grow(waiting)
+        self.encoder.attach(self)
+        return has_room
+
+    @abstractmethod
+    def _grow(self, waiting: np.ndarray) -> bool:
+        """Make room for the first of those frames at least."""
 
     @abstractmethod
     def graft(self: Log, source: Log, runs: np.ndarray) -> bool:
@@ -136,11 +129,6 @@ class FrameLog(ABC):
         """A log of this kind with one lane, for `graft` alone."""
         return type(self)(1, self.height, self.width)
 
-    @staticmethod
-    @abstractmethod
-    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
-        """Write the frames asked for, on any thread. `frame_sizes` bounds those of the table's logs."""
-
     @abstractmethod
     def closed(self: Log, first: np.ndarray | None = None) -> tuple[Log, np.ndarray]:
         """A read-only copy with no spare room, and without what only frames before `first` need.
@@ -154,10 +142,10 @@ class FrameLog(ABC):
 
     @abstractmethod
     def _check(self, state: _saved.State) -> None:
-        """Take the codec's own part of a saved log, and refuse whatever a kernel could not safely read."""
+        """Take the codec's own part of a saved log, and refuse whatever the core could not safely read."""
 
     def check_fully(self) -> None:  # noqa: B027 (for most codecs, `_check` leaves nothing)
-        """Refuse a restored log that is safe to read, but that `decode` would fail on. It may be slow."""
+        """Refuse a restored log that is safe to read, but that decoding would fail on. It may be slow."""
 
     @property
     @abstractmethod
@@ -169,25 +157,13 @@ class FrameLog(ABC):
         """The payload of an open log, with any large and rare cost spread over the frames that it serves."""
         return self.payload
 
-    def _arrays(self) -> tuple[np.ndarray, ...]:
-        """The codec's own arrays that `decode` reads. See `table.own_columns`."""
-        return ()
-
-    def _describe(self) -> View:
-        row = [0, self.height, self.width, len(self.counts), 0, address_of(self.index)]
-        row += [self.index.shape[1], address_of(self.data), len(self.data), 0]
-        for array in (own := self._arrays()):
-            row += [address_of(array), array.size]
-        return View(np.array(row, np.int64), (self.index, self.data, own), type(self))
+    @abstractmethod
+    def _new_view(self) -> _core.LogView: ...
 
     @cached_property
-    def view(self) -> View:
-        """The log as the kernels see it. It is a new object whenever an array has moved."""
-        return self._describe()
-
-    def extent(self) -> Extent:
-        """How much it holds now, which `view` does not say."""
-        return self.counts.tobytes(), None
+    def view(self) -> _core.LogView:
+        """The log as the core reads it. It is a new object whenever an array has moved."""
+        return self._new_view()
 
     def _move(self, **attributes: object) -> None:
         """Replace arrays, in one step that no interrupt can split."""
@@ -200,7 +176,12 @@ class FrameLog(ABC):
 
     def memory(self) -> dict[str, int]:
         """The bytes held, by part, spare room included."""
-        return {"frames": self.size, "index": self.counts.nbytes + self.index.nbytes}
+        encoder = vars(self).get("encoder")
+        return {
+            "frames": self.size,
+            "index": self.counts.nbytes + self.index.nbytes,
+            "working memory": 0 if encoder is None else encoder.nbytes,
+        }
 
     @property
     def size(self) -> int:
@@ -209,13 +190,12 @@ class FrameLog(ABC):
 
     def _widen_index(self, lanes: np.ndarray) -> None:
         """Make room in the index for a frame in each of these lanes."""
-        self._index_room -= len(lanes)
-        if self._index_room < 0:
-            needed = int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()) + 1
-            if needed > self.index.shape[1]:
-                spare = max(16, 256 // len(self.counts))
-                self._move(index=resized(self.index, roomy(needed) + spare, axis=1))
-            self._index_room = self.index.shape[1] - needed
+        needed = int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()) + 1
+        if needed > self.index.shape[1]:
+            self._resize_index(roomy(needed) + max(16, self.SPARE_ENTRIES // len(self.counts)))
+
+    def _resize_index(self, width: int) -> None:
+        self._move(index=resized(self.index, width, axis=1))
 
     def _index_from(self, first: np.ndarray) -> np.ndarray:
         """The index of each lane's frames from `first` on, with zeros for what it does not use."""

@@ -1,27 +1,22 @@
-"""The log for frames that tiles do not suit: each on its own, under zstd or raw.
+"""The log that keeps each frame on its own, under zstd or raw. See `cpp/codec/zstd.h`."""
 
-A record as long as a frame is the frame itself. A shorter one is a filter's code, then one zstd frame.
-"""
-
-import ctypes
 import threading
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import zstandard
 
-from replaybank import _saved
-from replaybank.codec import filters, records
+from replaybank import _core, _saved
+from replaybank._core import FILTER_ABOVE, FILTER_LEFT, FILTER_PLAIN, FILTER_RGB, PIXEL_PALETTE, PLANE_PALETTE
 from replaybank.codec.log import BYTES, Pixels
-from replaybank.codec.machine import copy, kernel
 from replaybank.codec.records import RecordLog
-from replaybank.codec.table import CODEC, HEIGHT, WIDTH, Request
+from replaybank.codec.threads import on_threads
 
 DEFAULT_LEVEL = 3  # for whoever asks for zstd, and for comparing filters
 # Where zstd is chosen, it is for size. This level saves up to a seventh, and reads as fast.
 _CHOSEN_LEVEL = 7
-_CALL_BYTES = 600  # the charge for calling zstd from Python, once for each frame
-_COPY = -1
+_CALL_BYTES = 600  # the charge for starting zstd, once for each frame
 _REFILTER_EVERY = 128  # frames
 
 
@@ -36,9 +31,15 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
+def filters_for(height: int, width: int) -> list[int]:
+    directions = [FILTER_PLAIN, FILTER_LEFT, FILTER_ABOVE]
+    planar = [*(FILTER_RGB + each for each in directions), PLANE_PALETTE] if height % 3 == 0 else []
+    return directions + planar + ([PIXEL_PALETTE] if width % 3 == 0 else [])
+
+
 def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) -> np.ndarray | None:
     """A frame's record under the filter `code`, if the frame can take that filter."""
-    if (filtered := filters.apply(code, frame, width)) is None:
+    if (filtered := _core.apply_filter(code, frame, width)) is None:
         return None
     if level not in _contexts.compressors:
         _contexts.compressors[level] = zstandard.ZstdCompressor(level)
@@ -49,7 +50,7 @@ def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) 
 
 def _best_filter(frame: np.ndarray, width: int) -> int:
     """Undoing a filter takes time, so each of its parts must save a thirtieth."""
-    tried = {code: _pack(frame, width, code) for code in filters.choices(len(frame) // width, width)}
+    tried = {code: _pack(frame, width, code) for code in filters_for(len(frame) // width, width)}
     costs = {code: len(each) * (30 + code.bit_count()) for code, each in tried.items() if each is not None}
     return min(costs, key=costs.__getitem__)
 
@@ -62,7 +63,7 @@ class PackedLog(RecordLog):
         self, lanes: int, height: int, width: int, level: int = _CHOSEN_LEVEL, *, pixels: Pixels = BYTES
     ) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
-        self._level, self._filter, self._until_refilter = level, filters.NONE, 0
+        self._level, self._filter, self._until_refilter = level, FILTER_PLAIN, 0
         self._unpainted = 0  # the colour frames that were written with no palette
 
     def cost(self, bytes_per_frame: float) -> float:
@@ -75,31 +76,36 @@ class PackedLog(RecordLog):
         unpainted = min(8 * self._unpainted / max(int(self.counts.sum()), 1), 1)
         return 1.2 * bytes_per_frame + max(self.frame_size * (0.01 + 0.2 * unpainted), _CALL_BYTES)
 
-    @staticmethod
-    def decode(request: Request, frame_sizes: tuple[int, int]) -> None:
-        _decode(request, frame_sizes[0])
+    def _new_view(self) -> _core.LogView:
+        return _core.zstd_view(self)
 
-    @classmethod
-    def compile_reading(cls) -> None:
-        super().compile_reading()
-        frame = np.zeros(3, np.uint8)
-        filters.undo(filters.LEFT, np.frombuffer(bytes(3), np.uint8), 3, frame)
+    def _new_encoder(self) -> None:
+        return None
 
-    def append(self, frames: np.ndarray, lanes: np.ndarray, count: int) -> bool:
-        for frame, lane in zip(frames[:count], lanes[:count].tolist(), strict=True):
+    def append(self, frames: np.ndarray, lanes: np.ndarray) -> bool:
+        for frame, lane in zip(frames, lanes.tolist(), strict=True):
             self._until_refilter -= 1
             if self._until_refilter < 0 and frame.any():
                 self._refilter(frame)
             while (record := _pack(frame, self.width, self._filter, self._level)) is None:
                 self._refilter(frame)
             self._write(lane, record)
-            if self.pixels.size == 3 and self._filter < filters.PLANE_PALETTE and frame.any():
+            if self.pixels.size == 3 and self._filter < PLANE_PALETTE and frame.any():
                 self._unpainted += 1
         return True
 
+    def _write(self, lane: int, record: np.ndarray) -> None:
+        number = self.counts.item(lane)
+        if number + 1 >= self.index.shape[1]:
+            self._widen_index(np.array([lane]))
+        self.chunks.make_room(len(record))
+        self.addresses[lane, number] = self.chunks.put(record)
+        self.index[lane, number + 1] = self.index.item(lane, number) + len(record)
+        self.counts[lane] = number + 1
+
     def _refilter(self, frame: np.ndarray) -> None:
-        palette = filters.PLANE_PALETTE if self.pixels.planar else filters.PIXEL_PALETTE
-        fits = self.pixels.size == 3 and filters.apply(palette, frame, self.width) is not None
+        palette = PLANE_PALETTE if self.pixels.planar else PIXEL_PALETTE
+        fits = self.pixels.size == 3 and _core.apply_filter(palette, frame, self.width) is not None
         self._filter = palette if fits else _best_filter(frame, self.width)
         self._until_refilter = _REFILTER_EVERY
 
@@ -114,14 +120,14 @@ class PackedLog(RecordLog):
     def _check(self, state: _saved.State) -> None:
         super()._check(state)
         _saved.expect((self._sizes() <= self.frame_size).all(), "a record is longer than its frame")
-        known = filters.choices(self.height, self.width)
+        known = filters_for(self.height, self.width)
         for record in self._packed_records():
             _saved.expect(record and record[0] in known, "a record names a filter that does not exist")
             try:
                 declared = zstandard.frame_content_size(record[1:])
             except zstandard.ZstdError:
                 declared = -1
-            expected = filters.filtered_size(record[0], self.frame_size)
+            expected = _core.filtered_size(record[0], self.frame_size)
             _saved.expect(declared == expected, "a zstd record does not hold one frame")
 
     def check_fully(self) -> None:
@@ -134,55 +140,19 @@ class PackedLog(RecordLog):
             ) from error
 
 
-@kernel
-def _copy_raw(
-    table: np.ndarray,
-    codec: int,
-    runs: np.ndarray,
-    order: np.ndarray,
-    out: np.ndarray,
-    size: int,
-    stride: int,
-    left: np.ndarray,
-) -> int:
-    """Copy the raw frames, and list what is left to do as (width or _COPY, source, length, target, size)."""
-    count, before = 0, -1
-    for item in order:
-        for side in range(runs.shape[1]):
-            number, lane, end = runs[item, side, 0], runs[item, side, 1], runs[item, side, 2]
-            if number < 0 or table[number, CODEC] != codec:
-                continue
-            about = table[number]
-            frame_size = about[HEIGHT] * about[WIDTH]
-            for frame in range(end - size // frame_size, end):
-                at, shared = records.targets(runs, item, side, before, frame, frame_size, size, stride)
-                record = records.record_of(about, lane, frame)
-                if len(record) == frame_size:
-                    copy(out, at, record, 0, frame_size)
-                    continue
-                if shared != records.UNSHARED:
-                    left[count, 0], left[count, 1] = _COPY, shared
-                else:
-                    left[count, 0], left[count, 1] = about[WIDTH], record.ctypes.data
-                left[count, 2], left[count, 3], left[count, 4] = len(record), at, frame_size
-                count += 1
-        before = item
-    return count
+def _unpack_groups(frames: _core.PackedFrames, first: int) -> None:
+    for group in range(first, frames.groups, frames.threads):
+        filtered = np.empty(frames.filtered_size(group), np.uint8)
+        try:
+            reader = _contexts.decompressor.stream_reader(frames.packed(group).data, read_across_frames=True)
+            is_whole = reader.readinto(filtered) == len(filtered) and not reader.read(1)
+        except zstandard.ZstdError as error:
+            raise ValueError(f"A stored frame is damaged: {error}.") from error
+        if not is_whole:
+            raise ValueError("A stored frame is damaged: it does not have the size that it should.")
+        frames.finish_group(group, filtered)
 
 
-def _decode(request: Request, least_frame: int) -> None:
-    left = np.empty((len(request.order) * request.runs.shape[1] * (request.size // least_frame), 5), np.int64)
-    target, decompress = request.out.data, _contexts.decompressor.decompress
-    try:
-        for width, source, length, at, size in left[: _copy_raw(*request, left)].tolist():
-            if width == _COPY:
-                target[at : at + size] = target[source : source + size]
-                continue
-            record = ctypes.string_at(source, length)
-            frame = decompress(record[1:])
-            if record[0] == filters.NONE:
-                target[at : at + size] = frame
-            else:
-                filters.undo(record[0], np.frombuffer(frame, np.uint8), width, request.out[at : at + size])
-    except zstandard.ZstdError as error:
-        raise ValueError(f"A stored frame is damaged: {error}.") from error
+def unpack(frames: _core.PackedFrames) -> None:
+    """Decompress the frames of a batch that the core has left, one call of zstd for each group."""
+    on_threads(partial(_unpack_groups, frames), range(min(frames.threads, frames.groups)))

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from replaybank.codec.reader import Output
 from replaybank.device.backend import Backend, Part, too_full
 from replaybank.device.pages import Page
 from replaybank.schema.tree import mapped
-from replaybank.storage.base import Geometry, Order, Pending, Store
+from replaybank.storage.base import Geometry, Order, Output, Pending, Store
 from replaybank.storage.outlet import HOST, Outlet, scattered
 
 T = TypeVar("T")

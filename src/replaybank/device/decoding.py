@@ -6,21 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaybank._core import address_of, as_bytes
 from replaybank.codec.log import FrameLog
-from replaybank.codec.machine import address_of
 from replaybank.codec.packed import PackedLog
-from replaybank.codec.reader import Output
 from replaybank.device import logs
 from replaybank.device.backend import Backend, Launch, working
 from replaybank.device.copying import CopyingOutlet, OnHost, Reopening
 from replaybank.device.encoding import Encoder
 from replaybank.device.logs import LogCopy
 from replaybank.device.pages import Page
-from replaybank.storage.base import Order, Store
+from replaybank.storage.base import Order, Output, Store
 from replaybank.storage.frames import FrameStore
-from replaybank.storage.layout import as_bytes
 from replaybank.storage.locks import new_lock
-from replaybank.storage.lookup import Located, Lookup
+from replaybank.storage.lookup import Lookup
 from replaybank.storage.segment import Shown
 
 _IN_PAGE = -2
@@ -30,7 +28,8 @@ _TILE_THREADS, _THREADS, _MOST_BLOCKS = 128, 256, 1 << 20
 class _OnDevice(NamedTuple):
     lookup: Lookup
     newest: Shown  # its last segment, as it was when the batch was chosen
-    located: Located
+    runs: np.ndarray
+    order: np.ndarray | None
 
 
 class _Table:
@@ -97,8 +96,9 @@ class DecodingOutlet(CopyingOutlet):
             is_usable = (
                 isinstance(store, FrameStore) and len(places) and self._backend.dtype_for(dtype) == dtype
             )
-            if is_usable and (lookup := store.lookup(places)):  # type: ignore[attr-defined]
-                fetched.append(_OnDevice(lookup, lookup.segments[-1], lookup.locate(places)))
+            if is_usable and (found := store.locate(places)):  # type: ignore[attr-defined]
+                lookup, runs, by_age = found
+                fetched.append(_OnDevice(lookup, lookup.segments[-1], runs, by_age))
             else:
                 fetched += super().fetch([store], places, order)
         return fetched
@@ -164,7 +164,7 @@ class DecodingOutlet(CopyingOutlet):
             if isinstance(wanted, _OnDevice):
                 table, runs, geometry = (
                     self._catch_up(wanted, moves, kept),
-                    wanted.located.runs,
+                    wanted.runs,
                     wanted.lookup.geometry,
                 )
                 job = np.array(
@@ -199,7 +199,7 @@ class DecodingOutlet(CopyingOutlet):
             if isinstance(each, OnHost):
                 found.append([next(plain) for _ in range(each.sides)])
             else:
-                found.append(next(decoded)[: each.located.runs.shape[1]])
+                found.append(next(decoded)[: each.runs.shape[1]])
                 if (table := self._tables[each.lookup]).unchecked:
                     self._check(each, table, found[-1])
         return found, sent[: len(parts)]
@@ -209,7 +209,7 @@ class DecodingOutlet(CopyingOutlet):
         page: Page, wanted: _OnDevice, table: _Table, job: np.ndarray, runs_part: Any
     ) -> Callable[[np.ndarray, int], None]:
         """Reserve room for the observations in zstd, and give what decodes them into the open page."""
-        runs = wanted.located.runs
+        runs = wanted.runs
         theirs = table.is_for_host[runs[:, :, 0]]
         count = int(theirs.sum())
         job[6] = at = page.reserve(count * wanted.lookup.geometry.obs_bytes)
@@ -218,16 +218,15 @@ class DecodingOutlet(CopyingOutlet):
             if count:
                 sent = np.ndarray(runs_part.shape, runs_part.dtype, memory, runs_part.at)
                 sent[theirs, 0], sent[theirs, 2] = _IN_PAGE, np.arange(count)
-                located = wanted.located._replace(runs=runs[theirs][:, None], blanks=0, order=None)
-                wanted.lookup.decode(located, threads, Output(memory, at, 0))
+                wanted.lookup.read(runs[theirs][:, None], None, threads, Output(memory, at, 0))
 
         return decode
 
     def _check(self, wanted: _OnDevice, table: _Table, sides: list[Any]) -> None:
-        new = table.unchecked.intersection(wanted.located.runs[:, :, 0].ravel().tolist())
+        new = table.unchecked.intersection(wanted.runs[:, :, 0].ravel().tolist())
         if not new:
             return
-        for side, expected in zip(sides, wanted.lookup.decode(wanted.located, 1), strict=True):
+        for side, expected in zip(sides, wanted.lookup.read(wanted.runs, wanted.order, 1), strict=True):
             if not np.array_equal(
                 as_bytes(self._backend.download(side).reshape(expected.shape)), as_bytes(expected)
             ):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.codec.machine import address_of
-from replaybank.codec.rice.groups import GROUP
+from replaybank._core import RICE_GROUP as GROUP
+from replaybank._core import Misfit, address_of
 from replaybank.device.backend import BYTE, Backend, Block, Launch, working
 from replaybank.device.logs import stack_of
 from replaybank.device.pages import Page
@@ -16,7 +16,7 @@ from replaybank.schema.remote import Remote
 from replaybank.storage.base import Geometry
 from replaybank.storage.layout import Layout
 from replaybank.storage.remote_track import Codes, colours_of
-from replaybank.storage.scaling import Misfit, values_of
+from replaybank.storage.scaling import values_of
 
 _THREADS, _HEADER = 128, 4
 _NEW_KEY, _MISFIT = 2, 3  # kinds of `Note`

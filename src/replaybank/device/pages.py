@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.codec.machine import array_at, copy, kernel
+from replaybank import _core
 from replaybank.device.backend import Backend, Form, Launch, Part
 
 # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
@@ -14,19 +14,6 @@ _MOVE_BLOCKS, _MOVE_THREADS = 256, 128
 _MOVE_BYTES = 32 << 10  # the most for one block
 _RIDING_BYTES, _PAGE_BYTES = 1 << 20, 16 << 20  # of moves: that go in a batch's page, and in one of their own
 FROM, TO, SIZE, IS_FROM_HOST = range(4)  # the columns of a list of moves
-
-
-@kernel
-def _stage(moves: np.ndarray, page: np.ndarray, at: int, entries: np.ndarray) -> None:
-    """Write the `Move`s to `entries`, which lies at `at` in the page, and the host's bytes after them."""
-    at += 8 * len(entries)
-    for number, move in enumerate(moves):
-        source = move[FROM]
-        if move[IS_FROM_HOST]:
-            at += (move[TO] - at) & 7  # so that the device can copy whole words
-            copy(page, at, array_at(source, move[SIZE], np.uint8), 0, move[SIZE])
-            source, at = ~at, at + move[SIZE]
-        entries[3 * number], entries[3 * number + 1], entries[3 * number + 2] = source, move[TO], move[SIZE]
 
 
 def _in_pieces(moves: np.ndarray) -> np.ndarray:
@@ -90,7 +77,7 @@ class Page:
         if self._moves is not None:
             moves, at = self._moves
             np.ndarray(2, np.int64, page, self._job_at)[:] = at, len(moves)
-            _stage(moves, page, at, np.ndarray(3 * len(moves), np.int64, page, at))
+            _core.stage_moves(moves, page, at)
         return page
 
     def send(self, parts: Sequence[Part], kept: object = None) -> tuple[list[Any], list[list[Any]]]:

@@ -21,17 +21,14 @@ from tempfile import TemporaryFile
 
 import numpy as np
 
-from replaybank import _files, _saved
-from replaybank.codec.machine import copy, inline, kernel, load64, store64
+from replaybank import _core, _files, _saved
+from replaybank._core import ROW_BROKEN, ROW_HEADER, ROW_OTHER, ROW_SOUND
 from replaybank.disk.shelf import MANIFEST
 from replaybank.storage.circular import SlotArray, grown, restored
 from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
 from replaybank.storage.piece import Live
 
 NAMES = re.compile(r"[0-9]+\.(rows|spare)")
-_CHECKSUM, _NUMBER, _SESSION, _HEADER = range(0, 32, 8)  # the offsets in a row
-_SOUND, _OTHER, _BROKEN = range(3)
-_MIX, _STEP = 0x2545F4914F6CDD1D, 0x3C6EF372FE94F82B
 _REREADS, _PAUSE = 100, 0.002  # another process may be in the middle of writing a row
 _MOST_IN_MEMORY = 64 << 20  # bytes of a field, while it is saved
 _NO_FILE = np.frombuffer(b"", np.uint8)
@@ -48,60 +45,6 @@ def slots_for(capacity: int, n_envs: int) -> int:
     return capacity + slack(capacity, n_envs)
 
 
-@inline
-def _mixed(word: int, position: int) -> int:
-    product = (word ^ (position * _STEP)) * _MIX
-    return product ^ ((product >> 32) & 0xFFFFFFFF)
-
-
-@inline
-def _checksum(values: np.ndarray, at: int, size: int, number: int, session: int, salt: int) -> int:
-    """Each word is mixed one to one, so a change within any single word changes the sum."""
-    total, last = _mixed(salt, 1) + _mixed(number, 2) + _mixed(session, 3), 0
-    for word in range(size >> 3):
-        total += _mixed(load64(values, at + 8 * word), word + 5)
-    for byte in range(size & 7):
-        last |= np.int64(values[at + (size & ~7) + byte]) << 8 * byte  # type: ignore[assignment]
-    return total + _mixed(last, 4)
-
-
-@kernel
-def _pack(values: np.ndarray, numbers: np.ndarray, session: int, salt: int, rows: np.ndarray) -> None:
-    size = rows.shape[1] - _HEADER
-    for i in range(len(numbers)):
-        row = rows[i]
-        copy(row, _HEADER, values, i * size, size)
-        store64(row, _CHECKSUM, _checksum(row, _HEADER, size, numbers[i], session, salt))
-        store64(row, _NUMBER, numbers[i])
-        store64(row, _SESSION, session)
-
-
-@kernel
-def _unpack(
-    first: np.ndarray,
-    second: np.ndarray,
-    copies: np.ndarray,
-    numbers: np.ndarray,
-    session: int,
-    salt: int,
-    values: np.ndarray,
-    states: np.ndarray,
-) -> int:
-    """Copy out rows and check the copies. Gives the number that are not sound."""
-    size, faults = values.shape[1], 0
-    for i in range(len(numbers)):
-        slot = numbers[i] % (len(first) // (_HEADER + size))
-        file, at = second if len(copies) and copies[slot] else first, slot * (_HEADER + size)
-        number, written = load64(file, at + _NUMBER), load64(file, at + _SESSION)
-        copy(values, i * size, file, at + _HEADER, size)
-        if load64(file, at + _CHECKSUM) != _checksum(values[i], 0, size, number, written, salt):
-            states[i] = _BROKEN
-        else:
-            states[i] = _SOUND if number == numbers[i] and written <= session else _OTHER
-        faults += states[i] != _SOUND
-    return faults
-
-
 class FieldFile(Column):
     """Transition `n` is in slot `n % slots`. `array` is not used.
 
@@ -109,6 +52,8 @@ class FieldFile(Column):
     :param session: rises with each writer. After a crash, a later one gives the same numbers to other rows.
     :param check: raises if the folder may not be written
     """
+
+    is_plain = False
 
     def __init__(
         self,
@@ -136,8 +81,6 @@ class FieldFile(Column):
         self._targets: np.ndarray | None = None  # the files that the prepared rows went to
         self._prepared = 0  # the first of them, if they are new
         self._undo: tuple[np.ndarray, np.ndarray] | None = None  # rows that a failed update wrote over
-        self._rows(_NONE, np.zeros((0, *shape), dtype))  # compiles
-        self._read(_NONE)
 
     @property
     def nbytes(self) -> int:
@@ -145,7 +88,7 @@ class FieldFile(Column):
 
     def _mapped(self, which: int, slots: int) -> np.ndarray:
         """The file is longer if the bank has grown since its manifest was written."""
-        path, size = self._paths[which], slots * (_HEADER + self._size)
+        path, size = self._paths[which], slots * (ROW_HEADER + self._size)
         if not path.exists() or path.stat().st_size < size:
             raise ValueError(f"The file {path} is missing or cut off. Put it back from a copy.")
         return np.asarray(np.memmap(path, np.uint8, "r", shape=size))
@@ -160,7 +103,7 @@ class FieldFile(Column):
         slots, files = slots_for(capacity, self._n_envs), list(self._files)
         for which in range(2 if len(self._copies) else 1):
             self._unsynced.add(self._paths[which])
-            if self._paths[which].stat().st_size < (size := slots * (_HEADER + self._size)):
+            if self._paths[which].stat().st_size < (size := slots * (ROW_HEADER + self._size)):
                 os.truncate(self._paths[which], size)
             files[which] = self._mapped(which, slots)
         copies = {
@@ -175,18 +118,14 @@ class FieldFile(Column):
         self._paths[which].unlink(missing_ok=True)  # a reader may have mapped what an earlier writer left
         with _files.Descriptor() as file:
             file.open(self._paths[which], os.O_WRONLY | os.O_CREAT)
-            os.ftruncate(file.number, self._slots * (_HEADER + self._size))
+            os.ftruncate(file.number, self._slots * (ROW_HEADER + self._size))
         if (manifest := self._paths[which].with_name(MANIFEST)).exists():
             _files.copy_permissions(manifest, self._paths[which])
         self._unsynced.add(self._paths[which])
         self._map(which)
 
     def _rows(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
-        rows = np.empty((len(numbers), _HEADER + self._size), np.uint8)
-        _pack(
-            np.require(values, self.dtype, ["C", "W"]).reshape(-1).view(np.uint8), numbers, *self._seal, rows
-        )
-        return rows
+        return _core.pack_field_rows(_core.as_bytes(np.asarray(values, self.dtype)), numbers, *self._seal)
 
     def _put(self, numbers: np.ndarray, values: np.ndarray, which: int) -> None:
         """Write through the file, where a full disk is an error. Through a mapping it would be a crash."""
@@ -236,7 +175,7 @@ class FieldFile(Column):
         self._prepared = first
         self._targets = self._write(np.arange(first, first + len(values)), values)
 
-    def write(self, first: int, values: np.ndarray) -> None:
+    def commit(self, first: int, values: np.ndarray) -> None:
         """Any rows from before those that were prepared are about to be pushed out."""
         if len(self._copies):
             start = max(first, self._prepared)
@@ -271,34 +210,36 @@ class FieldFile(Column):
         self._flushed, self._moved = count, []
 
     def _read(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        values, states = np.empty((len(numbers), self._size), np.uint8), np.empty(len(numbers), np.uint8)
-        faults = _unpack(*self._files, self._copies, numbers, *self._seal, values, states)
-        if self._undo is not None:
-            kept, old = self._undo
-            at = np.minimum(kept.searchsorted(numbers), len(kept) - 1)
-            here = kept[at] == numbers
-            values[here], states[here] = old.reshape(len(old), -1).view(np.uint8)[at[here]], _SOUND
-            faults = states.any()
-        return values, states if faults else None
+        """The values as bytes, and each row's state unless all are sound."""
+        values, states = _core.unpack_field_rows(self._files, self._copies, numbers, self._size, *self._seal)
+        if self._undo is None:
+            return values, states
+        kept, old = self._undo
+        at = np.minimum(kept.searchsorted(numbers), len(kept) - 1)
+        here = kept[at] == numbers
+        values[here] = _core.as_bytes(old)[at[here]]
+        if states is not None:
+            states[here] = ROW_SOUND
+        return values, states if states is not None and states.any() else None
 
     def take(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
         wanted = numbers.ravel()
         values, states = self._read(wanted)
         for _ in range(_REREADS):
-            if states is None or (states == _OTHER).any():
+            if states is None or (states == ROW_OTHER).any():
                 break
             time.sleep(_PAUSE)
             again = np.flatnonzero(states)
             values[again], now = self._read(wanted[again])
-            states[again] = _SOUND if now is None else now
+            states[again] = ROW_SOUND if now is None else now
             states = None if now is None else states
         if states is not None:
             raise self._fault(wanted, states)
         return np.ndarray(numbers.shape + self.shape, self.dtype, values)
 
     def _fault(self, numbers: np.ndarray, states: np.ndarray) -> Exception:
-        is_other = (states == _OTHER).any()
-        number = numbers[states == (_OTHER if is_other else _BROKEN)][0]
+        is_other = (states == ROW_OTHER).any()
+        number = numbers[states == (ROW_OTHER if is_other else ROW_BROKEN)][0]
         path = self._paths[self._copies[number % self._slots] if len(self._copies) else 0]
         if is_other:
             return Overwritten(number, path)

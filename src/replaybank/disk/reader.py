@@ -168,6 +168,9 @@ class Reader:
     def write_fields(self, size: int, steps: Sequence[Sequence[Any]]) -> None:
         self.refuse_changes()
 
+    def commit_fields(self, first: int, columns: Sequence[Any]) -> None:
+        self.refuse_changes()
+
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         self.refuse_changes()
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _files, _saved
-from replaybank.codec.machine import address_of
+from replaybank._core import address_of
 from replaybank.disk import snapshot
 from replaybank.disk.ledger import INLINE_BYTES, PATCHED, Ledger, Write
 from replaybank.disk.mapping import map_file

@@ -235,6 +235,11 @@ class Writer(Reader):
                     values = values[-field.capacity :]
                     field.prepare(ring.count + size - len(values), values)
 
+    def commit_fields(self, first: int, columns: Sequence[Any]) -> None:
+        """The transitions from `first` on, whose fields were written, are now held. It is safe to repeat."""
+        for position, field in self._fields.items():
+            field.commit(first, columns[position])
+
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         """Hold both of the ring's locks."""
         self.refuse_changes()

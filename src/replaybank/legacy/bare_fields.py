@@ -22,6 +22,8 @@ class BareField(Column):
     :param is_behind: whether a writer has replaced the manifest since it was read
     """
 
+    is_plain = False
+
     def __init__(
         self,
         stem: Path,

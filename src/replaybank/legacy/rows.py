@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from replaybank import _saved
+from replaybank._core import as_bytes
 from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, Chain, sb3_marks
 from replaybank.schema import action_scales
 from replaybank.schema.saved_spaces import space_from_state
@@ -13,7 +14,6 @@ from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
 from replaybank.schema.tree import observation_tree
 from replaybank.storage.base import NEXT, Geometry, Store
 from replaybank.storage.frames import FrameStore
-from replaybank.storage.layout import as_bytes
 from replaybank.storage.observations import MAX_BYTES
 from replaybank.storage.plain import NAMES
 from replaybank.storage.segment import Segment
@@ -69,7 +69,9 @@ def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
 
     Gives whether any observation continues the one before it.
     """
-    n_envs, capacity, marks = chain.n_envs, len(chain.marks), chain.marks
+    n_envs = chain.boundaries.n_envs
+    marks = chain.boundaries.marks
+    capacity = len(marks)
     numbers = np.arange(chain.oldest, max(chain.count - n_envs, chain.oldest))
     running = marks[numbers % capacity] & ENDS == 0
     broken = np.zeros(len(numbers), bool)

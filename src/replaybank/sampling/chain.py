@@ -1,23 +1,13 @@
-"""How transitions join into episodes, in the form that the samplers read.
+"""How transitions join into episodes. `cpp/sampling/chain.h` describes the marks and the links."""
 
-Transition `n` has the byte `marks[n % len(marks)]`. While the environments have all stepped together, `links`
-is empty and the same environment's next transition is `n + n_envs`. Otherwise it is `n + links[n %
-len(marks)]`, where 0 means that there is none yet.
-"""
-
-from typing import NamedTuple
+from typing import Any, Protocol
 
 import numpy as np
 
-from replaybank.codec.machine import inline
+from replaybank._core import BROKEN, CUT, DONE, ENDS, FIRST, TERMINATED, TRUNCATED, UNFINISHED
 
-FIRST = 1  # the first transition of its episode
-TERMINATED, TRUNCATED = 2, 4  # as the environment said
-CUT = 8  # the caller said that what follows is unrelated
-BROKEN = 16  # the environment's next observation was not this transition's `next_obs`
-UNFINISHED = 32  # with CUT: it was cut when it was copied, so its episode is not whole
-DONE = TERMINATED | TRUNCATED
-ENDS = DONE | CUT | BROKEN
+__all__ = ["BROKEN", "CUT", "DONE", "ENDS", "FIRST", "NONE", "TERMINATED", "TRUNCATED", "UNFINISHED", "Chain"]
+
 NONE = -1
 
 
@@ -26,28 +16,13 @@ def sb3_marks(dones: np.ndarray, timeouts: np.ndarray) -> np.ndarray:
     return np.where(timeouts != 0, TRUNCATED, np.where(dones != 0, TERMINATED, 0)).astype(np.uint8)
 
 
-class Chain(NamedTuple):
-    """The transitions from `oldest` to `count`. Kernels take its members as separate arguments."""
+class Chain(Protocol):
+    """What the samplers read of a ring, under its lock: the newest `most_held` of `count` transitions."""
 
-    marks: np.ndarray
-    links: np.ndarray
-    n_envs: int
-    oldest: int
-    count: int  # type: ignore[assignment]
+    count: int
+    most_held: int
+    boundaries: Any  # with `marks`, `links`, `back_links` and `n_envs`
+    rewards: Any
 
-
-@inline
-def predecessor(number: int, marks: np.ndarray, back: np.ndarray, n_envs: int, oldest: int) -> int:
-    """The transition before this one in its episode, or NONE. `back` is like `links`, the other way."""
-    slot = number % len(marks)
-    step = int(back[slot]) if len(back) else n_envs
-    if marks[slot] & FIRST or not 0 < step <= number - oldest:
-        return NONE
-    return NONE if marks[(number - step) % len(marks)] & ENDS else number - step
-
-
-@inline
-def successor(number: int, slot: int, links: np.ndarray, n_envs: int, count: int) -> int:
-    """The same environment's next transition, or NONE."""
-    step = int(links[slot]) if len(links) else n_envs
-    return number + step if 0 < step < count - number else NONE
+    @property
+    def oldest(self) -> int: ...

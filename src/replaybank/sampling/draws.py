@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from functools import cache
+from functools import cache, cached_property
 from multiprocessing.reduction import ForkingPickler
 from types import NoneType
 from typing import Any
@@ -37,7 +37,8 @@ class Draws:
         self._generator = np.random.Generator(self._bits)
         self._copies = 0
         self._forks = 0
-        self._is_inherited = is_inherited
+        if not is_inherited:
+            self.bits = self._bits
         self._fork_number = 0  # in a child that has not drawn yet
         self._worker = None if is_inherited else _worker_seed()  # the one that the generator is made for
         _watch_processes()
@@ -45,11 +46,12 @@ class Draws:
         living[key] = weakref.ref(self, lambda _: living.pop(key, None))
 
     def generator(self) -> np.random.Generator:
-        if self._is_inherited:
-            self._make_own()
+        self.bits  # noqa: B018
         return self._generator
 
-    def _make_own(self) -> None:
+    @cached_property
+    def bits(self) -> np.random.BitGenerator:
+        """What the generator draws from. An inherited one becomes this process's own at its first use."""
         worker = _worker_seed()
         if worker is not None and worker != self._worker:
             self._reseed(_WORKER, worker)
@@ -57,7 +59,7 @@ class Draws:
             self._reseed(_FORK, self._fork_number)
         self._worker = worker
         self._fork_number = 0
-        self._is_inherited = False
+        return self._bits
 
     def _reseed(self, kind: int, number: int) -> None:
         self._bits.state = np.random.PCG64([kind, number, int(self._bits.random_raw())]).state
@@ -74,7 +76,7 @@ class Draws:
 
     def after_fork(self) -> None:
         self._fork_number = self._forks
-        self._is_inherited = True
+        vars(self).pop("bits", None)
 
     def state(self) -> _saved.State:
         return {"generator": self.generator().bit_generator.state, "copies": self._copies}

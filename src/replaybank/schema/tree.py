@@ -34,6 +34,7 @@ class Leaf:
             self.range = space.start, space.start + (space.nvec - 1)
         elif isinstance(space, spaces.MultiBinary):
             self.range = 0, 1
+        self.takes_whole_floats = self.range is not None or len(self.shape) < 2  # see `values.cast`
 
     @property
     def narrowest(self) -> np.dtype:
@@ -61,8 +62,7 @@ class Leaf:
             value = values.numeric(name + self.label, value)
             if value.shape != shape:
                 raise ValueError(self._wrong_shape(name + self.label, value.shape, lead))
-            whole_floats = self.range is not None or len(self.shape) < 2
-            value = values.cast(name + self.label, value, self.dtype, self._owner, whole_floats)
+            value = values.cast(name + self.label, value, self.dtype, self._owner, self.takes_whole_floats)
         if len(lead) != 1:
             value = value.reshape(prod(lead), *self.shape) if lead else value[None]
         if only is not None and not only.all():

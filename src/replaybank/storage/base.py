@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from replaybank._saved import State
-from replaybank.codec.reader import Output
 from replaybank.storage.circular import SlotArray
 
 OBS, NEXT = 0, 1  # the two sides of a transition
@@ -25,21 +24,17 @@ NOWHERE = -1  # a place that reads as zeros
 Order = bool | np.ndarray
 
 
+class Output(NamedTuple):
+    """Memory to decode into: a side's observations lie together, from `begin + side * stride` on."""
+
+    out: np.ndarray
+    begin: int
+    stride: int
+
+
 class Pending(Protocol):
     def __call__(self, threads: int, into: Output | None = None) -> list[np.ndarray]:
         """Finish a read, with at most so many threads, and give an array for each column of places."""
-
-
-def copied_into(found: list[np.ndarray], threads: int, into: Output | None = None) -> list[np.ndarray]:
-    """With its first argument bound, the `Pending` of arrays that are there already."""
-    if into is None:
-        return found
-    sides = [
-        np.ndarray(x.shape, x.dtype, into.out, into.begin + n * into.stride) for n, x in enumerate(found)
-    ]
-    for side, array in zip(sides, found, strict=True):
-        side[...] = array
-    return sides
 
 
 @dataclass(frozen=True)

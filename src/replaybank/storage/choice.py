@@ -11,7 +11,6 @@ import zstandard
 from replaybank.codec.log import FrameLog
 from replaybank.codec.reader import read_frames, read_lane
 from replaybank.codec.registry import CODECS
-from replaybank.storage.compiling import puts_trials_off
 from replaybank.storage.layout import Layout
 
 _TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
@@ -110,7 +109,7 @@ def _trial(plan: Plan, films: list[np.ndarray]) -> tuple[FrameLog, float]:
     halves = [(film[: len(film) // 2], film[len(film) // 2 :]) for film in films]
     for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-_SPREAD_FRAMES:],)]:
         before, lanes = log.outlay, np.arange(len(parts)).repeat([len(part) for part in parts])
-        if not log.append(np.concatenate(parts), lanes, len(lanes)):
+        if not log.append(np.concatenate(parts), lanes):
             return log, inf
     return log, (log.outlay - before) / len(lanes) * (height / len(rows))
 
@@ -146,8 +145,6 @@ def better_codec(
     is_urgent = bytes_per_frame > log.frame_size / 2
     if not others or (log.counts.sum() < _TRIAL_FRAMES and not is_urgent):  # a few frames prove little
         return replace(plan, in_doubt=False)
-    if not is_urgent and puts_trials_off():
-        return plan
     level = _level(log, lane, bytes_per_frame)
     alike = _ALIKE * plan.level < level < plan.level / _ALIKE
     if alike and plan.rested < plan.rest:

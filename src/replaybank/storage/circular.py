@@ -15,16 +15,6 @@ class SlotArray(NamedTuple):
     version: object = 0  # changes when any entry may have
 
 
-def write(array: np.ndarray, first: int, values: np.ndarray) -> None:
-    """Store entries from number `first` on. There must be no more of them than the array holds."""
-    start = first % len(array)
-    if (end := start + len(values)) <= len(array):
-        array[start:end] = values
-    else:
-        room = len(array) - start
-        array[start:], array[: len(values) - room] = values[:room], values[room:]
-
-
 def grown(array: np.ndarray, size: int, count: int) -> np.ndarray:
     """The array with at least `size` slots. Its `count` entries have not wrapped round, and keep theirs."""
     if len(array) >= size:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _core, _saved
 from replaybank.storage import circular
 from replaybank.storage.piece import Live
 
 _REWARD, _SMALL_REWARD = np.dtype(np.float32), np.dtype(np.int8)
-_FEW = 64  # up to this many rewards, Python checks them faster than NumPy does
-_SMALL_REWARD_BITS = frozenset(np.arange(-128, 128, dtype=_REWARD).view(np.uint32).tolist())
 
 
 class Overwritten(KeyError):
@@ -43,6 +42,7 @@ def blocks(start: int, stop: int, row_bytes: int, capacity: int) -> Iterator[np.
 class Column:
     """Values of `dtype`, in an `array` that may have a narrower one. Transition `n` is at `n % capacity`."""
 
+    is_plain = True  # whether `take` only reads `array`, so that the core may do so itself
     is_lent = False  # whether a user holds `array`, and may write to it at any time
 
     def __init__(self, capacity: int, shape: tuple[int, ...], dtype: np.dtype, kept: np.dtype | None = None):
@@ -53,8 +53,14 @@ class Column:
     def nbytes(self) -> int:
         return self.array.nbytes
 
-    def write(self, first: int, values: np.ndarray) -> None:
-        circular.write(self.array, first, values)
+    def fitted(self, values: Any, count: int) -> Any:
+        """The values, in a type that `array` holds. One of whole numbers is widened if they need that."""
+        values = np.asarray(values)
+        if not self.is_plain or _core.fits(values, self.array.dtype):
+            return values
+        if self.array.dtype.kind != "f":
+            self.keep_as(np.promote_types(self.array.dtype, self.dtype), count)
+        return values.astype(self.array.dtype)
 
     def prepare_update(self, numbers: np.ndarray, values: np.ndarray) -> None:
         """Do the part of `update` that may fail, without changing what can be read. `numbers` rise."""
@@ -64,7 +70,7 @@ class Column:
 
     def take(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """The values of these transitions. `slots` is `numbers % capacity`."""
-        return self.array.take(slots, 0).astype(self.dtype, copy=False)
+        return _core.take_rows(self.array, slots, self.dtype)
 
     def keep_as(self, dtype: np.dtype, count: int) -> None:
         """Change the dtype of `array`, of which `count` entries have been written."""
@@ -104,18 +110,6 @@ class Rewards(Column):
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity, (), _REWARD, _SMALL_REWARD)
-
-    def make_room(self, values: np.ndarray, count: int) -> None:
-        """Call it before `write`. Bits are compared, so that -0.0 keeps its sign."""
-        if self.array.itemsize > 1 or (bits := values.tobytes()) == bytes(len(bits)):
-            return
-        if len(values) > _FEW:
-            with np.errstate(invalid="ignore"):
-                fits = values.astype(_SMALL_REWARD).astype(_REWARD).tobytes() == bits
-        else:
-            fits = _SMALL_REWARD_BITS.issuperset(memoryview(bits).cast("I"))
-        if not fits:
-            self.keep_as(_REWARD, count)
 
     def restore(self, state: _saved.State, count: int) -> None:
         super().restore(state, count)

@@ -30,7 +30,7 @@ def _encoded_again(track: Track, shown: np.ndarray) -> FrameLog | None:
     for start in range(0, len(frames), step):
         part = slice(start, start + step)
         pictures = read_frames(old, lanes[part], frames[part])
-        if not new.append(pictures, lanes[part], len(pictures)):
+        if not new.append(pictures, lanes[part]):
             return None
     return new.closed()[0]
 

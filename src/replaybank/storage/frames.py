@@ -9,20 +9,18 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
+from replaybank._core import Misfit, as_bytes
 from replaybank.codec.log import FrameLog, roomy
-from replaybank.codec.rice.log import RiceLog
+from replaybank.codec.rice import RiceLog
 from replaybank.codec.threads import BYTES_PER_THREAD
 from replaybank.schema.remote import Remote
 from replaybank.storage.base import Geometry, Order, Pending, Store
-from replaybank.storage.compiling import prepare_kernels
 from replaybank.storage.excerpt import excerpt
-from replaybank.storage.layout import as_bytes
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.piece import Piece
 from replaybank.storage.remote_track import OBS_DIFFERS, Encoder
 from replaybank.storage.review import Review
-from replaybank.storage.scaling import Misfit
 from replaybank.storage.segment import Segment, Track, Unread
 from replaybank.storage.segments import Coded, Segments, restored
 
@@ -74,11 +72,14 @@ class FrameStore(Store):
     def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
         # Before these counts, the open segment cannot be ripe, and the oldest has nothing to free.
         self._ripe_from = self._free_from = 0
+        self._has_moved = True  # whether an array of the segments has been replaced since readers saw them
         self.segments = segments
         self._open = segments[-1] if segments and isinstance(segments[-1], OpenSegment) else None
 
     def _show(self) -> None:
+        self._lookup: Lookup | None = None  # that of `_shown`, while it has every segment and is up to date
         self._shown = Segments(self.geometry, self.segments, self._open.shown() if self._open else None)
+        self._has_moved = False
 
     def _resume(self, first: int) -> None:
         """The transitions from `first` on were not committed, or this is the first add."""
@@ -86,14 +87,8 @@ class FrameStore(Store):
         self._replace(self._closed(first, shelve=True))
 
     def prepare(
-        self,
-        first: int,
-        envs: np.ndarray,
-        sides: Sequence[np.ndarray],
-        newest: np.ndarray,
-        follows: np.ndarray | None = None,
+        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
-        """`follows` is an array for the result of a step on the host."""
         if type(sides[0]) is Remote:
             if (found := self._encode_remote(first, envs, sides, newest)) is not None:
                 self._end = self._prepared = first + len(envs)
@@ -101,7 +96,8 @@ class FrameStore(Store):
             sides = list(map(np.asarray, sides))
         if self._end != first or self._encoder is not None:
             self._resume(first)
-        self._end, follows = _UNKNOWN, np.empty(len(envs), bool) if follows is None else follows
+        self._end = _UNKNOWN
+        follows = np.empty(len(envs), bool)
         self._encode(first, envs, sides, newest, follows)
         self._end = self._prepared = first + len(envs)
         return follows
@@ -113,10 +109,6 @@ class FrameStore(Store):
             found = Segments(self.geometry, self.segments).fetch(self.last_places(first, newest)[:, None])
             encoder.load(as_bytes(found(self.threads)[0]))
             self._encoder, self._end, self._checks_left = encoder, first, _CHECKED_STEPS
-
-    def compile(self) -> None:
-        """The first add does this too. Called before other kernels compile, its helpers start sooner."""
-        self._review.compile()
 
     def avoid(self, codec: type[FrameLog]) -> None:
         """From the next review on, write no frames in this codec, unless it was asked for. Needs no lock."""
@@ -135,6 +127,7 @@ class FrameStore(Store):
         self, first: int, envs: np.ndarray, sides: Sequence[Any], newest: np.ndarray
     ) -> np.ndarray | None:
         """None means that these frames have to go to the host."""
+        self._has_moved = True
         review = self._review
         review.begin(first, sides)
         if not self.encodes_remotely:
@@ -190,6 +183,7 @@ class FrameStore(Store):
         if self._end != first:
             self._resume(first)
         self._end = _UNKNOWN
+        self._has_moved = True
         if isinstance(sides, Coded):
             self._take_in(first, sides)
         else:
@@ -219,7 +213,7 @@ class FrameStore(Store):
             while True:
                 if (latest := self._latest.get(alone)) is None:
                     latest = self._last(first, newest, alone)
-                if segment.append(envs, sides, latest, follows, alone):
+                if self._append(segment, envs, sides, latest, follows, alone):
                     return
                 self._review.note_full(segment)
                 self._latest = {}
@@ -229,6 +223,27 @@ class FrameStore(Store):
             self._latest = {}
             self._start(first)
             self._encode(first, envs, sides, newest, follows)
+
+    def _append(
+        self,
+        segment: OpenSegment,
+        envs: np.ndarray,
+        sides: Sequence[np.ndarray],
+        latest: np.ndarray,
+        follows: np.ndarray,
+        alone: bool,
+    ) -> bool:
+        """Encode a transition for each of `envs`, and update `latest` and `follows`. False means full."""
+        writer = segment.writers.get(alone)
+        if writer is None or segment.rows + len(envs) > len(segment.ends):
+            self._has_moved = True
+            writer = segment.make_room(len(envs), alone)
+        if (waiting := writer.append(envs, sides, latest, follows, segment.ends, segment.rows)) is not None:
+            self._has_moved = True
+            if not segment.finish(waiting, alone):
+                return False
+        segment.rows += len(envs)
+        return True
 
     def _last(self, first: int, newest: np.ndarray, alone: bool) -> np.ndarray:
         if (latest := self._latest.get(alone)) is None:
@@ -242,7 +257,7 @@ class FrameStore(Store):
                     self._open.shown() if self._open and self._open.rows else None,
                 )
                 found = shown.fetch(self.last_places(first, newest)[:, None])(self.threads)[0]
-                latest = layout.split(as_bytes(found)).copy()
+                latest = layout.compiled.split(found)
             self._latest[alone] = latest
         return latest
 
@@ -260,7 +275,6 @@ class FrameStore(Store):
             done += rows
 
     def _take_in(self, first: int, coded: Coded) -> None:
-        prepare_kernels(self._review.plan.codec)
         for source, rows in coded.source.runs(coded.numbers):
             self._take_rows(first, source, rows, coded.is_copy)
             first += len(rows)
@@ -388,7 +402,7 @@ class FrameStore(Store):
         rows, new = np.arange(old.rows), self._opened(old.first)
         found = Segments(self.geometry, (old,), old.shown()).decoded(old.first + rows)
         latest, self._latest = self._last(old.first + old.rows, newest, alone), {}
-        if not new.append(old.lanes(rows), found, latest, np.empty(old.rows, bool), alone):
+        if not self._append(new, old.lanes(rows), found, latest, np.empty(old.rows, bool), alone):
             return False
         self._latest = {alone: latest}
         self._replace((*self.segments[:-1], new))
@@ -398,11 +412,22 @@ class FrameStore(Store):
         self._count = self._prepared
         if self._count >= self._free_from:
             self._free()
-        shown, newest = self._shown, self._open.shown() if self._open else None
-        if shown.each is self.segments and shown.newest and newest and shown.newest.tracks is newest.tracks:
-            shown.newest = newest
-        elif shown.each is not self.segments or newest:
-            self._show()
+        shown = self._shown
+        if self._has_moved:
+            self._show_moves()
+        elif shown.newest is not None:
+            shown.extents = [view.extent() for view in shown.newest.views]
+            shown.count = self._count
+
+    def _show_moves(self) -> None:
+        shown = self._shown
+        newest = self._open.shown() if self._open else None
+        if shown.each is not self.segments or (newest and not shown.has_tracks_of(newest)):
+            return self._show()
+        self._lookup = None
+        if newest is not None:
+            shown.advance(newest)
+        self._has_moved = False
 
     def _free(self) -> None:
         geometry, oldest = self.geometry, self.segments[0]
@@ -460,12 +485,20 @@ class FrameStore(Store):
                 piece = segment.closed(start - segment.first, count - segment.first).piece
                 segment.instalments = (*kept, Unread.of(self.shelve(piece)))
 
-    def lookup(self, places: np.ndarray) -> Lookup | None:
-        """What finds these places, or None if they need no segment. It is new when the segments change."""
-        return self._shown.lookup(places)
+    def locate(self, places: np.ndarray) -> tuple[Lookup, np.ndarray, np.ndarray | None] | None:
+        """What reads these places, their runs and their order; or None if they need no segment.
+
+        The lookup is new when the segments change.
+        """
+        lookup = self._shown.lookup(places)
+        return None if lookup is None else (lookup, *lookup.locate(places, False, self._shown.count))
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
-        return self._shown.fetch(places, order)
+        if (lookup := self._lookup) is None:
+            if (lookup := self._shown.lookup(places)) is None:
+                return self._shown.fetch(places, order)
+            self._lookup = lookup if self._shown.is_complete else None
+        return partial(lookup.read, *lookup.locate(places, order, self._shown.count))
 
     def memory(self) -> Counter[str]:
         parts = Counter({"working memory": sum([each.nbytes for each in self._latest.copy().values()])})

@@ -1,7 +1,7 @@
 """Locks that survive a fork.
 
 A child has only the thread that forked, so a lock that another thread held would stay held for ever. A fork
-therefore waits for every ring's lock, and then for Numba's, which a thread holds while it compiles a kernel.
+therefore waits for every ring's lock.
 """
 
 from __future__ import annotations
@@ -13,8 +13,6 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
-
 _outer: weakref.WeakSet[Any] = weakref.WeakSet()
 _inner: weakref.WeakSet[Any] = weakref.WeakSet()
 _registry = threading.RLock()
@@ -25,7 +23,7 @@ def _acquire_all() -> None:
     stack = ExitStack()
     stack.enter_context(_registry)
     _held.append(stack)
-    for lock in (*_outer, *_inner, global_compiler_lock):
+    for lock in (*_outer, *_inner):
         stack.enter_context(lock)
 
 

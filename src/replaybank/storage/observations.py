@@ -76,8 +76,11 @@ class ObservationRing:
         for number in range(1, len(stores)):
             follows &= stores[number].prepare(first, envs, sides[number], newest)
         with self.lock:
-            self._make_room(first, rest)
-            run_to_completion(self._commit, first, sides, follows, rest)
+            try:
+                self._commit(first, sides, follows, rest)
+            except BaseException:  # as in `run_to_completion`, whose call would be a twentieth of a small add
+                self._commit(first, sides, follows, rest)
+                raise
 
     def _append_foreign(
         self, sides: Sequence[Sequence[np.ndarray] | Coded], follows: np.ndarray, rest: Any, skipped: int = 0
@@ -90,20 +93,19 @@ class ObservationRing:
             store.prepare_foreign(first, size, each)
             usable.append(each)
         with self.lock:
-            self._make_room(first, rest)
             run_to_completion(self._commit, first, usable, follows, rest)
 
     def _commit(self, first: int, sides: Sides, follows: np.ndarray, rest: Any) -> None:
+        self._record(first, follows, rest)
         for number, store in enumerate(self.stores):
             store.commit(first, sides[number])
-        self._record(first, follows, rest)
         self.count = first + len(follows)
 
-    def _make_room(self, first: int, rest: Any) -> None:
-        """Do the part of `_record` that may fail, without changing what can be read."""
-
     def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
-        """Store the `rest` of the transitions from `first` on. It must be safe to repeat."""
+        """Store the `rest` of the transitions from `first` on. It must be safe to repeat.
+
+        If it fails, it must do so before it changes anything.
+        """
 
     def fetch(self, places: np.ndarray, order: Order = False) -> list[Pending]:
         """`Store.fetch`, for each store."""

@@ -1,5 +1,6 @@
 """Where a batch goes. This one gives NumPy arrays; `device` has the others."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -30,7 +31,8 @@ class Outlet:
 
     def refuse_recording(self) -> None:
         """Raise if the framework is recording this call to replay it, which would repeat one batch."""
-        refuse_jax_tracing()
+        if "jax" in sys.modules:
+            refuse_jax_tracing()
 
     def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
         """`Store.fetch`, for each store. Hold the ring's lock."""

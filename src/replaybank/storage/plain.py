@@ -7,40 +7,25 @@ from functools import partial
 
 import numpy as np
 
-from replaybank import _saved
-from replaybank.codec.machine import clear, copy, equal, kernel
+from replaybank import _core, _saved
+from replaybank._core import as_bytes
 from replaybank.storage import circular
-from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Order, Pending, Store, copied_into
+from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Order, Output, Pending, Store
 from replaybank.storage.interrupts import run_to_completion
-from replaybank.storage.layout import as_bytes
 
 NAMES = ("observations", "next_observations")
 
 
-@kernel
-def _gather(
-    obs: np.ndarray, next_obs: np.ndarray, places: np.ndarray, first: np.ndarray, second: np.ndarray
-) -> None:
-    """Fill `first` from the first column of `places`, and `second` from the second, if there is one."""
-    size = first.shape[1]
-    for column in range(places.shape[1]):
-        out = second if column else first
-        for item in range(len(places)):
-            place = places[item, column]
-            if place < 0:
-                clear(out, item * size, size)
-            else:
-                copy(out, item * size, next_obs if place & 1 else obs, (place >> 1) % len(obs) * size, size)
-
-
-@kernel
-def _compare(
-    obs: np.ndarray, next_obs: np.ndarray, envs: np.ndarray, latest: np.ndarray, follows: np.ndarray
-) -> None:
-    size = obs.shape[1]
-    for i in range(len(envs)):
-        follows[i] = equal(latest, envs[i] * size, obs, i * size, size)
-        copy(latest, envs[i] * size, next_obs, i * size, size)
+def copied_into(found: list[np.ndarray], threads: int, into: Output | None = None) -> list[np.ndarray]:
+    """With its first argument bound, the `Pending` of arrays that are there already."""
+    if into is None:
+        return found
+    sides = [
+        np.ndarray(x.shape, x.dtype, into.out, into.begin + n * into.stride) for n, x in enumerate(found)
+    ]
+    for side, array in zip(sides, found, strict=True):
+        side[...] = array
+    return sides
 
 
 class PlainStore(Store):
@@ -56,7 +41,7 @@ class PlainStore(Store):
         return np.zeros((self.geometry.capacity, *self.geometry.shape), self.geometry.dtype)
 
     def _hold(self, arrays: list[np.ndarray]) -> None:
-        self.arrays, self._bytes = arrays, [as_bytes(array) for array in arrays]
+        self.arrays = arrays
         self.seal()
 
     def clear(self) -> None:
@@ -68,37 +53,30 @@ class PlainStore(Store):
         self.geometry = replace(self.geometry, capacity=len(arrays[OBS]))
 
     def seal(self) -> None:
-        self.end = -1  # the count for which `_latest` is right
+        self._end = -1  # the count for which `_latest` is right
         self._latest = np.empty((0, 0), np.uint8)
-        self.held: tuple[np.ndarray, ...] = ()  # while `_latest` is in use: the arrays, and then that
 
     def prepare(
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
-        follows = np.zeros(len(envs), bool)
-        if len(sides) > NEXT:
-            if self.end != first:
-                self._latest = as_bytes(self.read(self.last_places(first, newest)))
-                self.held = *self.arrays, self._latest
-            self.end = -1
-            _compare(as_bytes(sides[OBS]), as_bytes(sides[NEXT]), envs, self._latest, follows)
-            self.end = first + len(envs)
+        if len(sides) <= NEXT:
+            return np.zeros(len(envs), bool)
+        if self._end != first:
+            self._latest = as_bytes(self.read(self.last_places(first, newest))).copy()
+        self._end = -1
+        follows = _core.compare_latest(self._latest, envs, sides[OBS], sides[NEXT])
+        self._end = first + len(envs)
         return follows
 
     def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
-        self.end = first + size if self.end == first else -1
+        self._end = first + size if self._end == first else -1
 
     def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
-        for array, values in zip(self.arrays, sides, strict=True):
-            circular.write(array, first, values)
+        for side, array in enumerate(self.arrays):
+            _core.write_rows(array, first, sides[side])
 
     def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
-        geometry, (size, columns) = self.geometry, places.shape
-        rows, shape = (size, geometry.obs_bytes), (size, *geometry.shape)
-        first = np.empty(rows, np.uint8)
-        second = np.empty(rows, np.uint8) if columns > 1 else first
-        _gather(self._bytes[OBS], self._bytes[-1], places, first, second)
-        return [np.ndarray(shape, geometry.dtype, first), np.ndarray(shape, geometry.dtype, second)][:columns]
+        return _core.take_observations(self.arrays, places)
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         return partial(copied_into, self._copy_out(places))  # now, since the next add may overwrite them
@@ -133,7 +111,7 @@ class OneArrayStore(PlainStore):
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
     ) -> np.ndarray:
         start = first % self.geometry.capacity
-        follows = (self._bytes[OBS][start : start + len(envs)] == as_bytes(sides[OBS])).all(axis=1)
+        follows = (as_bytes(self.arrays[OBS][start : start + len(envs)]) == as_bytes(sides[OBS])).all(axis=1)
         if first:
             for env in np.flatnonzero(~follows).tolist():
                 self._aside[first - len(envs) + env] = np.array(self.arrays[OBS][start + env])
@@ -141,8 +119,8 @@ class OneArrayStore(PlainStore):
 
     def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
         end = first + self.geometry.n_envs
-        circular.write(self.arrays[OBS], first, sides[OBS])
-        circular.write(self.arrays[OBS], end, sides[NEXT])
+        _core.write_rows(self.arrays[OBS], first, sides[OBS])
+        _core.write_rows(self.arrays[OBS], end, sides[NEXT])
         for number in range(first - self.geometry.capacity, end - self.geometry.capacity):
             self._aside.pop(number, None)
 

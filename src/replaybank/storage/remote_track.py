@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from replaybank.codec import colours
-from replaybank.codec.machine import address_of
-from replaybank.codec.rice.log import RiceLog
+from replaybank import _core
+from replaybank._core import address_of
+from replaybank.codec.rice import RiceLog
 from replaybank.schema.remote import Remote
 from replaybank.storage.layout import Layout
 
@@ -43,7 +43,7 @@ class Encoder(Protocol):
 
 def colours_of(layout: Layout) -> int:
     pixels = layout.pixels
-    return colours.PLANES if pixels.planar else colours.PIXELS if pixels.size == 3 else colours.GREY
+    return _core.PLANES if pixels.planar else _core.PIXELS if pixels.size == 3 else _core.GREY
 
 
 class RemoteTrack:

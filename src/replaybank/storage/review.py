@@ -6,15 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
+from replaybank._core import as_bytes
 from replaybank.codec.log import FrameLog
 from replaybank.codec.packed import PackedLog
 from replaybank.storage import choice
 from replaybank.storage.base import Geometry
 from replaybank.storage.choice import Plan
-from replaybank.storage.compiling import prepare_kernels
-from replaybank.storage.layout import Layout, as_bytes
+from replaybank.storage.layout import Layout
 from replaybank.storage.open_segment import OpenSegment
-from replaybank.storage.scaling import FLOATS, SCALES, find_scale, values_of
+from replaybank.storage.scaling import FLOATS, find_scale
 from replaybank.storage.segment import Track
 from replaybank.storage.segments import Segments
 
@@ -51,15 +51,9 @@ class Review:
         """A new plan is reviewed after 1, 2, 4, ... steps, and then once a period."""
         self._since, self.due = count, count + self._geometry.n_envs
 
-    def compile(self) -> None:
-        prepare_kernels(self.plan.codec, alone=self._zstd_level is not None)
-
     def begin(self, count: int, sides: Sequence[np.ndarray]) -> None:
-        """Before the first step that this store takes: compile, and learn what that step shows."""
+        """Before the first step that this store takes: learn what that step shows."""
         if not self._has_begun:
-            self.compile()
-            if self._may_scale:
-                values_of(SCALES[0], self._geometry.dtype.itemsize)  # compiles
             layout = self._better_layout(count, [as_bytes(np.asarray(side[:1])) for side in sides])
             self.plan = self.plan if layout == self.plan.layout else self._first_plan(layout)
             self._has_begun = True

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _saved
+from replaybank._core import LogView
 from replaybank.codec.log import Extent, FrameLog
 from replaybank.codec.registry import CODECS
-from replaybank.codec.table import View
 from replaybank.storage.base import Geometry
 from replaybank.storage.layout import MAX_DEPTH, Layout
 from replaybank.storage.piece import Piece
@@ -66,7 +66,7 @@ class Shown(NamedTuple):
     rows: int
     ends: np.ndarray
     tracks: tuple[Track, ...]
-    views: list[View]
+    views: list[LogView]
     extents: list[Extent]
     is_open: bool
 
@@ -91,16 +91,8 @@ class Segment:
         self.first, self.tracks, self.ends, self.sides, self.rows = first, tracks, ends, sides, len(ends)
 
     def shown(self) -> Shown:
-        if len(self.tracks) == 1:  # this is part of every add
-            log = self.tracks[0].log
-            return tuple.__new__(
-                Shown,
-                (self.first, self.rows, self.ends, self.tracks, [log.view], [log.extent()], self.is_open),
-            )
-        views, extents = [], []
-        for _, log in self.tracks:
-            views.append(log.view)
-            extents.append(log.extent())
+        views = [track.log.view for track in self.tracks]
+        extents = [view.extent() for view in views]
         return Shown(self.first, self.rows, self.ends, self.tracks, views, extents, self.is_open)
 
     def read(self, geometry: Geometry) -> Segment:

@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank.storage.base import Geometry, Order, Pending, copied_into
+from replaybank.storage.base import Geometry, Order, Pending
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.piece import Piece
+from replaybank.storage.plain import copied_into
 from replaybank.storage.segment import Segment, Shown, Unread
 
 
 class Segments:
     """Consecutive segments. If the last is open, `newest` is the part of it that may be read.
 
+    While none of its arrays moves, the store only updates `count` and `extents`.
     Call its methods on one thread at a time.
     """
 
@@ -23,18 +25,31 @@ class Segments:
         self, geometry: Geometry, each: tuple[Segment | Unread, ...], newest: Shown | None = None
     ) -> None:
         self.geometry, self.each, self.newest = geometry, each, newest
+        last = newest or (each[-1] if each else None)
+        self.count = 0 if last is None else last.first + last.rows
+        self.extents = newest.extents if newest else []
         self._firsts = np.array([segment.first for segment in each], np.int64)
         self._lookup: Lookup | None = None
         self._is_missing = np.append(np.ones(len(each), bool), False)  # from the lookup
-        self._is_complete = False
+        self.is_complete = False  # whether the lookup has every segment
+
+    def has_tracks_of(self, newest: Shown) -> bool:
+        return self.newest is not None and self.newest.tracks is newest.tracks
+
+    def advance(self, newest: Shown) -> None:
+        """The open segment has grown, and has the same tracks."""
+        vars(self).update(newest=newest, extents=newest.extents, count=newest.first + newest.rows)
 
     def lookup(self, places: np.ndarray) -> Lookup | None:
         """What finds these places, or None if they need no segment."""
-        if not self._is_complete:
+        if not self.is_complete:
             wanted = self._firsts.searchsorted(places >> 1, "right") - 1
             if self._is_missing[wanted].any():
                 self._build(np.unique(wanted[wanted >= 0]).tolist())
-        lookup, newest = self._lookup, self.newest
+        if self.newest is not None and self.newest.extents is not self.extents:
+            self.newest = self.newest._replace(rows=self.count - self.newest.first, extents=self.extents)
+        lookup = self._lookup
+        newest = self.newest
         if lookup is not None and newest is not None and newest is not lookup.segments[-1]:
             lookup.advance(newest)
         return lookup
@@ -46,11 +61,11 @@ class Segments:
         shown = [each.shown() for each in ready if each is not None and not each.is_open]
         self._lookup = Lookup(self.geometry, [*shown, self.newest] if self.newest else shown)
         self._is_missing[:-1] = [each is None for each in ready]
-        self._is_complete = None not in ready
+        self.is_complete = None not in ready
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         if lookup := self.lookup(places):
-            return partial(lookup.decode, lookup.locate(places, order))
+            return partial(lookup.read, *lookup.locate(places, order, self.count))
         shape, dtype = (len(places), *self.geometry.shape), self.geometry.dtype
         return partial(copied_into, [np.zeros(shape, dtype) for _ in range(places.shape[1])])
 

@@ -16,13 +16,12 @@ from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecTransposeImage
 
-from replaybank import CompressedReplayBuffer, make_env
+from replaybank import CompressedReplayBuffer, _core, make_env
 from replaybank.adapters.ray import Workers
 from replaybank.adapters.ray.actor import Actor, Job
 from replaybank.adapters.ray.policies import Weights, pack_model
 from replaybank.adapters.ray.wire import Parcel, ParcelWriter
 from replaybank.adapters.ray.workers import CHUNK_LENGTH
-from replaybank.codec.reader import Reader
 from replaybank.collection import Collector, open_sink
 from replaybank.collection.loop import store, store_coded
 from replaybank.envs.workers import VecEnv
@@ -189,7 +188,7 @@ def test_a_compressed_buffer_takes_parcels_without_decoding_them(monkeypatch, n_
         parcel = pickle.loads(pickle.dumps(Parcel(writer.parts, [])))
         arrived = list(parcel.steps())  # which decodes the last observation of each episode, for its info
         with monkeypatch.context() as patch:
-            patch.setattr(Reader, "read", None)
+            patch.setattr(_core.Reader, "read", None)
             store(arrived, sinks[:1]) if step_by_step else store_coded(parcel.parts, sinks[:1])
         assert_same_samples(ours, theirs)
         assert len(ours.bank.episodes) == len(theirs.bank.episodes)

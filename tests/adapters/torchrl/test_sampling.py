@@ -20,7 +20,7 @@ from torchrl.data import (
 from torchrl.envs import CatFrames, GymEnv, SerialEnv, StepCounter, TransformedEnv, UnsqueezeTransform
 
 from replaybank.adapters.torchrl import CompressedStorage
-from replaybank.storage.lookup import Lookup
+from replaybank.storage.frames import FrameStore
 from tests.adapters.torchrl.twins import Steps, Twins, assert_equal, buffer_over
 from tests.play import Play
 
@@ -137,8 +137,8 @@ def test_prefetched_batches_are_whole_while_steps_are_added(sampler):
 @pytest.mark.parametrize("ndim", [1, 2])
 def test_a_sample_decodes_its_own_steps_once_and_no_others(sampler, ndim, monkeypatch):
     buffer = Twins(96, ndim, 2, sampler=SAMPLERS[sampler]).play(40).ours
-    decoded, decode = [], Lookup.decode
-    monkeypatch.setattr(Lookup, "decode", lambda *args: decoded.append(len(args[1].runs)) or decode(*args))
+    decoded, fetch = [], FrameStore.fetch
+    monkeypatch.setattr(FrameStore, "fetch", lambda *args: decoded.append(len(args[1])) or fetch(*args))
     batch = buffer.sample()
     assert decoded == [batch.numel()]
 

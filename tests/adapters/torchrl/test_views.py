@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from replaybank.storage.lookup import Lookup
+from replaybank.storage.frames import FrameStore
 from tests.adapters.torchrl.twins import Steps, Twins, assert_equal
 
 OF_STEPS = {
@@ -85,8 +85,8 @@ def test_a_buffer_is_extended_with_a_view_of_itself():
 
 
 def test_a_view_decodes_only_the_steps_that_are_used(monkeypatch):
-    buffer, decoded, decode = Twins().play(48).ours, [], Lookup.decode
-    monkeypatch.setattr(Lookup, "decode", lambda *args: decoded.append(len(args[1].runs)) or decode(*args))
+    buffer, decoded, fetch = Twins().play(48).ours, [], FrameStore.fetch
+    monkeypatch.setattr(FrameStore, "fetch", lambda *args: decoded.append(len(args[1])) or fetch(*args))
     steps, grid = list(buffer[:]), buffer[:].reshape(6, 8)["pixels"][:, :, -1]
     assert (steps[5]["pixels"].sum(), grid[[1, 2], [0, 0]].shape, decoded) == (18, (2, 24, 24), [1, 2])
 

@@ -1,0 +1,151 @@
+// The commit, and the episode index that it keeps.
+#include <optional>
+
+#include "bindings/columns.h"
+#include "bindings/links.h"
+#include "ring.h"
+
+namespace replaybank::bindings {
+namespace {
+
+// The arrays of a Python `Boundaries`.
+class Episodes {
+public:
+    explicit Episodes(nb::handle boundaries)
+        : boundaries_(boundaries),
+          marks_(member<"marks">(boundaries)),
+          links_(member<"links">(boundaries)),
+          back_links_(member<"back_links">(boundaries)),
+          newest_(member<"newest">(boundaries)),
+          running_(member<"running">(boundaries)),
+          index{marks_,   links_of(links_, marks_.count()),  links_of(back_links_, marks_.count()), newest_,
+                running_, whole_member<"n_envs">(boundaries)} {
+        expect(marks_.count() > 0 && newest_.size() == running_.size() && index.n_envs > 0,
+               "The index is not valid.");
+    }
+
+    // Bring the counters of the `Boundaries` up to date.
+    void note(const Joined& joined, Index cuts) const {
+        if (joined.broken > 0) {
+            boundaries_.attr("broken") = whole_member<"broken">(boundaries_) + joined.broken;
+        }
+        if (cuts > 0) {
+            boundaries_.attr("cuts") = whole_member<"cuts">(boundaries_) + cuts;
+        }
+        if (joined.has_followed && member<"chained">(boundaries_).ptr() != Py_True) {
+            boundaries_.attr("chained") = true;
+        }
+    }
+
+private:
+    nb::handle boundaries_;
+    Array<Byte> marks_;
+    nb::object links_;
+    nb::object back_links_;
+    Array<Index> newest_;
+    Array<bool> running_;
+
+public:
+    EpisodeIndex index;
+};
+
+// Gives false, with nothing changed, if a column or the links must be widened first.
+bool commit_steps(nb::handle boundaries, const nb::list& columns, nb::handle tree, Index first,
+                  nb::handle steps, nb::handle given_follows, bool infers_first, nb::handle given_masses) {
+    const Episodes episodes(boundaries);
+    const Array<const Index> streams(member<"streams">(steps));
+    const Array<const Byte> marks(member<"flags">(steps));
+    const Array<const Index> cuts(member<"cuts">(steps));
+    const Array<const bool> follows(given_follows);
+    const Index known_streams = std::ssize(episodes.index.newest);
+    expect(marks.size() == streams.size() && follows.size() == streams.size() && first >= 0 &&
+               all_below(streams, known_streams) && all_below(cuts, known_streams),
+           "The steps do not match their streams.");
+
+    const nb::object given_values = member<"columns">(steps);
+    std::vector<AnyArray> kept;
+    std::vector<ColumnValues> writes;
+    kept.reserve(2 * columns.size());
+    writes.reserve(columns.size());
+    for (std::size_t number = 0; number < columns.size() && streams.count() > 0; ++number) {
+        const AnyArray array(member<"array">(columns[number]));
+        if (array.length(0) == 0) {
+            continue;  // It is in a file.
+        }
+        const auto position = static_cast<Py_ssize_t>(number);
+        kept.push_back(values_for(array, checked(PySequence_GetItem(given_values.ptr(), position))));
+        writes.push_back({column_of(array), kept.back().numbers()});
+        kept.push_back(array);
+        const auto& [column, values] = writes.back();
+        expect(PyArray_ISWRITEABLE(array.get()) && streams.count() <= column.capacity &&
+                   values.count == streams.count() * column.width,
+               "The values do not match their column.");
+    }
+
+    std::optional<Array<const float>> masses;
+    if (!given_masses.is_none()) {
+        expect(masses.emplace(given_masses).size() == streams.size(), "The masses do not match the steps.");
+    }
+    const Commit change{
+        .steps = {first, streams, marks, follows, infers_first, cuts},
+        .columns = writes,
+        .priorities = tree.is_none() ? nullptr : nb::cast<SumTree*>(tree),
+        .masses = masses ? std::span<const float>(*masses) : std::span<const float>(),
+    };
+    if (!has_room(episodes.index, change)) {
+        return false;
+    }
+    episodes.note(commit(episodes.index, change), cuts.count());
+    return true;
+}
+
+// The same with no columns, for an index that has room.
+void join_steps(nb::handle boundaries, Index first, nb::handle given_streams, nb::handle given_marks,
+                nb::handle given_follows, nb::handle given_cuts) {
+    const Episodes episodes(boundaries);
+    const Array<const Index> streams(given_streams);
+    const Array<const Byte> marks(given_marks);
+    const Array<const bool> follows(given_follows);
+    const Array<const Index> cuts(given_cuts);
+    const Index known_streams = std::ssize(episodes.index.newest);
+    expect(marks.size() == streams.size() && follows.size() == streams.size() && first >= 0 &&
+               all_below(streams, known_streams) && all_below(cuts, known_streams),
+           "The steps do not match their streams.");
+    episodes.note(join(episodes.index, {first, streams, marks, follows, true, cuts}), cuts.count());
+}
+
+}  // namespace
+
+void bind_ring(nb::module_& module) {
+    const auto any = nb::arg();
+    const auto or_none = nb::arg().none();
+    module.def("commit", commit_steps, any, any, or_none, any, any, any, any, or_none);
+    module.def("join_steps", join_steps);
+    module.def("link_size_for", [](nb::handle boundaries, Index first, nb::handle given) {
+        const Episodes episodes(boundaries);
+        const Array<const Index> streams(given);
+        expect(all_below(streams, std::ssize(episodes.index.newest)), "There is no such stream.");
+        return episodes.index.link_size_for(first, streams);
+    });
+    module.def("copy_flags", [](nb::handle boundaries, nb::handle given_dones, nb::handle given_timeouts,
+                                Index start, Index count) {
+        const Episodes episodes(boundaries);
+        const Array<const float> dones(given_dones);
+        const Array<const float> timeouts(given_timeouts);
+        expect(dones.count() == episodes.index.capacity() && dones.size() == timeouts.size() && start >= 0,
+               "The flags do not match the marks.");
+        return copy_flags(episodes.index, dones, timeouts, start, count);
+    });
+    for (const auto& [name, mark] : {std::pair{"FIRST", FIRST},
+                                     {"TERMINATED", TERMINATED},
+                                     {"TRUNCATED", TRUNCATED},
+                                     {"CUT", CUT},
+                                     {"BROKEN", BROKEN},
+                                     {"UNFINISHED", UNFINISHED},
+                                     {"DONE", DONE},
+                                     {"ENDS", ENDS}}) {
+        module.attr(name) = Index{mark};
+    }
+}
+
+}  // namespace replaybank::bindings

@@ -1,0 +1,123 @@
+// What every binding needs of Python: members by name, calls back, and releasing the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <algorithm>
+#include <chrono>
+#include <exception>
+#include <thread>
+#include <utility>
+
+#include "bytes.h"
+
+namespace replaybank::bindings {
+
+namespace nb = nanobind;
+
+void bind_codecs(nb::module_& module);
+void bind_frames(nb::module_& module);
+void bind_rows(nb::module_& module);
+void bind_steps(nb::module_& module);
+void bind_ring(nb::module_& module);
+void bind_sampling(nb::module_& module);
+void bind_device(nb::module_& module);
+
+// Takes over the result of a function of Python's C interface, or throws its error.
+inline nb::object checked(PyObject* result) {
+    if (result == nullptr) {
+        throw nb::python_error();
+    }
+    return nb::steal(result);
+}
+
+// For mistakes in the package's own Python. A user's are caught before they come here.
+inline void expect(bool condition, const char* problem) {
+    if (!condition) {
+        throw nb::value_error(problem);
+    }
+}
+
+template <std::size_t SIZE>
+struct Name {
+    char text[SIZE] = {};
+
+    constexpr Name(const char (&literal)[SIZE]) { std::copy_n(literal, SIZE, text); }
+};
+
+// `owner.NAME`, without making a string at each call.
+template <Name NAME>
+nb::object member(nb::handle owner) {
+    static PyObject* const name = PyUnicode_InternFromString(NAME.text);
+    return checked(PyObject_GetAttr(owner.ptr(), name));
+}
+
+template <Name NAME>
+Index whole_member(nb::handle owner) {
+    return nb::cast<Index>(member<NAME>(owner));
+}
+
+// A struct that points into Python's objects, and keeps them alive.
+template <class T>
+struct Owning : T {
+    Owning() = default;
+    Owning(T value, nb::object kept) : T(std::move(value)), kept(std::move(kept)) {}
+
+    nb::object kept;
+};
+
+// While Python exits, it ends a daemon thread that asks for the GIL by unwinding its stack, which would abort
+// the process in nanobind. Such a thread waits for the end instead, as it does by itself from Python 3.14 on.
+template <class Call>
+auto unless_exiting(const Call& call) {
+    struct Guard {
+        bool has_returned = false;
+
+        ~Guard() {
+            while (!has_returned) {
+                std::this_thread::sleep_for(std::chrono::hours(1));
+            }
+        }
+    } guard;
+    const auto result = call();
+    guard.has_returned = true;
+    return result;
+}
+
+template <class... Handles>
+nb::object call(nb::handle function, const Handles&... arguments) {
+    return checked(unless_exiting(
+        [&] { return PyObject_CallFunctionObjArgs(function.ptr(), arguments.ptr()..., nullptr); }));
+}
+
+template <class Work>
+void without_gil(const Work& work) {
+    std::exception_ptr error;
+    PyThreadState* state = PyEval_SaveThread();
+    try {
+        work();
+    } catch (...) {
+        error = std::current_exception();
+    }
+    unless_exiting([state] {
+        PyEval_RestoreThread(state);
+        return true;
+    });
+    if (error) {
+        std::rethrow_exception(error);
+    }
+}
+
+// The same for work on so many bytes. To win the GIL back from a busy thread takes milliseconds, so work of a
+// few microseconds keeps it.
+template <class Work>
+void without_gil(Index bytes, const Work& work) {
+    constexpr Index WORTH_RELEASING = 64 << 10;
+    if (bytes < WORTH_RELEASING) {
+        work();
+    } else {
+        without_gil(work);
+    }
+}
+
+}  // namespace replaybank::bindings

@@ -1,0 +1,92 @@
+// The basic types, and loads and stores that need no alignment.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <span>
+
+namespace replaybank {
+
+static_assert(std::endian::native == std::endian::little, "The formats are read as little-endian words.");
+static_assert(sizeof(void*) == 8, "Addresses are kept in arrays of 64-bit numbers.");
+
+using Byte = std::uint8_t;
+using Word = std::uint64_t;
+using Index = std::int64_t;  // Sizes are signed too, so that no arithmetic mixes the two.
+
+constexpr Index NONE = -1;
+constexpr Index CACHE_LINE = 64;
+
+template <class T>
+T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+inline void copy_bytes(void* to, const void* from, Index size) {
+    std::memcpy(to, from, static_cast<std::size_t>(size));
+}
+
+inline void clear_bytes(void* to, Index size) {
+    std::memset(to, 0, static_cast<std::size_t>(size));
+}
+
+inline bool same_bytes(const void* left, const void* right, Index size) {
+    return std::memcmp(left, right, static_cast<std::size_t>(size)) == 0;
+}
+
+inline bool is_blank(const Byte* bytes, Index size) {
+    return bytes[0] == 0 && same_bytes(bytes, bytes + 1, size - 1);
+}
+
+// Addresses are for what pointers may not do: lie outside an array, or be subtracted across two.
+inline Index address_of(const void* pointer) {
+    return reinterpret_cast<std::intptr_t>(pointer);
+}
+
+inline Byte* at_address(Index address) {
+    return reinterpret_cast<Byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Start loading a cache line. Any address is safe.
+inline void prefetch(Index address) {
+    __builtin_prefetch(at_address(address));
+}
+
+constexpr Index divide_up(Index count, Index step) {
+    return (count + step - 1) / step;
+}
+
+constexpr Index round_up(Index count, Index step) {
+    return divide_up(count, step) * step;
+}
+
+// The remainder from 0 up, also of a negative number.
+constexpr Index modulo(Index number, Index divisor) {
+    const Index rest = number % divisor;
+    return rest < 0 ? rest + divisor : rest;
+}
+
+// Working memory that is not cleared first.
+template <class T>
+class Scratch {
+public:
+    Scratch() = default;
+    explicit Scratch(Index count) : items_(new T[static_cast<std::size_t>(count)]) {}
+
+    T* data() const { return items_.get(); }
+
+private:
+    std::unique_ptr<T[]> items_;
+};
+
+}  // namespace replaybank

@@ -1,0 +1,251 @@
+#include "codec/tiles/encoder.h"
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace replaybank::tiles {
+namespace {
+
+// Size against speed. A key frame costs extra changes once, and shortens the replay at every read. One is
+// written when the replay is this many times the extra changes, plus this many.
+constexpr Index REPLAY_PER_EXTRA = 12;
+constexpr Index FREE_REPLAY = 64;
+constexpr Index NO_KEY_YET = Index{1} << 40;  // a replay so long that the next frame must be a key frame
+constexpr std::uint32_t NO_BLOCK = 0xFFFFFFFF;
+constexpr Word LOW_HALF = 0xFFFFFFFF;
+
+bool block_differs(const Byte* left, const Byte* right, Index width) {
+    Word bits = 0;
+    for (Index row = 0; row < SIDE; ++row) {
+        bits |= load<Word>(left + row * width) ^ load<Word>(right + row * width);
+    }
+    return bits != 0;
+}
+
+// Bring the grid `wanted` to the frame whose turn it is.
+void replay(Graft& graft) {
+    const Log& log = graft.source;
+    const Index turn = graft.done;
+    const Index lane = graft.lanes[turn];
+    const Index frame = graft.frames[turn];
+    const auto entries = log.entries(lane);
+    const Index back = back_of(entries[frame + 1]);
+    const bool goes_on =
+        back > 0 && turn > 0 && graft.lanes[turn - 1] == lane && graft.frames[turn - 1] == frame - 1;
+    if (!goes_on) {
+        std::copy(log.base.begin(), log.base.end(), graft.wanted.begin());
+    }
+    const Index stop = offset_of(entries[frame + 1]);
+    Index offset = offset_of(entries[goes_on ? frame : frame - back]);
+    for (; offset < stop; offset += log.widths.change_size) {
+        const Change change = read_change(log.changes(lane) + offset, log.widths);
+        graft.wanted[change.place] = change.block;
+    }
+}
+
+}  // namespace
+
+Graft::Graft(const Log& source, std::span<const Index> lanes, std::span<const Index> frames)
+    : source(source),
+      lanes(lanes),
+      frames(frames),
+      tile_ids(source.tiles.size() / TILE_BYTES),
+      block_ids(source.blocks.size() / source.widths.block_size()),
+      wanted(round_up(source.places(), GRID_STEP)),
+      shown(wanted.size()) {
+    std::fill_n(shown.begin(), source.places(), NO_BLOCK);
+}
+
+void Encoder::attach(const Log& log, Usage& usage) {
+    log_ = log;
+    usage_ = &usage;
+    tiles_.attach(log.tiles, TILE_BYTES, &usage.tiles);
+    blocks_.attach(log.blocks, log.widths.block_size(), &usage.blocks);
+    grids_.resize(log.lanes * log.places());
+    replays_.resize(log.lanes, NO_KEY_YET);
+}
+
+Index Encoder::nbytes() const {
+    const Index tables = tiles_.nbytes() + blocks_.nbytes();
+    return tables + held_bytes(last_frames_) + held_bytes(grids_) + held_bytes(replays_);
+}
+
+std::span<std::uint32_t> Encoder::grid(Index lane) {
+    return std::span(grids_).subspan(lane * log_.places(), log_.places());
+}
+
+// Whether the lane's next frame fits, even if all of it is new.
+bool Encoder::has_room(Index lane) const {
+    const Index end = offset_of(log_.entries(lane)[counts[lane]]) + log_.places() * log_.widths.change_size;
+    return counts[lane] + 1 < log_.index_width && end <= OFFSET_MASK &&
+           log_.starts[lane] + end < log_.starts[lane + 1] && tiles_.has_room(4 * log_.places()) &&
+           blocks_.has_room(log_.places());
+}
+
+Encoder::Record Encoder::begin_record(Index lane) const {
+    const std::uint32_t before = log_.entries(lane)[counts[lane]];
+    return {lane, counts[lane] > 0 ? back_of(before) + 1 : 0, log_.changes(lane) + offset_of(before)};
+}
+
+void Encoder::add_change(Record& record, Index place, Index block) const {
+    const auto change = static_cast<std::uint32_t>(block | place << log_.widths.block_bits);
+    store(record.start + record.changes * log_.widths.change_size, change);
+    ++record.changes;
+}
+
+void Encoder::end_blank(const Record& record) {
+    const auto entry =
+        static_cast<std::uint32_t>((record.start - log_.changes(record.lane)) | record.back << BACK_SHIFT);
+    log_.entries(record.lane)[counts[record.lane] + 1] = entry | BLANK;
+    ++counts[record.lane];
+}
+
+// Index a frame whose changes have been written, or write it again as a key frame.
+void Encoder::end_record(Record& record) {
+    const auto blocks = grid(record.lane);
+    if (!usage_->has_base) {
+        std::copy(blocks.begin(), blocks.end(), log_.base.begin());
+        usage_->has_base = true;
+    }
+    int from_base = 0;
+    for (Index place = 0; place < log_.places(); ++place) {
+        from_base += static_cast<int>(blocks[place] != log_.base[place]);
+    }
+    const Index extra = from_base - record.changes;
+    Index& replay = replays_[record.lane];
+    if (extra < 0 || record.back > MAX_BACK || replay >= REPLAY_PER_EXTRA * extra + FREE_REPLAY) {
+        record.back = 0;
+        record.changes = 0;
+        replay = 0;
+        for (Index place = 0; place < log_.places(); ++place) {
+            if (blocks[place] != log_.base[place]) {
+                add_change(record, place, blocks[place]);
+            }
+        }
+    } else {
+        replay += record.changes;
+    }
+    const Index end = record.start - log_.changes(record.lane) + record.changes * log_.widths.change_size;
+    log_.entries(record.lane)[counts[record.lane] + 1] =
+        static_cast<std::uint32_t>(end | record.back << BACK_SHIFT);
+    ++counts[record.lane];
+}
+
+Index Encoder::block_id(const TileIds& ids) {
+    const Index bits = log_.widths.tile_bits;
+    const Word top = ids[0] | ids[1] << bits;
+    const Word bottom = ids[2] | ids[3] << bits;
+    return blocks_.id_of({top | bottom << 2 * bits, top >> (4 * bits - 64) | bottom << (64 - 2 * bits)});
+}
+
+// Often a tile is the one in its place in the last frame, and needs no search.
+Index Encoder::encode_block(const Byte* pixels, Index old_block) {
+    TileIds ids = read_block(log_.blocks.data(), log_.widths, old_block);
+    for (Index half = 0; half < 2; ++half) {
+        Word rows[4];
+        for (Index row = 0; row < 4; ++row) {
+            rows[row] = load<Word>(pixels + (4 * half + row) * log_.width);
+        }
+        const Entry pair[2] = {
+            {(rows[0] & LOW_HALF) | rows[1] << 32, (rows[2] & LOW_HALF) | rows[3] << 32},
+            {rows[0] >> 32 | (rows[1] & ~LOW_HALF), rows[2] >> 32 | (rows[3] & ~LOW_HALF)},
+        };
+        for (Index column = 0; column < 2; ++column) {
+            Word& id = ids[2 * half + column];
+            if (tiles_.at(static_cast<Index>(id)) != pair[column]) {
+                id = tiles_.id_of(pair[column]);
+            }
+        }
+    }
+    return block_id(ids);
+}
+
+void Encoder::encode_frame(const NewFrame& frame) {
+    const Index size = log_.frame_size();
+    Record record = begin_record(frame.lane);
+    if (record.back <= MAX_BACK && is_blank(frame.pixels, size)) {
+        end_blank(record);
+        return;
+    }
+    Byte* last = &last_frames_[frame.lane * size];
+    const auto blocks = grid(frame.lane);
+    const auto origins = log_.origins;
+    const Index width = log_.width;
+    for (Index place = 0; place < std::ssize(origins); ++place) {
+        const Index origin = origins[place];
+        if (block_differs(frame.pixels + origin, last + origin, width)) {
+            blocks[place] = static_cast<std::uint32_t>(encode_block(frame.pixels + origin, blocks[place]));
+            add_change(record, place, blocks[place]);
+        }
+    }
+    copy_bytes(last, frame.pixels, size);
+    end_record(record);
+}
+
+Index Encoder::encode(std::span<const NewFrame> frames) {
+    last_frames_.resize(log_.lanes * log_.frame_size());
+    Index done = 0;
+    for (; done < std::ssize(frames) && has_room(frames[done].lane); ++done) {
+        encode_frame(frames[done]);
+    }
+    return done;
+}
+
+// This log's id for a block of the source.
+Index Encoder::translated(Graft& graft, Index block) {
+    if (graft.block_ids[block] == 0) {
+        TileIds ids = read_block(graft.source.blocks.data(), graft.source.widths, block);
+        for (Word& id : ids) {
+            if (graft.tile_ids[id] == 0) {
+                const Byte* tile = &graft.source.tiles[id * TILE_BYTES];
+                const Index own = tiles_.id_of({load<Word>(tile), load<Word>(tile + 8)});
+                graft.tile_ids[id] = static_cast<std::uint32_t>(own + 1);
+            }
+            id = graft.tile_ids[id] - 1;
+        }
+        graft.block_ids[block] = static_cast<std::uint32_t>(block_id(ids) + 1);
+    }
+    return graft.block_ids[block] - 1;
+}
+
+void Encoder::graft_frame(Graft& graft) {
+    replay(graft);
+    Record record = begin_record(0);
+    const auto blocks = grid(0);
+    if ((graft.source.entries(graft.lanes[graft.done])[graft.frames[graft.done] + 1] & BLANK) != 0) {
+        if (record.back <= MAX_BACK) {
+            end_blank(record);
+            return;
+        }
+        std::fill(blocks.begin(), blocks.end(), 0);  // It has to be a key frame.
+        std::fill_n(graft.shown.begin(), log_.places(), NO_BLOCK);
+        end_record(record);
+        return;
+    }
+    for (Index first = 0; first < log_.places(); first += GRID_STEP) {
+        Word differing = simd::differences(&graft.wanted[first], &graft.shown[first]);
+        for (; differing != 0; differing &= differing - 1) {
+            const Index place = first + std::countr_zero(differing);
+            const auto block = static_cast<std::uint32_t>(translated(graft, graft.wanted[place]));
+            graft.shown[place] = graft.wanted[place];
+            if (block != blocks[place]) {
+                blocks[place] = block;
+                add_change(record, place, block);
+            }
+        }
+    }
+    end_record(record);
+}
+
+bool Encoder::graft(Graft& graft) {
+    for (; graft.done < std::ssize(graft.frames); ++graft.done) {
+        if (!has_room(0)) {
+            return false;
+        }
+        graft_frame(graft);
+    }
+    return true;
+}
+
+}  // namespace replaybank::tiles

@@ -1,0 +1,39 @@
+// Listing and staging the copies that bring a log's copy on a device up to date.
+#pragma once
+
+#include "codec/log.h"
+
+namespace replaybank::device {
+
+struct Move {
+    Index from;
+    Index to;
+    Index size;
+    Index is_from_host;
+};
+
+// How much of a log there is.
+struct Extent {
+    std::span<const Index> counts;  // of each lane's frames
+    Index pictures;                 // of a match log, which has all its records in one place; otherwise 0
+};
+
+// Where a log's copy lies.
+struct Placement {
+    Index index;
+    Index index_width;
+    std::span<const Index> lanes;  // the address of each one's records
+};
+
+// The bytes of each lane's records.
+std::vector<Index> record_bytes(const FrameLog& log, const Extent& extent);
+
+// The moves for the index entries and records from `sent` up to `now`.
+std::vector<Move> new_records(const FrameLog& log, const Extent& sent, const Extent& now,
+                              const Placement& place);
+
+// Write the moves as the device reads them, from `at` in the page on, and the host's bytes after them.
+// Gives false if they do not fit.
+bool stage(std::span<const Move> moves, std::span<Byte> page, Index at);
+
+}  // namespace replaybank::device

@@ -1,0 +1,56 @@
+// Following transitions for up to so many steps, for the rewards and flags of an n-step target.
+#pragma once
+
+#include "sampling/chain.h"
+#include "table.h"
+
+namespace replaybank::n_step {
+
+struct Rule {
+    Index steps;
+    Byte stops;                     // the marks that end a sum
+    std::span<const Index> limits;  // for each transition, fewer steps; or none
+    std::span<const float> powers;  // of gamma, from 0 to `steps`
+};
+
+// Each has an entry for each transition.
+struct Outcomes {
+    std::span<Index> places;     // two: of its observation, and of its last step's next observation
+    std::span<Index> slots;      // of its first step
+    std::span<float> rewards;    // `steps` of them, with zeros after the last step
+    std::span<float> terminal;   // 1 if its last step terminated
+    std::span<float> discounts;  // gamma to the power of its steps
+    std::span<Byte> endings;     // its last step's marks, without FIRST
+};
+
+// A sum also stops at the newest step. A negative number stands for a slot that has not been written.
+template <class Reward>
+void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const Index> numbers,
+            const Rule& rule, const Outcomes& out) {
+    for (Index item = 0; item < std::ssize(numbers); ++item) {
+        Index number = numbers[item];
+        Index slot = chain.slot(number);
+        const Index limit = rule.limits.empty() ? rule.steps : std::min(rule.limits[item], rule.steps);
+        const auto taken = out.rewards.subspan(item * rule.steps, rule.steps);
+        out.slots[item] = slot;
+        out.places[2 * item] = std::max(2 * number, NONE);
+        Index steps = 0;
+        while (true) {
+            taken[steps++] = rewards[slot];
+            const bool stops = steps >= limit || (chain.marks[slot] & rule.stops) != 0 || number < 0;
+            const Index next = stops ? NONE : chain.successor(number, slot);
+            if (next == NONE) {
+                break;
+            }
+            number = next;
+            slot = chain.slot(next);
+        }
+        std::fill(taken.begin() + steps, taken.end(), 0.0F);
+        out.places[2 * item + 1] = std::max(2 * number + 1, NONE);
+        out.terminal[item] = static_cast<float>((chain.marks[slot] & TERMINATED) != 0);
+        out.discounts[item] = rule.powers[steps];
+        out.endings[item] = chain.marks[slot] & ~FIRST;
+    }
+}
+
+}  // namespace replaybank::n_step

@@ -1,0 +1,48 @@
+// Drawing from one of NumPy's bit generators, with the results of NumPy's own methods.
+#pragma once
+
+#include <algorithm>
+
+#include "bytes.h"
+
+namespace replaybank {
+
+// NumPy's `bitgen_t`.
+struct BitGenerator {
+    void* state;
+    std::uint64_t (*next_uint64)(void*);
+    std::uint32_t (*next_uint32)(void*);
+    double (*next_double)(void*);
+    std::uint64_t (*next_raw)(void*);
+};
+
+// Each of these draws from 0 up to `high`, which is from 1 to 2**31. A single value takes nothing from
+// `bits`.
+
+// As `Generator.integers`, by Lemire's method.
+inline Index draw_below(const BitGenerator& bits, Index high) {
+    const auto range = static_cast<std::uint32_t>(high);
+    if (range == 1) {
+        return 0;
+    }
+    Word product = Word{bits.next_uint32(bits.state)} * range;
+    if (static_cast<std::uint32_t>(product) < range) {
+        const std::uint32_t threshold = -range % range;
+        while (static_cast<std::uint32_t>(product) < threshold) {
+            product = Word{bits.next_uint32(bits.state)} * range;
+        }
+    }
+    return static_cast<Index>(product >> 32);
+}
+
+// As `np.random.randint`, which NumPy has promised never to change.
+inline Index draw_below_as_randint(const BitGenerator& bits, Index high) {
+    const Word mask = std::bit_ceil(static_cast<Word>(high)) - 1;
+    Index drawn = high == 1 ? 0 : high;
+    while (drawn >= high) {
+        drawn = static_cast<Index>(bits.next_uint32(bits.state) & mask);
+    }
+    return drawn;
+}
+
+}  // namespace replaybank

@@ -1,0 +1,51 @@
+// Listing the frames that some rows of a segment need, so that they can be grafted into one lane.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "bytes.h"
+
+namespace replaybank {
+
+struct FrameRange {
+    Index lane;
+    Index start;
+    Index stop;
+};
+
+// `ends` has the frame after each side of each row. It is changed to count as if the ranges lay in one lane.
+inline std::vector<FrameRange> needed_runs(std::span<const Index> lanes, Index depth, std::span<Index> ends) {
+    std::vector<FrameRange> runs;
+    if (lanes.empty()) {
+        return runs;
+    }
+    const std::size_t sides = ends.size() / lanes.size();
+    std::vector<Index> current(*std::max_element(lanes.begin(), lanes.end()) + 1,
+                               NONE);  // each lane's last run
+    std::vector<Index> run_of_row(lanes.size());
+    for (std::size_t row = 0; row < lanes.size(); ++row) {
+        const Index start = ends[row * sides] - depth;
+        const Index stop = ends[(row + 1) * sides - 1];
+        Index& run = current[lanes[row]];
+        if (run == NONE || start < runs[run].start || start > runs[run].stop) {
+            run = std::ssize(runs);
+            runs.push_back({lanes[row], start, stop});
+        }
+        runs[run].stop = std::max(runs[run].stop, stop);
+        run_of_row[row] = run;
+    }
+    std::vector<Index> shifts;
+    shifts.reserve(runs.size());
+    Index total = 0;
+    for (const FrameRange& run : runs) {
+        shifts.push_back(total - run.start);
+        total += run.stop - run.start;
+    }
+    for (std::size_t at = 0; at < ends.size(); ++at) {
+        ends[at] += shifts[run_of_row[at / sides]];
+    }
+    return runs;
+}
+
+}  // namespace replaybank

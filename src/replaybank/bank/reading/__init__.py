@@ -1,0 +1,1 @@
+"""The ways out: choosing what makes a batch, and turning that into arrays."""

@@ -1,0 +1,95 @@
+"""Taking a chunk into a ring."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from replaybank.bank.chunk import Contents, describe
+from replaybank.bank.ring import Ring
+from replaybank.bank.writing.intake import Foreign, Steps
+from replaybank.schema.tree import Leaf
+from replaybank.storage.segments import Coded, Segments
+
+
+def _refuse(ring: Ring, chunk: Contents) -> NoReturn:
+    raise ValueError(
+        f"This chunk is from other spaces. It has {chunk.spaces}; the bank has {describe(ring.schema)}. "
+        "Use a recorder from this bank's recorder()."
+    )
+
+
+def sides(ring: Ring, chunk: Contents) -> list[Coded | list[np.ndarray]]:
+    """The chunk's observations, if they have the form of the ring's."""
+    steps, found = len(chunk.marks), list[Coded | list[np.ndarray]]()
+    if len(chunk.observations) != len(ring.observation.leaves):
+        _refuse(ring, chunk)
+    for leaf, each in zip(ring.observation.leaves, chunk.observations, strict=True):
+        if not isinstance(each, Segments):
+            found.append([leaf.check("The chunk's obs", side, (steps,)) for side in each])
+        elif (each.geometry.shape, each.geometry.dtype) == (leaf.shape, leaf.dtype):
+            found.append(Coded(Segments(each.geometry, each.each), np.arange(steps)))
+        else:
+            _refuse(ring, chunk)
+    return found
+
+
+def _columns(ring: Ring, chunk: Contents) -> list[np.ndarray]:
+    leaves: list[Leaf] = [
+        *ring.action.leaves,
+        *(x for name in sorted(ring.fields) for x in ring.fields[name].leaves),
+    ]
+    rewards, *others = chunk.columns or [np.zeros(0)]
+    if len(others) != len(leaves) or (rewards.dtype, rewards.ndim) != (np.float32, 1):
+        _refuse(ring, chunk)
+    checked = {
+        leaf: leaf.check("An array of the chunk", each, rewards.shape)
+        for leaf, each in zip(leaves, others, strict=True)
+    }
+    return [
+        rewards,
+        *(checked[leaf] for tree in (ring.action, *ring.fields.values()) for leaf in tree.leaves),
+    ]
+
+
+def add_chunk(ring: Ring, chunk: Contents) -> np.ndarray:
+    if chunk.digest != ring.spaces_digest:
+        _refuse(ring, chunk)
+    if chunk.priorities is not None and not ring.is_prioritized:
+        raise ValueError("This chunk has priorities, and the bank has none. Build it with prioritized=True.")
+    steps = len(chunk.marks)
+    if not (steps or len(chunk.cuts)):
+        return np.zeros(0, np.int64)
+    observations = sides(ring, chunk) if steps else []
+    columns = _columns(ring, chunk) if steps else []
+    with ring.writing:
+        if ring.keeper is not None:
+            ring.keeper.refuse_changes()
+        with ring.lock:
+            if chunk.recorder not in ring.boundaries.senders:
+                ring.boundaries.forget_gone(ring.oldest)
+            sender = ring.boundaries.sender(chunk.recorder, chunk.n_envs + 1)
+        if sender.streams != chunk.n_envs + 1:
+            _refuse(ring, chunk)
+        if chunk.number < sender.expected:
+            if not steps:  # the chunk that shares its number has made its cuts
+                return np.zeros(0, np.int64)
+            raise ValueError(
+                f"This is chunk {chunk.number} of its recorder, and the bank has already taken its chunk "
+                f"{sender.expected - 1}. Add each chunk once, and a recorder's chunks in their order."
+            )
+        streams = sender.first + chunk.streams.astype(np.int64)
+        if chunk.number == sender.expected:
+            cuts = sender.first + chunk.cuts.astype(np.int64)
+            cut_rewards = chunk.cut_rewards
+        else:  # one was lost
+            cuts = sender.first + np.arange(sender.streams)
+            cut_rewards = None
+        # A chunk with no steps need not be sent, so it uses up no number.
+        after = sender._replace(
+            expected=chunk.number + (steps > 0), heard=ring.count + steps if steps else sender.heard
+        )
+        foreign = Foreign(metas=chunk.metas, chunk=(chunk.recorder, after), final_rewards=chunk.final_rewards)
+        rows = Steps(
+            streams, observations, columns, chunk.marks, None, cuts, chunk.priorities, foreign, cut_rewards
+        )
+        return ring.add(rows) + np.arange(steps)

@@ -1,0 +1,97 @@
+"""What each value of a step must be. The core checks that, and these functions convert what is not so yet."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from replaybank import _core
+from replaybank.schema import values
+from replaybank.schema.tree import Leaf, Tree
+
+_FLOAT = np.dtype(np.float32)
+_BOOL = np.dtype(bool)
+
+
+def per_transition(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = values.numeric(name, value)
+    if array.shape != lead:
+        wanted = "one value for each transition" if lead else "a single value"
+        raise ValueError(f"{name} has shape {array.shape}, but needs {lead}: {wanted}.")
+    return array.reshape(-1)
+
+
+def _rewards(reward: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = per_transition("reward", reward, lead)
+    return values.cast(
+        "reward", array if array.dtype.kind == "f" else array.astype(float), _FLOAT, "a reward"
+    )
+
+
+def flags(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = per_transition(name, value, lead)
+    if array.dtype != _BOOL and not values.survives(array, _BOOL):
+        raise ValueError(
+            f"{name} must be true or false, or 1 or 0, not {np.array2string(array, threshold=16)}."
+        )
+    return array.astype(_BOOL, copy=False)
+
+
+def _leaf_form(name: str, leaf: Leaf) -> _core.Form:
+    low, high = (np.ravel(bound).tolist() for bound in leaf.range) if leaf.range else ([], [])
+    return _core.Form(leaf.dtype, leaf.shape, low, high, leaf.takes_whole_floats, partial(leaf.check, name))
+
+
+def _single_form(dtype: np.dtype, convert: Callable[..., np.ndarray]) -> _core.Form:
+    return _core.Form(dtype, (), [], [], True, convert)
+
+
+class StepForm:
+    """`check` takes a step's arrays in the order of `split`, and the shape that each begins with.
+
+    It gives a pair for each array of the observation, the other arrays, and whether a pair may be one array.
+    """
+
+    def __init__(self, observation: Tree, action: Tree, fields: dict[str, Tree]) -> None:
+        self._observation = observation
+        self._action = action
+        self._fields = fields
+        self.is_flat = observation.is_flat and action.is_flat and not fields  # so there is nothing to split
+        sides = [_leaf_form(name, leaf) for name in ("obs", "next_obs") for leaf in observation.leaves]
+        columns = [_single_form(_FLOAT, _rewards)]
+        for name, tree in [("action", action), *fields.items()]:
+            columns += [_leaf_form(name, leaf) for leaf in tree.leaves]
+        ends = [_single_form(_BOOL, partial(flags, name)) for name in ("terminated", "truncated")]
+        self.check = _core.StepForm(len(observation.leaves), sides + columns + ends).check
+        self._check_columns = _core.StepForm(0, columns).check
+
+    def refuse_unknown_fields(self, given: Mapping[str, Any]) -> None:
+        if unknown := [name for name in given if name not in self._fields]:
+            raise ValueError(
+                f"The bank has no field {unknown[0]!r}; its fields are {list(self._fields)}. "
+                f"Declare it when you build the bank: fields={{{unknown[0]!r}: space}}."
+            )
+
+    def _split_columns(self, reward: Any, action: Any, fields: Mapping[str, Any]) -> list[Any]:
+        if fields.keys() != self._fields.keys():
+            self.refuse_unknown_fields(fields)
+            missing = next(name for name in self._fields if name not in fields)
+            raise ValueError(f"The field {missing!r} is missing. Pass {missing}=... to every add.")
+        found = [reward, *self._action.split("action", action)]
+        for name, tree in self._fields.items():
+            found += tree.split(name, fields[name])
+        return found
+
+    def split(
+        self, obs: Any, next_obs: Any, reward: Any, action: Any, fields: Mapping[str, Any]
+    ) -> list[Any]:
+        """`terminated` and `truncated` are to follow."""
+        sides = self._observation.split("obs", obs) + self._observation.split("next_obs", next_obs)
+        return sides + self._split_columns(reward, action, fields)
+
+    def columns(
+        self, reward: Any, action: Any, fields: Mapping[str, Any], lead: tuple[int, ...]
+    ) -> list[np.ndarray]:
+        """Check these alone."""
+        return self._check_columns(self._split_columns(reward, action, fields), lead)[1]

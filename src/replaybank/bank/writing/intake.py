@@ -1,0 +1,72 @@
+"""What the ways in hand over, and what they need of the ring or the recorder that takes it."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from replaybank.bank.metas import Entries
+from replaybank.bank.senders import Sender
+from replaybank.bank.streams import NOBODY, Streams
+from replaybank.bank.writing.forms import StepForm
+from replaybank.bank.writing.loop import Loop
+from replaybank.schema.schema import Schema
+from replaybank.schema.tree import Tree
+
+
+class Foreign(NamedTuple):
+    """The rest of some rows that do not come from a step of the environments. Their flags include FIRST."""
+
+    masses: np.ndarray | None = None  # `priority ** alpha`, from another ring
+    metas: Entries = ()  # by row
+    chunk: tuple[str, Sender] | None = None  # their recorder, as it stands after them
+    skipped: int = 0  # so many rows came before them that would have been pushed out at once
+    in_lanes: bool = False  # the streams are environments, whose frames are to be encoded as `add` does
+    infers: bool = False  # FIRST only says that an observation is not the one that ended the row before
+    final_rewards: np.ndarray | None = None  # by row, as `Boundaries.final_rewards`; None for zeros
+
+
+class Steps(NamedTuple):
+    """Transitions, already checked. Every array has an entry for each of `streams`."""
+
+    streams: np.ndarray
+    sides: Sequence[Any]  # for each array of the observation: `obs` and `next_obs`, or foreign ones `Coded`
+    columns: Sequence[Any]  # in the order of `Ring.columns`
+    flags: np.ndarray  # TERMINATED and TRUNCATED
+    waiting: tuple[np.ndarray, np.ndarray] | None = None  # new values for `Streams.resetting` and `games`
+    cuts: np.ndarray = NOBODY  # the streams whose episodes end before these rows
+    priorities: np.ndarray | None = None  # NaN stands for none
+    foreign: Foreign | None = None
+    cut_rewards: np.ndarray | None = None  # for each of `cuts`, as `Boundaries.final_rewards`; None for zeros
+
+
+class Intake(Protocol):
+    schema: Schema
+    observation: Tree
+    action: Tree
+    fields: dict[str, Tree]
+    form: StepForm
+    writing: threading.RLock
+    loop: Loop
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def boundaries(self) -> Streams: ...
+
+    @property
+    def is_prioritized(self) -> bool: ...
+
+    def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
+        """Whether each observation is the one that ended that environment's last transition."""
+
+    def followed(self, envs: np.ndarray) -> np.ndarray:
+        """Whether each environment's last transition continued an episode."""
+
+    def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """New arrays with the `next_obs` of each environment's last transition, and a mask of those held."""
+
+    def add(self, rows: Steps) -> int:
+        """Store all of them or none, and give the first one's id."""

@@ -1,0 +1,98 @@
+"""Several steps that a bank on disk stores all or none of.
+
+Any step may need a file written, which a full disk refuses. So every step is encoded and written before the
+first is committed.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaybank import _core
+from replaybank._core import as_bytes
+from replaybank.bank.boundaries import Boundaries
+from replaybank.bank.ring import Ring
+from replaybank.bank.writing.intake import Intake, Steps
+from replaybank.sampling.chain import FIRST, NONE
+
+
+class _Stage:
+    """An `Intake` that answers as the ring will once it has the steps that were added here.
+
+    Its `boundaries` begin with each environment's last transition in the ring, and go on with these steps.
+    """
+
+    def __init__(self, ring: Ring, size: int) -> None:
+        self._ring = ring
+        self.count = ring.count
+        self.steps: list[tuple[Steps, np.ndarray]] = []  # each with whether its rows follow those before
+        real, envs = ring.boundaries, ring.boundaries.everyone
+        self._newest = real.newest.copy()
+        self._offset = ring.count - len(envs)  # from a number in `boundaries` to one in the ring
+        self._latest = np.full((len(envs), 2), NONE)  # for each environment: a step here, and a row of it
+        self.boundaries = own = Boundaries(len(envs) + size, len(envs))
+        own.marks[envs] = real.marks[real.newest[envs] % len(real.marks)]
+        own.newest[envs] = np.where(real.newest[envs] >= ring.oldest, envs, NONE)
+        own.running[envs] = real.running[envs]
+        own.resetting = real.resetting
+        own.games = real.games
+        own.endings = {env: real.endings_of(env) for env in real.endings}
+        own.broken = real.broken
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ring, name)
+
+    def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
+        lasts, is_held = self.last_observations(envs)
+        same = np.ones(len(envs), bool)
+        for last, array in zip(lasts, obs, strict=True):
+            same &= (as_bytes(np.asarray(array)) == as_bytes(last)).all(axis=1)
+        return same | ~is_held
+
+    def followed(self, envs: np.ndarray) -> np.ndarray:
+        return self.boundaries.marks[self.boundaries.newest[envs]] & FIRST == 0
+
+    def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        lasts, is_held = self._ring.last_observations(envs)
+        for at, (step, row) in enumerate(self._latest[envs].tolist()):
+            if step != NONE:
+                is_held[at] = True
+                for last, (_, next_obs) in zip(lasts, self.steps[step][0].sides, strict=True):
+                    last[at] = np.asarray(next_obs[np.array([row])])[0]
+        return lasts, is_held
+
+    def add(self, rows: Steps) -> int:
+        first, envs, own = self.count, rows.streams, self.boundaries
+        follows = np.ones(len(envs), bool)
+        for store, sides in zip(self._ring.stores, rows.sides, strict=True) if len(envs) else ():
+            follows &= store.prepare(first, envs, sides, self._newest)
+        _core.join_steps(own, first - self._offset, envs, rows.flags, follows, rows.cuts)
+        if rows.waiting is not None:
+            own.resetting, own.games = rows.waiting
+        places = np.arange(len(envs))
+        self._newest[envs] = first + places
+        self._latest[envs, 0] = len(self.steps)
+        self._latest[envs, 1] = places
+        self.steps.append((rows, follows))
+        self.count = first + len(envs)
+        return self._ring.base + first
+
+
+@contextmanager
+def all_or_none(intake: Intake, size: int) -> Iterator[Intake]:
+    """Gives what to add steps to, with at most `size` transitions in all. Hold `writing`."""
+    if not isinstance(intake, Ring) or intake.keeper is None or size <= intake.schema.n_envs:
+        yield intake
+        return
+    intake.make_way(size)
+    stage, loop, count = _Stage(intake, size), intake.loop, intake.count
+    resets, last_ending = loop.resets.copy(), loop.last_ending
+    try:
+        yield stage
+        intake.add_prepared(stage.steps)
+    except BaseException:
+        if intake.count == count:
+            loop.resets, loop.last_ending = resets, last_ending
+        raise

@@ -1,0 +1,398 @@
+"""`add`, `extend` and `add_episode`: each turns its arguments into `Steps`, for a bank or a recorder."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from replaybank import _core
+from replaybank.bank import metas
+from replaybank.bank.streams import NOBODY
+from replaybank.bank.writing import forms, resets, reuse
+from replaybank.bank.writing.intake import Foreign, Intake, Steps
+from replaybank.bank.writing.staging import all_or_none
+from replaybank.sampling import priorities
+from replaybank.sampling.chain import FIRST, NONE, TRUNCATED
+from replaybank.schema import values
+from replaybank.schema.schema import SAME_STEP
+
+
+def _checked(
+    intake: Intake, lead: tuple[int, ...], obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
+    truncated: Any, fields: Mapping[str, Any],
+) -> tuple[list[Any], list[np.ndarray], np.ndarray, bool, bool]:  # fmt: skip
+    """The sides, columns and flags of `Steps`; whether an episode ends; and whether two sides may be one."""
+    form = intake.form
+    if form.is_flat and not fields:
+        given = [obs, next_obs, reward, action, terminated, truncated]
+    else:
+        given = [*form.split(obs, next_obs, reward, action, fields), terminated, truncated]
+    sides, columns, may_share = form.check(given, lead)
+    flags, has_ends = _core.end_marks(columns.pop(-2), columns.pop())
+    return sides, columns, flags, has_ends, may_share
+
+
+def _priorities(intake: Intake, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
+    if priority is None:
+        return None
+    if not intake.is_prioritized:
+        raise ValueError("There are no priorities to give. Build the bank with prioritized=True.")
+    array = values.numeric("priority", priority)
+    array = forms.per_transition("priority", array if array.ndim else np.broadcast_to(array, lead), lead)
+    return priorities.checked(array.astype(np.float64))
+
+
+def _env_ids(intake: Intake, env_ids: Any) -> np.ndarray:
+    n_envs, envs = intake.schema.n_envs, values.numeric("env_ids", env_ids)
+    if not intake.schema.is_vector:
+        raise ValueError("env_ids is for a vector of environments. Build this with n_envs.")
+    if envs.ndim != 1 or (envs.size and envs.dtype.kind not in "iu"):
+        raise ValueError(f"env_ids must be a list of integers, not {envs.dtype} of shape {envs.shape}.")
+    if envs.size and not 0 <= envs.min() <= envs.max() < n_envs:
+        unknown = envs.min() if envs.min() < 0 else envs.max()
+        raise ValueError(f"env_ids holds {unknown}, but the environments are numbered 0 to {n_envs - 1}.")
+    envs = envs.astype(np.int64)
+    if envs.size and (counts := np.bincount(envs)).max() > 1:
+        raise ValueError(
+            f"env_ids holds {counts.argmax()} twice. Add each of its steps in a call of its own."
+        )
+    return envs
+
+
+def _refuse_final_obs(intake: Intake) -> None:
+    if (mode := intake.schema.autoreset) != SAME_STEP:
+        raise ValueError(
+            f'final_obs is for autoreset="same_step", but this has {mode!r}. Change one of them.'
+        )
+
+
+def _store(intake: Intake, rows: Steps, has_ends: bool, games: np.ndarray, later: int = 0) -> Any:
+    """Store one step, and give its ids. The environment has since taken `later` more. Hold `writing`."""
+    size, real, streams, loop = len(rows.streams), None, intake.boundaries, intake.loop
+    step = loop.steps - 1 - later
+    if loop.resets:
+        rows = rows._replace(cuts=resets.seen_resets(intake, rows, step))
+    if has_ends or len(streams.resetting):
+        rows, real = resets.transitions(intake, rows, games, step == loop.last_ending + 1)
+    elif games is not streams.games:
+        rows = rows._replace(waiting=(NOBODY, games))
+    first = intake.add(rows)
+    if loop.resets:
+        loop.forget_resets(step)
+    if has_ends and step >= 0:
+        loop.last_ending = step
+    if not intake.schema.is_vector:
+        return first if real is None else NONE
+    return _core.count_from(first, size) if real is None else np.where(real, first - 1 + real.cumsum(), NONE)
+
+
+def _with_last_observations(
+    intake: Intake, envs: np.ndarray, ended: np.ndarray, next_obs: Any, after: list[np.ndarray], info: Any,
+    final_obs: Any,
+) -> list[np.ndarray]:  # fmt: skip
+    """`after`, the arrays of a same-step vector's `next_obs`, with the last observation where one `ended`."""
+    name = 'info["final_obs"]' if final_obs is None else "final_obs"
+    final = resets.final_in(info) if final_obs is None else final_obs
+    lasts = resets.last_observations(intake, name, final, (len(envs),), ended)
+    if resets.has_one_each(final):
+        reuse.refuse_overwritten_entries(intake, name, final, next_obs, envs, ended, lasts, after)
+    else:
+        reuse.refuse_overwritten_batch(intake, name, final, next_obs)
+    return resets.patched(after, ended, lasts)
+
+
+def add(
+    intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+    info: Any, env_ids: Any, final_obs: Any, priority: Any, fields: dict[str, Any],
+) -> Any:  # fmt: skip
+    schema, envs = intake.schema, intake.boundaries.everyone
+    if not (env_ids is final_obs is priority is None):
+        envs = envs if env_ids is None else _env_ids(intake, env_ids)
+        if final_obs is not None:
+            _refuse_final_obs(intake)
+    lead = (len(envs),) if schema.is_vector else ()
+    sides, columns, flags, has_ends, may_share = _checked(
+        intake, lead, obs, action, reward, next_obs, terminated, truncated, fields
+    )
+    given = None if priority is None else _priorities(intake, priority, lead)
+    shared = reuse.shared_leaves(intake.observation, obs, next_obs) if may_share else ()
+    with intake.writing:
+        if info is None and (has_ends or len(intake.boundaries.resetting)):
+            info = resets.seen_info(intake, terminated)
+        games = resets.games(intake, envs, info) if type(info) is dict and "frame_number" in info else NOBODY
+        if shared or intake.loop.resets or has_ends:
+            before, after = map(list, zip(*sides, strict=True))
+            if shared:
+                before = reuse.true_obs(intake, envs, obs, before, shared)
+            elif intake.loop.resets:
+                reuse.refuse_converted(intake, envs, before, after)
+            following = after
+            if has_ends and schema.autoreset == SAME_STEP:
+                ended = np.flatnonzero(flags)
+                if len(ended := ended[~resets.played_on(intake, envs[ended], games)]):
+                    following = _with_last_observations(intake, envs, ended, next_obs, after, info, final_obs)
+            sides = list(zip(before, following, strict=True))
+        ids = _store(intake, Steps(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
+        if shared:
+            reuse.note_firsts(intake, envs, flags, ids, after)
+        return ids
+
+
+def end_episodes(intake: Intake, envs: np.ndarray) -> None:
+    """These environments have been reset."""
+    observations = [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in intake.observation.leaves]
+    trees = intake.action, *intake.fields.values()
+    others = [np.zeros((0, *leaf.shape), leaf.dtype) for tree in trees for leaf in tree.leaves]
+    sides, columns = [(array, array) for array in observations], [np.zeros(0, np.float32), *others]
+    with intake.writing:
+        streams = intake.boundaries
+        if streams.running[envs].any() or len(streams.resetting):
+            waiting = np.setdiff1d(streams.resetting, envs), streams.games
+            intake.add(Steps(NOBODY, sides, columns, np.zeros(0, np.uint8), waiting, envs))
+        for env in intake.loop.firsts.keys() & set(envs.tolist()):
+            del intake.loop.firsts[env]
+
+
+def end_episode(intake: Intake, env_ids: Any) -> None:
+    end_episodes(intake, intake.boundaries.everyone if env_ids is None else _env_ids(intake, env_ids))
+
+
+def _length(reward: Any) -> int:
+    if not (shape := values.numeric("reward", reward).shape):
+        raise ValueError("reward is a single value, but needs a first axis with an entry for each step.")
+    return shape[0]
+
+
+def extend(
+    intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+    final_obs: Any, priority: Any, fields: dict[str, Any],
+) -> np.ndarray:  # fmt: skip
+    schema, envs = intake.schema, intake.boundaries.everyone
+    lead = (_length(reward), *[schema.n_envs] * schema.is_vector)
+    pairs, columns, flags, _, _ = _checked(
+        intake, lead, obs, action, reward, next_obs, terminated, truncated, fields
+    )
+    before, after = zip(*pairs, strict=True)
+    reuse.refuse_overwritten_steps(intake.observation, obs, next_obs)
+    given, ended, lasts = _priorities(intake, priority, lead), np.flatnonzero(flags), []
+    if final_obs is not None:
+        _refuse_final_obs(intake)
+    if len(ended) and schema.autoreset == SAME_STEP:
+        lasts = resets.last_observations(intake, "final_obs", final_obs, lead, ended)
+        if not resets.has_one_each(final_obs):
+            reuse.refuse_overwritten_batch(intake, "final_obs", final_obs, next_obs)
+    ids, bounds = (
+        np.empty(lead, np.int64),
+        ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist(),
+    )
+    with intake.writing, all_or_none(intake, prod(lead)) as target:
+        for step in range(lead[0]):
+            at, ends = slice(step * len(envs), (step + 1) * len(envs)), slice(bounds[step], bounds[step + 1])
+            has_ends, following = ends.stop > ends.start, [array[at] for array in after]
+            if has_ends and lasts:
+                following = resets.patched(following, ended[ends] - at.start, [last[ends] for last in lasts])
+            sides = [(array[at], next_array) for array, next_array in zip(before, following, strict=True)]
+            rows = Steps(
+                envs,
+                sides,
+                [column[at] for column in columns],
+                flags[at],
+                priorities=None if given is None else given[at],
+            )
+            ids[step] = _store(target, rows, has_ends, NOBODY, lead[0] - 1 - step)
+    return ids
+
+
+def add_episode(
+    intake: Intake,
+    obs: Any,
+    action: Any,
+    reward: Any,
+    terminated: Any,
+    truncated: Any,
+    priority: Any,
+    meta: Any,
+    fields: dict[str, Any],
+) -> np.ndarray:
+    if not (steps := _length(reward)):
+        raise ValueError("An episode needs at least one step, but reward is empty.")
+    try:
+        arrays = intake.observation.check("obs", obs, (steps + 1,))
+        columns = intake.form.columns(reward, action, fields, (steps,))
+    except ValueError as error:
+        raise ValueError(
+            f"{error} An episode with {steps:,} rewards has {steps + 1:,} observations, and {steps:,} of "
+            f"all else."
+        ) from None
+    reuse.refuse_overwritten_episode(intake.observation, obs)
+    flags = np.zeros(steps, np.uint8)
+    ending, _ = _core.end_marks(
+        forms.flags("terminated", terminated, ()), forms.flags("truncated", truncated, ())
+    )
+    flags[-1] = ending[0] or TRUNCATED
+    flags[0] |= FIRST
+    text = b"{}" if meta is None else metas.encoded(meta)
+    rows = Steps(
+        np.full(steps, intake.schema.n_envs),
+        [(array[:-1], array[1:]) for array in arrays],
+        columns,
+        flags,
+        priorities=_priorities(intake, priority, (steps,)),
+        foreign=Foreign(metas=[(steps - 1, text)] * (text != b"{}")),
+    )
+    return intake.add(rows) + np.arange(steps)
+
+
+class Writable:
+    """A bank's ways in."""
+
+    _held: Any  # its ring
+    _owner: str | None  # the class of the SB3 buffer that it belongs to
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Mapping[str, Any] | None = None,
+        *,
+        env_ids: ArrayLike | None = None,
+        final_obs: Any = None,
+        priority: ArrayLike | None = None,
+        **fields: Any,
+    ) -> Any:
+        """Store one step, whole or not at all. Values may be arrays, numbers or tensors.
+
+        An `obs` that is not that environment's previous `next_obs` starts a new episode, and the one before
+        counts as truncated. An `obs` that is the same memory as `next_obs` has been overwritten by the step.
+        It gets its true values if the bank has them, and is refused if not.
+
+        :param obs: the observation that the action was chosen for
+        :param action: the action taken
+        :param reward: the reward that it earned, which is stored as float32
+        :param next_obs: the observation that `step` returned
+        :param terminated: whether the episode reached a terminal state
+        :param truncated: whether the episode was cut short, as by a time limit
+        :param info: the step's info, which is read for an episode's last observation and is not stored
+        :param env_ids: the step is of these environments only, in this order
+        :param final_obs: for `"same_step"`, a batch of last observations, read only where an episode ended
+        :param priority: that of each new transition, in place of the highest that the bank holds
+        :param fields: a value for each field of the bank
+        :returns: the id, or for a vector an array of them; -1 for a step that is left out
+        :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
+            hold; or if the bank is read-only
+
+        Example::
+
+            obs, _ = env.reset()
+            next_obs, reward, terminated, truncated, info = env.step(1)
+            bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
+        """
+        return add(
+            self._intake,
+            obs,
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            info,
+            env_ids,
+            final_obs,
+            priority,
+            fields,
+        )
+
+    @property
+    def _intake(self) -> Any:
+        if self._owner:
+            self._refuse_changes()
+        return self._held
+
+    def _refuse_changes(self) -> None:
+        if self._owner:
+            raise ValueError(
+                f"This bank belongs to a {self._owner}, and is read-only. Change that buffer, or make a "
+                "bank of your own with bank.copy()."
+            )
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        final_obs: Any = None,
+        priority: ArrayLike | None = None,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store many steps, as that many calls of `add` would. All are checked before any is stored.
+
+        It has the arguments and errors of `add`, each with a new first axis for the steps.
+
+        :returns: the ids, of the shape of `reward`
+
+        Example::
+
+            states, zeros = np.ones((3, 4), np.float32), np.zeros(3)
+            ids = bank.extend(states, zeros, zeros, states, zeros, zeros, value=zeros)
+        """
+        return extend(
+            self._intake, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
+        )
+
+    def add_episode(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        *,
+        terminated: Any,
+        priority: ArrayLike | None = None,
+        meta: dict[str, Any] | None = None,
+        truncated: Any = False,
+        **fields: Any,
+    ) -> np.ndarray:
+        """Store one whole episode of T steps, or none of it. Episodes in progress are not disturbed.
+
+        :param obs: T + 1 observations, with no axis for environments
+        :param action: T actions
+        :param reward: T rewards
+        :param terminated: whether it reached a terminal state; if not, it counts as truncated
+        :param priority: one for each step, or one for all
+        :param meta: a dict of JSON values, of up to 64 kB as text. It comes back as `Episode.meta`.
+        :param truncated: for an episode that terminated, whether it also reached a time limit
+        :param fields: T values for each field of the bank
+        :returns: the T ids
+        :raises ValueError: as `add` does, if the lengths disagree, or if `meta` is not JSON or is too large
+
+        Example::
+
+            states = np.zeros((3, 4), np.float32)
+            bank.add_episode(states, [0, 1], [1.0, 1.0], terminated=True, meta={"seed": 7}, value=[0, 0])
+            assert bank.episodes[-1].meta == {"seed": 7}
+        """
+        return add_episode(self._intake, obs, action, reward, terminated, truncated, priority, meta, fields)
+
+    def end_episode(self, env_ids: ArrayLike | None = None) -> None:
+        """Say that the loop has reset some environments itself.
+
+        An episode in progress counts as truncated, and the next step is a first step.
+
+        :param env_ids: for a vector, those that were reset; by default, all
+        :raises ValueError: if there is no such environment, or the bank is read-only
+
+        Example::
+
+            obs, _ = env.reset()
+            bank.end_episode()
+        """
+        end_episode(self._intake, env_ids)

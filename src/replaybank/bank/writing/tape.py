@@ -1,0 +1,227 @@
+"""The steps that a recorder holds."""
+
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from replaybank import _core
+from replaybank._core import as_bytes, in_c_order
+from replaybank.bank import chunk, metas
+from replaybank.bank.streams import NOBODY, Streams
+from replaybank.bank.writing.forms import StepForm
+from replaybank.bank.writing.intake import Steps
+from replaybank.bank.writing.loop import Loop
+from replaybank.sampling.chain import CUT, DONE, FIRST, NONE
+from replaybank.schema.schema import MAX_TRANSITIONS, Schema
+from replaybank.schema.tree import Tree
+from replaybank.storage.base import Geometry
+from replaybank.storage.frames import FrameStore
+from replaybank.storage.interrupts import run_to_completion
+from replaybank.storage.locks import new_lock
+from replaybank.storage.observations import gains
+from replaybank.storage.segments import Segments
+
+_NO_REWARDS = np.zeros(0, np.float32)
+
+
+class _Entry(NamedTuple):
+    """One call's rows. `arrays` has their streams, marks, priorities, columns and plain sides."""
+
+    arrays: list[np.ndarray]
+    metas: metas.Entries
+    cut_rows: np.ndarray  # numbered as the recorder counts; those before this chunk stand for their streams
+    cut_streams: np.ndarray
+    cut_rewards: np.ndarray
+
+
+class _Taken(NamedTuple):
+    """A chunk on its way to the caller, and the entries that it was made from."""
+
+    contents: chunk.Contents
+    entries: list[_Entry]
+
+
+def _unless_zero(rewards: np.ndarray) -> np.ndarray | None:
+    return rewards if rewards.any() else None
+
+
+class Tape:
+    """An `Intake` with no capacity, and nothing to sample.
+
+    :param on_disk: whether the bank is, which then compresses smaller observations too
+    """
+
+    def __init__(self, schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> None:
+        self.schema, self.is_prioritized, self.writing = schema, is_prioritized, new_lock(outer=True)
+        self.observation, self.action, self.fields = schema.trees()
+        self.boundaries, self._name = Streams(schema.n_envs), secrets.token_hex(16)
+        self.form = StepForm(self.observation, self.action, self.fields)
+        self.loop = Loop()
+        self._followed = np.ones(schema.n_envs, bool)
+        self.count = self.taken = self._chunks = 0
+        self._entries: list[_Entry] = []
+        self._stores: dict[int, FrameStore] = {}
+        self._last, self._nothing = list[np.ndarray](), np.full(schema.n_envs, NONE)
+        for number, leaf in enumerate(self.observation.leaves):
+            if gains(geometry := Geometry(schema.capacity, schema.n_envs, leaf.shape, leaf.dtype), on_disk):
+                self._stores[number] = FrameStore(
+                    Geometry(MAX_TRANSITIONS, schema.n_envs, leaf.shape, leaf.dtype)
+                )
+                self._stores[number].threads = threads
+            self._last.append(np.zeros((schema.n_envs, geometry.obs_bytes), np.uint8))
+
+    def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
+        same = np.ones(len(envs), bool)
+        for last, array in zip(self._last, obs, strict=True):
+            same &= _core.compare_latest(last, envs, array, None)
+        return same
+
+    def followed(self, envs: np.ndarray) -> np.ndarray:
+        return self._followed[envs]
+
+    def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        pairs = zip(self._last, self.observation.leaves, strict=True)
+        arrays = [last[envs].view(leaf.dtype).reshape(len(envs), *leaf.shape) for last, leaf in pairs]
+        return arrays, self.boundaries.newest[envs] != NONE
+
+    def add(self, rows: Steps) -> int:
+        if rows.foreign is None:  # each side is read twice
+            rows = rows._replace(sides=[tuple(map(in_c_order, pair)) for pair in rows.sides])
+        with self.writing:
+            first, streams, size, broken = (
+                self.count,
+                self.boundaries,
+                len(rows.streams),
+                self.boundaries.broken,
+            )
+            marks = rows.flags.copy()
+            if rows.foreign is None and size:
+                running = streams.running[rows.streams]
+                if len(rows.cuts):
+                    running &= ~np.isin(rows.streams, rows.cuts)
+                follows = self.continues(rows.streams, [obs for obs, _ in rows.sides])
+                if streams.endings:  # one that was taken over, and is not cut, goes on
+                    follows |= streams.newest[rows.streams] == NONE
+                follows &= running
+                marks[~follows] |= FIRST
+                broken += int(np.count_nonzero(running != follows))
+            for number, store in self._stores.items() if size else ():
+                if rows.foreign is None:
+                    store.prepare(first, rows.streams, rows.sides[number], self._nothing)
+                else:
+                    store.prepare_foreign(first, size, rows.sides[number])
+            given = np.full(size, np.nan) if rows.priorities is None else rows.priorities
+            plain = [
+                side for number, pair in enumerate(rows.sides) if number not in self._stores for side in pair
+            ]
+            arrays = [rows.streams, marks, given, *(array.copy() for array in (*rows.columns, *plain))]
+            texts = [(first + row, text) for row, text in rows.foreign.metas] if rows.foreign else ()
+            cuts = rows.cuts
+            rewards = _NO_REWARDS
+            if len(cuts):
+                is_running = streams.running[cuts]
+                rewards = np.zeros(len(cuts), np.float32) if rows.cut_rewards is None else rows.cut_rewards
+                rewards = rewards[is_running]
+                cuts = cuts[is_running]
+            entry = _Entry(arrays, texts, streams.newest[cuts], cuts, rewards)
+            run_to_completion(self._commit, first, len(self._entries), rows, entry, broken)
+            return first
+
+    def _commit(self, first: int, position: int, rows: Steps, entry: _Entry, broken: int) -> None:
+        streams, size = self.boundaries, len(rows.streams)
+        for store in self._stores.values() if size else ():
+            store.commit(first, ())
+        streams.running[entry.cut_streams] = False
+        if rows.foreign is None and size:
+            for last, (_, next_obs) in zip(self._last, rows.sides, strict=True):
+                last[rows.streams] = as_bytes(next_obs)
+            streams.newest[rows.streams] = np.arange(first, first + size)
+            streams.running[rows.streams] = rows.flags & DONE == 0
+            self._followed[rows.streams] = entry.arrays[1] & FIRST == 0
+        if rows.waiting is not None:
+            streams.resetting, streams.games = rows.waiting
+        self._entries[position:], streams.broken, self.count = [entry], broken, first + size
+
+    @cached_property
+    def _labels(self) -> tuple[str, str]:
+        return chunk.spaces_digest(self.schema), chunk.describe(self.schema)
+
+    def _contents(self) -> chunk.Contents:
+        first, count, entries = self.taken, self.count, self._entries
+        narrow = np.min_scalar_type(self.schema.n_envs)
+        cut_rows = np.concatenate([NOBODY, *(entry.cut_rows for entry in entries)]) - first
+        cut_streams = np.concatenate([NOBODY, *(entry.cut_streams for entry in entries)])
+        cut_rewards = np.concatenate([_NO_REWARDS, *(entry.cut_rewards for entry in entries)])
+        is_inside = cut_rows >= 0
+        stepless = chunk.Contents(
+            self._name,
+            self._chunks,
+            self.schema.n_envs,
+            *self._labels,
+            streams=np.zeros(0, narrow),
+            marks=np.zeros(0, np.uint8),
+            observations=[],
+            columns=[],
+            priorities=None,
+            cuts=cut_streams[~is_inside].astype(narrow),
+            metas=[],
+            final_rewards=None,
+            cut_rewards=_unless_zero(cut_rewards[~is_inside]),
+        )
+        if count == first:
+            return stepless
+        arrays = map(np.concatenate, zip(*(entry.arrays for entry in entries), strict=True))
+        streams, marks, priorities, rewards = (next(arrays) for _ in range(4))
+        trees: dict[str | None, Tree] = dict([(None, self.action), *self.fields.items()])
+        named = {
+            name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
+            for name, tree in trees.items()
+        }
+        observations: list[Segments | list[np.ndarray]] = [
+            self._stores[number].take(first, count)
+            if number in self._stores
+            else [next(arrays), next(arrays)]
+            for number in range(len(self._last))
+        ]
+        marks[cut_rows[is_inside]] |= CUT
+        final_rewards = np.zeros(count - first, np.float32)
+        final_rewards[cut_rows[is_inside]] = cut_rewards[is_inside]
+        return stepless._replace(
+            streams=streams.astype(narrow),
+            marks=marks,
+            observations=observations,
+            columns=[rewards, *(array for name in (None, *sorted(self.fields)) for array in named[name])],
+            priorities=None if np.isnan(priorities).all() else priorities,
+            metas=[(number - first, text) for entry in entries for number, text in entry.metas],
+            final_rewards=_unless_zero(final_rewards),
+        )
+
+    def take(self, taken: list[_Taken]) -> chunk.Contents:
+        """Give the steps held, and forget them. What `put_back` needs goes into `taken`, an empty list.
+
+        A chunk with no steps may be left unsent, so its cuts are kept for the next one too.
+        """
+        with self.writing:
+            contents = self._contents()
+            if len(contents.marks):
+                run_to_completion(self._forget, _Taken(contents, self._entries), taken)
+            return contents
+
+    def _forget(self, each: _Taken, taken: list[_Taken]) -> None:
+        taken[:] = [each]
+        vars(self).update(_entries=[], taken=self.count, _chunks=each.contents.number + 1)
+        for store in self._stores.values():
+            store.drop()
+
+    def put_back(self, taken: list[_Taken]) -> None:
+        """Undo a `take` whose chunk did not reach the caller, unless another thread has taken a later one."""
+        with self.writing:
+            for contents, entries in taken:
+                if self._chunks == contents.number + 1:
+                    first = self.taken - len(contents.marks)
+                    for number, store in self._stores.items():
+                        store.put_back(first, cast(Segments, contents.observations[number]))
+                    vars(self).update(_entries=entries + self._entries, taken=first, _chunks=contents.number)
