@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from replaybank.envs.factory import make_env as make_env
     from replaybank.evaluation import eval_model as eval_model
     from replaybank.evaluation import process_outcome as process_outcome
-    from replaybank.runs.checkpoints import ResumeCallback as ResumeCallback
+    from replaybank.runs.checkpoints.callback import ResumeCallback as ResumeCallback
     from replaybank.warmup import warm_up as warm_up
 
 # Names load on first use, so that worker processes and `replaybank --help` import only what they need.
@@ -73,7 +73,7 @@ _MODULES = {
     "buffers.swap": ["compress_rollouts"],
     "envs.factory": ["make_env"],
     "evaluation": ["eval_model", "process_outcome"],
-    "runs.checkpoints": ["ResumeCallback"],
+    "runs.checkpoints.callback": ["ResumeCallback"],
     "warmup": ["warm_up"],
 }
 # These need sb3-contrib, so `import *` and `dir` leave them out.

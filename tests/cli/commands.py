@@ -17,7 +17,7 @@ from gymnasium.wrappers import TimeLimit
 
 import replaybank
 from replaybank.cli import main
-from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.checkpoints import store
 from tests.scripted import Counter, Goals, Picture
 
 # Gymnasium imports the module before the colon, so these ids work in any process.
@@ -125,7 +125,7 @@ def record(folder, name="run.json"):
 
 
 def saved_buffer(folder):
-    return replaybank.load(sets.newest(Path(folder) / "checkpoints") / sets.SNAPSHOT)
+    return replaybank.load(store.newest(Path(folder) / "checkpoints") / store.SNAPSHOT)
 
 
 def assert_holds_pendulums_torques(bank):

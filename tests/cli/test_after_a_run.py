@@ -17,9 +17,11 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import load_from_zip_file
 
 import replaybank
-from replaybank.runs import comparison, curves, logs, scoring
+from replaybank.runs import logs
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.scoring import confidence_interval
+from replaybank.runs.policies import scoring
+from replaybank.runs.policies.scoring import confidence_interval
+from replaybank.runs.reports import comparison, curves
 from tests.cli.commands import COUNTER, DOT, command, figures, progress, record, refusal
 
 SMALL = "--set", "policy_kwargs.net_arch=[8]", "--set", "train_freq=8", "--set", "batch_size=4"

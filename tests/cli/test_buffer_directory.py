@@ -9,7 +9,7 @@ import pytest
 from stable_baselines3 import DQN
 
 from replaybank import Bank
-from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.checkpoints import store
 from tests.cli.commands import COUNTER, NEVER, PICTURE, command, figures, record, refusal, saved_buffer
 from tests.play import assert_same
 
@@ -32,7 +32,7 @@ def test_a_run_on_disk_resumes_from_anywhere_and_is_inspected_in_place(tmp_path,
 @pytest.mark.parametrize(("name", "version"), [("run-v1", 1), ("run-v2", 1), ("run-v2-pieces", 2)])
 def test_a_run_of_any_checkpoint_format_resumes_in_memory_and_on_disk(capsys, name, version):
     original = Path(__file__).with_name(name)
-    assert sets.read_manifest(sets.newest(original / "checkpoints"))["version"] == version
+    assert store.read_manifest(store.newest(original / "checkpoints"))["version"] == version
     assert figures(capsys, "inspect", original)["transitions"] == 40
     assert len(figures(capsys, "eval", original, "--episodes", 1)["scores"]) == 1
     old = saved_buffer(original).bank

@@ -13,10 +13,11 @@ import yaml
 from stable_baselines3 import DQN, PPO, TD3
 
 import replaybank
-from replaybank.runs import arguments, config, training
-from replaybank.runs.policy_loading import from_file, from_run
-from replaybank.runs.saved_policy import SavedPolicy
-from replaybank.runs.settings import ALGORITHMS, Settings
+from replaybank.runs import training
+from replaybank.runs.config import arguments, request
+from replaybank.runs.config.settings import ALGORITHMS, Settings
+from replaybank.runs.policies.policy_loading import from_file, from_run
+from replaybank.runs.policies.saved_policy import SavedPolicy
 from tests.cli.commands import COUNTER, GOALS, NEVER, command, record, refusal, saved_buffer
 
 SHORT = "--steps", 16, "--eval-episodes", 0, "--out", "run"
@@ -90,7 +91,7 @@ def test_a_file_as_people_save_it(encoding):
         "# für später\r\n---\r\nlearning_rate: 1e-4  # low\r\n\r\nbuffer-size: 1_000\r\ntarget_kl: None\r\n"
     )
     Path("file.yaml").write_bytes(text.encode(encoding))
-    assert config.combine({}, (), Path("file.yaml")) == (
+    assert request.combine({}, (), Path("file.yaml")) == (
         Settings(buffer_size=1000),
         {"learning_rate": 1e-4, "target_kl": None},
     )
@@ -119,12 +120,12 @@ SCALARS = {
 def test_values_are_yaml_1_2(text, value):
     Path("file.yaml").write_text(f"env_args:\n  task: {text}")
     for assignments, path in [((), Path("file.yaml")), ([f"env_args.task={text}"], None)]:
-        assert repr(config.combine({}, assignments, path)[0].env_args) == repr({"task": value})
+        assert repr(request.combine({}, assignments, path)[0].env_args) == repr({"task": value})
 
 
 def test_a_file_may_merge_mappings_and_override_their_keys():
     Path("file.yaml").write_text("default: &all {gamma: 0.5, tau: 0.5}\nOwn-v0:\n  <<: *all\n  tau: 0.25")
-    assert config.combine({"env_id": "Own-v0"}, (), Path("file.yaml"))[1] == {"gamma": 0.5, "tau": 0.25}
+    assert request.combine({"env_id": "Own-v0"}, (), Path("file.yaml"))[1] == {"gamma": 0.5, "tau": 0.25}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,7 @@ def test_a_file_may_merge_mappings_and_override_their_keys():
     ["pick #2", "go to: door", "#2", "*.xml", "&a b", "!go", "- a", "? a", "| a", "@a", "%a", "---", "a: [b"],
 )
 def test_text_on_the_command_line_is_taken_whole(text):
-    assert config.combine({}, [f"env_kwargs.task={text}"], None)[0].env_args == {"task": text}
+    assert request.combine({}, [f"env_kwargs.task={text}"], None)[0].env_args == {"task": text}
 
 
 @pytest.mark.parametrize("text", ["[a] #2", '"a" #2', '"go to": door', "'tis"])
@@ -181,8 +182,8 @@ def test_every_zoo_entry_is_taken_or_refused_for_its_python(algo):
         Path("zoo.yml").write_text(yaml.safe_dump({name: entry}))
         env_id = {"atari": "PongNoFrameskip-v4", "default": "CartPole-v1"}.get(name, name)
         try:
-            settings, given = config.combine({"env_id": env_id, "algo": algo}, (), Path("zoo.yml"))
-            given = arguments.checked(*config.settle_n_steps(settings, algo, given))
+            settings, given = request.combine({"env_id": env_id, "algo": algo}, (), Path("zoo.yml"))
+            given = arguments.checked(*request.settle_n_steps(settings, algo, given))
         except ValueError as error:
             assert "needs Python" in str(error) and any(key in str(error) for key in entry), name
         else:

@@ -16,7 +16,7 @@ from stable_baselines3 import DQN
 
 import replaybank
 from replaybank.envs.pixels import ChannelsFirst, needs_channel_axis
-from replaybank.runs.value_checks import as_annotated
+from replaybank.runs.config.value_checks import as_annotated
 from tests.cli.commands import (
     COUNTER,
     DOT,

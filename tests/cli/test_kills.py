@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import replaybank
-from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.checkpoints import store
 from replaybank.runs.folder import RunFolder
 from tests.cli.commands import PICTURE, command, launch, progress, wait_for
 
@@ -33,8 +33,8 @@ def start(tmp_path):
 
 def whole_checkpoint(run):
     """The newest checkpoint's counters and buffer, which must agree."""
-    newest = sets.newest(run.checkpoints)
-    counters, buffer = sets.read_manifest(newest)["counters"], replaybank.load(newest / sets.SNAPSHOT)
+    newest = store.newest(run.checkpoints)
+    counters, buffer = store.read_manifest(newest)["counters"], replaybank.load(newest / store.SNAPSHOT)
     assert counters["num_timesteps"] == buffer.size() * buffer.n_envs == counters["_n_calls"] * buffer.n_envs
     return counters, buffer
 

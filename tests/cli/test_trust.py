@@ -18,9 +18,9 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.save_util import load_from_zip_file
 
 import replaybank
-from replaybank.runs import pickled_data
+from replaybank.runs.checkpoints import pickled_data
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.policy_loading import from_file, from_run
+from replaybank.runs.policies.policy_loading import from_file, from_run
 from tests.cli.commands import COUNTER, DOT, GOALS, PICTURE, command, figures, record, refusal
 
 SHORT = "--steps", 8, "--eval-episodes", 0, "--set", "batch_size=2", "--out", "run"

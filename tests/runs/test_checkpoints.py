@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import replaybank
 from replaybank.disk import shelf, snapshot
-from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs.checkpoints import ResumeCallback
+from replaybank.runs.checkpoints import store
+from replaybank.runs.checkpoints.callback import ResumeCallback
 from tests.scripted import Counter, Goals, vector
 
 TINY = {"seed": 0, "device": "cpu", "batch_size": 8}
@@ -116,7 +116,7 @@ def test_a_restored_model_is_the_saved_one_and_trains_on(tmp_path, name):
     assert same(state(first), state(second))
     second.learn(32, checkpoints, reset_num_timesteps=False)
     assert second._n_updates > first._n_updates
-    assert sets.steps_of(sets.newest(tmp_path)) == 96
+    assert store.steps_of(store.newest(tmp_path)) == 96
 
 
 def test_checkpoints_change_no_result(tmp_path):
@@ -151,7 +151,7 @@ def test_a_signal_saves_and_then_ends_learn(tmp_path, number, raised):
     before = signal.getsignal(number)
     with pytest.raises(raised), ResumeCallback(tmp_path) as checkpoints:
         dqn().learn(96, [At(44, twice), checkpoints])
-    assert sets.steps_of(sets.newest(tmp_path)) == 42
+    assert store.steps_of(store.newest(tmp_path)) == 42
     assert signal.getsignal(number) is before
 
 
@@ -182,7 +182,7 @@ def test_an_old_checkpoint_is_never_overwritten_by_mistake(tmp_path):
     checkpoints.restore(model)
     with pytest.raises(ValueError, match="reset_num_timesteps=False"):
         model.learn(64, checkpoints)
-    assert sets.steps_of(sets.newest(tmp_path)) == 32
+    assert store.steps_of(store.newest(tmp_path)) == 32
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_and_no_litter(tmp_path, monkeypatch):
@@ -229,10 +229,10 @@ def test_a_model_that_does_not_fit_is_refused_untouched(tmp_path, build, message
     assert same(before, state(model))
 
 
-@pytest.mark.parametrize("name", [sets.MANIFEST, sets.MODEL, f"{sets.SNAPSHOT}/{shelf.MANIFEST}"])
+@pytest.mark.parametrize("name", [store.MANIFEST, store.MODEL, f"{store.SNAPSHOT}/{shelf.MANIFEST}"])
 def test_a_damaged_file_is_named(tmp_path, name):
     dqn().learn(32, ResumeCallback(tmp_path))
-    path = sets.newest(tmp_path) / name
+    path = store.newest(tmp_path) / name
     path.write_bytes(path.read_bytes()[:-20])
     model = dqn()
     with pytest.raises(ValueError, match=name.partition("/")[0]):
@@ -242,6 +242,6 @@ def test_a_damaged_file_is_named(tmp_path, name):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     dqn().learn(32, ResumeCallback(tmp_path))
-    (sets.newest(tmp_path) / sets.MANIFEST).write_text(json.dumps({"version": sets.VERSION + 1}))
+    (store.newest(tmp_path) / store.MANIFEST).write_text(json.dumps({"version": store.VERSION + 1}))
     with pytest.raises(ValueError, match="Upgrade"):
         ResumeCallback(tmp_path).restore(dqn())

@@ -12,7 +12,7 @@ from stable_baselines3 import DQN
 
 import replaybank
 from replaybank import Bank, ResumeCallback
-from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.checkpoints import store
 from tests.play import assert_same
 from tests.scripted import Goals, vector
 
@@ -68,7 +68,7 @@ def contents(bank):
 
 
 def saved(folder):
-    return sets.newest(folder) / sets.SNAPSHOT
+    return store.newest(folder) / store.SNAPSHOT
 
 
 def files(folder):

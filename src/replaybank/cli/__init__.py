@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import replaybank
 from replaybank.cli import collect, compare, evaluate, inspect, play, train
 from replaybank.cli.display import CommandError, printable, say, show_warning
-from replaybank.runs.settings import abridged
-from replaybank.runs.values import meant_as
+from replaybank.runs.config.settings import abridged
+from replaybank.runs.config.values import meant_as
 
 __all__ = ["main"]
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from replaybank.cli import display, options, user_code
 from replaybank.cli.display import CommandError, user_errors
-from replaybank.runs import values
+from replaybank.runs.config import values
+from replaybank.runs.config.settings import ENVIRONMENT, MOST_WORKERS, RANGES, Settings
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.memory import MemoryUse
-from replaybank.runs.settings import ENVIRONMENT, MOST_WORKERS, RANGES, Settings
+from replaybank.runs.reports.memory import MemoryUse
 
 if TYPE_CHECKING:
     from replaybank.adapters.ray import Workers
-    from replaybank.runs.saved_policy import SavedPolicy
+    from replaybank.runs.policies.saved_policy import SavedPolicy
 
 
 def add_parser(commands: Any) -> None:
@@ -90,7 +90,8 @@ def _prepare(arguments: argparse.Namespace, stack: ExitStack) -> tuple[Settings,
     from gymnasium import spaces
 
     from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-    from replaybank.runs import building, environments, policy_loading
+    from replaybank.runs import building, environments
+    from replaybank.runs.policies import policy_loading
 
     stack.enter_context(user_code.of_run(run, arguments.trust, typed))
     if run is None:
@@ -112,7 +113,7 @@ def _prepare(arguments: argparse.Namespace, stack: ExitStack) -> tuple[Settings,
 def _play(arguments: argparse.Namespace, settings: Settings, model: Any, buffer: Any) -> list[float]:
     from replaybank.collection import Collector, StepBudget, open_sink, play
     from replaybank.runs.environments import build_env
-    from replaybank.runs.scoring import seeded
+    from replaybank.runs.policies.scoring import seeded
 
     steps, seed, deterministic = arguments.steps, settings.seed, arguments.deterministic
     assert seed is not None

@@ -11,7 +11,7 @@ from replaybank.cli import display, options
 from replaybank.cli.display import counted, number, printable, user_errors
 
 if TYPE_CHECKING:
-    from replaybank.runs.comparison import RunSummary
+    from replaybank.runs.reports.comparison import RunSummary
 
 
 def add_parser(commands: Any) -> None:
@@ -31,7 +31,7 @@ def add_parser(commands: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options.check_suffix("--plot", arguments.plot, ".png", ".svg", ".pdf")
 
-    from replaybank.runs import comparison, curves
+    from replaybank.runs.reports import comparison, curves
 
     folders = {path.resolve(): path for path in arguments.folders}.values()  # Named twice, a run counts once.
     with user_errors(ValueError):

@@ -10,7 +10,7 @@ from math import isfinite
 from typing import Any
 
 from replaybank._scores import cut_flags
-from replaybank.runs.memory import MemoryUse
+from replaybank.runs.reports.memory import MemoryUse
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

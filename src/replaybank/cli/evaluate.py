@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from replaybank.cli import display, options, user_code
 from replaybank.cli.display import CommandError, number, user_errors
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.settings import Settings
 
 if TYPE_CHECKING:
-    from replaybank.runs.saved_policy import SavedPolicy
+    from replaybank.runs.policies.saved_policy import SavedPolicy
 
 
 def add_parser(commands: Any) -> None:
@@ -35,8 +35,8 @@ def open_agent(arguments: argparse.Namespace) -> Iterator[tuple[Settings, "Saved
     if arguments.best and not folder.best_model.exists():
         raise CommandError(f"{folder.path} has no best model. Only a run with --eval-every keeps one.")
 
-    from replaybank.runs import policy_loading
-    from replaybank.runs.scoring import evaluation_seed
+    from replaybank.runs.policies import policy_loading
+    from replaybank.runs.policies.scoring import evaluation_seed
 
     seed = evaluation_seed(settings, fresh=True) if arguments.seed is None else arguments.seed
     with user_code.of_run(folder, arguments.trust):
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         user_errors(ValueError),
         open_agent(arguments) as (settings, agent, seed),
     ):
-        from replaybank.runs import scoring
+        from replaybank.runs.policies import scoring
 
         scores = scoring.score(settings, agent, arguments.episodes, seed, arguments.max_game_steps)
     interval = scoring.confidence_interval(scores)

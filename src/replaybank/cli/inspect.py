@@ -7,7 +7,7 @@ from typing import Any
 
 from replaybank.cli import display, options
 from replaybank.cli.display import CommandError, counted, size, user_errors
-from replaybank.runs.memory import MemoryUse
+from replaybank.runs.reports.memory import MemoryUse
 
 
 def add_parser(commands: Any) -> None:

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.cli.display import CommandError
-from replaybank.runs import values
-from replaybank.runs.settings import BACKENDS, RANGES, Settings
+from replaybank.runs.config.settings import BACKENDS, RANGES, Settings
 
 ADDRESS_HELP = "HOST:PORT of the Ray cluster to join, or auto (default: start a local Ray)"
 
@@ -32,8 +31,10 @@ def add_environment(parser: argparse.ArgumentParser) -> None:
 
 def settings_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """The value of each setting that this command has a flag for."""
+    from replaybank.runs.config import parsing
+
     flags = {name: value for name, value in vars(arguments).items() if name in vars(Settings())}
-    return flags | {"env_args": values.assignments("--env-arg", arguments.env_arg or ()) or None}
+    return flags | {"env_args": parsing.assignments("--env-arg", arguments.env_arg or ()) or None}
 
 
 def add_agent(parser: argparse.ArgumentParser, episodes: int) -> None:

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.out is None:
             refuse_links(out)
         with evaluate.open_agent(arguments) as (settings, agent, seed):
-            from replaybank.runs import video
+            from replaybank.runs.policies import video
 
             scores = video.record(
                 settings, agent, out, arguments.episodes, seed, arguments.fps, arguments.max_game_steps

@@ -15,10 +15,9 @@ from replaybank._extras import require
 from replaybank.cli import display, options, user_code
 from replaybank.cli.collect import start_workers
 from replaybank.cli.display import CommandError, user_errors
-from replaybank.runs import config
+from replaybank.runs.config.settings import ALGORITHMS, Settings
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.memory import MemoryUse
-from replaybank.runs.settings import ALGORITHMS, Settings
+from replaybank.runs.reports.memory import MemoryUse
 
 if TYPE_CHECKING:
     from replaybank.runs.training import Run
@@ -80,9 +79,11 @@ def add_parser(commands: Any) -> None:
 
 def _request(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
     """The settings and the algorithm's arguments that were asked for."""
+    from replaybank.runs.config import request
+
     recorded = RunFolder(arguments.resume).read_record()[0] if arguments.resume else Settings()
     flags = options.settings_flags(arguments) | {"policy": arguments.policy}
-    settings, given = config.combine(flags, arguments.set or (), arguments.config, recorded.env_id)
+    settings, given = request.combine(flags, arguments.set or (), arguments.config, recorded.env_id)
     if not (settings.env_id or recorded.env_id):
         raise CommandError("Give an ENV_ID, such as PongNoFrameskip-v4, or --resume RUN_FOLDER.")
     if recorded.workers if settings.workers is None else settings.workers:
@@ -120,7 +121,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _open(arguments: argparse.Namespace) -> Iterator["Run"]:
     settings, given = _request(arguments)
 
-    from replaybank.runs import training, trust
+    from replaybank.runs import training
+    from replaybank.runs.config import trust
 
     if arguments.resume is None:
         with user_code.importing_from_here(), training.start(settings, given, arguments.out) as started:

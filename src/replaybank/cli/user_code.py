@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.settings import Settings
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def of_run(
 
     `typed` and `given` are the settings and hyperparameters of this command line, which are the user's.
     """
-    from replaybank.runs import trust
+    from replaybank.runs.config import trust
 
     own = trust.named_in(typed or Settings(), given or {})
     named = [] if trusted or folder is None else trust.named_in(*folder.read_record())

@@ -8,8 +8,7 @@ from typing import Any
 from replaybank.bank.bank import Bank
 from replaybank.buffers.loading import load
 from replaybank.disk import shelf
-from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs import saved_buffer
+from replaybank.runs.checkpoints import store
 from replaybank.runs.folder import RunFolder
 
 
@@ -31,15 +30,17 @@ def _folder_bytes(folder: Path) -> int:
 
 
 def _from_checkpoint(path: Path, checkpoint: Path, run: dict[str, Any] | None) -> Source:
-    manifest = sets.read_manifest(checkpoint)
+    manifest = store.read_manifest(checkpoint)
     run = {"algorithm": manifest["algorithm"], "steps": manifest["counters"].get("num_timesteps", 0)} | (
         run or {}
     )
     if manifest["buffer"] is None:
         return Source(path, run=run, why_no_buffer=f"{manifest['algorithm']} keeps no replay buffer")
-    if manifest["buffer"] != sets.SNAPSHOT:
+    if manifest["buffer"] != store.SNAPSHOT:
         return Source(path, run=run, why_no_buffer="the buffer is a pickle, which inspect does not open")
-    snapshot = checkpoint / sets.SNAPSHOT
+    from replaybank.runs.checkpoints import saved_buffer  # which needs SB3
+
+    snapshot = checkpoint / store.SNAPSHOT
     nbytes = _folder_bytes(snapshot) if snapshot.is_dir() else snapshot.stat().st_size
     return Source(path, saved_buffer.for_reading(checkpoint, manifest), nbytes, run)
 
@@ -58,11 +59,11 @@ def open_source(path: Path) -> Source:
         return Source(path, load(path, "cpu"), path.stat().st_size)
     if (path / shelf.MANIFEST).exists():
         return Source(path, Bank.open(path, readonly=True), _folder_bytes(path))
-    if (path / sets.MANIFEST).exists():
+    if (path / store.MANIFEST).exists():
         return _from_checkpoint(path, path, None)
     folder = RunFolder(path)
     run, checkpoints = (_describe_run(folder), folder.checkpoints) if folder.holds_run() else (None, path)
-    while (newest := sets.newest(checkpoints)) is not None:
+    while (newest := store.newest(checkpoints)) is not None:
         try:
             return _from_checkpoint(path, newest, run)
         except (OSError, ValueError):

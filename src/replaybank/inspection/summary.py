@@ -12,7 +12,7 @@ from replaybank.bank.bank import Bank
 from replaybank.bank.outline import facts
 from replaybank.inspection.sources import Source
 from replaybank.inspection.timeline import Timeline
-from replaybank.runs.memory import MemoryUse
+from replaybank.runs.reports.memory import MemoryUse
 
 _OPTIONS = ("n_steps", "gamma", "prioritized")
 _REWARD_AND_FLAGS = 6  # bytes: a float32 and two bools

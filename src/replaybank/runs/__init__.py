@@ -1,1 +1,1 @@
-"""A training run: its settings, folder, logs and checkpoints."""
+"""A training run: its folder, environments, model and logs."""

@@ -11,12 +11,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from replaybank.envs.pixels import SMALLEST_CNN_INPUT
-from replaybank.runs import arguments, config, environments
+from replaybank.runs import environments
 from replaybank.runs.callbacks import buffer_of
+from replaybank.runs.config import arguments, request
+from replaybank.runs.config.presets import suits_cnn
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.folder import RECORD, RunFolder
-from replaybank.runs.recipes import suits_cnn
-from replaybank.runs.saved_policy import keep_normalization
-from replaybank.runs.settings import Settings
+from replaybank.runs.policies.saved_policy import keep_normalization
 
 # The first that fits is the default.
 _ACTION_SPACES: dict[str, Any] = {
@@ -57,7 +58,7 @@ def complete(settings: Settings) -> Settings:
 
 
 def _checked_for(algo: str, settings: Settings, given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    settings, given = config.settle_n_steps(replace(settings, algo=algo), algo, given)
+    settings, given = request.settle_n_steps(replace(settings, algo=algo), algo, given)
     return settings, arguments.checked(settings, given)
 
 

@@ -16,10 +16,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from replaybank.envs import games, pixels
 from replaybank.envs.factory import make_env
-from replaybank.runs import names
-from replaybank.runs.recipes import suits_cnn
-from replaybank.runs.settings import Settings
-from replaybank.runs.value_checks import as_annotated, check, parameters
+from replaybank.runs.config import names
+from replaybank.runs.config.presets import suits_cnn
+from replaybank.runs.config.settings import Settings
+from replaybank.runs.config.value_checks import as_annotated, check, parameters
 
 STORABLE = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _ZOO_ATARI_WRAPPER: Any = ("stable_baselines3.common.atari_wrappers.AtariWrapper", {})

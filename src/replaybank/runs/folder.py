@@ -13,9 +13,10 @@ from typing import Any
 from replaybank._files import leftovers
 from replaybank._lock import lock_files
 from replaybank._scores import CutScore, cut_flags
-from replaybank.runs import checkpoint_sets, files
-from replaybank.runs.checkpoint_sets import Result
-from replaybank.runs.settings import Settings, suggestion
+from replaybank.runs import files
+from replaybank.runs.checkpoints import store
+from replaybank.runs.checkpoints.store import Result
+from replaybank.runs.config.settings import Settings, suggestion
 
 VERSION = 3
 _RESULT_VERSION = 2
@@ -108,21 +109,21 @@ class RunFolder:
 
     def rewritten_files(self) -> list[Path]:
         """Those that a resume writes in place."""
-        records = self.path / RECORD, self.path / RESULT, self.checkpoints / checkpoint_sets.BUFFER_NOTE
+        records = self.path / RECORD, self.path / RESULT, self.checkpoints / store.BUFFER_NOTE
         locks = self.path / files.LOCK, self.checkpoints / files.LOCK
         return [self.model, self.best_model, self.progress, self.evaluations, *records, *locks]
 
     def has_pickled_buffer(self) -> bool:
-        manifest = checkpoint_sets.read_newest(self.checkpoints, checkpoint_sets.read_manifest)
-        return manifest is not None and manifest["buffer"] == checkpoint_sets.PICKLE
+        manifest = store.read_newest(self.checkpoints, store.read_manifest)
+        return manifest is not None and manifest["buffer"] == store.PICKLE
 
     def saved_steps(self) -> int:
-        newest = checkpoint_sets.newest(self.checkpoints)
-        return 0 if newest is None else checkpoint_sets.steps_of(newest)
+        newest = store.newest(self.checkpoints)
+        return 0 if newest is None else store.steps_of(newest)
 
     def read_newest(self, read: Callable[[Path], Result]) -> Result | None:
         """Call `read` on the newest model file, if there is one. The checkpoints may have been deleted."""
-        found = checkpoint_sets.read_newest(self.checkpoints, lambda each: read(each / checkpoint_sets.MODEL))
+        found = store.read_newest(self.checkpoints, lambda each: read(each / store.MODEL))
         return read(self.model) if found is None and self.model.exists() else found
 
     def read_best(self) -> Best | None:

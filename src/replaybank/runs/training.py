@@ -12,23 +12,15 @@ from tqdm import tqdm
 
 from replaybank._files import remove_leftovers, replacing
 from replaybank.disk.folder import refuse_unless_new
-from replaybank.runs import (
-    arguments,
-    building,
-    checkpoint_sets,
-    config,
-    environments,
-    files,
-    logs,
-    recipes,
-    scoring,
-    values,
-)
+from replaybank.runs import building, environments, files, logs
 from replaybank.runs.callbacks import BufferLog, ExactSteps, ProgressBar, buffer_of
-from replaybank.runs.checkpoints import ResumeCallback
+from replaybank.runs.checkpoints import store
+from replaybank.runs.checkpoints.callback import ResumeCallback
+from replaybank.runs.config import arguments, presets, request, values
+from replaybank.runs.config.settings import Settings, unchangeable
 from replaybank.runs.folder import RunFolder, refuse_links
-from replaybank.runs.saved_policy import SavedPolicy
-from replaybank.runs.settings import Settings, unchangeable
+from replaybank.runs.policies import scoring
+from replaybank.runs.policies.saved_policy import SavedPolicy
 
 _LEAST_LOG_ROWS, _MOST_STEPS_A_ROW = 20, 5000
 
@@ -125,7 +117,7 @@ def _with_own_directory(settings: Settings, run: Path) -> Settings:
 
 def _training_env(stack: ExitStack, settings: Settings, hyperparameters: dict[str, Any]) -> Any:
     env = environments.build_training_env(
-        settings, settings.seed, hyperparameters.get("gamma", recipes.GAMMA)
+        settings, settings.seed, hyperparameters.get("gamma", presets.GAMMA)
     )
     return stack.enter_context(closing(env))
 
@@ -145,7 +137,7 @@ def start(settings: Settings, given: dict[str, Any], out: Path | None) -> Iterat
     settings, given = building.complete_request(settings, given)
     with ExitStack() as stack:
         env = _training_env(stack, settings, given)
-        hyperparameters = recipes.hyperparameters(settings, env.observation_space, given)
+        hyperparameters = presets.hyperparameters(settings, env.observation_space, given)
         model = building.build_model(settings, hyperparameters, env)
         if given.get("learning_starts", 0) >= (settings.steps or 0):
             warnings.warn("learning_starts is not below --steps, so nothing will be learned.", stacklevel=1)
@@ -165,12 +157,12 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
     with ExitStack() as stack:
         stack.enter_context(files.FolderLock(path))
         stored, hyperparameters = building.checked_record(folder)
-        if folder.model.exists() and checkpoint_sets.newest(folder.checkpoints) is None:
+        if folder.model.exists() and store.newest(folder.checkpoints) is None:
             raise ValueError(
                 f"{path} has a trained model but no checkpoint, so it would start again and overwrite its "
                 f"results. Put its checkpoints folder back, or delete {folder.model} to start again."
             )
-        changes, given = config.settle_n_steps(changes, str(stored.algo), given)
+        changes, given = request.settle_n_steps(changes, str(stored.algo), given)
         settings, recorded = stored.resumed_with(changes), values.flattened(hyperparameters)
         if stored.buffer_directory and not changes.buffer_directory:
             settings = replace(
@@ -184,7 +176,7 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
         assert stored.steps and settings.steps
         if settings.steps < min(stored.steps, done := folder.saved_steps()):
             raise ValueError(f"--steps counts the whole run, which has already taken {done:,}. Ask for more.")
-        hyperparameters = recipes.for_new_length(hyperparameters, stored.steps, settings.steps)
+        hyperparameters = presets.for_new_length(hyperparameters, stored.steps, settings.steps)
         building.check_device(str(settings.device))
         env = _training_env(stack, settings, hyperparameters)
         run = _open(

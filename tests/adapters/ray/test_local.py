@@ -23,7 +23,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from replaybank import load
 from replaybank.adapters.ray.connection import LOCAL_OPTIONS, loopback_settings
 from replaybank.cli import main
-from replaybank.runs.policy_loading import from_file
+from replaybank.runs.policies.policy_loading import from_file
 
 ROOT = Path(__file__).parents[3]
 PATIENCE = 240  # seconds, for a loaded machine

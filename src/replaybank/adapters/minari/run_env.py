@@ -9,8 +9,8 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage
 
 from replaybank.envs.batches import copy_row
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.environments import build_env
-from replaybank.runs.settings import Settings
 from replaybank.schema.tree import mapped
 
 

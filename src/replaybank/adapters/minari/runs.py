@@ -12,7 +12,7 @@ from replaybank.adapters.minari import datasets
 from replaybank.adapters.minari.exporting import export_dataset
 
 if TYPE_CHECKING:
-    from replaybank.runs.settings import Settings
+    from replaybank.runs.config.settings import Settings
 
 # Datasets store this name, so it must go on working.
 _ENTRY_POINT = "replaybank.adapters.minari.run_env:RunEnv"
@@ -41,8 +41,8 @@ def export_run(run: str | os.PathLike[str], dataset_id: str, *, trust: bool = Fa
         assert export_run("cartpole", "cartpole/dqn-v0").total_steps == 50
     """
     from replaybank.inspection.sources import open_source
+    from replaybank.runs.config.trust import named_in, refuse_unknown
     from replaybank.runs.folder import RunFolder
-    from replaybank.runs.trust import named_in, refuse_unknown
 
     datasets.check_new_id(dataset_id)
     path = Path(os.path.expanduser(run))

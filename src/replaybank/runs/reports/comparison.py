@@ -6,10 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs import logs, values
+from replaybank.runs import logs
+from replaybank.runs.checkpoints import store
+from replaybank.runs.config import values
+from replaybank.runs.config.settings import BOOKKEEPING
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.settings import BOOKKEEPING
 
 Curve = list[tuple[float, float]]
 
@@ -46,7 +47,7 @@ def _configuration(settings: dict[str, Any], hyperparameters: dict[str, Any]) ->
 def summarize(path: Path) -> RunSummary:
     folder = RunFolder(path)
     settings, hyperparameters = folder.read_record()
-    manifest = sets.read_newest(folder.checkpoints, sets.read_manifest)
+    manifest = store.read_newest(folder.checkpoints, store.read_manifest)
     result, best = folder.read_result(), folder.read_best()
     steps = manifest["counters"].get("num_timesteps", 0) if manifest else result["steps"] if result else 0
     if result and result["steps"] == steps and result["scores"]:

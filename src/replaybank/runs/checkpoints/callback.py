@@ -10,8 +10,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from replaybank._arguments import whole_number
 from replaybank._files import remove_leftovers
 from replaybank.envs.supervised import WorkerError
-from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs import model_state, saved_buffer
+from replaybank.runs.checkpoints import model_state, saved_buffer, store
 from replaybank.runs.files import FolderLock
 from replaybank.runs.signals import StopSignals
 
@@ -59,12 +58,12 @@ class ResumeCallback(BaseCallback):
         :raises ValueError: if the checkpoint is damaged or does not fit. The model is left as it was.
         """
         with self._lock:
-            newest = sets.newest(self.folder)
+            newest = store.newest(self.folder)
             if newest is not None:
                 model_state.restore(model, newest)
             else:
                 saved_buffer.begin(model, self.folder)
-            sets.tidy(self.folder)
+            store.tidy(self.folder)
             remove_leftovers(self.folder)
             self._own = newest
         return model.num_timesteps
@@ -78,23 +77,23 @@ class ResumeCallback(BaseCallback):
         """
         with self._lock:
             self._refuse_to_overwrite(model)
-            if self._own is None or sets.steps_of(self._own) < model.num_timesteps:
-                with sets.writing(self.folder, model.num_timesteps) as partial:
+            if self._own is None or store.steps_of(self._own) < model.num_timesteps:
+                with store.writing(self.folder, model.num_timesteps) as partial:
                     model_state.write(model, partial)
-                self._own = sets.newest(self.folder)
+                self._own = store.newest(self.folder)
         assert self._own is not None
         return self._own
 
     def _refuse_to_overwrite(self, model: BaseAlgorithm) -> None:
-        newest = sets.newest(self.folder)
+        newest = store.newest(self.folder)
         if newest is not None and newest != self._own:
             raise FileExistsError(
                 f"{self.folder} holds a checkpoint that this model did not come from. Call restore(model) "
                 "to go on from it, or use another folder."
             )
-        if newest is not None and model.num_timesteps < sets.steps_of(newest):
+        if newest is not None and model.num_timesteps < store.steps_of(newest):
             raise ValueError(
-                f"The checkpoint is at step {sets.steps_of(newest):,}, but the model is back at "
+                f"The checkpoint is at step {store.steps_of(newest):,}, but the model is back at "
                 f"{model.num_timesteps:,}. Pass reset_num_timesteps=False to learn()."
             )
 

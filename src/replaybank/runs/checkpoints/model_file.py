@@ -12,7 +12,7 @@ from typing import Any
 
 import torch as th
 
-from replaybank.runs import pickled_data
+from replaybank.runs.checkpoints import pickled_data
 
 _PICKLE = ":serialized:"
 _DAMAGE = (

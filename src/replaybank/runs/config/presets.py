@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from replaybank.envs.pixels import SMALLEST_CNN_INPUT
-from replaybank.runs import values
-from replaybank.runs.settings import Settings
+from replaybank.runs.config import values
+from replaybank.runs.config.settings import Settings
 
 GAMMA = 0.99
 # `train_freq` is for one environment here. {"linear": x} decreases linearly from x to 0 over the run.

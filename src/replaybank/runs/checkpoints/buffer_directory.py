@@ -22,8 +22,8 @@ from replaybank.buffers.replay import (
 )
 from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import MANIFEST
-from replaybank.runs import checkpoint_sets as sets
 from replaybank.runs import files
+from replaybank.runs.checkpoints import store
 
 _NOTE_VERSION = 1
 _CLASSES: dict[str, type[CompressedReplayBuffer]] = {
@@ -52,9 +52,9 @@ def taken_back(built: Any, snapshot: Path) -> Any:
 
 def filled(built: Any, contents: Any, checkpoints: Path) -> Any:
     """A copy of the buffer `contents`, in `built`'s directory."""
-    with sets.scratch(checkpoints) as scratch:
-        save_folder(contents, scratch / sets.SNAPSHOT, [])
-        return taken_back(built, scratch / sets.SNAPSHOT)
+    with store.scratch(checkpoints) as scratch:
+        save_folder(contents, scratch / store.SNAPSHOT, [])
+        return taken_back(built, scratch / store.SNAPSHOT)
 
 
 def begin(built: Any, checkpoints: Path) -> Any:
@@ -63,7 +63,7 @@ def begin(built: Any, checkpoints: Path) -> Any:
     A try that was killed before its first one has left steps in the directory. Its note of the bank's
     identity shows that they are this run's to discard.
     """
-    writer, note = writer_of(built), checkpoints / sets.BUFFER_NOTE
+    writer, note = writer_of(built), checkpoints / store.BUFFER_NOTE
     if note.exists() and not built.size() and (writer.folder / MANIFEST).exists():
         writer.identity = files.read_record(note, _NOTE_VERSION, identity=str)["identity"]
         return filled(built, built, checkpoints)

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank._extras import require
 from replaybank._files import replacing
-from replaybank.runs.comparison import Curve, RunSummary
+from replaybank.runs.reports.comparison import Curve, RunSummary
 
 _PANELS = {"training": "Training: mean score of recent episodes", "evaluations": "Evaluation: mean score"}
 _STYLES = list(product(("-", "--", ":"), (f"C{index}" for index in range(10))))

@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from replaybank.runs.settings import shown, suggestion
+from replaybank.runs.config.settings import shown, suggestion
 
 
 def split(text: str) -> tuple[str, str]:

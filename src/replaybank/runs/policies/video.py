@@ -11,10 +11,10 @@ import numpy as np
 
 from replaybank._extras import require
 from replaybank._files import replacing
-from replaybank.runs import scoring
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.environments import build_env, is_atari
-from replaybank.runs.saved_policy import SavedPolicy
-from replaybank.runs.settings import Settings
+from replaybank.runs.policies import scoring
+from replaybank.runs.policies.saved_policy import SavedPolicy
 
 _ATARI_FPS, _USUAL_FPS = 60, 30
 _MOST_GIF_FPS = 25  # A GIF counts hundredths of a second, and browsers slow the fastest ones down.

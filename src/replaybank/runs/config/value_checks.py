@@ -10,8 +10,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
-from replaybank.runs.settings import shown, suggestion
-from replaybank.runs.values import meant_as
+from replaybank.runs.config.settings import shown, suggestion
+from replaybank.runs.config.values import meant_as
 
 Limit = tuple[Callable[[float], bool], str]
 _FRACTION: Limit = (lambda x: 0 <= x <= 1, "from 0 to 1")

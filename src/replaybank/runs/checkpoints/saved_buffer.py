@@ -12,8 +12,7 @@ from replaybank.bank.outline import facts
 from replaybank.buffers.loading import load
 from replaybank.buffers.replay import CompressedReplayBuffer, save_folder
 from replaybank.collection import mark_gap
-from replaybank.runs import buffer_directory
-from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs.checkpoints import buffer_directory, store
 
 ON_DISK = "buffer_on_disk"  # in the manifest, from version 2
 _OPTIONS = (
@@ -59,17 +58,17 @@ def write(model: BaseAlgorithm, folder: Path) -> dict[str, Any]:
     if buffer is None:
         return {"buffer": None, ON_DISK: False}
     if _is_ours(buffer):
-        previous = sets.newest(folder.parent)
-        save_folder(buffer, folder / sets.SNAPSHOT, [previous / sets.SNAPSHOT] if previous else [])
-        return {"buffer": sets.SNAPSHOT, ON_DISK: buffer_directory.of(buffer) is not None}
+        previous = store.newest(folder.parent)
+        save_folder(buffer, folder / store.SNAPSHOT, [previous / store.SNAPSHOT] if previous else [])
+        return {"buffer": store.SNAPSHOT, ON_DISK: buffer_directory.of(buffer) is not None}
     # Only a pickle can hold SB3's buffers, or what a user's subclass adds.
-    save_to_pkl(folder / sets.PICKLE, buffer)
-    return {"buffer": sets.PICKLE, ON_DISK: False}
+    save_to_pkl(folder / store.PICKLE, buffer)
+    return {"buffer": store.PICKLE, ON_DISK: False}
 
 
 def for_reading(checkpoint: Path, manifest: dict[str, Any]) -> Any:
     """A checkpoint's snapshot. That of a buffer on disk stays in its files: it may not fit in memory."""
-    snapshot = checkpoint / sets.SNAPSHOT
+    snapshot = checkpoint / store.SNAPSHOT
     return buffer_directory.mapped(snapshot) if manifest.get(ON_DISK) else load(snapshot, "cpu")
 
 
@@ -116,17 +115,17 @@ def read(model: BaseAlgorithm, folder: Path, name: str | None) -> Any:
         return None
     # A pickle runs code, so it is opened only for a buffer that could not have been saved otherwise.
     ours = _is_ours(built)
-    sets.expect_same(folder, "the buffer's file", name, sets.SNAPSHOT if ours else sets.PICKLE)
-    snapshot, to_disk = folder / sets.SNAPSHOT, buffer_directory.of(built) is not None
+    store.expect_same(folder, "the buffer's file", name, store.SNAPSHOT if ours else store.PICKLE)
+    snapshot, to_disk = folder / store.SNAPSHOT, buffer_directory.of(built) is not None
     if not ours:
-        saved = load_from_pkl(folder / sets.PICKLE)
+        saved = load_from_pkl(folder / store.PICKLE)
     else:
         saved = buffer_directory.mapped(snapshot) if to_disk and snapshot.is_dir() else load(snapshot, "cpu")
     kinds = (each.KIND if ours else type(each).__name__ for each in (saved, built))
-    sets.expect_same(folder, "the buffer's kind", *kinds)
+    store.expect_same(folder, "the buffer's kind", *kinds)
     old = _options(saved)
     for option, value in _options(built).items():
-        sets.expect_same(folder, f"the buffer's {option}", old.get(option), value)
+        store.expect_same(folder, f"the buffer's {option}", old.get(option), value)
     if to_disk and snapshot.is_dir():
         saved = buffer_directory.taken_back(built, snapshot)
     elif to_disk:  # from version 1

@@ -9,8 +9,8 @@ import yaml
 from gymnasium import spaces
 
 from replaybank.runs.building import complete
-from replaybank.runs.recipes import hyperparameters
-from replaybank.runs.settings import Settings
+from replaybank.runs.config.presets import hyperparameters
+from replaybank.runs.config.settings import Settings
 
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 

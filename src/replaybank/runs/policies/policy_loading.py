@@ -12,12 +12,13 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank.runs import arguments, building, environments, model_state, names, pickled_data, trust
-from replaybank.runs import checkpoint_sets as sets
+from replaybank.runs import building, environments
+from replaybank.runs.checkpoints import model_state, pickled_data, store
+from replaybank.runs.checkpoints.model_file import ModelFile, not_a_model
+from replaybank.runs.config import arguments, names, trust
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.folder import RunFolder
-from replaybank.runs.model_file import ModelFile, not_a_model
-from replaybank.runs.saved_policy import NORMALIZATION, SavedPolicy, normalization_of
-from replaybank.runs.settings import Settings
+from replaybank.runs.policies.saved_policy import NORMALIZATION, SavedPolicy, normalization_of
 
 # The attributes of a model that say how to build its policy.
 _RECIPE = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
@@ -43,7 +44,7 @@ def _checkpoints_normalization(checkpoint: Path, options: dict[str, Any], env: A
     normalize = VecNormalize(env, **options)
     if not normalize.norm_obs:
         return None
-    saved = sets.read_manifest(checkpoint)["normalization"] or {}
+    saved = store.read_manifest(checkpoint)["normalization"] or {}
     model_state.read_statistics(normalize, checkpoint, saved)()
     return normalization_of(normalize)
 

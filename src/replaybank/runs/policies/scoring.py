@@ -16,11 +16,11 @@ from replaybank._files import replacing
 from replaybank._scores import cut_flags
 from replaybank.collection import MAX_GAME_STEPS
 from replaybank.evaluation import eval_model
+from replaybank.runs.config.settings import Settings
 from replaybank.runs.environments import build_env, is_atari
 from replaybank.runs.folder import BEST_CUT, BEST_SCORE, RunFolder
 from replaybank.runs.logs import EVAL_CUT, EVAL_SCORE
-from replaybank.runs.saved_policy import SavedPolicy
-from replaybank.runs.settings import Settings
+from replaybank.runs.policies.saved_policy import SavedPolicy
 
 _MOST_ENVS = 8
 

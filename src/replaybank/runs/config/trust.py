@@ -18,8 +18,8 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 
-from replaybank.runs import arguments, names
-from replaybank.runs.settings import Settings, abridged
+from replaybank.runs.config import arguments, names
+from replaybank.runs.config.settings import Settings, abridged
 
 _LIBRARIES = (
     "ale_py",

@@ -18,10 +18,10 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import replaybank
 from replaybank._extras import require
-from replaybank.runs import names
-from replaybank.runs.config import SETTING_NAMES
-from replaybank.runs.settings import Settings, shown, suggestion
-from replaybank.runs.value_checks import check, parameters
+from replaybank.runs.config import names
+from replaybank.runs.config.request import SETTING_NAMES
+from replaybank.runs.config.settings import Settings, shown, suggestion
+from replaybank.runs.config.value_checks import check, parameters
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 _CLASSES: dict[str, type] = {

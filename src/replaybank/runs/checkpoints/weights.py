@@ -12,8 +12,8 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
-from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs.model_file import ModelFile
+from replaybank.runs.checkpoints import store
+from replaybank.runs.checkpoints.model_file import ModelFile
 
 
 def _is_sbx(model: BaseAlgorithm) -> bool:
@@ -21,37 +21,37 @@ def _is_sbx(model: BaseAlgorithm) -> bool:
 
 
 def write(model: BaseAlgorithm, folder: Path) -> None:
-    model.save(folder / sets.MODEL)
+    model.save(folder / store.MODEL)
     if _is_sbx(model):  # Its model.zip holds the weights only in a pickle, which would run code when opened.
         from flax.serialization import to_bytes
 
-        (folder / sets.FLAX).write_bytes(to_bytes(_flax_state(model)))
+        (folder / store.FLAX).write_bytes(to_bytes(_flax_state(model)))
 
 
 def read(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
-    if _is_sbx(model) == (folder / sets.FLAX).exists():
+    if _is_sbx(model) == (folder / store.FLAX).exists():
         return _read_flax(model, folder) if _is_sbx(model) else _read_torch(model, folder)
     if not _is_sbx(model):
         raise ValueError(f"The checkpoint {folder} is of an SBX model, and this model is SB3's.")
     raise ValueError(
-        f"The checkpoint {folder} has no {sets.FLAX}, so it is of an SB3 model or from an older replaybank. "
-        f"Open its {sets.MODEL} with the algorithm's own load()."
+        f"The checkpoint {folder} has no {store.FLAX}, so it is of an SB3 model or from an older replaybank. "
+        f"Open its {store.MODEL} with the algorithm's own load()."
     )
 
 
 def _expect_shapes(folder: Path, saved: dict[str, Any], built: dict[str, Any]) -> None:
     for name in saved | built:
         shapes = (tuple(np.shape(each[name])) if name in each else None for each in (saved, built))
-        sets.expect_same(folder, f"the shape of {name}", *shapes)
+        store.expect_same(folder, f"the shape of {name}", *shapes)
 
 
 def _read_torch(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
-    file = ModelFile(folder / sets.MODEL, model.device)
+    file = ModelFile(folder / store.MODEL, model.device)
     saved = file.parts
     built: dict[str, Any] = model.get_parameters()
     learned = ("learned" if "ent_coef_optimizer" in each else "fixed" for each in (saved, built))
-    sets.expect_same(folder, "ent_coef", *learned)
-    sets.expect_same(folder, "the list of its parts", sorted(saved), sorted(built))
+    store.expect_same(folder, "ent_coef", *learned)
+    store.expect_same(folder, "the list of its parts", sorted(saved), sorted(built))
     _expect_shapes(folder, saved["policy"], built["policy"])
     for name in built:
         if isinstance(recursive_getattr(model, name), th.optim.Optimizer):
@@ -71,14 +71,14 @@ def _read_torch(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
 
 def _keep_optimizer_options(folder: Path, saved: list[dict[str, Any]], built: list[dict[str, Any]]) -> None:
     """PyTorch would replace the script's `optimizer_kwargs` with the saved ones."""
-    sets.expect_same(folder, "the number of optimizer groups", len(saved), len(built))
+    store.expect_same(folder, "the number of optimizer groups", len(saved), len(built))
     for old, new in zip(saved, built, strict=True):
         if old.keys() - new.keys() and new.keys() - old.keys():  # A new PyTorch may only add options.
             only = sorted(old.keys() - new.keys()), sorted(new.keys() - old.keys())
-            sets.expect_same(folder, "optimizer_class", *(f"one that takes {names}" for names in only))
+            store.expect_same(folder, "optimizer_class", *(f"one that takes {names}" for names in only))
         for name in ("amsgrad", "centered", "momentum"):  # These need state that the others do not keep.
             if bool(old.get(name)) != bool(new.get(name)):
-                sets.expect_same(folder, f"the optimizer's {name}", old.get(name), new.get(name))
+                store.expect_same(folder, f"the optimizer's {name}", old.get(name), new.get(name))
         old.update({name: value for name, value in new.items() if name not in ("params", "lr")})
 
 
@@ -102,10 +102,10 @@ def _read_flax(model: BaseAlgorithm, folder: Path) -> Callable[[], None]:
 
     built = _flax_state(model)
     try:
-        saved = serialization.msgpack_restore((folder / sets.FLAX).read_bytes())
+        saved = serialization.msgpack_restore((folder / store.FLAX).read_bytes())
         arrays = flatten_dict(saved, sep=".")
     except (ValueError, TypeError, AssertionError) as error:
-        raise ValueError(f"{folder / sets.FLAX} is damaged or cut off.") from error
+        raise ValueError(f"{folder / store.FLAX} is damaged or cut off.") from error
     _expect_shapes(folder, arrays, flatten_dict(serialization.to_state_dict(built), sep="."))
     restored = jax.device_put(serialization.from_state_dict(built, saved))
 

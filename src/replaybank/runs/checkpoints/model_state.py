@@ -11,8 +11,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank.runs import checkpoint_sets as sets
-from replaybank.runs import files, saved_buffer, weights
+from replaybank.runs import files
+from replaybank.runs.checkpoints import saved_buffer, store, weights
 
 _PUBLIC_COUNTERS = ("num_timesteps", "learning_starts", "exploration_rate", "reset_idx")  # the last is SBX's
 _NOT_COUNTERS = ("_stats_window_size", "_custom_logger")
@@ -56,13 +56,13 @@ def write(model: BaseAlgorithm, folder: Path) -> None:
         "recent_successes": [float(success) for success in model.ep_success_buffer or ()],
         "normalization": normalization or None,
     }
-    files.write_record(folder / sets.MANIFEST, sets.VERSION, manifest | about_buffer)
+    files.write_record(folder / store.MANIFEST, store.VERSION, manifest | about_buffer)
 
 
 def read_statistics(env: VecNormalize | None, folder: Path, saved: dict[str, Any]) -> Callable[[], None]:
     """Check a manifest's statistics, and return the function that puts them into `env`."""
     built = _statistics(env)
-    sets.expect_same(folder, "what VecNormalize tracks", sorted(saved), sorted(built))
+    store.expect_same(folder, "what VecNormalize tracks", sorted(saved), sorted(built))
     try:
         checked = {
             name: {key: np.array(saved[name][key], float).reshape(each.mean.shape) for key in ("mean", "var")}
@@ -81,12 +81,12 @@ def read_statistics(env: VecNormalize | None, folder: Path, saved: dict[str, Any
 
 def restore(model: BaseAlgorithm, folder: Path) -> None:
     """Everything is read and checked before the model is touched."""
-    manifest = sets.read_manifest(folder)
-    sets.expect_same(folder, "the algorithm", manifest["algorithm"], type(model).__name__)
-    sets.expect_same(folder, "n_envs", manifest["n_envs"], model.n_envs)
+    manifest = store.read_manifest(folder)
+    store.expect_same(folder, "the algorithm", manifest["algorithm"], type(model).__name__)
+    store.expect_same(folder, "n_envs", manifest["n_envs"], model.n_envs)
     counters = _numbers(manifest["counters"])
-    if counters != manifest["counters"] or counters.get("num_timesteps") != sets.steps_of(folder):
-        raise ValueError(f"{folder / sets.MANIFEST} is damaged: its counters do not match the checkpoint.")
+    if counters != manifest["counters"] or counters.get("num_timesteps") != store.steps_of(folder):
+        raise ValueError(f"{folder / store.MANIFEST} is damaged: its counters do not match the checkpoint.")
     load_statistics = read_statistics(model.get_vec_normalize_env(), folder, manifest["normalization"] or {})
     if counters.get(
         "learning_starts"

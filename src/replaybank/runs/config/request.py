@@ -7,8 +7,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
 
-from replaybank.runs import values
-from replaybank.runs.settings import CHOICES, RANGES, Settings, flag
+from replaybank.runs.config import parsing, values
+from replaybank.runs.config.settings import CHOICES, RANGES, Settings, flag
 
 # rl-zoo3's names for our settings.
 _ZOO_NAMES = {"n_timesteps": "steps", "env_kwargs": "env_args", "env_wrapper": "wrappers"}
@@ -33,7 +33,7 @@ def _is_by_environment(content: dict[Any, Any]) -> bool:
 
 def _section(path: Path, env_id: str | None) -> dict[str, Any]:
     """The whole file, or in one of rl-zoo3's, the entry that the zoo would use for this environment."""
-    content = values.read_file(path)
+    content = parsing.read_file(path)
     if not _is_by_environment(content):
         return values.plain(str(path), content)
     if env_id is None:
@@ -92,7 +92,7 @@ def combine(
 ) -> tuple[Settings, dict[str, Any]]:
     """The settings, and the algorithm's arguments that were given. A flag or `--set` beats the file."""
     flags = {name: value for name, value in flags.items() if value is not None}
-    typed = _translated(values.assignments("--set", assignments))
+    typed = _translated(parsing.assignments("--set", assignments))
     for name in typed.keys() & flags.keys():
         if typed[name] != flags[name]:
             raise ValueError(f"{flag(name)} and --set {name} disagree. Give one of them.")

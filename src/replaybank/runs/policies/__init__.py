@@ -1,0 +1,1 @@
+"""A trained policy: opening it, scoring it and recording a video of it."""

@@ -1,0 +1,1 @@
+"""Figures and plots about runs and their buffers."""
