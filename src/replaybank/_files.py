@@ -35,7 +35,8 @@ class Descriptor:
 
     def write_at(self, offset: int, data: memoryview) -> None:
         while (done := os.pwrite(self.number, data, offset)) < len(data):
-            offset, data = offset + done, data[done:]
+            offset += done
+            data = data[done:]
 
     def close(self, *error: object) -> None:
         if self._held:

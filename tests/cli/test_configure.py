@@ -183,7 +183,7 @@ def test_every_zoo_entry_is_taken_or_refused_for_its_python(algo):
         env_id = {"atari": "PongNoFrameskip-v4", "default": "CartPole-v1"}.get(name, name)
         try:
             settings, given = request.combine({"env_id": env_id, "algo": algo}, (), Path("zoo.yml"))
-            given = arguments.checked(*request.settle_n_steps(settings, algo, given))
+            given = arguments.checked(*request.resolve_n_steps(settings, algo, given))
         except ValueError as error:
             assert "needs Python" in str(error) and any(key in str(error) for key in entry), name
         else:
@@ -245,6 +245,16 @@ def test_a_saved_agent_normalizes_as_its_environment_did(env_id):
         ("--set batch_size=true", "batch_size must be a whole number"),
         ("--set learning_rate=fast", "learning_rate must be a number or a schedule"),
         ("--set learning_rate=.nan", "learning_rate must be a number"),
+        ("--set learning_rate=lin_-1", "learning_rate must be above 0, not -1.0"),
+        ("--set policy_kwargs.net_arch=[8,wide]", "net_arch must be a whole number, not 'wide'"),
+        ('--algo ppo --set policy_kwargs.net_arch={"pi":[8],"vf":[0]}', "net_arch must be from 1"),
+        ("--set policy_kwargs.activation_fn=3", "activation_fn must be the name of a class, not 3"),
+        ("--set policy_kwargs.normalize_images=1", "must be true or false, not 1"),
+        ("--set train_freq=[1,step,2]", "train_freq must be a whole number or a shorter list"),
+        ("--set train_freq=[1]", "train_freq must be a whole number or a longer list"),
+        ("--algo sac --set ent_coef=-1", "ent_coef must be 0 or more"),
+        ("--algo td3 --set noise_type=pink", "'ornstein-uhlenbeck' or None, not 'pink'"),
+        pytest.param(f"--set gradient_steps={10**400}", "gradient_steps must be smaller", id="huge"),
         ("--set gamma=1.5", "gamma must be from 0 to 1"),
         ("--set train_freq=[1,hour]", "step or episode"),
         ("--algo sac --set ent_coef=some", "a number or auto"),

@@ -16,7 +16,7 @@ from stable_baselines3 import DQN
 
 import replaybank
 from replaybank.envs.pixels import ChannelsFirst, needs_channel_axis
-from replaybank.runs.config.value_checks import as_annotated
+from replaybank.runs.config.signatures import as_annotated
 from tests.cli.commands import (
     COUNTER,
     DOT,
@@ -32,6 +32,7 @@ from tests.cli.commands import (
 from tests.scripted import Counter
 
 SHORT = "--steps", 12, "--eval-episodes", 1, "--set", "batch_size=2", "--out", "run"
+gym.register("Forwarding-v0", lambda **arguments: Counter(**arguments))
 
 
 def collected(*words, out="play"):
@@ -171,6 +172,8 @@ def test_the_flags_apply_to_atari_games():
     [
         (f"{COUNTER} --pixels", "cannot render"),
         (f"{STACK} --pixels", "cannot render"),
+        (f"{STACK} --pixels --env-arg max_episode_steps=3", "cannot render"),
+        (f"{__name__}:Forwarding-v0 --pixels", "cannot render"),
         (f"{DOT} --pixels --env-arg size=[-1,1]", "failed to render: negative dimensions"),
         ("CartPole-v1 --resize 64", "Add --pixels"),
         (f"{STACK} --grayscale", "needs a grey or RGB image"),

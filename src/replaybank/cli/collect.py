@@ -103,7 +103,8 @@ def _prepare(arguments: argparse.Namespace, stack: ExitStack) -> tuple[Settings,
     if model is not None and model.takes_unmerged_frames:
         settings = replace(settings, channels_first=None)
     with closing(environments.build_env(settings, 1, None)) as env:
-        observed, actions = env.observation_space, env.action_space
+        observed = env.observation_space
+        actions = env.action_space
     if model is not None:
         model.check_fits(observed, actions)
     cls = CompressedDictReplayBuffer if isinstance(observed, spaces.Dict) else CompressedReplayBuffer
@@ -115,7 +116,9 @@ def _play(arguments: argparse.Namespace, settings: Settings, model: Any, buffer:
     from replaybank.runs.environments import build_env
     from replaybank.runs.policies.scoring import seeded
 
-    steps, seed, deterministic = arguments.steps, settings.seed, arguments.deterministic
+    steps = arguments.steps
+    seed = settings.seed
+    deterministic = arguments.deterministic
     assert seed is not None
     n_workers = arguments.workers or int(arguments.address is not None)
     where = f" with {display.counted(n_workers, 'worker')}" if n_workers else ""
@@ -132,6 +135,7 @@ def _play(arguments: argparse.Namespace, settings: Settings, model: Any, buffer:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    options.check_sb3_extra()
     _check(arguments)
     with display.stdout_kept_for_json(arguments.json), user_errors(), ExitStack() as stack:
         with user_errors(ValueError):

@@ -29,6 +29,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    options.check_sb3_extra()
     options.check_suffix("--plot", arguments.plot, ".png", ".svg", ".pdf")
 
     from replaybank.runs.reports import comparison, curves
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         runs = [comparison.summarize(path) for path in tqdm(folders, unit="run", disable=None, leave=False)]
         if arguments.plot:
             title = ", ".join(dict.fromkeys(printable(run.configuration["env_id"]) for run in runs))
-            groups = [(_label(apart, group), group) for apart, group in comparison.groups(runs)]
+            groups = [(_label(differences, group), group) for differences, group in comparison.groups(runs)]
             curves.write_plot(title, groups, arguments.plot)
     names = comparison.differing(runs)
     if arguments.json:
@@ -60,8 +61,8 @@ def _assignments(values: dict[str, Any]) -> str:
     return " ".join(f"{name}={_as_typed(value)}" for name, value in values.items())
 
 
-def _label(apart: dict[str, Any], group: list["RunSummary"]) -> str:
-    shown = {name: "default" if value is None else value for name, value in apart.items()}
+def _label(differences: dict[str, Any], group: list["RunSummary"]) -> str:
+    shown = {name: "default" if value is None else value for name, value in differences.items()}
     name = _assignments(shown) or group[0].configuration["algo"]
     return printable(f"{name} ({counted(len(group), 'run')})")
 

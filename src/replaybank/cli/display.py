@@ -24,8 +24,9 @@ def _one_line(message: object) -> str:
 
 
 def _is_gymnasiums(error: Exception) -> bool:
-    """By name, so that a mistyped flag is refused without the wait for an import."""
-    return any(cls.__module__ == "gymnasium.error" for cls in type(error).__mro__)
+    """Gymnasium is not imported for this, so that a mistyped flag is refused at once."""
+    errors = sys.modules.get("gymnasium.error")
+    return errors is not None and isinstance(error, errors.Error)
 
 
 @contextmanager

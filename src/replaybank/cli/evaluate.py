@@ -53,6 +53,7 @@ def figures(agent: "SavedPolicy", seed: int, scores: list[float]) -> dict[str, A
 
 
 def run(arguments: argparse.Namespace) -> None:
+    options.check_sb3_extra()
     with (
         display.stdout_kept_for_json(arguments.json),
         user_errors(ValueError),

@@ -71,7 +71,11 @@ def run(arguments: argparse.Namespace) -> None:
     from replaybank.inspection.timeline import timeline_of
 
     with user_errors(ValueError):
-        source = open_source(arguments.path)
+        try:
+            source = open_source(arguments.path)
+        except ModuleNotFoundError:  # A bank needs no SB3, but one of SB3's buffers does.
+            options.check_sb3_extra()
+            raise
         timeline = None if source.buffer is None else timeline_of(source.buffer)
         summary = summarize(source, timeline)
         if arguments.plot or arguments.gif:

@@ -1,13 +1,16 @@
 """The options that several commands share."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from replaybank.cli.display import CommandError
+from replaybank._extras import require
+from replaybank.cli.display import CommandError, user_errors
 from replaybank.runs.config.settings import BACKENDS, RANGES, Settings
 
 ADDRESS_HELP = "HOST:PORT of the Ray cluster to join, or auto (default: start a local Ray)"
+_SB3_EXTRA = ("stable_baselines3", "torch", "ale_py", "cv2", "yaml", "yamlcore", "pydantic")
 
 
 def add_environment(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +60,14 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def check_sb3_extra() -> None:
+    """Nothing that is installed is imported, so that a mistyped flag is still refused at once."""
+    for module in _SB3_EXTRA:
+        if find_spec(module) is None:
+            with user_errors():
+                require(module, "sb3")
 
 
 def check_range(flag: str, value: float | None, low: float, high: float) -> None:

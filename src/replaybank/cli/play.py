@@ -25,6 +25,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    options.check_sb3_extra()
     out = arguments.out or arguments.folder / "play.mp4"
     options.check_suffix("--out", out, ".mp4", ".gif")
     options.check_range("--fps", arguments.fps, 0.1, 1000)

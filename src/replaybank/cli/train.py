@@ -94,6 +94,7 @@ def _request(arguments: argparse.Namespace) -> tuple[Settings, dict[str, Any]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    options.check_sb3_extra()
     started = None
     try:
         # Once training is under way, other errors are the environment's or ours, and keep their traceback.
@@ -156,7 +157,9 @@ def _train(run: "Run", address: str | None) -> None:
 
 
 def _announce(run: "Run") -> None:
-    settings, model, done = run.settings, run.model, run.model.num_timesteps
+    settings = run.settings
+    model = run.model
+    done = run.model.num_timesteps
     shape = model.observation_space.shape
     observed = f" on {' x '.join(map(str, shape))}" if shape else ""
     display.say(
@@ -169,7 +172,10 @@ def _announce(run: "Run") -> None:
 
 
 def _report(run: "Run", scores: list[float], as_json: bool) -> None:
-    buffer, folder, steps, best = run.buffer, run.folder, run.model.num_timesteps, run.folder.read_best()
+    buffer = run.buffer
+    folder = run.folder
+    steps = run.model.num_timesteps
+    best = run.folder.read_best()
     memory = MemoryUse.of(buffer, buffer.size() * buffer.n_envs, buffer.buffer_size * buffer.n_envs)
     if as_json:
         figures: dict[str, Any] = {

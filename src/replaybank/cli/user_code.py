@@ -38,10 +38,10 @@ def of_run(
 
     own = trust.named_in(typed or Settings(), given or {})
     named = [] if trusted or folder is None else trust.named_in(*folder.read_record())
-    doubtful = [each for each in named if each not in own and not each.is_harmless()]
+    unverified = [each for each in named if each not in own and not each.is_harmless()]
     with ExitStack() as stack:
         # Only if need be: libraries try optional imports, and the current folder may be the run's.
-        if trusted or not all(each.places() for each in own + doubtful):
+        if trusted or not all(each.places() for each in own + unverified):
             stack.enter_context(importing_from_here())
-        trust.refuse_unknown(doubtful, "add --trust")
+        trust.refuse_unknown(unverified, "add --trust")
         yield

@@ -32,7 +32,8 @@ _ACTION_SPACES: dict[str, Any] = {
 def complete(settings: Settings) -> Settings:
     """Fill in the defaults, and refuse what this environment cannot do."""
     settings, actions = environments.complete(settings)
-    env_id, atari = settings.env_id, environments.is_atari(str(settings.env_id))
+    env_id = settings.env_id
+    atari = environments.is_atari(str(settings.env_id))
     fitting = [algo for algo, kinds in _ACTION_SPACES.items() if isinstance(actions, kinds)]
     if not fitting or np.any(getattr(actions, "start", 0)):
         raise ValueError(f"SB3 cannot act in {env_id}'s action space, {actions}. Add a --wrapper.")
@@ -58,7 +59,7 @@ def complete(settings: Settings) -> Settings:
 
 
 def _checked_for(algo: str, settings: Settings, given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    settings, given = request.settle_n_steps(replace(settings, algo=algo), algo, given)
+    settings, given = request.resolve_n_steps(replace(settings, algo=algo), algo, given)
     return settings, arguments.checked(settings, given)
 
 
@@ -108,7 +109,8 @@ def check_device(name: str) -> None:
 
 
 def _check_policy(hyperparameters: dict[str, Any], space: spaces.Space) -> None:
-    policy, options = hyperparameters["policy"], hyperparameters.get("policy_kwargs") or {}
+    policy = hyperparameters["policy"]
+    options = hyperparameters.get("policy_kwargs") or {}
     if policy == "MultiInputPolicy" and not isinstance(space, spaces.Dict):
         raise ValueError(f"MultiInputPolicy needs Dict observations, and these are {space}.")
     custom = "features_extractor_class" in options or options.get("normalize_images") is False
@@ -121,7 +123,8 @@ def _check_policy(hyperparameters: dict[str, Any], space: spaces.Space) -> None:
 
 def build_model(settings: Settings, hyperparameters: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
     _check_policy(hyperparameters, env.observation_space)
-    cls, options = arguments.algorithm(settings), arguments.for_sb3(settings, hyperparameters, env)
+    cls = arguments.algorithm(settings)
+    options = arguments.for_sb3(settings, hyperparameters, env)
     try:
         model = cls(env=env, seed=settings.seed, device=str(settings.device), **options)
     except (AssertionError, TypeError, KeyError, RuntimeError) as error:  # SB3's ways to refuse an argument

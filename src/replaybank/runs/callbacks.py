@@ -62,7 +62,8 @@ class BufferLog(BaseCallback):
 
     def _write_row(self) -> None:
         buffer = buffer_of(self.model)
-        transitions, nbytes = buffer.size() * buffer.n_envs, buffer.nbytes
+        transitions = buffer.size() * buffer.n_envs
+        nbytes = buffer.nbytes
         self.logger.record("buffer/transitions", transitions)
         self.logger.record("buffer/nbytes", nbytes)
         self.logger.record("buffer/bytes_per_transition", nbytes / max(transitions, 1))

@@ -1,7 +1,8 @@
 """Builds the environment that a run's settings describe, the same for training, scoring and collecting."""
 
+import sys
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -19,12 +20,14 @@ from replaybank.envs.factory import make_env
 from replaybank.runs.config import names
 from replaybank.runs.config.presets import suits_cnn
 from replaybank.runs.config.settings import Settings
-from replaybank.runs.config.value_checks import as_annotated, check, parameters
+from replaybank.runs.config.signatures import as_annotated, parameters
+from replaybank.runs.config.value_checks import check, refuse_unknown
 
 STORABLE = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _ZOO_ATARI_WRAPPER: Any = ("stable_baselines3.common.atari_wrappers.AtariWrapper", {})
 # A CNN on a whole 500 x 500 rendering would have over 100 million weights.
-_LARGEST_UNRESIZED, _DEFAULT_SIZE = 128, 84
+_LARGEST_UNRESIZED = 128
+_DEFAULT_SIZE = 84
 
 Wrap = Callable[[gym.Env], gym.Env]
 
@@ -70,7 +73,8 @@ def _renders_rgb(env_id: str, env: gym.Env) -> bool:
     try:
         frame = env.render()
     except Exception as error:  # Each graphics library has classes of its own.
-        advice = " With no display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa." if "GL" in str(error) else ""
+        uses_mujoco = "mujoco" in sys.modules
+        advice = " With no display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa." if uses_mujoco else ""
         raise ValueError(f"{env_id} failed to render: {error}.{advice}") from error
     return isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,)
 
@@ -85,29 +89,40 @@ def make_arguments(settings: Settings) -> dict[str, Any]:
     return as_annotated(gym.make, as_annotated(_creator(str(settings.env_id)), settings.env_args or {}))
 
 
+def _may_render(creator: Any) -> bool:
+    """Whether its metadata and its signature leave that open."""
+    declared = getattr(creator, "metadata", None)
+    if isinstance(declared, dict) and "rgb_array" not in declared.get("render_modes", ()):
+        return False
+    with suppress(ValueError, TypeError):  # Compiled code may have no signature.
+        return bool(parameters(creator).keys() & {"render_mode", "**"})
+    return True
+
+
 def _make(settings: Settings, renders: bool) -> gym.Env:
-    env_id, arguments = str(settings.env_id), settings.env_args or {}
-    cannot_render = ValueError(f"{env_id} cannot render RGB frames, which --pixels and `play` need.")
+    env_id = str(settings.env_id)
+    arguments = settings.env_args or {}
+    cannot_render = f"{env_id} cannot render RGB frames, which --pixels and `play` need."
     if renders and arguments.get("render_mode", "rgb_array") != "rgb_array":
         raise ValueError("--pixels and `play` set render_mode themselves. Remove it from --env-arg.")
     creator = _creator(env_id)
-    declared = getattr(creator, "metadata", None)
-    if renders and isinstance(declared, dict) and "rgb_array" not in declared.get("render_modes", ()):
-        raise cannot_render
+    if renders and not _may_render(creator):
+        raise ValueError(cannot_render)
     rendering: dict[str, Any] = {"render_mode": "rgb_array"} if renders else {}
     if arguments:
-        known = parameters(gym.make, ["id", "kwargs"]) | parameters(creator)
-        check(dict.fromkeys(arguments), dict.fromkeys(known, Any), env_id)
+        refuse_unknown(arguments, parameters(gym.make, ["id", "kwargs"]) | parameters(creator), env_id)
     try:
         env = gym.make(env_id, **make_arguments(settings) | rendering)
     except (TypeError, KeyError, AssertionError) as error:
-        if renders and "render_mode'" in str(error).partition(" was raised from")[0]:
-            raise cannot_render from error
         if arguments:
-            raise ValueError(f"{env_id} does not take --env-arg {arguments}: {error!r}") from error
+            raise ValueError(
+                f"{env_id} does not take --env-arg {arguments | rendering}: {error!r}"
+            ) from error
+        if renders and isinstance(error, TypeError):  # Its **kwargs went to something that refuses them.
+            raise ValueError(f"{cannot_render} With a render_mode, it raised {error!r}.") from error
         raise
     if renders and (env.render_mode != "rgb_array" or not _renders_rgb(env_id, env)):
-        raise cannot_render
+        raise ValueError(cannot_render)
     return env
 
 
@@ -157,7 +172,8 @@ def _build_atari(settings: Settings, n_envs: int, seed: int | None, backend: str
     if _wrappers(settings):
         spec = games.find_game(source)
         arguments, skip = games.share_out_skip(spec, arguments, skip)
-        source, arguments = partial(_make_game, settings, spec, arguments), {}
+        source = partial(_make_game, settings, spec, arguments)
+        arguments = {}
     options = {"frame_skip": skip} | ({"screen_size": settings.resize} if settings.resize else {})
     try:
         return make_env(
@@ -195,7 +211,8 @@ def complete(settings: Settings) -> tuple[Settings, spaces.Space]:
             f"--backend {settings.backend} runs only Atari games, and {env_id} is not one. Leave it out."
         )
     with closing(_preprocessed(settings)) as env:
-        observed, actions = env.observation_space, env.action_space
+        observed = env.observation_space
+        actions = env.action_space
     if settings.pixels and not settings.resize and max(observed.shape or ()) > _LARGEST_UNRESIZED:
         return complete(replace(settings, resize=_DEFAULT_SIZE))
     merges = pixels.needs_channel_axis(observed) or None

@@ -1,6 +1,7 @@
 """A run's versioned JSON records, and the lock that keeps other processes out of its folder."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,17 +9,20 @@ from weakref import WeakValueDictionary
 from replaybank._files import replacing
 from replaybank._lock import Lock
 
+Record = dict[str, Any]
 LOCK = ".lock"
 _locks: "WeakValueDictionary[Path, FolderLock]" = WeakValueDictionary()
 
 
-def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
+def write_record(path: Path, version: int, record: Record) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps({"version": version} | record, indent=2) + "\n", encoding="utf-8")
 
 
-def read_record(path: Path, version: int, **kinds: Any) -> dict[str, Any]:
-    """The JSON object in `path`, which is of `version` or older and has fields of these kinds."""
+def read_record(
+    path: Path, version: int, upgrade: Callable[[Record], Record] | None = None, **kinds: Any
+) -> Record:
+    """The JSON object in `path`, with fields of these kinds. One older than `version` goes to `upgrade`."""
     try:
         record = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -30,6 +34,8 @@ def read_record(path: Path, version: int, **kinds: Any) -> dict[str, Any]:
             f"{path} has format version {record['version']}, and this replaybank reads up to version "
             f"{version}. Upgrade replaybank to open it."
         )
+    if upgrade is not None and record["version"] < version:
+        record = upgrade(record)
     for name, kind in kinds.items():
         if name not in record or not isinstance(record[name], kind):
             raise ValueError(f"{path} is damaged: {name!r} is missing or of the wrong type.")
@@ -37,7 +43,7 @@ def read_record(path: Path, version: int, **kinds: Any) -> dict[str, Any]:
 
 
 class FolderLock:
-    """Keeps other processes out of a folder, until each `acquire` in this one has had its `release`."""
+    """Shares a folder's `Lock` within this process. It is held until each `acquire` has its `release`."""
 
     _lock: Lock
     _depth: int
@@ -46,8 +52,9 @@ class FolderLock:
         # One for the whole process, so that a notebook can go on after a `learn` that raised.
         folder = folder.resolve()
         if (lock := _locks.get(folder)) is None:
-            lock = _locks[folder] = super().__new__(cls)
+            lock = super().__new__(cls)
             lock._lock = Lock(folder / LOCK)
+            _locks[folder] = lock
         return lock
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from typing import Any
 from replaybank._files import leftovers
 from replaybank._lock import lock_files
 from replaybank._scores import CutScore, cut_flags
+from replaybank.legacy.runs import upgraded_result
 from replaybank.runs import files
 from replaybank.runs.checkpoints import store
 from replaybank.runs.checkpoints.store import Result
@@ -20,7 +21,8 @@ from replaybank.runs.config.settings import Settings, suggestion
 
 VERSION = 3
 _RESULT_VERSION = 2
-RECORD, RESULT = "run.json", "result.json"
+RECORD = "run.json"
+RESULT = "result.json"
 # Attributes of the model in best_model.zip.
 BEST_SCORE = "eval_score"
 BEST_CUT = "eval_cut_episodes"
@@ -77,8 +79,9 @@ class RunFolder:
         parent.mkdir(parents=True, exist_ok=True)
         numbers = count(1)
         while True:
+            path = parent / f"{name}-{next(numbers)}"
             try:
-                (path := parent / f"{name}-{next(numbers)}").mkdir()
+                path.mkdir()
             except FileExistsError:
                 continue
             return cls(path)
@@ -208,18 +211,20 @@ class RunFolder:
         files.write_record(self.path / RESULT, _RESULT_VERSION, result)
 
     def read_result(self) -> dict[str, Any] | None:
-        """The last evaluation's `steps`, `scores` and `cut`, which is None in version 1.
+        """The last evaluation's `steps`, `scores` and `cut`, which is None if it was not recorded.
 
         A score that was cut is a `CutScore` again.
         """
         path = self.path / RESULT
         if not path.exists():
             return None
-        result = files.read_record(path, _RESULT_VERSION, steps=int, scores=list)
-        if result["version"] == 1:
-            return result | {"cut": None}
+        result = files.read_record(
+            path, _RESULT_VERSION, upgraded_result, steps=int, scores=list, cut=list | None
+        )
+        if result["cut"] is None:
+            return result
         try:
             marked = zip(result["scores"], result["cut"], strict=True)
             return result | {"scores": [CutScore(score) if cut else score for score, cut in marked]}
-        except (KeyError, TypeError, ValueError) as error:
+        except (TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: 'cut' does not match 'scores'.") from error

@@ -12,8 +12,11 @@ from stable_baselines3.common.logger import KVWriter, Logger, TensorBoardOutputF
 from replaybank._files import replacing
 from replaybank.runs.folder import RunFolder
 
-STEP, SPEED, NBYTES = "time/total_timesteps", "time/fps", "buffer/nbytes"
-SCORE, EVAL_SCORE = "rollout/ep_rew_mean", "eval/mean_reward"
+STEP = "time/total_timesteps"
+SPEED = "time/fps"
+NBYTES = "buffer/nbytes"
+SCORE = "rollout/ep_rew_mean"
+EVAL_SCORE = "eval/mean_reward"
 EVAL_CUT = "eval/cut_episodes"
 
 
@@ -71,7 +74,8 @@ class _TensorBoard(TensorBoardOutputFormat):
     def __init__(self, folder: Path, steps: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer, self._is_closed = SummaryWriter(str(folder), purge_step=steps + 1), False
+        self.writer = SummaryWriter(str(folder), purge_step=steps + 1)
+        self._is_closed = False
 
 
 def open_logger(folder: RunFolder, steps: int) -> Logger:

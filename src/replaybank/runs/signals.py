@@ -27,14 +27,17 @@ class StopSignals:
     def uninstall(self) -> None:
         while self._previous:
             signal.signal(*self._previous.popitem())
-        self.pending, self._holding = None, False
+        self.pending = None
+        self._holding = False
 
     def hold(self) -> None:
         self._holding = True
 
     def let_through(self) -> None:
         """Stop holding, and raise for a signal that was held."""
-        number, self.pending, self._holding = self.pending, None, False
+        number = self.pending
+        self.pending = None
+        self._holding = False
         if number is not None:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
@@ -42,6 +45,7 @@ class StopSignals:
         if time.monotonic() - self._first_at < _ECHO_SECONDS:
             return
         self._first_at = time.monotonic()
-        impatient, self.pending = self.pending is not None and number == signal.SIGINT, number
-        if impatient or not self._holding:
+        is_second_ctrl_c = self.pending is not None and number == signal.SIGINT
+        self.pending = number
+        if is_second_ctrl_c or not self._holding:
             self.let_through()

@@ -22,7 +22,8 @@ from replaybank.runs.folder import RunFolder, refuse_links
 from replaybank.runs.policies import scoring
 from replaybank.runs.policies.saved_policy import SavedPolicy
 
-_LEAST_LOG_ROWS, _MOST_STEPS_A_ROW = 20, 5000
+_LEAST_LOG_ROWS = 20
+_MOST_STEPS_A_ROW = 5000
 
 
 @dataclass
@@ -46,7 +47,8 @@ class Run:
         `learn` stands in for `model.learn`, where the steps are played elsewhere.
         """
         assert self.settings.steps
-        total, done = self.settings.steps, self.model.num_timesteps
+        total = self.settings.steps
+        done = self.model.num_timesteps
         if done < total:
             with tqdm(
                 total=total, initial=done, unit="step", disable=None, leave=False, smoothing=0.02
@@ -75,9 +77,12 @@ class Run:
 
     def evaluate(self) -> list[float]:
         """Score full episodes in environments of their own, and record the result."""
-        settings, steps, scores = self.settings, self.model.num_timesteps, list[float]()
+        settings = self.settings
+        steps = self.model.num_timesteps
+        scores: list[float] = []
         if settings.eval_episodes:
-            agent, seed = SavedPolicy.of(self.model), scoring.evaluation_seed(settings)
+            agent = SavedPolicy.of(self.model)
+            seed = scoring.evaluation_seed(settings)
             scores = scoring.score(settings, agent, settings.eval_episodes, seed)
             (logged,) = logs.read_curves(self.folder.evaluations, logs.EVAL_SCORE)
             if self.evaluation and steps not in dict(logged):
@@ -90,7 +95,8 @@ def _open(stack: ExitStack, settings: Settings, policy: str, folder: RunFolder, 
     assert settings.checkpoint_every
     remove_leftovers(folder.path)
     checkpoints = stack.enter_context(ResumeCallback(folder.checkpoints, settings.checkpoint_every))
-    steps, evaluation = checkpoints.restore(model), None
+    steps = checkpoints.restore(model)
+    evaluation = None
     if settings.buffer_directory:
         stack.callback(buffer_of(model).bank.close)
     model.set_logger(stack.enter_context(closing(logs.open_logger(folder, steps))))
@@ -162,8 +168,9 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
                 f"{path} has a trained model but no checkpoint, so it would start again and overwrite its "
                 f"results. Put its checkpoints folder back, or delete {folder.model} to start again."
             )
-        changes, given = request.settle_n_steps(changes, str(stored.algo), given)
-        settings, recorded = stored.resumed_with(changes), values.flattened(hyperparameters)
+        changes, given = request.resolve_n_steps(changes, str(stored.algo), given)
+        settings = stored.resumed_with(changes)
+        recorded = values.flattened(hyperparameters)
         if stored.buffer_directory and not changes.buffer_directory:
             settings = replace(
                 settings, buffer_directory=folder.own_buffer_directory(stored.buffer_directory)
@@ -174,18 +181,14 @@ def resume(path: Path, changes: Settings, given: dict[str, Any]) -> Iterator[Run
             if value != {} and (name not in recorded or value != recorded[name]):
                 raise unchangeable(name, recorded.get(name))
         assert stored.steps and settings.steps
-        if settings.steps < min(stored.steps, done := folder.saved_steps()):
+        done = folder.saved_steps()
+        if settings.steps < min(stored.steps, done):
             raise ValueError(f"--steps counts the whole run, which has already taken {done:,}. Ask for more.")
         hyperparameters = presets.for_new_length(hyperparameters, stored.steps, settings.steps)
         building.check_device(str(settings.device))
         env = _training_env(stack, settings, hyperparameters)
-        run = _open(
-            stack,
-            settings,
-            hyperparameters["policy"],
-            folder,
-            building.build_model(settings, hyperparameters, env),
-        )
+        model = building.build_model(settings, hyperparameters, env)
+        run = _open(stack, settings, hyperparameters["policy"], folder, model)
         if settings != stored or settings.buffer_directory:
             folder.write_record(settings, hyperparameters)
         yield run

@@ -117,13 +117,16 @@ class ResumeCallback(BaseCallback):
         with self._lock:
             self._refuse_to_overwrite(self.model)
             self._lock.acquire()
-        self._training, self._checked_at, self._rollout_began = True, self.model.num_timesteps, None
+        self._training = True
+        self._checked_at = self.model.num_timesteps
+        self._rollout_began = None
         self._signals.hold()
 
     def _on_rollout_start(self) -> None:
         # SB3 calls `on_step` before it stores the step, and `on_rollout_end` before it trains. Only here has
         # every step that was counted also been stored and learnt from.
-        self._rollout_began = steps = self.model.num_timesteps
+        steps = self.model.num_timesteps
+        self._rollout_began = steps
         if steps // self.every > self._checked_at // self.every:
             self.save(self.model)
         self._checked_at = steps

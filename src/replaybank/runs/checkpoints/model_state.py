@@ -88,9 +88,8 @@ def restore(model: BaseAlgorithm, folder: Path) -> None:
     if counters != manifest["counters"] or counters.get("num_timesteps") != store.steps_of(folder):
         raise ValueError(f"{folder / store.MANIFEST} is damaged: its counters do not match the checkpoint.")
     load_statistics = read_statistics(model.get_vec_normalize_env(), folder, manifest["normalization"] or {})
-    if counters.get(
-        "learning_starts"
-    ):  # Only the 0 that follows `warm_up` is state; others are the script's.
+    # Only the 0 that follows `warm_up` is state; other values are the script's.
+    if counters.get("learning_starts"):
         del counters["learning_starts"]
     load_weights = weights.read(model, folder)
     buffer = saved_buffer.read(model, folder, manifest["buffer"])

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from replaybank._files import sync_file, sync_folder
+from replaybank.legacy.runs import upgraded_manifest
 from replaybank.runs import files
 
 VERSION = 2
-# From version 2, the snapshot is a folder of pieces. It has kept its name, by which scripts load it.
-MANIFEST, MODEL, SNAPSHOT, PICKLE = "checkpoint.json", "model.zip", "buffer.safetensors", "buffer.pkl"
+MANIFEST = "checkpoint.json"
+MODEL = "model.zip"
+SNAPSHOT = "buffer.safetensors"  # a folder of pieces, under the name by which scripts load it
+PICKLE = "buffer.pkl"
 FLAX = "weights.msgpack"
 BUFFER_NOTE = "buffer.json"  # beside the checkpoints of a buffer on disk
-_WHOLE, _PARTIAL = re.compile(r"step-(\d{12,})"), re.compile(r"\.step-\d{12,}\.partial")
+_WHOLE = re.compile(r"step-(\d{12,})")
+_PARTIAL = re.compile(r"\.step-\d{12,}\.partial")
 
 Result = TypeVar("Result")
 
@@ -51,6 +55,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     return files.read_record(
         checkpoint / MANIFEST,
         VERSION,
+        upgraded_manifest,
         algorithm=str,
         n_envs=int,
         counters=dict,
@@ -58,6 +63,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
         recent_successes=list,
         normalization=dict | None,
         buffer=str | None,
+        buffer_on_disk=bool,
     )
 
 

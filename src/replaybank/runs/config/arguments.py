@@ -21,7 +21,8 @@ from replaybank._extras import require
 from replaybank.runs.config import names
 from replaybank.runs.config.request import SETTING_NAMES
 from replaybank.runs.config.settings import Settings, shown, suggestion
-from replaybank.runs.config.value_checks import check, parameters
+from replaybank.runs.config.signatures import parameters
+from replaybank.runs.config.value_checks import check
 
 _NOISES = {"normal": NormalActionNoise, "ornstein-uhlenbeck": OrnsteinUhlenbeckActionNoise}
 _CLASSES: dict[str, type] = {
@@ -100,7 +101,8 @@ def _buffer_prefix(settings: Settings) -> str:
 
 
 def _buffer_class(settings: Settings, given: dict[str, Any], keyed: bool) -> type:
-    kind, setting = "Rollout" if settings.algo == "ppo" else "Replay", f"{_buffer_prefix(settings)}_class"
+    kind = "Rollout" if settings.algo == "ppo" else "Replay"
+    setting = f"{_buffer_prefix(settings)}_class"
     if (text := given.get(setting)) is None:
         return getattr(replaybank, f"Compressed{'Dict' if keyed else ''}{kind}Buffer")
     text = "CompressedHerReplayBuffer" if text == "HerReplayBuffer" else text  # as rl-zoo3 names it
@@ -122,8 +124,10 @@ def _check_policy(settings: Settings, text: str, given: dict[str, Any]) -> dict[
 
 
 def _check_buffer(settings: Settings, given: dict[str, Any]) -> dict[str, Any]:
-    name, cls = f"{_buffer_prefix(settings)}_kwargs", _buffer_class(settings, given, False)
-    options, known = given.get(name) or {}, dict[str, Any]()
+    name = f"{_buffer_prefix(settings)}_kwargs"
+    cls = _buffer_class(settings, given, False)
+    options = given.get(name) or {}
+    known: dict[str, Any] = {}
     for each in cls.__mro__:  # A subclass's **kwargs go to its parent.
         known = parameters(each, _BUFFER_SKIPS) | known
         if known.pop("**", None) is None:
@@ -170,7 +174,8 @@ def checked(settings: Settings, given: dict[str, Any]) -> dict[str, Any]:
     """`given` in its recorded form, if `settings.algo` takes it all. No environment is needed."""
     if misplaced := given.keys() & (SETTING_NAMES | ({"n_steps"} if settings.algo != "ppo" else set())):
         raise ValueError(f"{min(misplaced)} belongs among the settings, not the hyperparameters.")
-    known, owner = annotations(settings), str(settings.algo).upper()
+    known = annotations(settings)
+    owner = str(settings.algo).upper()
     check_names(given, known, owner)
     given = check(given, known, owner)
     _check_text(given)
@@ -203,7 +208,8 @@ def for_sb3(settings: Settings, recorded: dict[str, Any], env: Any) -> dict[str,
     if recorded.keys() & {"noise_type", "noise_std"}:
         if "noise_type" not in recorded:
             raise ValueError("noise_std needs a noise_type: normal or ornstein-uhlenbeck.")
-        kind, std = arguments.pop("noise_type"), arguments.pop("noise_std", None)
+        kind = arguments.pop("noise_type")
+        std = arguments.pop("noise_std", None)
         arguments["action_noise"] = _noise(kind, std, env.action_space)
 
     keyed = isinstance(env.observation_space, spaces.Dict)

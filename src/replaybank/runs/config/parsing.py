@@ -19,7 +19,8 @@ class _Loader(yamlcore.CoreLoader):
     """YAML 1.2, with the `<<` that rl-zoo3's files use, and with Python's `None` for null."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:  # Once `<<` is applied, a repeated key is an override.

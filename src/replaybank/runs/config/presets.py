@@ -96,13 +96,15 @@ def _preset(settings: Settings, observation_space: spaces.Space, given: dict[str
     """The preset, fitted to the run's length and its environments."""
     assert settings.algo and settings.steps and settings.n_envs
     if isinstance(observation_space, spaces.Dict):
-        policy, images = "MultiInputPolicy", any(map(suits_cnn, observation_space.values()))
+        policy = "MultiInputPolicy"
+        images = any(map(suits_cnn, observation_space.values()))
     else:
         images = suits_cnn(observation_space)
         policy = "CnnPolicy" if images else "MlpPolicy"
     chosen: dict[str, Any] = {"policy": policy, "gamma": GAMMA}
     chosen |= (_FOR_IMAGES if images else _FOR_VECTORS)[settings.algo]
-    steps, n_envs = settings.steps, settings.n_envs
+    steps = settings.steps
+    n_envs = settings.n_envs
 
     if settings.algo == "ppo":
         # A short run gets two rollouts, because a falling learning rate is 0 by the last.

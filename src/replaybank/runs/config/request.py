@@ -105,7 +105,7 @@ def combine(
     return Settings(**settings), given
 
 
-def settle_n_steps(settings: Settings, algo: str, given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+def resolve_n_steps(settings: Settings, algo: str, given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
     """`n_steps` is the length of PPO's rollout, and for the other algorithms it is `--n-steps`."""
     if algo == "ppo" or "n_steps" not in given:
         return settings, given

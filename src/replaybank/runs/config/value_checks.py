@@ -1,14 +1,14 @@
-"""Checks a mapping of plain values against the names and type annotations of a constructor."""
+"""Has pydantic check plain values against a constructor's annotations, and puts its errors into words."""
 
-import inspect
-import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from functools import partial
+from types import GenericAlias, NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-import numpy as np
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Strict, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from replaybank.runs.config.settings import shown, suggestion
 from replaybank.runs.config.values import meant_as
@@ -33,139 +33,111 @@ _LIMITS = {
     ]
     for name in names.split()
 }
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
-_WORDS |= {list: "a list", tuple: "a list", Sequence: "a list", dict: "a mapping", Mapping: "a mapping"}
-_WORDS |= {type: "the name of a class", Callable: "a schedule such as lin_3e-4"}  # type: ignore[dict-item]
+_STRICT = ConfigDict(strict=True, allow_inf_nan=False)  # Otherwise `true` would pass for 1.
+# What each of pydantic's types of error asks for. Our own errors have that as their message.
+_WANTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "none_required": "null",
+    "list_type": "a list",
+    "tuple_type": "a list",
+    "dict_type": "a mapping",
+}
 
 
-class _WrongTypeError(Exception):
-    pass
+def _within(limit: Limit | None, number: float) -> float:
+    if limit is not None and not limit[0](number):
+        raise PydanticCustomError("limit", "{words}", {"words": limit[1]})
+    if abs(number) > sys.float_info.max:  # SB3 mixes whole numbers with floats.
+        raise PydanticCustomError("limit", "smaller")
+    return number
 
 
-def parameters(function: Callable[..., Any], skip: Sequence[str] = ()) -> dict[str, Any]:
-    """The annotation of each argument. The name `**` stands for any others that the function takes."""
-    return {
-        "**" if each.kind is each.VAR_KEYWORD else name: Any
-        if each.annotation is each.empty
-        else each.annotation
-        for name, each in inspect.signature(function).parameters.items()
-        if name not in skip and not name.startswith("_") and each.kind is not each.VAR_POSITIONAL
-    }
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def as_annotated(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with lists and texts made into the tuples, arrays, numbers and booleans that `function` wants.
-
-    An argument with no annotation is taken to want a boolean or a number if its default is one.
-    """
-    known: dict[str, inspect.Parameter] = {}
-    for each in getattr(function, "__mro__", [function]):
-        try:
-            own = inspect.signature(each).parameters
-        except (ValueError, TypeError):  # Compiled code may have no signature.
-            break
-        known = dict(own) | known
-        if all(one.kind is not one.VAR_KEYWORD for one in own.values()):  # **kwargs go to the parent.
-            break
-    return {name: _converted(x, known[name]) if name in known else x for name, x in given.items()}
-
-
-def _outer_types(annotation: Any) -> set[str]:
-    """It is read as text, since a postponed annotation may name things that its module never imports."""
-    text, count = str(annotation).lower(), 1
-    text = re.sub(r"\b(?:optional|union)\[", "", text)
-    while count:
-        text, count = re.subn(r"\[[^\[\]]*\]", "", text)
-    return set(re.findall(r"\w+", text))
-
-
-def _converted(value: Any, parameter: inspect.Parameter) -> Any:
-    annotated = parameter.annotation is not parameter.empty
-    if isinstance(value, str):
-        types = _outer_types(parameter.annotation if annotated else type(parameter.default))
-        if types & {"any", "literal"}:
-            return value
-        kinds = [kind for kind in (str, bool, int, float) if kind.__name__ in types]
-        meant = meant_as(kinds, value)
-        if (
-            annotated and types - {"class", "typing", "none"} == {"bool"} and isinstance(meant, str)
-        ):  # Any text would count as true.
-            raise ValueError(f"{parameter.name} must be true or false, not {shown(value)}.")
-        return meant
-    types = _outer_types(parameter.annotation)
-    if not isinstance(value, list) or types & {"list", "sequence", "iterable", "collection", "any"}:
-        return value
-    if "tuple" in types:
-        return tuple(value)
-    return np.array(value) if "ndarray" in types else value
-
-
-def _options(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-
-
-def _number(name: str, value: Any, kind: type) -> Any:
-    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max or (kind is int and value % 1):
-        raise _WrongTypeError
-    holds, words = _LIMITS.get(name.rpartition(".")[2], (None, ""))
-    if holds and not holds(value):
-        raise ValueError(f"{name} must be {words}, not {value}.")
-    return int(value) if kind is int else value
-
-
-def _schedule(name: str, value: Any) -> dict[str, float]:
+def _schedule(value: Any) -> Any:
     if isinstance(value, str) and value.startswith("lin_"):
         with suppress(ValueError):
-            value = {"linear": float(value.removeprefix("lin_"))}
+            return {"linear": float(value.removeprefix("lin_"))}
     if not (isinstance(value, dict) and list(value) == ["linear"]):
-        raise _WrongTypeError
-    return {"linear": _number(name, value["linear"], float)}
-
-
-def _as(name: str, value: Any, annotation: Any) -> Any:
-    kind, parts = get_origin(annotation) or annotation, get_args(annotation)
-    if kind in (int, float):
-        return _number(name, value, kind)
-    if kind is Callable:
-        return _schedule(name, value)
-    if kind in (list, Sequence) and isinstance(value, list):
-        return [_checked(name, each, parts[0] if parts else Any) for each in value]
-    if kind is tuple and isinstance(value, list):
-        if not parts or parts[-1] is ...:
-            return value
-        if len(parts) == len(value):
-            return [_checked(name, each, part) for each, part in zip(value, parts, strict=True)]
-    if kind in (dict, Mapping) and isinstance(value, dict):
-        return {key: _checked(name, each, parts[1] if parts else Any) for key, each in value.items()}
-    if kind is Literal:
-        fits = value in parts
-    elif kind in _WORDS:
-        fits = type(value) is (str if kind is type else kind)
-    else:  # Of the other classes, only those that the constructor makes from text are of use here.
-        fits = kind is Any or isinstance(kind, str) or isinstance(value, str)
-    if not fits:
-        raise _WrongTypeError
+        raise PydanticCustomError("schedule", "a schedule such as lin_3e-4")
     return value
 
 
-def _checked(name: str, value: Any, annotation: Any) -> Any:
+def _class_name(value: Any) -> str:
+    if not isinstance(value, str):
+        raise PydanticCustomError("class_name", "the name of a class")
+    return value
+
+
+def _written_type(annotation: Any, limit: Limit | None) -> Any:
+    """The type of what a file or a flag may hold for an argument with this annotation."""
+    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
     # Numbers come before text, since SB3 reads the text of `ent_coef` as a number too.
-    meant = meant_as([option for option in _options(annotation) if option is not str], value)
-    for option in _options(annotation):
-        with suppress(_WrongTypeError):
-            return _as(name, meant, option)
-    words = [
-        " or ".join(map(str, get_args(each)))
-        if get_origin(each) is Literal
-        else _WORDS.get(get_origin(each) or each, "text")
-        for each in _options(annotation)
+    spelled = BeforeValidator(partial(meant_as, [option for option in options if option is not str]))
+    return Annotated[Union[tuple(_written_option(option, limit) for option in options)], spelled]  # noqa: UP007
+
+
+def _written_option(annotation: Any, limit: Limit | None) -> Any:
+    kind = get_origin(annotation) or annotation
+    if kind is Literal or kind in (Any, bool, str, NoneType):
+        return annotation
+    if kind is int:
+        return Annotated[int, BeforeValidator(_whole), AfterValidator(partial(_within, limit))]
+    if kind is float:
+        return Annotated[float, AfterValidator(partial(_within, limit))]
+    if kind is Callable:
+        return Annotated[_written_option(dict[str, float], limit), BeforeValidator(_schedule)]
+    if kind is type:
+        return Annotated[str, BeforeValidator(_class_name)]
+    if kind in (list, Sequence, tuple, dict, Mapping):
+        parts = [_written_type(part, limit) for part in get_args(annotation) if part is not ...]
+        if kind is tuple and parts and ... not in get_args(annotation):
+            return Annotated[GenericAlias(tuple, tuple(parts)), Strict(False), AfterValidator(list)]
+        item = parts[-1] if parts else Any
+        return GenericAlias(dict, (str, item)) if kind in (dict, Mapping) else GenericAlias(list, item)
+    # A postponed annotation says nothing. Other classes are of use only if they are made from text.
+    return Any if isinstance(kind, str) else str
+
+
+def _wanted(error: ErrorDetails) -> str:
+    if error["type"] == "literal_error":
+        return error["ctx"]["expected"]
+    if error["type"] in ("missing", "too_long"):
+        return "a longer list" if error["type"] == "missing" else "a shorter list"
+    return _WANTED.get(error["type"], error["msg"])
+
+
+def _explained(name: str, value: Any, errors: list[ErrorDetails]) -> str:
+    """A union has an error for each of its types. One about a limit, or an item, says the most."""
+    culprit = next((error["input"] for error in errors if error["input"] is not value), value)
+    errors = [error for error in errors if error["type"] == "limit"][:1] or [
+        error for error in errors if error["input"] is culprit
     ]
-    raise ValueError(f"{name} must be {' or '.join(dict.fromkeys(words))}, not {shown(value)}.")
+    wanted = " or ".join(dict.fromkeys(map(_wanted, errors)))
+    return f"{name} must be {wanted}, not {shown(errors[0]['input'])}."
+
+
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    written = _written_type(annotation, _LIMITS.get(name.rpartition(".")[2]))
+    try:
+        return TypeAdapter(written, config=_STRICT).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(_explained(name, value, error.errors())) from None
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], owner: str, prefix: str = "") -> None:
+    for name in given:
+        if name not in known and "**" not in known:
+            raise ValueError(f"{owner} has no argument {prefix}{name}. {suggestion(name, known)}")
 
 
 def check(given: Mapping[str, Any], known: dict[str, Any], owner: str, prefix: str = "") -> dict[str, Any]:
     """`given`, with `1e5` made whole and `lin_x` made `{"linear": x}` where the annotations ask for that."""
-    for name in given:
-        if name not in known and "**" not in known:
-            raise ValueError(f"{owner} has no argument {prefix}{name}. {suggestion(name, known)}")
+    refuse_unknown(given, known, owner, prefix)
     return {name: _checked(prefix + name, value, known.get(name, Any)) for name, value in given.items()}

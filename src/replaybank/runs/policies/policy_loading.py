@@ -21,7 +21,7 @@ from replaybank.runs.folder import RunFolder
 from replaybank.runs.policies.saved_policy import NORMALIZATION, SavedPolicy, normalization_of
 
 # The attributes of a model that say how to build its policy.
-_RECIPE = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
+_POLICY_ATTRIBUTES = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
 
 
 def _built(file: ModelFile, attributes: dict[str, Any]) -> SavedPolicy:
@@ -59,7 +59,7 @@ def from_run(folder: RunFolder, path: Path | None = None) -> SavedPolicy:
     options = arguments.policy_options(hyperparameters.get("policy_kwargs") or {})
     # Every back end has the same spaces, and this one is always installed.
     with closing(environments.build_env(replace(settings, backend="sb3"), 1, None)) as env:
-        recipe = {
+        from_settings = {
             "policy_class": arguments.policy_class(settings, hyperparameters["policy"]),
             "policy_kwargs": options | ({"use_sde": True} if use_sde else {}),
             "observation_space": BaseAlgorithm._wrap_env(env).observation_space,  # with channels first
@@ -76,7 +76,7 @@ def from_run(folder: RunFolder, path: Path | None = None) -> SavedPolicy:
                     if model.absolute().parent == folder.path.absolute()
                     else _checkpoints_normalization(model.parent, settings.normalize, env)
                 )
-            return _built(file, recipe | attributes)
+            return _built(file, from_settings | attributes)
 
         agent = folder.read_newest(read) if path is None else read(path)
     if agent is None:
@@ -86,8 +86,9 @@ def from_run(folder: RunFolder, path: Path | None = None) -> SavedPolicy:
 
 def _library_attributes(file: ModelFile) -> dict[str, Any]:
     """The attributes of a model that is made only of the libraries' own classes."""
-    attributes = {name: file.attribute(name) for name in (*_RECIPE, *SavedPolicy.ATTRIBUTES)}
-    policy, options = attributes["policy_class"], attributes["policy_kwargs"]
+    attributes = {name: file.attribute(name) for name in (*_POLICY_ATTRIBUTES, *SavedPolicy.ATTRIBUTES)}
+    policy = attributes["policy_class"]
+    options = attributes["policy_kwargs"]
     if not (isinstance(policy, str) and isinstance(options, dict)):
         raise ValueError(f"{file.path} does not name its policy.")
     for each in trust.named_in(Settings(), {"policy": policy, "policy_kwargs": options}):
@@ -128,7 +129,7 @@ def _attributes(file: ModelFile, trusted: bool) -> dict[str, Any]:
     if trusted:
         with open(file.path, "rb") as opened:
             attributes = load_from_zip_file(opened, device="cpu")[0] or {}
-        if not attributes.keys() >= set(_RECIPE):
+        if not attributes.keys() >= set(_POLICY_ATTRIBUTES):
             raise not_a_model(file.path)
         return attributes
     try:

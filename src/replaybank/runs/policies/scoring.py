@@ -34,7 +34,8 @@ def evaluation_seed(settings: Settings, *, fresh: bool = False) -> int:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, and afterwards put them back, so that training goes on undisturbed."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     with th.random.fork_rng(range(th.cuda.device_count()) if th.cuda.is_initialized() else []):
         random.seed(seed)
         np.random.seed(seed)
@@ -46,11 +47,12 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
-class _Announcing:
+class _WithStepHook:
     """Acts as `agent` does, and calls a function before each step."""
 
     def __init__(self, agent: SavedPolicy, before_step: Callable[[], None]) -> None:
-        self._agent, self._before_step = agent, before_step
+        self._agent = agent
+        self._before_step = before_step
 
     def predict(self, obs: Any, state: Any, episode_start: np.ndarray, deterministic: bool) -> Any:
         self._before_step()
@@ -70,7 +72,7 @@ def play_episodes(
     scores, _ = eval_model(
         episodes,
         env,
-        _Announcing(agent, before_step),
+        _WithStepHook(agent, before_step),
         close_env=False,
         deterministic=not is_atari(settings.env_id),  # A deterministic Atari policy can loop forever.
         max_game_steps=max_game_steps or MAX_GAME_STEPS,
@@ -99,7 +101,8 @@ def confidence_interval(scores: list[float]) -> tuple[float, float] | None:
     edges = np.linspace(0, pi / 2, 100_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     t = sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
-    mean, margin = np.mean(scores), t * np.std(scores, ddof=1) / sqrt(len(scores))
+    mean = np.mean(scores)
+    margin = t * np.std(scores, ddof=1) / sqrt(len(scores))
     return float(mean - margin), float(mean + margin)
 
 
@@ -114,7 +117,10 @@ class PeriodicEvaluation(BaseCallback):
         self, settings: Settings, folder: RunFolder, log: Logger, stopping: Callable[[], bool]
     ) -> None:
         super().__init__()
-        self._settings, self._folder, self._log, self._stopping = settings, folder, log, stopping
+        self._settings = settings
+        self._folder = folder
+        self._log = log
+        self._stopping = stopping
         # Kept open for the whole run: closing a pygame environment shuts pygame down for the others too.
         self._env: VecEnv | None = None
 
@@ -125,7 +131,8 @@ class PeriodicEvaluation(BaseCallback):
         return True
 
     def _on_rollout_start(self) -> None:
-        every, steps = self._settings.eval_every, self.model.num_timesteps
+        every = self._settings.eval_every
+        steps = self.model.num_timesteps
         assert every
         if steps // every > self._scored_at // every:
             self._scored_at = steps
@@ -133,7 +140,8 @@ class PeriodicEvaluation(BaseCallback):
                 self.record(self.model, self._score())
 
     def _score(self) -> list[float]:
-        settings, seed = self._settings, evaluation_seed(self._settings)
+        settings = self._settings
+        seed = evaluation_seed(self._settings)
         assert settings.eval_episodes
         with seeded(seed):
             self._env = self._env or evaluation_env(settings, settings.eval_episodes, seed)

@@ -16,7 +16,8 @@ from replaybank.runs.environments import build_env, is_atari
 from replaybank.runs.policies import scoring
 from replaybank.runs.policies.saved_policy import SavedPolicy
 
-_ATARI_FPS, _USUAL_FPS = 60, 30
+_ATARI_FPS = 60
+_USUAL_FPS = 30
 _MOST_GIF_FPS = 25  # A GIF counts hundredths of a second, and browsers slow the fastest ones down.
 
 
@@ -33,7 +34,9 @@ def _encoding(suffix: str, fps: float) -> dict[str, Any]:
 @contextmanager
 def _writing(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields the function that takes each frame. The file appears when it is complete."""
-    ffmpeg, pipe, shape = require("imageio_ffmpeg", "video"), None, None
+    ffmpeg = require("imageio_ffmpeg", "video")
+    pipe = None
+    shape = None
     encoding = _encoding(path.suffix.lower(), fps) | {"fps": fps, "quality": None, "macro_block_size": 1}
 
     def write(frame: np.ndarray) -> None:
@@ -77,7 +80,10 @@ class _Camera(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        (self._waiting.append if self._waiting else self._write)(self._frame())
+        if self._waiting:
+            self._waiting.append(self._frame())
+        else:
+            self._write(self._frame())
         return result
 
     def before_action(self) -> None:
@@ -111,5 +117,6 @@ def record(
             wrapper = wrapper.env
         path.parent.mkdir(parents=True, exist_ok=True)
         with _writing(path, fps or _real_time_fps(settings, wrapper.env)) as write:
-            wrapper.env = camera = _Camera(wrapper.env, write)
+            camera = _Camera(wrapper.env, write)
+            wrapper.env = camera
             return scoring.play_episodes(settings, agent, env, episodes, camera.before_action, max_game_steps)

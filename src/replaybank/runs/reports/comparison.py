@@ -48,13 +48,16 @@ def summarize(path: Path) -> RunSummary:
     folder = RunFolder(path)
     settings, hyperparameters = folder.read_record()
     manifest = store.read_newest(folder.checkpoints, store.read_manifest)
-    result, best = folder.read_result(), folder.read_best()
+    result = folder.read_result()
+    best = folder.read_best()
     steps = manifest["counters"].get("num_timesteps", 0) if manifest else result["steps"] if result else 0
     if result and result["steps"] == steps and result["scores"]:
-        source, scores = "evaluation", result["scores"]
+        source = "evaluation"
+        scores = result["scores"]
         cut = None if result["cut"] is None else sum(map(bool, result["cut"]))
     else:
-        source, scores = "training", [each.get("r") for each in (manifest or {}).get("recent_episodes", ())]
+        source = "training"
+        scores = [each.get("r") for each in (manifest or {}).get("recent_episodes", ())]
         cut = 0
     training, speed, memory = logs.read_curves(folder.progress, logs.SCORE, logs.SPEED, logs.NBYTES)
     figures = {
@@ -85,7 +88,7 @@ def differing(runs: list[RunSummary]) -> list[str]:
 
 def groups(runs: list[RunSummary]) -> list[tuple[dict[str, Any], list[RunSummary]]]:
     """The runs that differ only in their seed, each group with the few values that set it apart."""
-    telling: list[str] = []
+    distinguishing: list[str] = []
 
     def split(names: list[str]) -> list[list[RunSummary]]:
         found: list[list[RunSummary]] = []
@@ -99,6 +102,9 @@ def groups(runs: list[RunSummary]) -> list[tuple[dict[str, Any], list[RunSummary
 
     names = [name for name in differing(runs) if name not in ("seed", *BOOKKEEPING)]
     for name in names:
-        if len(names) <= 3 or len(split([*telling, name])) > len(split(telling)):
-            telling.append(name)
-    return [({name: each[0].configuration.get(name) for name in telling}, each) for each in split(telling)]
+        if len(names) <= 3 or len(split([*distinguishing, name])) > len(split(distinguishing)):
+            distinguishing.append(name)
+    return [
+        ({name: each[0].configuration.get(name) for name in distinguishing}, each)
+        for each in split(distinguishing)
+    ]

@@ -25,12 +25,14 @@ def band(curves: list[Curve]) -> tuple[np.ndarray, ...]:
 
 def draw(title: str, groups: list[tuple[str, list[RunSummary]]]) -> Any:
     """A Matplotlib figure, from each group's label and runs."""
-    library, ticker = require("matplotlib.figure", "plot"), require("matplotlib.ticker", "plot")
+    library = require("matplotlib.figure", "plot")
+    ticker = require("matplotlib.ticker", "plot")
     panels = [name for name in _PANELS if any(getattr(run, name) for _, runs in groups for run in runs)]
     if not panels:
         raise ValueError("There is nothing to plot: none of these runs has logged a whole episode yet.")
     size = (2 + 4.5 * len(panels), 4 + 0.25 * len(groups))
-    figure, lines = library.Figure(figsize=size, dpi=120, layout="constrained"), {}
+    figure = library.Figure(figsize=size, dpi=120, layout="constrained")
+    lines = {}
     figure.suptitle(title, parse_math=False)
     for name, axes in zip(
         panels, figure.subplots(1, len(panels), sharex=True, squeeze=False)[0], strict=True

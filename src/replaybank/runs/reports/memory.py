@@ -25,6 +25,7 @@ class MemoryUse:
 
     @classmethod
     def of_parts(cls, report: Mapping[str, int], plain: int, transitions: int, capacity: int) -> "MemoryUse":
-        nbytes, grown = int(sum(report.values())), int(sum(report.get(part, 0) for part in _GROWING))
+        nbytes = int(sum(report.values()))
+        grown = int(sum(report.get(part, 0) for part in _GROWING))
         in_use = grown + (nbytes - grown) * transitions // capacity
         return cls(transitions, capacity, nbytes, in_use, plain, plain * transitions // capacity)
