@@ -24,8 +24,15 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module NumPy)
+if(NOT Python_Development.Module_FOUND)
+    message(FATAL_ERROR
+        "replaybank needs the C headers of Python 3.10 or later. Install them, and try again.\n"
+        "  Debian and Ubuntu: sudo apt install python3-dev\n"
+        "  Fedora: sudo dnf install python3-devel")
+endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -45,7 +52,7 @@ if(REPLAYBANK_STRICT)
     add_options(settings INTERFACE -Wall -Wextra -Werror)
 endif()
 if(REPLAYBANK_SANITIZE)
-    add_options(settings INTERFACE -fsanitize=${REPLAYBANK_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+    add_options(settings INTERFACE -fsanitize=${REPLAYBANK_SANITIZE} -fno-sanitize-recover=all -g1)
     target_compile_definitions(settings INTERFACE _GLIBCXX_ASSERTIONS)
     target_link_options(settings INTERFACE -fsanitize=${REPLAYBANK_SANITIZE})
 endif()
@@ -60,6 +67,8 @@ nanobind_build_library(nanobind-static AS_SYSINCLUDE)
 add_library(common OBJECT ${plain_code})
 target_link_libraries(common PUBLIC settings nanobind-static)
 target_include_directories(common SYSTEM PUBLIC ${Python_NumPy_INCLUDE_DIRS})
+# Compiled as one file, they read their headers once, which is most of their time.
+set_target_properties(nanobind-static common PROPERTIES UNITY_BUILD ON)
 
 # As whole modules, no build can call another's copy of an inline function.
 function(add_build name)
@@ -67,6 +76,9 @@ function(add_build name)
     target_link_libraries(${name} PRIVATE common)
     target_compile_definitions(${name} PRIVATE REPLAYBANK_MODULE=${name})
     add_options(${name} PRIVATE ${ARGN})
+    if(REPLAYBANK_SANITIZE)
+        add_options(${name} PRIVATE -O1)  # The codecs alone are too slow without it.
+    endif()
     install(TARGETS ${name} LIBRARY DESTINATION replaybank/_core)
 endfunction()
 

@@ -130,7 +130,7 @@ private:
 // A vector as an array, with a row for each item if that is a struct.
 template <class Item>
 nb::object as_array(const std::vector<Item>& items) {
-    constexpr Index WIDTH = sizeof(Item) / sizeof(Index);
+    constexpr Index WIDTH = sizeof(Item) / sizeof(Index);  // NOLINT(bugprone-sizeof-expression)
     const auto result =
         Array<Item, Index>::empty(WIDTH > 1 ? Shape{std::ssize(items), WIDTH} : Shape{std::ssize(items)});
     std::copy(items.begin(), items.end(), result.begin());

@@ -137,6 +137,7 @@ void make_locator(Owning<Locator>* self, const nb::list& given, Index sides) {
 // Gives the runs, and the order to decode them in: None for the order given.
 nb::tuple locate(const Owning<Locator>& locator, nb::handle given, nb::handle order, Index count) {
     const Array<const Index> places(given);
+    expect(places.array.lengths().size() == 2, "The places need a row for each item.");
     const auto runs = Array<Run, Index>::empty({places.array.length(0), places.array.length(1), 3});
     if (!locator.locate(places, count, runs)) {
         throw nb::index_error("The store does not hold an observation that was asked for.");

@@ -18,9 +18,9 @@ void write_rows(nb::handle given_array, Index first, nb::handle given_values) {
     const Column column = column_of(array);
     const AnyArray values = values_for(array, given_values);
     const Numbers numbers = values.numbers();
-    expect(
-        first >= 0 && values.length(0) <= column.capacity && numbers.count == values.length(0) * column.width,
-        "The rows do not match their array.");
+    expect(first >= 0 && column.capacity > 0 && values.length(0) <= column.capacity &&
+               numbers.count == values.length(0) * column.width,
+           "The rows do not match their array.");
     expect(PyArray_ISWRITEABLE(array.get()) && fits_rounded(numbers, column.array.type),
            "The values do not fit their array.");
     without_gil(numbers.count * numbers.type.size, [&] { column.write(first, numbers); });
