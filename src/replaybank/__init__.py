@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from replaybank import _extras
+
 if TYPE_CHECKING:
     from replaybank._scores import CutScore as CutScore
     from replaybank.agent import StepAgent as StepAgent
@@ -52,9 +54,6 @@ if TYPE_CHECKING:
 # Names load on first use, so that worker processes and `replaybank --help` import only what they need.
 _MODULES = {
     "_scores": ["CutScore"],
-    "agent": ["StepAgent"],
-    "algorithms.dqn": ["PrioritizedDQN"],
-    "algorithms.sac": ["PrioritizedSAC"],
     "bank.bank": ["Bank"],
     "bank.chunk": ["Chunk"],
     "bank.recorder": ["Recorder"],
@@ -62,11 +61,16 @@ _MODULES = {
     "bank.mixture": ["Mixture"],
     "bank.batches": ["Batch", "Sequences", "Windows"],
     "bank.view": ["View"],
+    "buffers.loading": ["load"],
+}
+_SB3_MODULES = {
+    "agent": ["StepAgent"],
+    "algorithms.dqn": ["PrioritizedDQN"],
+    "algorithms.sac": ["PrioritizedSAC"],
     "buffers.compat": ["find_buffer_dtypes"],
     "buffers.convert": ["from_sb3"],
     "buffers.gpu": ["GpuReplayBuffer", "GpuRolloutBuffer"],
     "buffers.her": ["CompressedHerReplayBuffer"],
-    "buffers.loading": ["load"],
     "buffers.record": ["BaseRecordBuffer", "DummyRecordBuffer", "FramelessRecordBuffer", "RecordBuffer"],
     "buffers.replay": ["CompressedDictReplayBuffer", "CompressedReplayBuffer"],
     "buffers.rollout": ["CompressedDictRolloutBuffer", "CompressedRolloutBuffer"],
@@ -76,7 +80,6 @@ _MODULES = {
     "runs.checkpoints.callback": ["ResumeCallback"],
     "warmup": ["warm_up"],
 }
-# These need sb3-contrib, so `import *` and `dir` leave them out.
 _CONTRIB_MODULES = {
     "algorithms.qrdqn": ["PrioritizedQRDQN"],
     "buffers.contrib": [
@@ -87,14 +90,20 @@ _CONTRIB_MODULES = {
     ],
 }
 
-__all__ = sorted(name for names in _MODULES.values() for name in names)
+# `import *` and `dir` leave out the names of sb3-contrib, and those of SB3 where it is not installed.
+_LISTED = _MODULES | _SB3_MODULES if _extras.is_installed("stable_baselines3") else _MODULES
+__all__ = sorted(name for names in _LISTED.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    for module, names in (_MODULES | _CONTRIB_MODULES).items():
+    for module, names in (_MODULES | _SB3_MODULES | _CONTRIB_MODULES).items():
         if name in names:
+            if module in _SB3_MODULES:
+                _extras.check_installed("stable_baselines3", "sb3")
+            elif module in _CONTRIB_MODULES:
+                _extras.check_installed("sb3_contrib", "contrib")
             return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

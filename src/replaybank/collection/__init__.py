@@ -3,6 +3,10 @@
 `Collector` steps an environment, a goal says when to stop, and sinks write to buffers; `play` joins them.
 """
 
+from replaybank._extras import check_installed
+
+check_installed("stable_baselines3", "sb3")
+
 from replaybank.collection.collector import MAX_GAME_STEPS, Collector, as_vec_env
 from replaybank.collection.goals import EpisodeQuota, StepBudget
 from replaybank.collection.loop import play

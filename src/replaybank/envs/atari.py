@@ -5,7 +5,6 @@ Each wrapper records its arguments, so that `env.spec.make()` builds the same st
 
 from typing import Any, SupportsFloat
 
-import cv2
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
@@ -14,8 +13,11 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common import atari_wrappers as sb3
 
 from replaybank._arguments import whole_number
+from replaybank._extras import require
 from replaybank.envs.games import STANDARD_SKIP
 from replaybank.envs.pipeline import Preset, action_meanings, preprocess, with_numbered_actions
+
+cv2 = require("cv2", "sb3")
 
 __all__ = [
     "ClipRewardEnv",

@@ -7,12 +7,13 @@ its clipping would hide the score, so `native.py` ends episodes and clips reward
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import ale_py
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from replaybank._extras import require
 from replaybank.envs.games import load_rom, require_recent_ale, silence_emulator
+
+ale_py = require("ale_py", "sb3")
 
 # Both take seeds as 32-bit integers, and ale-py reads a negative one as "no seed".
 SEED_LIMIT = 2**31 - 1

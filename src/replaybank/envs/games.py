@@ -10,6 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from replaybank._arguments import whole_number
+from replaybank._extras import require
 
 STANDARD_SKIP = 4
 # Earlier releases cannot reset one environment of a vector, and 0.11 reads a centred joystick as down-left.
@@ -18,7 +19,7 @@ RECENT_ALE = (0, 12, 1)
 
 def ale() -> ModuleType:
     """ale-py, imported late: importing it registers its games and changes the warning filters."""
-    return import_module("ale_py")
+    return require("ale_py", "sb3")
 
 
 def require_recent_ale(feature: str) -> None:
@@ -89,7 +90,7 @@ def make_game(spec: EnvSpec, **kwargs: Any) -> gym.Env:
 def load_rom(game: str, mode: int | None = None, difficulty: int | None = None) -> Any:
     """An emulator with `game` loaded. Refuses an unknown game, and a mode or difficulty that it lacks."""
     silence_emulator()
-    roms = import_module("ale_py.roms")
+    roms = require("ale_py.roms", "sb3")
     if game not in roms.get_all_rom_ids():
         raise ValueError(f"ale-py has no game {game!r}. Its names are in snake_case, such as 'ms_pacman'.")
     emulator = ale().ALEInterface()
