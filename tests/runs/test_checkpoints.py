@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 from copy import deepcopy
 
@@ -245,3 +246,7 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     (store.newest(tmp_path) / store.MANIFEST).write_text(json.dumps({"version": store.VERSION + 1}))
     with pytest.raises(ValueError, match="Upgrade"):
         ResumeCallback(tmp_path).restore(dqn())
+
+
+def test_a_pickle_may_name_the_callback_by_its_package():
+    assert pickle.loads(b"creplaybank.runs.checkpoints\nResumeCallback\n.") is ResumeCallback

@@ -1,11 +1,10 @@
 """The options that several commands share."""
 
 import argparse
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from replaybank._extras import require
+from replaybank._extras import check_installed
 from replaybank.cli.display import CommandError, user_errors
 from replaybank.runs.config.settings import BACKENDS, RANGES, Settings
 
@@ -64,10 +63,9 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def check_sb3_extra() -> None:
     """Nothing that is installed is imported, so that a mistyped flag is still refused at once."""
-    for module in _SB3_EXTRA:
-        if find_spec(module) is None:
-            with user_errors():
-                require(module, "sb3")
+    with user_errors():
+        for package in _SB3_EXTRA:
+            check_installed(package, "sb3")
 
 
 def check_range(flag: str, value: float | None, low: float, high: float) -> None:
