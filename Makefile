@@ -1,23 +1,51 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --constraint constraints.txt
+CPP := $(shell find cpp tests/codec -name '*.cpp' -o -name '*.h')
+CORE := CMakeLists.txt $(filter cpp/%,$(CPP)) $(shell find cpp -type d)
+# The core is built with the tools in .venv, in a folder that stays, so only what has changed is compiled again.
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --constraint constraints.txt \
+	--no-build-isolation-package replaybank --config-settings-package replaybank:build-dir=build/editable
+HEADERS := import nanobind, numpy, sysconfig; \
+	print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")
 FLOORS := .venv/floors
 # The lower bounds of the dependencies and of sb3-contrib, as NAME==VERSION.
 FLOOR_PINS := $(shell sed -n '/^dependencies/,/^contrib/s/.*"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 FLOOR_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 
+ADDRESS_TESTS := tests/sanitizers/alarms.py --ignore tests/codec/test_processors.py tests/codec tests/sampling tests/storage/test_frames.py tests/test_core.py \
+	$(addprefix tests/bank/test_,bank.py fuzz.py odd_inputs.py old_files.py races.py sequences.py windows.py)
+THREAD_TESTS := tests/sanitizers/alarms.py tests/bank/test_races.py tests/bank/test_threads.py
+
 # The installs compile no bytecode, which saves minutes, so Python has to keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick floors docs lint bench bench-full
+.PHONY: demo test quick baseline address thread fuzz floors docs lint bench bench-full
 
-demo: .venv/core
+demo: .venv/sb3
 	@echo "Five thousand steps show the machinery at work. Learning a game takes millions."
 	$(BIN)/replaybank train PongNoFrameskip-v4 --steps 5000
 
 test: .venv/test
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The build for every processor. The other tests use the best that this one runs.
+baseline: .venv/test
+	REPLAYBANK_BASELINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest \
+		--ignore tests/codec/test_processors.py tests/codec tests/storage/test_frames.py tests/test_core.py
+
+# AddressSanitizer and UBSan.
+address: .venv/test
+	OMP_NUM_THREADS=1 tests/sanitizers/run address -m pytest --capture=sys $(ADDRESS_TESTS)
+
+# ThreadSanitizer.
+thread: .venv/test
+	OMP_NUM_THREADS=1 tests/sanitizers/run thread -m pytest --capture=sys $(THREAD_TESTS)
+
+SEED ?= 1
+ROUNDS ?= 20000
+fuzz: .venv/test
+	tests/sanitizers/run address -m tests.bank.fuzz --seed $(SEED) --rounds $(ROUNDS)
 
 # A quick set of tests on the oldest versions that pyproject.toml allows.
 # Those left out need EnvPool, a newer ale-py, and the dtypes of a newer SB3's rollouts.
@@ -42,6 +70,10 @@ lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	mkdir -p build
+	printf '#include "%s"\n' $(filter-out %/module.cpp,$(filter cpp/%.cpp,$(CPP))) > build/whole.cpp
+	$(BIN)/clang-tidy --quiet build/whole.cpp -- -std=c++20 -march=native -I. -Icpp $$($(BIN)/python -c '$(HEADERS)')
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.replay
@@ -63,21 +95,37 @@ bench-full: .venv/bench
 	$(BIN)/python -m benchmarks.full_size
 	$(BIN)/python -m benchmarks.disk
 
-# torch goes in first, at its pinned version and from where pip is set to look, so that nothing pulls in another build.
-.venv/core: pyproject.toml constraints.txt
+.venv/tools: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt torch uv
-	$(INSTALL) --editable .
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt \
+		cmake nanobind ninja numpy scikit-build-core uv
 	touch $@
 
-.venv/test .venv/bench: .venv/core
+.venv/core: .venv/tools $(CORE)
+	@echo "Compiling the core. The first time, it takes about a minute."
+	$(INSTALL) --reinstall-package replaybank --editable .
+	touch $@
+
+# torch goes in first, at its pinned version and from where pip is set to look, so that nothing pulls in another build.
+.venv/sb3: .venv/tools | .venv/core
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt torch
+	$(INSTALL) --editable ".[sb3]"
+	touch $@
+
+.venv/test .venv/bench: .venv/sb3
 	$(INSTALL) --editable ".[$(@F)]"
 	touch $@
 
 # conda-forge has old Pythons, and a CPU build of torch that is a fraction of the size of pip's.
-$(FLOORS)/installed: pyproject.toml
+$(FLOORS)/packages: pyproject.toml
 	rm -rf $(FLOORS)
 	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(FLOORS)" --channel conda-forge python=$(FLOOR_PYTHON) pip \
 		"py$(filter torch==%,$(FLOOR_PINS))=cpu_generic*" $(filter numpy==%,$(FLOOR_PINS))
-	$(FLOORS)/bin/python -m pip install --quiet --no-compile $(FLOOR_PINS) --editable . hypothesis psutil pytest pytest-xdist
+	$(FLOORS)/bin/python -m pip install --quiet --no-compile $(FLOOR_PINS) hypothesis psutil pytest pytest-xdist
+	touch $@
+
+# These tests are short, so a core that is quick to compile serves them best.
+$(FLOORS)/installed: $(FLOORS)/packages $(CORE)
+	CXXFLAGS=-Og $(FLOORS)/bin/python -m pip install --quiet --no-compile --editable ".[contrib]" \
+		--config-settings cmake.build-type=None --config-settings cmake.define.CMAKE_UNITY_BUILD=ON
 	touch $@

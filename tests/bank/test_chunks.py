@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -174,11 +172,6 @@ def test_bytes_that_are_not_a_chunk_are_named(tmp_path):
             Chunk.from_bytes(given)
     with pytest.raises(ValueError, match="raise max_bytes"):
         Chunk.from_bytes(data, max_bytes=len(data) - 1)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
-def test_fuzzed_chunks_under_a_cap_on_memory():
-    subprocess.run([sys.executable, "-m", "tests.bank.fuzz_chunks", "1500"], check=True)
 
 
 @pytest.mark.parametrize("version", [1, 2])
