@@ -41,7 +41,7 @@ from benchmarks import streams
 from benchmarks.full_size import peak_rise
 from benchmarks.measure import alternate, begin, resident, table
 from replaybank import Bank, CompressedReplayBuffer
-from replaybank.bank.outline import facts
+from replaybank.bank.internals import Internals
 from replaybank.buffers.replay import save_folder
 
 PARTS = "large", "readers", "copies", "checkpoints", "scale"
@@ -200,7 +200,7 @@ def _after_flushes(writer: Bank, steps: Steps, flushed: int) -> list[float]:
     for start in range(0, len(reader), 64 * BATCH):  # so that every segment has been checked
         reader.get(reader.ids[start : start + 64 * BATCH : 64])
     for _ in range(30):
-        if facts(writer).is_prioritized:  # DQN updates 32 priorities every 4 steps.
+        if Internals(writer).summary().is_prioritized:  # DQN updates 32 priorities every 4 steps.
             writer.update_priorities(rng.choice(writer.ids, 8 * flushed), rng.random(8 * flushed))
         fill(writer, steps, flushed)
         start_time = process_time()

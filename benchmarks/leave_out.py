@@ -31,7 +31,7 @@ def filled(name: str, without: Any = None) -> Any:
 
 
 def store_of(buffer: Any) -> Any:
-    return buffer._ring.stores[0]
+    return buffer.bank._ring.stores[0]
 
 
 def main() -> None:

@@ -18,8 +18,9 @@ LAYERS = [
     "inspection",
     "runs",
     "evaluation warmup agent algorithms",
-    "collection",
+    "collection loading",
     "buffers envs",
+    "records",
     "bank",
     "device disk",
     "legacy",
@@ -28,7 +29,7 @@ LAYERS = [
     "schema",
     "codec",
     "_core _lock",
-    "_arguments _class_only _extras _files _saved _scores",
+    "_arguments _attributes _class_only _extras _files _saved _scores",
 ]
 DEPTH = {name: depth for depth, row in enumerate(LAYERS) for name in row.split()}
 
@@ -52,6 +53,17 @@ def test_imports_run_downward():
                 assert inner[1] == own[1], f"{path} imports another adapter"
             elif own[0] == "codec":
                 assert package not in ("gymnasium", "stable_baselines3"), f"{path} knows of RL"
+
+
+def test_the_ring_is_private_to_the_bank():
+    private = {"_ring", "_held", "_lens", "_read", "_read_all", "_over", "_contents", "_changeable_ring"}
+    for path in SOURCE.rglob("*.py"):
+        if path.relative_to(SOURCE).parts[0] != "bank":
+            for name in imports(path):
+                assert name[-1] != "Ring" and name[1:3] != ["bank", "ring"], f"{path} imports the ring"
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Attribute) and node.attr in private:
+                    assert "bank" not in ast.unparse(node.value), f"{path}:{node.lineno} reaches into a bank"
 
 
 IMPORT_ALL = """

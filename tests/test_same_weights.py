@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaybank
-from replaybank.buffers.view import ObservationView
+from replaybank.storage.array_view import ObservationView
 from tests.algorithms.pixels import build, chase, weights
 
 OFF_POLICY = [DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ]

@@ -35,11 +35,6 @@ if TYPE_CHECKING:
     from replaybank.buffers.gpu import GpuReplayBuffer as GpuReplayBuffer
     from replaybank.buffers.gpu import GpuRolloutBuffer as GpuRolloutBuffer
     from replaybank.buffers.her import CompressedHerReplayBuffer as CompressedHerReplayBuffer
-    from replaybank.buffers.loading import load as load
-    from replaybank.buffers.record import BaseRecordBuffer as BaseRecordBuffer
-    from replaybank.buffers.record import DummyRecordBuffer as DummyRecordBuffer
-    from replaybank.buffers.record import FramelessRecordBuffer as FramelessRecordBuffer
-    from replaybank.buffers.record import RecordBuffer as RecordBuffer
     from replaybank.buffers.replay import CompressedDictReplayBuffer as CompressedDictReplayBuffer
     from replaybank.buffers.replay import CompressedReplayBuffer as CompressedReplayBuffer
     from replaybank.buffers.rollout import CompressedDictRolloutBuffer as CompressedDictRolloutBuffer
@@ -48,6 +43,11 @@ if TYPE_CHECKING:
     from replaybank.envs.factory import make_env as make_env
     from replaybank.evaluation import eval_model as eval_model
     from replaybank.evaluation import process_outcome as process_outcome
+    from replaybank.loading import load as load
+    from replaybank.records import BaseRecordBuffer as BaseRecordBuffer
+    from replaybank.records import DummyRecordBuffer as DummyRecordBuffer
+    from replaybank.records import FramelessRecordBuffer as FramelessRecordBuffer
+    from replaybank.records import RecordBuffer as RecordBuffer
     from replaybank.runs.checkpoints.callback import ResumeCallback as ResumeCallback
     from replaybank.warmup import warm_up as warm_up
 
@@ -61,7 +61,8 @@ _MODULES = {
     "bank.mixture": ["Mixture"],
     "bank.batches": ["Batch", "Sequences", "Windows"],
     "bank.view": ["View"],
-    "buffers.loading": ["load"],
+    "loading": ["load"],
+    "records": ["BaseRecordBuffer", "DummyRecordBuffer", "FramelessRecordBuffer", "RecordBuffer"],
 }
 _SB3_MODULES = {
     "agent": ["StepAgent"],
@@ -71,7 +72,6 @@ _SB3_MODULES = {
     "buffers.convert": ["from_sb3"],
     "buffers.gpu": ["GpuReplayBuffer", "GpuRolloutBuffer"],
     "buffers.her": ["CompressedHerReplayBuffer"],
-    "buffers.record": ["BaseRecordBuffer", "DummyRecordBuffer", "FramelessRecordBuffer", "RecordBuffer"],
     "buffers.replay": ["CompressedDictReplayBuffer", "CompressedReplayBuffer"],
     "buffers.rollout": ["CompressedDictRolloutBuffer", "CompressedRolloutBuffer"],
     "buffers.swap": ["compress_rollouts"],

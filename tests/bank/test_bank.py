@@ -12,7 +12,6 @@ from gymnasium.vector import AutoresetMode
 import replaybank
 from replaybank import Bank
 from replaybank.bank import copying
-from replaybank.bank.readable import read_from
 from tests.bank import twin
 from tests.bank.twin import IMAGE, World
 from tests.interrupts import line_by_line
@@ -201,7 +200,7 @@ def test_a_far_link_is_kept():
         bank = Bank.concatenate([bank, bank], capacity=200_000)
     bank.add(zeros, zeros, zeros + 1, zeros.copy(), ~ends, ~ends)
     first = bank.ids[-1]
-    ring = read_from(bank, lambda ring, _: ring)
+    ring = bank._ring
     route = copying.end_to_end(ring, np.arange(66_000), np.ones(66_000, int))
     copying.transfer(ring, route, ring)
     bank.add(zeros, zeros, zeros + 1, zeros.copy(), ~ends, ~ends)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from replaybank import Bank
 from replaybank.bank import streams
-from replaybank.bank.chunk import chunk_of, contents_of
+from replaybank.bank.chunk import Chunk
 from replaybank.storage.piece import detached
 from tests.bank import twin
 from tests.bank.actors import Actor
@@ -23,9 +23,9 @@ def send_one_step_each(bank, recorders):
     """So many new recorders each send a step, and leave its episode in progress."""
     recorder = bank.recorder()
     recorder.add(1, 0, 1.0, 1, False, False)
-    contents = contents_of(recorder.take())
+    contents = recorder.take()._contents
     for number in range(recorders):
-        bank.add_chunk(chunk_of(contents._replace(recorder=f"{contents.recorder}{number}")))
+        bank.add_chunk(Chunk._of(contents._replace(recorder=f"{contents.recorder}{number}")))
 
 
 def test_a_copy_keeps_the_episodes_of_over_10_000_recorders_apart():

@@ -79,7 +79,7 @@ def test_a_loaded_buffer_of_version_1_goes_on_in_the_new_codec():
     theirs = play.build(ReplayBuffer, 24)
     theirs.pos = ours.pos
     play.fill(300, ours, theirs)
-    assert "rice" in {segment.tracks[0].log.NAME for segment in ours._ring.stores[0].segments}
+    assert "rice" in {segment.tracks[0].log.NAME for segment in ours.bank._ring.stores[0].segments}
     assert_same_samples(ours, theirs)
 
 

@@ -5,7 +5,7 @@ from gymnasium.wrappers import FrameStackObservation, TransformObservation
 from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
 from replaybank import eval_model, warm_up
-from replaybank.buffers.record import DummyRecordBuffer, FramelessRecordBuffer, RecordBuffer
+from replaybank.records import DummyRecordBuffer, FramelessRecordBuffer, RecordBuffer
 from tests.scripted import Constant, Counter, Picture, vector
 
 

@@ -3,18 +3,22 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils import data
 
-from replaybank.bank.bank import Bank, reader_of
+from replaybank._extras import require
+from replaybank.bank.bank import Bank
 from replaybank.bank.batches import Batch, Windows
+from replaybank.bank.internals import Internals
 from replaybank.bank.origin import Origin
-from replaybank.bank.outline import facts
-from replaybank.bank.readable import read_from
-from replaybank.bank.view import View, bank_under
+from replaybank.bank.view import View
 from replaybank.schema.tree import mapped
+
+if TYPE_CHECKING:
+    from torch.utils import data
+else:
+    data = require("torch.utils.data", "torch")
 
 __all__ = ["Transitions"]
 
@@ -70,25 +74,25 @@ class Transitions(data.Dataset[Batch]):
         gamma: float | None = None,
         windows: Mapping[str, Any] | None = None,
     ) -> None:
-        ids = facts(bank).ids
+        ids = Internals(bank).summary().ids
         self._first_id, self._length = ids.start, len(ids)
         if isinstance(bank, View):
             self._ids = bank.ids
             self._length = len(self._ids)
         newest = ids.stop - 1 if self._ids is None else int(self._ids.max(initial=-1))
-        self._origin = read_from(bank, lambda ring, _: Origin.of(ring, newest))
+        self._origin = Internals(bank).origin(newest)
         if windows is not None and n_steps != 1:
             raise ValueError(
                 'n_steps does not apply to windows. Ask for the rewards: windows={"reward": range(n)}.'
             )
-        self._windows, self._bank = None if windows is None else dict(windows), bank_under(bank)
+        self._windows, self._bank = None if windows is None else dict(windows), Internals(bank).bank
         self._n_steps = n_steps
         self._gamma = bank.gamma if gamma is None else gamma
         self._get(np.zeros(0, np.int64))  # refuses bad options here, and not later in a worker
         if self._bank.directory is not None:
             with suppress(ValueError):  # A closed bank cannot be flushed, and has no need to be.
                 self._bank.flush()
-            self._bank = reader_of(self._bank)
+            self._bank = Internals(self._bank).reader()
 
     def _get(self, ids: np.ndarray) -> Batch | Windows:
         if self._windows is None:
@@ -119,7 +123,7 @@ class Transitions(data.Dataset[Batch]):
         if data.get_worker_info() is not None:  # The bank is this worker's copy, and others share the cores.
             self._bank.threads = 1
         if (origin := self._origin) is not None:
-            read_from(self._bank, lambda ring, _: origin.check(ring))
+            Internals(self._bank).check_origin(origin)
         items = places.astype(np.int64) % max(length, 1)
         try:
             return _Rows(self._get(self._first_id + items if self._ids is None else self._ids[items]))

@@ -1,7 +1,5 @@
 """Making an ordinary bank's ring of a saved one, which may have been an SB3 buffer's."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from replaybank import _saved
@@ -19,17 +17,17 @@ def own_ring(state: _saved.State) -> Ring:
         # SB3's buffers round float64 actions to float32.
         column.keep_as(np.promote_types(column.array.dtype, leaf.narrowest), ring.count)
     unscale_actions(ring)
-    return _with_own_next_obs(ring) if ring.schema.one_array else ring
+    return _with_own_next_obs(ring) if ring.one_array else ring
 
 
 def unscale_actions(ring: Ring) -> None:
     """Store the actions as the environment took them, since those that are added will be."""
-    if ring.schema.action_scale == action_scales.SB3:
+    if ring.action_scale == action_scales.SB3:
         column = ring.columns[ring.action_columns][0]
         actions = np.zeros(column.array.shape, column.array.dtype)  # A flush writes a new array whole.
         actions[: ring.count] = action_scales.to_env(column.array[: ring.count], ring.schema.action_space)
         column.array = actions
-        ring.schema = replace(ring.schema, action_scale=action_scales.ENV)
+        ring.action_scale = action_scales.ENV
 
 
 def _with_own_next_obs(source: Ring) -> Ring:

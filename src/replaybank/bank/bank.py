@@ -17,13 +17,12 @@ from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._class_only import class_only
 from replaybank.bank import adopting, arguments, derived, loading
-from replaybank.bank import view as views
-from replaybank.bank.chunk import Chunk, contents_of
+from replaybank.bank.chunk import Chunk
 from replaybank.bank.episode import Episode, Episodes, chosen
 from replaybank.bank.keywords import ForCopy, ForEnv, Path
-from replaybank.bank.readable import Readable, read_all, read_from
+from replaybank.bank.readable import Readable
 from replaybank.bank.reading import selection
-from replaybank.bank.recorder import Recorder, new_recorder
+from replaybank.bank.recorder import Recorder
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.scope import PLAIN, Lens
 from replaybank.bank.view import View
@@ -121,6 +120,20 @@ class Bank(Writable, Readable[np.ndarray]):
         self._episodes = None
 
     @classmethod
+    def _over(cls, ring: Ring, owner: str | None = None) -> Bank:
+        """A bank on a ring that exists. If the ring has an `owner`, the bank cannot be added to."""
+        bank = cls.__new__(cls)
+        bank._hold(ring, owner)
+        return bank
+
+    def _reader(self) -> Bank:
+        keeper = self._held.keeper
+        assert keeper is not None
+        reader = Bank._over(_read_only(keeper.folder, Draws(None), keeper.identity))
+        reader.threads = self.threads
+        return reader
+
+    @classmethod
     def for_env(cls, env: Any, capacity: int | None, **options: Unpack[ForEnv]) -> Bank:
         """Make a bank with an environment's spaces, and with a vector's `num_envs` and autoreset mode.
 
@@ -163,7 +176,7 @@ class Bank(Writable, Readable[np.ndarray]):
         if autoreset is None and (n_envs is not None) == own.is_vector:
             autoreset = own.autoreset
         schema = arguments.schema(max(own.held, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
-        return new_recorder(schema, ring.is_prioritized, ring.keeper is not None, ring.threads)
+        return Recorder._of(schema, ring.is_prioritized, ring.keeper is not None, ring.threads)
 
     def add_chunk(self, chunk: Chunk) -> np.ndarray:
         """Take in a recorder's steps, all or none, without decoding them.
@@ -180,7 +193,14 @@ class Bank(Writable, Readable[np.ndarray]):
 
             assert len(bank.add_chunk(bank.recorder().take())) == 0
         """
-        return arrivals.add_chunk(self._intake, contents_of(chunk))
+        if not isinstance(chunk, Chunk):
+            raise TypeError(
+                f"Expected a Chunk, not a {type(chunk).__name__}. "
+                "Recorder.take and Chunk.from_bytes give one."
+            )
+        if self._owner:
+            self._refuse_changes()
+        return arrivals.add_chunk(self._held, chunk._contents)
 
     @property
     def episodes(self) -> Sequence[Episode]:
@@ -204,7 +224,7 @@ class Bank(Writable, Readable[np.ndarray]):
             firsts, steps = bank.locate(bank.episodes[1].id)
             assert (firsts == bank.episodes[1].id[0]).all() and steps[3] == 3
         """
-        return read_from(self, selection.locate, ids)
+        return self._read(selection.locate, ids)
 
     def future(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
         """For each transition, draw one of its episode from itself on. Its `next_obs` is a hindsight goal.
@@ -218,7 +238,7 @@ class Bank(Writable, Readable[np.ndarray]):
 
             goals = bank.get(bank.future(bank.sample(32).id)).next_obs
         """
-        return read_from(self, selection.future, ids, gamma)
+        return self._read(selection.future, ids, gamma)
 
     def view(self, episodes: Iterable[Episode] | Callable[[Episode], Any]) -> View[np.ndarray]:
         """Make a `View` of some episodes. It copies no transition.
@@ -232,9 +252,7 @@ class Bank(Writable, Readable[np.ndarray]):
 
             good = bank.view(lambda episode: episode.total_reward > 20)
         """
-        return read_from(
-            self, lambda ring, _: views.of_episodes(self, self._copy, ring, *chosen(ring, episodes))
-        )
+        return self._read(lambda ring, _: View._of_episodes(self, ring, *chosen(ring, episodes)))
 
     def split(self, fraction: float, *, seed: int | None = None) -> tuple[View[np.ndarray], View[np.ndarray]]:
         """Share out the whole episodes at random between two views.
@@ -248,7 +266,7 @@ class Bank(Writable, Readable[np.ndarray]):
 
             training, validation = bank.split(0.25, seed=0)
         """
-        return read_from(self, lambda ring, _: views.split(self, self._copy, ring, fraction, seed))
+        return self._read(lambda ring, _: View._split(self, ring, fraction, seed))
 
     @overload
     def on(self, device: str | torch.device) -> View[torch.Tensor]: ...
@@ -271,13 +289,13 @@ class Bank(Writable, Readable[np.ndarray]):
             batch = bank.on("cpu").sample(32)
         """
         (outlet := open_outlet(device)).serve(self._ring.stores)
-        return views.view_of(self, self._copy, Lens(outlet=outlet))
+        return View._of(self, Lens(outlet=outlet))
 
     @property
     def capacity(self) -> int | None:
         """The most transitions that the bank will hold, or None if it grows and drops none."""
-        schema = self._ring.schema
-        return None if schema.grows else schema.held
+        ring = self._ring
+        return None if ring.schema.grows else ring.most_held
 
     @property
     def gamma(self) -> float:
@@ -372,7 +390,7 @@ class Bank(Writable, Readable[np.ndarray]):
             schema, options, fill = plan(rings)
             return cls.__new__(cls)._build(schema, fill, **options)
 
-        return read_all(sources, build)
+        return cls._read_all(sources, build)
 
     def _state(self) -> _saved.State:
         return loading.bank_state(self._held)
@@ -392,7 +410,7 @@ class Bank(Writable, Readable[np.ndarray]):
             with rings[0].writing, rings[0].lock:
                 snapshot.write(path, loading.bank_state(rings[0]))
 
-        read_all([self], write)
+        self._read_all([self], write)
 
     @class_only
     def load(cls, path: Path, *, seed: int | None = None) -> Bank:
@@ -412,7 +430,7 @@ class Bank(Writable, Readable[np.ndarray]):
             ring = adopting.own_ring(loading.read(path))
         if draws is not None:
             ring.draw_anew(draws)
-        return bank_over(ring, cls=cls)
+        return cls._over(ring)
 
     @class_only
     def open(cls, directory: Path, *, readonly: bool = False, seed: int | None = None) -> Bank:
@@ -434,7 +452,7 @@ class Bank(Writable, Readable[np.ndarray]):
         """
         draws = Draws(None if seed is None else whole_number("seed", seed, 0))
         if readonly:
-            return bank_over(_read_only(directory, draws), cls=cls)
+            return cls._over(_read_only(directory, draws))
         writer = Writer(directory)
         try:
             with loading.naming(directory):
@@ -447,7 +465,7 @@ class Bank(Writable, Readable[np.ndarray]):
             adopting.unscale_actions(ring)
             if seed is not None:
                 ring.draw_anew(draws)
-            bank = bank_over(ring, cls=cls)
+            bank = cls._over(ring)
             writer.keep(ring, bank._state)
             return bank
         except BaseException:
@@ -518,35 +536,9 @@ class Bank(Writable, Readable[np.ndarray]):
         vars(self).update(state["attributes"])
 
 
-# The rest is for the package's own use.
-
-
-def bank_over(ring: Ring, owner: str | None = None, cls: type[Bank] = Bank) -> Bank:
-    """A bank on a ring that exists. If the ring has an `owner`, the bank cannot be added to."""
-    bank = cls.__new__(cls)
-    bank._hold(ring, owner)
-    return bank
-
-
-def filled(fill: Callable[[Bank], None], schema: Schema, **options: Any) -> Bank:
-    """A new bank that `fill` has added to. If that fails, no bank is left on disk."""
-    bank = Bank.__new__(Bank)
-    return bank._build(schema, lambda ring: fill(bank), **options)
-
-
-def reader_of(bank: Bank) -> Bank:
-    """A read-only bank over the same folder. It pickles as its path, and is never another bank's."""
-    keeper = bank._held.keeper
-    assert keeper is not None
-    reader = bank_over(_read_only(keeper.folder, Draws(None), keeper.identity))
-    reader.threads = bank.threads
-    return reader
-
-
 def _read_only(directory: Path, draws: Draws, identity: str | None = None) -> Ring:
     with loading.naming(directory):
-        state, ring = Reader(directory).load(Ring.from_state, identity)
-        loading.take_buffers_gamma(ring, state)
+        _, ring = Reader(directory).load(Ring.from_state, identity)
     ring.draw_anew(draws)
     ring.follows_gamma = True
     return ring

@@ -1,19 +1,22 @@
 """The one record of where episodes begin and end. `cpp/sampling/chain.h` describes its arrays."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from replaybank import _core, _saved
 from replaybank.bank.streams import NOBODY, Streams
-from replaybank.sampling.chain import CUT, ENDS, FIRST, NONE, UNFINISHED
+from replaybank.sampling.chain import CUT, DONE, ENDS, FIRST, NONE, UNFINISHED
 from replaybank.storage import circular
-from replaybank.storage.columns import Column
+from replaybank.storage.interrupts import run_to_completion
+
+EndsAt = Callable[[slice | np.ndarray], np.ndarray]  # gives TERMINATED, TRUNCATED or 0 for each of some slots
 
 
 class Boundaries(Streams):
     def __init__(self, capacity: int, n_envs: int) -> None:
         self._capacity = capacity
         self.edits = self.cuts = 0  # count the changes to any marks, and to those of the newest transitions
-        self.flags: list[Column] = []  # SB3's `dones` and `timeouts`, once a program can write to them
         super().__init__(n_envs)
 
     def clear(self) -> None:
@@ -76,12 +79,21 @@ class Boundaries(Streams):
         slots = numbers % self._capacity
         return np.where(self.marks[slots] & CUT, self.final_rewards[slots], np.float32(0))
 
-    def read_flags(self, count: int, newest_only: bool = False) -> None:
-        """Take in whatever a program has written to `flags`."""
-        if self.flags:
-            (dones, timeouts), n_envs = self.flags, len(self.everyone)
-            start = max(count - (n_envs if newest_only else self._capacity), 0)
-            self.edits += _core.copy_flags(self, dones.array, timeouts.array, start, count)
+    def read_ends(self, ends_at: EndsAt, start: int, count: int) -> None:
+        """Take over the ends of the transitions from `start` on, in a ring whose streams step together."""
+        capacity = self._capacity
+        is_all = count - start >= min(count, capacity)
+        slots = slice(count) if is_all else np.arange(start, count) % capacity
+        ends = ends_at(slots)
+        if len(at := np.flatnonzero(ends != self.marks[slots] & DONE)):
+            run_to_completion(self._set_ends, at if isinstance(slots, slice) else slots[at], ends[at], count)
+
+    def _set_ends(self, slots: np.ndarray, ends: np.ndarray, count: int) -> None:
+        self.overwrite(slots, self.marks[slots] & ~np.uint8(DONE) | ends)
+        slots = slots[(count - 1 - slots) % self._capacity >= self.n_envs]  # those with a step after them
+        following = (slots + self.n_envs) % self._capacity
+        firsts = (self.marks[slots] & ENDS != 0) * np.uint8(FIRST)
+        self.marks[following] = self.marks[following] & ~np.uint8(FIRST) | firsts
 
     def link_back(self, oldest: int, count: int) -> None:
         """Make `back_links`, which are like `links` but to the transition before. They are then kept up."""
@@ -141,14 +153,10 @@ class Boundaries(Streams):
         valid = (
             self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED and self.newest.max() == count - 1
         )
-        if state.get("links") is None:
+        if state["links"] is None:
             in_turn = np.maximum(count - 1 - (count - 1 - self.everyone) % n_envs, NONE)
             valid = valid and (self.newest[:n_envs] == in_turn).all() and (self.newest[n_envs:] == NONE).all()
         else:
             dtype = np.uint16 if _saved.field(state, "links", np.ndarray).itemsize == 2 else np.uint32
             self.links = circular.restored(state, "links", np.zeros(capacity, dtype), count)
         _saved.expect(valid, "its record of episodes is not valid")
-        if "running" not in state:
-            self.running[:] = (self.newest >= max(count - capacity, 0)) & (
-                self.marks[self.newest % capacity] & ENDS == 0
-            )

@@ -171,6 +171,12 @@ class Chunk:
 
     _contents: Contents
 
+    @classmethod
+    def _of(cls, contents: Contents) -> Chunk:
+        chunk = cls()
+        chunk._contents = contents
+        return chunk
+
     def __len__(self) -> int:
         return len(self._contents.marks)
 
@@ -209,10 +215,9 @@ class Chunk:
             state, _ = snapshot.parse(np.array(view, np.uint8))
             is_chunk = isinstance(state, dict) and state.get("kind") == _KIND
             if is_chunk and (version := _saved.integer(state, "version", 1, 1 << 31)) <= _VERSION:
-                return chunk_of(_checked(state))
+                return Chunk._of(_checked(state))
         except ValueError as error:
-            cause = str(error).removeprefix("The saved buffer is damaged: ").replace("The file is", "it is")
-            raise ValueError(f"This is not a whole chunk: {cause} Send all that to_bytes gave.") from error
+            raise ValueError(f"This is not a whole chunk. {error} Send all that to_bytes gave.") from error
         if not is_chunk:
             raise ValueError("This is a snapshot, and not a chunk. replaybank.load opens it.")
         raise ValueError(
@@ -225,20 +230,3 @@ class Chunk:
 
     def __setstate__(self, data: bytes) -> None:
         self._contents = Chunk.from_bytes(data, max_bytes=len(data))._contents
-
-
-# The rest is for the package's own use.
-
-
-def chunk_of(contents: Contents) -> Chunk:
-    chunk = Chunk()
-    chunk._contents = contents
-    return chunk
-
-
-def contents_of(chunk: Chunk) -> Contents:
-    if not isinstance(chunk, Chunk):
-        raise TypeError(
-            f"Expected a Chunk, not a {type(chunk).__name__}. Recorder.take and Chunk.from_bytes give one."
-        )
-    return chunk._contents

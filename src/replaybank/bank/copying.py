@@ -103,7 +103,7 @@ def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
 def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any]) -> Steps:
     """Hold the source's lock."""
     numbers, streams, marks = (array[at] for array in route)
-    is_same_scale = source.schema.action_scale == target.schema.action_scale
+    is_same_scale = source.action_scale == target.action_scale
     columns, fields, masses = (
         source.columns if is_same_scale else source.given_columns(),
         source.field_columns,
@@ -158,7 +158,7 @@ def encode_again(source: Ring, route: Route, target: Ring, convert: Callable[[St
     size = min(
         max(_DECODED_BYTES // (2 * source.observation.nbytes), 1), _MOST_ENCODED, target.schema.capacity
     )
-    size = target.schema.n_envs if target.schema.one_array else size
+    size = target.schema.n_envs if target.one_array else size
     for start in range(0, len(route.numbers), size):
         at = slice(start, start + size)
         with source.lock:
@@ -192,7 +192,7 @@ def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
                     f"Cannot {verb} these banks: the {name} of the first is {ours}, but that of number "
                     f"{number} is {theirs}. They must agree, in the order of their keys too."
                 )
-        if len({action_scales.as_given(each.action_scale) for each in (first, ring.schema)}) > 1:
+        if len({action_scales.as_given(each.action_scale) for each in (rings[0], ring)}) > 1:
             raise ValueError(
                 f"Cannot {verb} these banks: one is from an SB3 buffer that was filled by hand, so the scale "
                 f"of its actions is not known. {action_scales.HOW_TO_SAY}"

@@ -1,7 +1,6 @@
 """The banks that `copy`, `select` and `concatenate` make."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ class Recipe(NamedTuple):
 
 
 def _capacity(source: Ring) -> int | None:
-    return None if source.schema.grows else max(source.schema.held, source.schema.n_envs)
+    return None if source.schema.grows else max(source.most_held, source.schema.n_envs)
 
 
 def _like(
@@ -47,9 +46,10 @@ def _like(
     spaces = old.observation_space, old.action_space
     sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields
     given.pop("n_envs", None)
-    schema = replace(arguments.schema(*sizes), action_scale=action_scales.as_given(old.action_scale))
+    schema = arguments.schema(*sizes)
 
     def fill_and_seal(target: Ring) -> None:
+        target.action_scale = action_scales.as_given(source.action_scale)
         fill(target)
         target.seal()  # so that the next add looks up each environment's last observation
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from replaybank import _saved
-from replaybank._arguments import fraction
 from replaybank.bank.ring import Ring
 from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
-from replaybank.legacy import rows
+from replaybank.legacy import rows, states
 from replaybank.storage.columns import Damaged, Overwritten
 from replaybank.storage.piece import detached
 
@@ -59,16 +58,7 @@ def refuse_other_kinds(state: _saved.State) -> None:
 
 def saved_ring(state: _saved.State) -> Ring:
     """The ring of a saved bank or replay buffer, of any version."""
-    if _saved.check_version(state) >= rows.FIRST_FLAT_VERSION:
-        ring = Ring.from_state(_saved.field(state, "bank", dict))
-    else:
-        ring = Ring.from_state(rows.flat_ring(state))
+    ring = Ring.from_state(states.buffer(state)["bank"])
+    if state["version"] < rows.FIRST_FLAT_VERSION:
         ring.boundaries.chained |= rows.find_resets(ring.stores, ring)
-    take_buffers_gamma(ring, state)
     return ring
-
-
-def take_buffers_gamma(ring: Ring, state: _saved.State) -> None:
-    """Before version 7, a ring had no gamma, but an SB3 buffer had one among its options."""
-    if isinstance(options := state.get("options"), dict) and "gamma" in options:
-        ring.gamma = fraction("gamma", options["gamma"])

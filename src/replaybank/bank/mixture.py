@@ -12,7 +12,7 @@ from replaybank._arguments import whole_number
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.copying import refuse_differences
 from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows
-from replaybank.bank.readable import Readable, changeable, read_from
+from replaybank.bank.readable import Readable
 from replaybank.bank.reading import mixed_ids, selection
 from replaybank.bank.reading.ahead import Ahead
 from replaybank.bank.reading.prefetch import Prefetcher, Source, batches
@@ -58,7 +58,7 @@ class Mixture(Generic[Array]):
             raise ValueError(
                 f"A mixture has at most {mixed_ids.MAX_BANKS:,} banks. Concatenate some of them."
             )
-        parts = [read_from(bank, lambda ring, lens: (ring, lens.outlet)) for bank in self.banks]
+        parts = [(bank._ring, bank._lens.outlet) for bank in map(Readable._checked, self.banks)]
         refuse_differences([ring for ring, _ in parts], "mix")
         if len({outlet.device for _, outlet in parts}) > 1:
             raise ValueError(
@@ -75,7 +75,7 @@ class Mixture(Generic[Array]):
         self._ahead = Ahead()
 
     def __getstate__(self) -> dict[str, Any]:
-        draws = read_from(self.banks[0], lambda ring, lens: ring.draws)
+        draws = self.banks[0]._ring.draws
         return vars(self) | {"_seed": CopySeed(draws)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,13 +98,13 @@ class Mixture(Generic[Array]):
         if function is selection.sample and options.get("gamma") is None:
             self._refuse_other_gammas()
         largest = int(self._weights.argmax())
-        ring = read_from(self.banks[largest], lambda ring, lens: ring)
+        ring = self.banks[largest]._ring
         with ring.lock:
             counts, owed = divide(self._weights * size, self._owed, ring.rng)
         pending = {}
         for place in np.flatnonzero(counts).tolist() or [largest]:
             try:
-                pending[place] = read_from(self.banks[place], function, counts[place], *sizes, **options)
+                pending[place] = self.banks[place]._read(function, counts[place], *sizes, **options)
             except ValueError as error:
                 raise ValueError(f"Cannot sample from bank number {place} of the mixture. {error}") from error
         self._owed = owed
@@ -114,7 +114,7 @@ class Mixture(Generic[Array]):
 
     @property
     def _outlet(self) -> Outlet:
-        return read_from(self.banks[0], lambda ring, lens: lens.outlet)
+        return self.banks[0]._lens.outlet
 
     def sample(
         self,
@@ -250,7 +250,7 @@ class Mixture(Generic[Array]):
         """
         parts = self._shared_out(ids)
         for bank, own in parts:
-            updates.check(changeable(bank), own, fields)
+            updates.check(bank._changeable_ring(), own, fields)
         for bank, own in parts:
             bank.update(own, **fields)
         self._ahead.drop_loaded()
@@ -266,10 +266,10 @@ class Mixture(Generic[Array]):
             raise ValueError("There are no priorities to update. Build a bank with prioritized=True.")
         parts = [(bank, own) for bank, own in self._shared_out(ids) if _is_prioritized(bank)]
         for bank, own in parts:
-            updates.check_priorities(changeable(bank), own, priorities)
+            updates.check_priorities(bank._changeable_ring(), own, priorities)
         for bank, own in parts:
             bank.update_priorities(own, priorities)
 
 
 def _is_prioritized(bank: Readable) -> bool:
-    return read_from(bank, lambda ring, lens: ring.is_prioritized)
+    return bank._ring.is_prioritized

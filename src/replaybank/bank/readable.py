@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
@@ -41,14 +40,59 @@ class Readable(Generic[Array]):
         if ring.keeper is not None and ring.keeper.is_outdated():
             bank._episodes = None  # They would hold it back.
             ring = bank._held = following.latest(ring)
-        if ring.boundaries.flags:
-            with ring.lock:
-                ring.boundaries.read_flags(ring.count)
+        if ring.ends_at is not None:
+            ring.read_ends()
         return ring
 
     def _refuse_changes(self) -> None:
         """Raise if the transitions belong to an SB3 buffer."""
         raise NotImplementedError
+
+    def _changeable_ring(self) -> Ring:
+        self._refuse_changes()
+        ring = self._ring
+        if ring.keeper is not None:
+            ring.keeper.refuse_changes()
+        return ring
+
+    @staticmethod
+    def _checked(given: Any) -> Readable:
+        if not isinstance(given, Readable):
+            raise TypeError(
+                f"Expected a Bank, not a {type(given).__name__}. Our SB3 buffers have theirs as .bank."
+            )
+        return given
+
+    def _read(self, read: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Call a function on the ring and the lens. It is called again if a writer elsewhere overtakes it."""
+        if (ring := self._ring).keeper is None:
+            return read(ring, self._lens, *args, **options)
+        return self._read_all(
+            [self], lambda rings: read(rings[0], self._lens, *args, **options), _BATCH_READS, is_brief=True
+        )
+
+    @classmethod
+    def _read_all(
+        cls,
+        banks: Sequence[Readable],
+        read: Callable[[list[Ring]], T],
+        tries: int = loading.WHOLE_READS,
+        is_brief: bool = False,
+    ) -> T:
+        """If a writer replaces rows while `read` runs, it starts again from that writer's last flush.
+
+        Unless it `is_brief`, it sees one flush throughout, whatever other threads read meanwhile.
+        """
+        rings = [cls._checked(bank)._ring for bank in banks]
+        for ring in () if is_brief else rings:
+            following.hold_back(ring, read)
+        keepers = [ring.keeper for ring in rings]
+        try:
+            return read(rings)
+        except (Overwritten, Damaged):
+            if tries == 1 or not any(keeper and keeper.is_outdated() for keeper in keepers):
+                raise
+        return cls._read_all(banks, read, tries - 1, is_brief)
 
     def sample(
         self,
@@ -74,8 +118,8 @@ class Readable(Generic[Array]):
 
             assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
         """
-        return read_from(
-            self, selection.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+        return self._read(
+            selection.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
         )()
 
     def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float | None = None) -> Batch[Array]:
@@ -91,7 +135,7 @@ class Readable(Generic[Array]):
 
             newest = bank.get(bank.ids[-10:])
         """
-        return read_from(self, selection.get, ids, n_steps, gamma)()
+        return self._read(selection.get, ids, n_steps, gamma)()
 
     def sample_sequences(
         self,
@@ -118,8 +162,7 @@ class Readable(Generic[Array]):
 
             assert bank.sample_sequences(16, 8).obs.shape == (16, 8, 4)
         """
-        return read_from(
-            self,
+        return self._read(
             sample_sequences,
             batch_size,
             length,
@@ -161,8 +204,7 @@ class Readable(Generic[Array]):
 
             assert bank.sample_windows(32, obs=range(-3, 1)).obs.shape == (32, 4, 4)
         """
-        return read_from(
-            self, sample_windows, batch_size, obs=obs, action=action, reward=reward, fields=fields,
+        return self._read(sample_windows, batch_size, obs=obs, action=action, reward=reward, fields=fields,
             keys=keys, pad=pad, beta=beta, normalize=normalize,
         )()  # fmt: skip
 
@@ -193,7 +235,7 @@ class Readable(Generic[Array]):
 
             assert not bank.get_windows(bank.ids[:1], action=(-1,)).action_mask.any()
         """
-        return read_from(self, get_windows, ids, (obs, action, reward, fields), keys, pad)()
+        return self._read(get_windows, ids, (obs, action, reward, fields), keys, pad)()
 
     @overload
     def batches(
@@ -243,9 +285,7 @@ class Readable(Generic[Array]):
             batches = bank.batches(256, n_steps=3)
             batch = next(batches)
         """
-        source = Source(
-            partial(read_from, self), self._ring.ahead, self._lens.outlet, self._lens.scope.name()
-        )
+        source = Source(self._read, self._ring.ahead, self._lens.outlet, self._lens.scope.name())
         return batches(source, batch_size, length, windows, prefetch, options)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:
@@ -308,52 +348,3 @@ class Readable(Generic[Array]):
     def fields(self) -> dict[str, spaces.Space]:
         """The space of each field, by name."""
         return dict(self._ring.schema.fields)
-
-
-def _refuse_others(given: Any) -> None:
-    if not isinstance(given, Readable):
-        raise TypeError(
-            f"Expected a Bank, not a {type(given).__name__}. Our SB3 buffers have theirs as .bank."
-        )
-
-
-def changeable(bank: Readable) -> Ring:
-    """Its ring, unless that is read-only."""
-    bank._refuse_changes()
-    ring = bank._ring
-    if ring.keeper is not None:
-        ring.keeper.refuse_changes()
-    return ring
-
-
-def read_all(
-    banks: Sequence[Readable],
-    read: Callable[[list[Ring]], T],
-    tries: int = loading.WHOLE_READS,
-    is_brief: bool = False,
-) -> T:
-    """If a writer replaces rows while `read` runs, it starts again from that writer's last flush.
-
-    Unless it `is_brief`, it sees one flush throughout, whatever other threads read meanwhile.
-    """
-    for bank in banks:
-        _refuse_others(bank)
-    rings = [bank._ring for bank in banks]
-    for ring in () if is_brief else rings:
-        following.hold_back(ring, read)
-    keepers = [ring.keeper for ring in rings]
-    try:
-        return read(rings)
-    except (Overwritten, Damaged):
-        if tries == 1 or not any(keeper and keeper.is_outdated() for keeper in keepers):
-            raise
-    return read_all(banks, read, tries - 1, is_brief)
-
-
-def read_from(bank: Readable, read: Callable[..., T], *args: Any, **options: Any) -> T:
-    """Call a function on the ring and the lens. It is called again if a writer elsewhere overtakes it."""
-    if not hasattr(bank, "_lens"):
-        _refuse_others(bank)
-    if (ring := bank._ring).keeper is None:
-        return read(ring, bank._lens, *args, **options)
-    return read_all([bank], lambda rings: read(rings[0], bank._lens, *args, **options), _BATCH_READS, True)

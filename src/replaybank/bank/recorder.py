@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from replaybank.bank.chunk import Chunk, chunk_of
+from replaybank.bank.chunk import Chunk
 from replaybank.bank.writing import handover, steps
 from replaybank.bank.writing.tape import Tape
+from replaybank.legacy import states
 from replaybank.schema.schema import Schema
 
 
@@ -28,6 +29,14 @@ class Recorder:
     _arguments: tuple[Schema, bool, bool, int]
     _handover: handover.Handover | None  # from the recorder that this is a copy of
     _tapes: dict[int, Tape]  # by process: its own, or after a fork its parent's
+
+    @classmethod
+    def _of(cls, schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> "Recorder":
+        recorder = cls()
+        recorder._arguments = schema, is_prioritized, on_disk, threads
+        recorder._handover = None
+        recorder._tapes = {}
+        return recorder
 
     @property
     def _tape(self) -> Tape:
@@ -128,7 +137,7 @@ class Recorder:
         tape = self._tape
         taken: list[Any] = []
         try:
-            return chunk_of(tape.take(taken))
+            return Chunk._of(tape.take(taken))
         except BaseException:
             tape.put_back(taken)
             raise
@@ -153,14 +162,11 @@ class Recorder:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_prioritized, on_disk, threads = state["others"]
-        self._arguments = Schema.from_state(state["schema"]), is_prioritized, on_disk, threads
+        self._arguments = (
+            Schema.from_state(states.with_growth(state["schema"])),
+            is_prioritized,
+            on_disk,
+            threads,
+        )
         self._handover = handover.restored(state["handover"]) if "handover" in state else None
         self._tapes = {}
-
-
-def new_recorder(schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> Recorder:
-    recorder = Recorder()
-    recorder._arguments = schema, is_prioritized, on_disk, threads
-    recorder._handover = None
-    recorder._tapes = {}
-    return recorder

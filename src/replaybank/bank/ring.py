@@ -1,4 +1,4 @@
-"""The ring of transitions behind a `Bank` and behind our SB3 replay buffers."""
+"""The ring of transitions behind a `Bank`. Only `bank/` uses it."""
 
 from __future__ import annotations
 
@@ -16,24 +16,25 @@ from replaybank import _core, _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._core import as_bytes
 from replaybank.bank.arguments import thread_count
-from replaybank.bank.boundaries import Boundaries
+from replaybank.bank.boundaries import Boundaries, EndsAt
 from replaybank.bank.chunk import spaces_digest
 from replaybank.bank.metas import Metas
 from replaybank.bank.reading import mixed_ids
-from replaybank.bank.reading.actions import Unscaled, checked_scale
+from replaybank.bank.reading.actions import Unscaled
 from replaybank.bank.reading.ahead import Ahead
 from replaybank.bank.writing.forms import StepForm
 from replaybank.bank.writing.intake import Steps
 from replaybank.bank.writing.loop import Loop
 from replaybank.disk.reader import Reader
-from replaybank.sampling.chain import FIRST, NONE
+from replaybank.legacy import states
+from replaybank.sampling.chain import BROKEN, CUT, FIRST, NONE
 from replaybank.sampling.draws import Draws
 from replaybank.sampling.priorities import Priorities
 from replaybank.schema import action_scales, values
 from replaybank.schema.remote import Remote
-from replaybank.schema.schema import MAX_TRANSITIONS, Schema
+from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
 from replaybank.schema.tree import Tree
-from replaybank.storage.base import Geometry, Store
+from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Store
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column, Rewards
 from replaybank.storage.frames import FrameStore
@@ -80,10 +81,16 @@ class Ring(ObservationRing):
 
     :param alpha: the exponent of the priorities, or None for no priorities
     :param keeper: reads the ring from a folder, or writes it there
+    :param one_array: each step takes the place of the oldest step's observations, which cannot then be read
     """
 
     def __init__(
-        self, schema: Schema, alpha: float | None, seed: int | None, keeper: Reader | None = None
+        self,
+        schema: Schema,
+        alpha: float | None,
+        seed: int | None,
+        keeper: Reader | None = None,
+        one_array: bool = False,
     ) -> None:
         capacity = schema.capacity
         self.schema, self.base = schema, 0
@@ -93,11 +100,15 @@ class Ring(ObservationRing):
         self.gamma = GAMMA
         self.follows_gamma = False  # whether it is a reader, and has been given no gamma of its own
         self.loop = Loop()
-        self.buffer_options: dict[str, Any] = {}  # of the SB3 buffer that holds it, for `from_bank`
+        self.action_scale = action_scales.ENV  # that of the stored actions
+        self.owner_options: dict[str, Any] = {}  # of whatever holds it through `Rows`, for that one's copies
+        self.ends_at: EndsAt | None = (
+            None  # if the owner keeps the episodes' ends where a program may edit them
+        )
         self.observation, self.action, self.fields = schema.trees()
         most = MAX_TRANSITIONS if schema.grows else capacity
         geometries = [Geometry(most, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
-        super().__init__(geometries, schema.compression, schema.one_array, keeper is not None, slots=capacity)
+        super().__init__(geometries, schema.compression, one_array, keeper is not None, slots=capacity)
         self.set_threads(None)
         self.boundaries, self.metas = Boundaries(capacity, schema.n_envs), Metas()
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
@@ -111,7 +122,7 @@ class Ring(ObservationRing):
         self.form = StepForm(self.observation, self.action, self.fields)
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
-        self.most_held = schema.held
+        self.most_held = schema.held - schema.n_envs * one_array
         self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
         self._grows_past = capacity if schema.grows else _NEVER  # a count
 
@@ -128,7 +139,7 @@ class Ring(ObservationRing):
     def given_columns(self) -> list[Column]:
         """The reward's, the action's and the fields', as a `Bank` gives their values."""
         columns = self.columns[: self.saved_columns]
-        if self.schema.action_scale == action_scales.SB3:
+        if self.action_scale == action_scales.SB3:
             columns[1] = Unscaled(columns[1], self.schema.action_space)
         return columns
 
@@ -190,6 +201,40 @@ class Ring(ObservationRing):
         with self.lock:
             pending = self.fetch(np.where(is_held, 2 * newest + 1, NONE)[:, None])
         return [decode(1)[0] for decode in pending], is_held
+
+    def read_ends(self, newest_only: bool = False) -> None:
+        if self.ends_at is not None:
+            with self.lock:
+                size = self.schema.n_envs if newest_only else self.schema.capacity
+                self.boundaries.read_ends(self.ends_at, max(self.count - size, 0), self.count)
+
+    @property
+    def gap_flags(self) -> int:
+        """The flags of an episode that was left with no end.
+
+        If no `obs` has ever equalled the previous `next_obs`, as when a test adds random arrays, a difference
+        between them says nothing about episodes.
+        """
+        return CUT | BROKEN if self.boundaries.chained else CUT
+
+    def places_of(self, numbers: np.ndarray) -> np.ndarray:
+        """With `one_array`, a next observation is whatever the following row holds, except at a gap.
+
+        The newest hides the row that will be written next.
+        """
+        if not self.one_array:
+            return super().places_of(numbers)
+        n_envs = self.schema.n_envs
+        capacity = self.schema.capacity
+        last = self.count + n_envs - 1
+
+        def shown(numbers: np.ndarray) -> np.ndarray:
+            numbers = last - (last - numbers) % capacity
+            places = np.where(numbers < self.count, 2 * numbers + OBS, 2 * (numbers - n_envs) + NEXT)
+            return np.maximum(places, NOWHERE)
+
+        is_gap = (self.boundaries.marks[numbers % capacity] & self.gap_flags != 0) & (numbers >= self.oldest)
+        return np.stack([shown(numbers), np.where(is_gap, 2 * numbers + NEXT, shown(numbers + n_envs))], 1)
 
     def create(self, fill: Callable[[], None] = lambda: None) -> None:
         """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
@@ -418,7 +463,7 @@ class Ring(ObservationRing):
         """Its arrays are the ring's own, so hold both locks until they have been written."""
         count = self.count
         return {
-            "schema": self.schema.state(),
+            "schema": self.schema.state() | {"one_array": self.one_array, "action_scale": self.action_scale},
             "base": self.base,
             "count": count,
             **self.draws.state(),
@@ -438,27 +483,29 @@ class Ring(ObservationRing):
 
     @classmethod
     def from_state(cls, state: _saved.State, keeper: Reader | None = None) -> Ring:
-        schema, count = (
-            Schema.from_state(_saved.field(state, "schema", dict)),
-            _saved.integer(state, "count", 0, 1 << 60),
-        )
-        episodes, priorities = _saved.field(state, "episodes", dict), state.get("priorities")
-        _saved.array(
-            episodes, "marks", np.uint8, min(count, schema.capacity)
-        )  # before any array of that size is allocated
-        _saved.expect(count % schema.n_envs == 0 or not schema.one_array, "it ends in the middle of a step")
+        state = states.ring(state)
+        schema = Schema.from_state(state["schema"])
+        count = state["count"]
+        one_array = _saved.field(state["schema"], "one_array", bool)
+        action_scale = _saved.field(state["schema"], "action_scale", str)
+        # This comes before any array of that size is allocated.
+        _saved.array(state["episodes"], "marks", np.uint8, min(count, schema.capacity))
+        _saved.expect(action_scale in action_scales.SCALES, "the scale of its actions is not valid")
         _saved.expect(count <= schema.capacity or not schema.grows, "it has more transitions than slots")
+        if one_array:
+            in_rows = schema.autoreset == DISABLED and schema.capacity % schema.n_envs == 0
+            _saved.expect(in_rows and not schema.grows, "its options are not valid")
+            _saved.expect(count % schema.n_envs == 0, "it ends in the middle of a step")
+        priorities = state["priorities"]
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
-        ring = cls(schema, alpha, 0, keeper)
+        ring = cls(schema, alpha, 0, keeper, one_array)
+        ring.action_scale = action_scale
         ring.base = _saved.integer(state, "base", 0, 1 << 61)
         ring.draws = Draws.from_state(state)
-        if "prefetched" in state:
-            ring.ahead.__setstate__(_saved.field(state, "prefetched", dict))
+        ring.ahead.__setstate__(_saved.field(state, "prefetched", dict))
         ring.restore(state)
-        ring.set_threads(state.get("threads"))
-        ring.gamma = fraction("gamma", state.get("gamma", GAMMA))
-        if "action_scale" not in state["schema"]:
-            ring.schema = checked_scale(schema, ring.columns[ring.action_columns], count)
+        ring.set_threads(state["threads"])
+        ring.gamma = fraction("gamma", state["gamma"])
         if ring.priorities is not None:
             ring.priorities.restore(_saved.field(state, "priorities", dict), count)
         return ring
@@ -468,7 +515,7 @@ class Ring(ObservationRing):
         count = self.count = _saved.integer(state, "count", 0, 1 << 60)
         self.restore_stores(_saved.field(state, "observations", list), self.oldest, count)
         self.boundaries.restore(_saved.field(state, "episodes", dict), count)
-        self.metas.restore(_saved.field(state, "metas", list) if "metas" in state else [], count)
+        self.metas.restore(_saved.field(state, "metas", list), count)
         saved = _saved.field(state, "columns", list)
         _saved.expect(len(saved) == len(self.columns), "its actions and fields do not match their spaces")
         for column, each in zip(self.columns, saved, strict=True):

@@ -64,19 +64,3 @@ def restored(records: Any) -> Iterator[tuple[str, Sender, np.ndarray, np.ndarray
         sender = Sender(first, *each)
         yield name, sender, newest[sender.span], running[sender.span]
         first += sender.streams
-
-
-def from_version_6(
-    listed: Any, newest: np.ndarray, running: np.ndarray, own: int, count: int
-) -> _saved.State | None:
-    """The records, if any, from a list beside arrays in which the bank's `own` streams come first."""
-    _saved.expect(type(listed) is list, _INVALID)
-    for each in listed:
-        _saved.expect(type(each) is list and list(map(type, each)) == [str, int, int, int], _INVALID)
-    senders = {name: Sender(first, streams, expected, count) for name, first, streams, expected in listed}
-    end = own
-    for sender in sorted(senders.values()):
-        _saved.expect(sender.first == end and sender.streams > 1 and 0 <= sender.expected < 1 << 62, _INVALID)
-        end += sender.streams
-    _saved.expect(end == len(newest), _INVALID)
-    return state(senders, newest, running) if senders else None

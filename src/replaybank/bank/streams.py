@@ -155,25 +155,14 @@ class Streams:
     def restore_streams(self, state: _saved.State, count: int) -> None:
         """It may be called again with a later state of the same bank, and then reads only the new blocks."""
         n_envs = len(self.everyone)
-        newest = _saved.array(state, "newest", np.int64, None)
-        if "running" not in state:  # before version 6; the caller works that out
-            newest = np.append(newest, NONE)
-            state = state | {"running": np.zeros(len(newest), bool), "recorders": []}
-        running = _saved.array(state, "running", bool, len(newest))
-        blocks: list[Any]
-        if "recorders" in state:
-            blocks = []
-            recent = saved_senders.from_version_6(state["recorders"], newest, running, n_envs + 1, count)
-        else:
-            _saved.expect(len(newest) == n_envs + 1, "its record of episodes is not valid")
-            blocks = _saved.field(state, "recorder_blocks", list)
-            recent = state.get("recent_recorders")
-        self._restore_recorders(blocks, recent)
-        self.newest[: n_envs + 1] = newest[: n_envs + 1]
-        self.running[: n_envs + 1] = running[: n_envs + 1]
+        newest = _saved.array(state, "newest", np.int64, n_envs + 1)
+        running = _saved.array(state, "running", bool, n_envs + 1)
+        self._restore_recorders(_saved.field(state, "recorder_blocks", list), state["recent_recorders"])
+        self.newest[: n_envs + 1] = newest
+        self.running[: n_envs + 1] = running
         self.resetting = _saved.array(state, "resetting", np.int64, None)
-        self.games = _saved.array(state, "games", np.int64, None) if "games" in state else NOBODY
-        self._restore_endings(_saved.field(state, "endings", list) if "endings" in state else [])
+        self.games = _saved.array(state, "games", np.int64, None)
+        self._restore_endings(_saved.field(state, "endings", list))
         started = self.newest[self.newest != NONE]
         _saved.expect(
             self.newest.min() >= NONE

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
     from replaybank.bank.bank import Bank
 
-Copier = Callable[[Lens, Mapping[str, Any]], Any]
-
 
 class View(Readable[Array]):
     """Some of a bank's episodes, or its batches on a device. `len(view)` is the number of its transitions.
@@ -42,7 +40,38 @@ class View(Readable[Array]):
     """
 
     _bank: Any
-    _copier: Copier
+
+    @classmethod
+    def _of(cls, bank: Readable, lens: Lens) -> View:
+        view = cls()
+        view._bank = bank
+        view._lens = lens
+        return view
+
+    @classmethod
+    def _of_episodes(cls, bank: Readable, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> View:
+        if not len(first_ids):
+            raise ValueError(
+                "No episode was chosen, so the view would be empty. Choose at least one whole episode."
+            )
+        with ring.lock:
+            refuse_gone(ring, first_ids[0])
+            return cls._of(bank, Lens(Subset(ring, first_ids, lengths)))
+
+    @classmethod
+    def _split(cls, bank: Readable, ring: Ring, fraction: float, seed: int | None) -> tuple[View, View]:
+        fraction = _arguments.fraction("fraction", fraction)
+        rng = ring.rng if seed is None else np.random.default_rng(_arguments.whole_number("seed", seed, 0))
+        with ring.lock:
+            first_ids, lengths = Episodes.of(ring).spans()
+            if not 0 < (count := round(fraction * len(lengths))) < len(lengths):
+                raise ValueError(
+                    f"A fraction of {fraction:g} of {len(lengths):,} whole episodes leaves one view empty. "
+                    "Change the fraction, or add episodes."
+                )
+            is_second = rng.permutation(len(lengths)) < count
+            first = cls._of_episodes(bank, ring, first_ids[~is_second], lengths[~is_second])
+            return first, cls._of_episodes(bank, ring, first_ids[is_second], lengths[is_second])
 
     @property
     def episodes(self) -> Sequence[Episode]:
@@ -65,7 +94,7 @@ class View(Readable[Array]):
         :param device: as in `Bank.on`
         :returns: the new view
         """
-        return view_of(self._bank, self._copier, self._lens._replace(outlet=open_outlet(device)))
+        return View._of(self._bank, self._lens._replace(outlet=open_outlet(device)))
 
     def copy(self, **options: Unpack[ForCopy]) -> Bank:
         """Copy its transitions, with new ids.
@@ -73,7 +102,7 @@ class View(Readable[Array]):
         :param options: as in `Bank.copy`
         :returns: a new `Bank`
         """
-        return self._copier(self._lens, options)
+        return self._bank._copy(self._lens, options)
 
     @property
     def device_nbytes(self) -> int:
@@ -91,11 +120,12 @@ class View(Readable[Array]):
 
     def _left_on_device(self, obs: Any, next_obs: Any, final_obs: Any) -> list[Any]:
         self._refuse_subset()
-        ring, given = self._ring, {"obs": obs, "next_obs": next_obs}
+        if self._lens.outlet is HOST or type(obs) is np.ndarray or resets.has_one_each(final_obs):
+            return [obs, next_obs, final_obs]
+        ring = self._bank._held
+        given = {"obs": obs, "next_obs": next_obs}
         if final_obs is not None:
             given["final_obs"] = final_obs
-        if self._lens.outlet is HOST or resets.has_one_each(final_obs):
-            return [obs, next_obs, final_obs]
         tree = ring.observation
         if any(reuse.shared_leaves(tree, each, next_obs) for each in (obs, final_obs) if each is not None):
             return [obs, next_obs, final_obs]  # the bank has to see that they are the same memory
@@ -118,7 +148,7 @@ class View(Readable[Array]):
 
         It has the arguments, result and errors of `Bank.add`.
         """
-        schema = self._ring.schema
+        schema = self._bank._held.schema
         if others.get("final_obs") is None:
             found = resets.final_in(info) if schema.autoreset == SAME_STEP else None
             obs, next_obs, final = self._left_on_device(obs, next_obs, found)
@@ -148,54 +178,3 @@ class View(Readable[Array]):
 
     def __repr__(self) -> str:
         return f"<View of {len(self):,} transitions>"
-
-
-# The rest is for the package's own use.
-
-
-def view_of(bank: Readable, copier: Copier, lens: Lens) -> View:
-    view = View()
-    view._bank, view._copier, view._lens = bank, copier, lens
-    return view
-
-
-def of_episodes(
-    bank: Readable, copier: Copier, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray
-) -> View:
-    if not len(first_ids):
-        raise ValueError(
-            "No episode was chosen, so the view would be empty. Choose at least one whole episode."
-        )
-    with ring.lock:
-        refuse_gone(ring, first_ids[0])
-        return view_of(bank, copier, Lens(Subset(ring, first_ids, lengths)))
-
-
-def split(bank: Readable, copier: Copier, ring: Ring, fraction: float, seed: int | None) -> tuple[View, View]:
-    fraction = _arguments.fraction("fraction", fraction)
-    rng = ring.rng if seed is None else np.random.default_rng(_arguments.whole_number("seed", seed, 0))
-    with ring.lock:
-        first_ids, lengths = Episodes.of(ring).spans()
-        if not 0 < (count := round(fraction * len(lengths))) < len(lengths):
-            raise ValueError(
-                f"A fraction of {fraction:g} of {len(lengths):,} whole episodes leaves one view empty. "
-                "Change the fraction, or add episodes."
-            )
-        is_second = rng.permutation(len(lengths)) < count
-        first, second = (
-            of_episodes(bank, copier, ring, first_ids[at], lengths[at]) for at in (~is_second, is_second)
-        )
-        return first, second
-
-
-def on_host(readable: Readable) -> Readable:
-    """The same transitions, as NumPy arrays."""
-    return (
-        view_of(readable._bank, readable._copier, Lens(readable._lens.scope))
-        if isinstance(readable, View)
-        else readable
-    )
-
-
-def bank_under(readable: Readable) -> Any:
-    return readable._bank if isinstance(readable, View) else readable

@@ -1,1 +1,5 @@
-"""The classes that SB3 sees: thin shells over the one observation store."""
+"""The classes that SB3 sees: they translate between its arrays and samples and a bank."""
+
+from replaybank._extras import check_installed
+
+check_installed("stable_baselines3", "sb3")

@@ -6,11 +6,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import torch as th
 import zstandard
 from numpy.typing import DTypeLike
 
-from replaybank.buffers import tensors
 from replaybank.codec.packed import DEFAULT_LEVEL
 
 _NAMES = ("auto", "none", "zstd", "rle", "rle-old", "rle-jit", "gzip", "igzip", "lz4-frame", "lz4-block")
@@ -54,12 +52,3 @@ def find_buffer_dtypes(
     parse_method(compression_method)
     length = prod(obs_shape) if isinstance(obs_shape, tuple | list) else obs_shape
     return {"elem_type": elem_dtype, "runs_type": np.min_scalar_type(length).type}
-
-
-def as_floats(observations: Any, scale: bool) -> Any:
-    """Sampled observations as float32, divided by 255 if `scale`."""
-    if isinstance(observations, dict):
-        return {key: as_floats(tensor, scale) for key, tensor in observations.items()}
-    with tensors.allocating(observations.device):
-        floats = observations.to(th.float32)
-        return floats / 255.0 if scale else floats

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from operator import itemgetter
 from typing import Any
 
 import torch as th
@@ -12,8 +13,9 @@ from stable_baselines3.her import HerReplayBuffer
 from tqdm import tqdm
 
 from replaybank.buffers.her import CompressedHerReplayBuffer
-from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer, fill_new
+from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from replaybank.schema import action_scales
+from replaybank.schema.tree import mapped
 
 # Our class for each of SB3's, and the arguments that it takes over beyond the common ones.
 _CLASSES: dict[type, tuple[type[CompressedReplayBuffer], tuple[str, ...]]] = {
@@ -70,12 +72,14 @@ def from_sb3(
     inherited["scaled_actions"] = action_scales.may_be_scaled(source.actions) or None
     size = source.buffer_size * source.n_envs
     buffer = cls(size, device=source.device if device is None else device, **inherited | options)
-    fill_new(buffer, lambda: _fill(source, buffer), source.pos if source.full else None)
+    buffer._rows.create(lambda: _fill(source, buffer))
     return buffer
 
 
 def _fill(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     _copy_rows(source, buffer)
+    if source.full:
+        buffer._rows.forget_starts(source.pos)
     if isinstance(buffer, HerReplayBuffer):
         for name in ("ep_start", "ep_length", "_current_ep_start", *["infos"] * buffer.copy_info_dict):
             setattr(buffer, name, copy.deepcopy(getattr(source, name)))
@@ -91,12 +95,6 @@ def _unpickled(path: str) -> ReplayBuffer:
         ) from error
 
 
-def _row(observations: Any, slot: int) -> Any:
-    if isinstance(observations, dict):
-        return {key: array[slot] for key, array in observations.items()}
-    return observations[slot]
-
-
 def _copy_rows(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     """Rows can only be added in order from slot 0, and each must end up in the slot that it had.
 
@@ -108,10 +106,12 @@ def _copy_rows(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     for number in tqdm(range(count), desc="Converting", unit="row", disable=None, leave=False):
         slot = number % rows
         if source.optimize_memory_usage:
-            next_obs = _row(source.observations, (slot + 1) % rows)
+            next_obs = mapped(itemgetter((slot + 1) % rows), source.observations)
         else:
-            next_obs = _row(source.next_observations, slot)
+            next_obs = mapped(itemgetter(slot), source.next_observations)
         infos = [{"TimeLimit.truncated": timeout} for timeout in source.timeouts[slot]]
         columns = source.actions[slot], source.rewards[slot], source.dones[slot]
         # Not HER's own `add`: its episode records are copied whole.
-        CompressedReplayBuffer.add(buffer, _row(source.observations, slot), next_obs, *columns, infos)
+        CompressedReplayBuffer.add(
+            buffer, mapped(itemgetter(slot), source.observations), next_obs, *columns, infos
+        )

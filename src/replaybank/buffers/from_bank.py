@@ -1,26 +1,28 @@
-"""Filling an SB3 buffer's ring from a bank's."""
+"""The options of an SB3 buffer that is made from a bank, and how its steps differ from the bank's."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from replaybank._arguments import whole_number
-from replaybank.bank import copying
-from replaybank.bank.ring import GAMMA, Ring
+from replaybank.bank.internals import Summary
+from replaybank.bank.rows import GAMMA, Rows
 from replaybank.bank.writing.intake import Steps
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.schema.tree import observation_tree
 
 _ROOM = 1_000_000  # for new steps beside those of a bank with no capacity; SB3's default `buffer_size`
 _NONE_IS_NOT_GIVEN = "n_steps", "gamma", "scaled_actions"
 
 
-def _refuse_other_actions(source: Ring, options: Mapping[str, Any]) -> None:
+def _refuse_other_actions(source: Summary, options: Mapping[str, Any]) -> None:
     space = source.schema.action_space
-    if not source.action.is_flat:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
         raise ValueError(f"SB3 cannot hold actions of {space}. Sample from the bank itself.")
     if options.get("action_space", space) != space:
         raise ValueError(f"The bank's action space is {space}. Leave action_space out.")
@@ -32,34 +34,34 @@ def _refuse_other_actions(source: Ring, options: Mapping[str, Any]) -> None:
         )
 
 
-def _inherited(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
+def _inherited(source: Summary, options: Mapping[str, Any]) -> dict[str, Any]:
     """The source's options, but for those that cannot be combined with the given ones."""
     schema = source.schema
-    found = {name: value for name, value in source.buffer_options.items() if not name.startswith("_")}
+    found = {name: value for name, value in source.owner_options.items() if not name.startswith("_")}
     found["compression_method"] = schema.compression
-    if not source.buffer_options.get("_awaits_gamma", source.gamma == GAMMA):
+    if not source.owner_options.get("_awaits_gamma", source.gamma == GAMMA):
         found["gamma"] = source.gamma
     found["threads"] = source.asked_threads
-    found["scaled_actions"] = schema.action_scale != action_scales.UNKNOWN or None
-    if source.priorities is not None:
-        found["alpha"] = source.priorities.alpha
+    found["scaled_actions"] = source.action_scale != action_scales.UNKNOWN or None
+    if source.alpha is not None:
+        found["alpha"] = source.alpha
         # A plain bank's priorities must be asked for, since SB3's own algorithms ignore the weights.
-        found["prioritized"] = bool(source.buffer_options) and not options.get("optimize_memory_usage")
+        found["prioritized"] = bool(source.owner_options) and not options.get("optimize_memory_usage")
     needs_next_obs = any(map(options.get, ("prioritized", "handle_timeout_termination", "storage_device")))
-    if schema.one_array and not needs_next_obs and options.get("n_steps", 1) == 1:
+    if source.one_array and not needs_next_obs and options.get("n_steps", 1) == 1:
         found["optimize_memory_usage"] = True
     if "compression_kwargs" in options and schema.compression.startswith("zstd"):
         found["compression_method"] = "zstd"
     return found
 
 
-def arguments(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
+def arguments(source: Summary, options: Mapping[str, Any]) -> dict[str, Any]:
     """What to build the buffer with."""
     schema = source.schema
     given = {name: x for name, x in options.items() if x is not None or name not in _NONE_IS_NOT_GIVEN}
     _refuse_other_actions(source, given)
     n_envs = whole_number("n_envs", given.get("n_envs", schema.n_envs), 1, MAX_ENVS)
-    size = source.count + _ROOM if schema.grows else schema.capacity
+    size = len(source.ids) + _ROOM if schema.grows else schema.capacity
     shapes = {
         "buffer_size": min(-(-size // n_envs) * n_envs, MAX_TRANSITIONS),
         "observation_space": schema.observation_space,
@@ -69,9 +71,9 @@ def arguments(source: Ring, options: Mapping[str, Any]) -> dict[str, Any]:
     return _inherited(source, given) | shapes | given
 
 
-def _to_transpose(source: Ring, target: Ring) -> list[bool]:
+def _to_transpose(source: Summary, target: Rows) -> list[bool]:
     """For each array of the observation, whether it must be turned channel-first."""
-    ours, theirs = source.observation.leaves, target.observation.leaves
+    ours, theirs = observation_tree(source.schema.observation_space).leaves, target.frames.observation.leaves
     pairs = list(zip(ours, theirs, strict=False))
     turned = [
         a.shape != b.shape and len(a.shape) == 3 and (a.shape[2], *a.shape[:2]) == b.shape for a, b in pairs
@@ -88,24 +90,23 @@ def _to_transpose(source: Ring, target: Ring) -> list[bool]:
     return turned
 
 
-def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
+def converter(source: Summary, target: Rows, handles_timeouts: bool) -> Callable[[Steps], Steps]:
     turned, space, n_envs = _to_transpose(source, target), source.schema.action_space, target.schema.n_envs
-    held = min(source.count - source.oldest, target.schema.capacity)
+    held = min(len(source.ids), target.schema.capacity)
     if held % n_envs:
         warnings.warn(
             f"{held:,} transitions do not divide among {n_envs} environments, so the oldest {held % n_envs} "
             "are left out.",
             stacklevel=7,
         )
-    if source.fields:
-        warnings.warn(f"An SB3 buffer has no fields, so {list(source.fields)} are left out.", stacklevel=7)
-    kept, actions = source.columns[1].array.dtype, target.columns[1]
-    if actions.array.dtype.kind != "f":
-        actions.keep_as(np.promote_types(kept, actions.array.dtype), 0)
+    if source.schema.fields:
+        warnings.warn(
+            f"An SB3 buffer has no fields, so {list(source.schema.fields)} are left out.", stacklevel=7
+        )
 
     def convert(step: Steps) -> Steps:
         reward, action = step.columns
-        if (source.schema.action_scale, target.schema.action_scale) == (action_scales.ENV, action_scales.SB3):
+        if (source.action_scale, target.action_scale) == (action_scales.ENV, action_scales.SB3):
             action = action_scales.to_sb3(action, space)
         # In SB3 a step is terminal or timed out, never both.
         is_terminal = step.flags & (TERMINATED if handles_timeouts else TERMINATED | TRUNCATED) != 0
@@ -116,4 +117,4 @@ def fill(source: Ring, target: Ring, handles_timeouts: bool) -> None:
         ]
         return step._replace(sides=sides, columns=(reward, action), flags=flags.astype(np.uint8))
 
-    copying.encode_again(source, copying.in_rows(source, held // n_envs, n_envs), target, convert)
+    return convert

@@ -11,11 +11,14 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
-from replaybank import _saved
+from replaybank import _attributes, _saved
 from replaybank._arguments import whole_number
-from replaybank.bank.ring import Ring
-from replaybank.buffers import attributes, calling_model, checks, compat, infos_state
+from replaybank.bank.rows import Rows
+from replaybank.buffers import calling_model
+from replaybank.buffers.options import refuse_infos
 from replaybank.buffers.replay import CompressedDictReplayBuffer
+from replaybank.device import tensors
+from replaybank.disk import tagged_json
 from replaybank.storage import circular
 from replaybank.storage.interrupts import run_to_completion
 
@@ -98,7 +101,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         self.n_sampled_goal = whole_number("n_sampled_goal", n_sampled_goal, 0, 1 << 31)
         self.her_ratio = 1 - (1.0 / (self.n_sampled_goal + 1))
         self._forget_episodes()
-        attributes.note_own(self, foreign)
+        _attributes.note_own(self, foreign)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "n_steps" and value != 1:
@@ -117,21 +120,21 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
         """Store one step of every environment, whole or not at all."""
         if self.copy_info_dict and (isinstance(infos, dict) or len(infos) != self.n_envs):
-            checks.refuse_infos(infos, self.n_envs)
-        ring = self._ring
-        with ring.writing, ring.lock:
+            refuse_infos(infos, self.n_envs)
+        rows = self._rows
+        with rows.writing, rows.lock:
             step = self._checked(obs, next_obs, action, reward, done, infos)
-            count, pos = ring.count, self.pos
+            count, pos = rows.count, self.pos
             before = (
                 self.ep_start[pos] + self.ep_length[pos],
                 self.ep_length[pos] > 0,
                 self._current_ep_start.copy(),
             )
             try:
-                ring.add(step)
+                rows.add(step)
                 self._record_episodes(pos, *before, step.columns[2], infos)
             except BaseException:
-                if ring.count != count:
+                if rows.count != count:
                     run_to_completion(self._record_episodes, pos, *before, step.columns[2], infos)
                 raise
 
@@ -156,14 +159,14 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # type: ignore[override]
         if self.env is None:
             raise ValueError("HER needs the environment to compute rewards. Call set_env(env) after loading.")
-        with self._ring.lock:
-            batch = super().sample(self._ring.batch_size(batch_size), env)
+        with self._rows.lock:
+            batch = super().sample(self._rows.batch_size(batch_size), env)
         if not (self.normalize_images or self.output_dtype == "float"):
             return batch
-        return batch._replace(
-            observations=compat.as_floats(batch.observations, self.normalize_images),
-            next_observations=compat.as_floats(batch.next_observations, self.normalize_images),
+        obs, next_obs = tensors.as_floats(
+            (batch.observations, batch.next_observations), self.normalize_images
         )
+        return batch._replace(observations=obs, next_observations=next_obs)
 
     def mark_gap(self) -> None:
         """End the episodes in progress here, so that none takes a goal from what is added next."""
@@ -178,7 +181,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
     def memory_report(self) -> dict[str, int]:
         report = super().memory_report()
         if self.copy_info_dict:
-            report["infos"] = self.infos.nbytes + infos_state.nbytes(self._written_infos())
+            report["infos"] = self.infos.nbytes + tagged_json.nbytes(self._written_infos())
         return report
 
     def _written_infos(self) -> list[Any]:
@@ -190,7 +193,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
             "goal_selection_strategy": self.goal_selection_strategy.name.lower(),
             "copy_info_dict": self.copy_info_dict,
             "current_ep_start": self._current_ep_start,
-            "infos": self._written_infos() if for_pickle else infos_state.encode(self._written_infos()),
+            "infos": self._written_infos() if for_pickle else tagged_json.encode(self._written_infos()),
         }
         return (
             super()._state() | her | {name: getattr(self, name)[: self.size()] for name in _EPISODE_COLUMNS}
@@ -201,8 +204,8 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         her = {name: _saved.field(state, name, kind) for name, kind in kinds.items()}
         CompressedHerReplayBuffer.__init__(self, env=None, **arguments, **her)
 
-    def _restore(self, state: _saved.State, device: th.device, ring: Ring | None = None) -> None:
-        super()._restore(state, device, ring)
+    def _restore(self, state: _saved.State, device: th.device, rows: Rows | None = None) -> None:
+        super()._restore(state, device, rows)
         size = self.size()
         for name in _EPISODE_COLUMNS:
             setattr(self, name, circular.restored(state, name, getattr(self, name), size))
@@ -217,7 +220,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         if self.copy_info_dict:
             infos = state.get("infos")
             if not isinstance(infos, list):
-                infos = infos_state.decode(_saved.array(state, "infos", np.uint8, None))
+                infos = tagged_json.decode(_saved.array(state, "infos", np.uint8, None))
             valid = len(infos) == size * self.n_envs and all(isinstance(info, dict) for info in infos)
             _saved.expect(valid, "the info dicts do not match the transitions")
             self.infos.reshape(-1)[: len(infos)] = infos

@@ -10,17 +10,15 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _core
-from replaybank.bank.ring import Ring
-from replaybank.buffers import checks
-from replaybank.buffers.frame_ring import FrameRing
-from replaybank.buffers.rows import shared_places
-from replaybank.buffers.view import ObservationView
 from replaybank.device import opening
 from replaybank.device.torch_backend import find_device
-from replaybank.storage.base import NOWHERE, Geometry
+from replaybank.schema import lenient
+from replaybank.storage.array_view import StoredArray
+from replaybank.storage.base import Geometry
+from replaybank.storage.observations import ObservationRing
 from replaybank.storage.outlet import Outlet
-from replaybank.storage.plain import PlainStore
 
+Part = StoredArray  # Pickles from before 0.4 name it so.
 _LEAVES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
@@ -38,56 +36,21 @@ def leaves_observations(env: VecNormalize | None) -> bool:
     return env is None or (type(env) is VecNormalize and not env.norm_obs)
 
 
-class Part:
-    """One array of the observations. It is the source of an `ObservationView`."""
-
-    def __init__(self, ring: Ring | FrameRing, number: int) -> None:
-        leaf = ring.observation.leaves[number]
-        self._ring, self._number, self.label = ring, number, leaf.label
-        self.geometry = ring.stores[number].geometry
-        self.shape = (1,) if isinstance(leaf.space, spaces.Discrete) else leaf.shape
-
-    @property
-    def nbytes(self) -> int:
-        with self._ring.lock:
-            return self._ring.stores[self._number].memory().total()
-
-    def places(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
-        """A column of places. Hold the ring's lock until they have been fetched."""
-        ring, geometry = self._ring, self.geometry
-        numbers = _core.numbers_at(rows, envs, geometry.n_envs, geometry.capacity, ring.count)
-        if isinstance(ring, Ring) and ring.schema.one_array:
-            return shared_places(ring, numbers)[:, side, None].copy()
-        return np.maximum(2 * numbers + side, NOWHERE)[:, None]
-
-    def read(self, rows: np.ndarray, envs: np.ndarray, side: int) -> np.ndarray:
-        with self._ring.lock:
-            pending = self._ring.stores[self._number].fetch(self.places(rows, envs, side))
-        return pending(self._ring.threads)[0]
-
-    def as_array(self, side: int) -> np.ndarray | ObservationView:
-        """One side as SB3's array: the array itself where there is one."""
-        store, geometry = self._ring.stores[self._number], self.geometry
-        if not (isinstance(store, PlainStore) and side < len(store.arrays)):
-            return ObservationView(self, side)
-        store.is_lent = True
-        return store.arrays[side].reshape(geometry.capacity // geometry.n_envs, geometry.n_envs, *self.shape)
-
-
 def _checked(
     name: str, shape: tuple[int, ...], geometry: Geometry, value: Any, lead: object = None
 ) -> np.ndarray:
-    array = checks.observation(name, value, (geometry.n_envs, *shape), geometry.dtype)
+    array = lenient.observation(name, value, (geometry.n_envs, *shape), geometry.dtype)
     return array if shape == geometry.shape else array[:, 0]
 
 
-class Observations:
+class Sb3Observations:
     """Checks observations on their way in, arranges them on their way out, and owns any device copy."""
 
-    def __init__(self, ring: Ring | FrameRing) -> None:
+    def __init__(self, ring: ObservationRing) -> None:
         self._ring, self._tree = ring, ring.observation
-        self.parts = [Part(ring, number) for number in range(len(self._tree.leaves))]
+        self.parts = [StoredArray(ring, number) for number in range(len(self._tree.leaves))]
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
+        self.is_flat = self._tree.is_flat
         self.is_one_array = self._tree.is_flat and not self._discrete
         self.outlet: Outlet | None = None  # that of `storage_device`
 
@@ -118,7 +81,7 @@ class Observations:
         """Given each store's arrays for some sides, a batch of observations for each side."""
         return found[0] if self.is_one_array else [self.arrange(side) for side in zip(*found, strict=True)]
 
-    def each(self, function: Callable[[Part], Any]) -> Any:
+    def each(self, function: Callable[[StoredArray], Any]) -> Any:
         """`function`'s result for each part, arranged like an observation."""
         return self._tree.join([function(part) for part in self.parts])
 

@@ -1,4 +1,4 @@
-"""Checking the options of a replay buffer, when it is built and when one is set later."""
+"""Checking the options of a replay buffer, when it is built, set later, or loaded."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer
 
+from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
+from replaybank.bank.rows import Rows
 from replaybank.sampling.n_step import MAX_STEPS
 
 # These shape what is stored, so they cannot be changed afterwards.
@@ -18,6 +20,17 @@ INHERITED = (
     *("device", "handle_timeout_termination", "normalize_images", "output_dtype"),
     *("n_steps", "alpha", "beta", "_initial_beta", "normalize", "_awaits_gamma"),
 )
+# These are saved beside the bank.
+SAVED = {
+    "handle_timeout_termination": bool,
+    "normalize_images": bool,
+    "output_dtype": str,
+    "n_steps": int,
+    "gamma": float,
+    "alpha": float,
+    "beta": float,
+    "normalize": str,
+}
 
 
 def _true_false_or_none(name: str, value: Any) -> bool | None:
@@ -78,3 +91,30 @@ def refuse_storage_device(buffer: Any, why_host_only: str | None) -> None:
             "optimize_memory_usage=True patches each batch on the host, so it cannot be combined with "
             "storage_device. Leave it out: this buffer already stores each frame once."
         )
+
+
+def refuse_infos(infos: Any, n_envs: int) -> None:
+    hint = " A single dict is what a Gymnasium vector gives: for its steps, use replaybank.Bank.for_env."
+    raise ValueError(
+        f"infos must be a list with one dict for each environment, and n_envs={n_envs}."
+        + hint * isinstance(infos, dict)
+    )
+
+
+def saved(state: _saved.State, rows: Rows) -> dict[str, Any]:
+    """The constructor's arguments for the buffer that was saved with these rows."""
+    schema = rows.schema
+    space = schema.action_space
+    nested = isinstance(space, spaces.MultiBinary) and len(space.shape) != 1
+    flat = isinstance(space, spaces.Box | spaces.Discrete) or len(space.shape or ()) > 0
+    _saved.expect(flat and not nested, "its action space is not one that SB3 stores")
+    own = _saved.field(state, "options", dict)
+    return {name: _saved.field(own, name, kind) for name, kind in SAVED.items()} | {
+        "buffer_size": schema.capacity,
+        "observation_space": schema.observation_space,
+        "action_space": space,
+        "n_envs": schema.n_envs,
+        "optimize_memory_usage": rows.frames.one_array,
+        "compression_method": schema.compression,
+        "prioritized": rows.priorities is not None,
+    }

@@ -4,7 +4,6 @@ import os
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -17,31 +16,20 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import _arguments, _core, _saved
+from replaybank import _arguments, _attributes, _core, _saved
 from replaybank._class_only import class_only
-from replaybank.bank import loading
-from replaybank.bank.bank import Bank, bank_over
-from replaybank.bank.readable import read_from
-from replaybank.bank.ring import GAMMA, Ring
-from replaybank.bank.view import View
+from replaybank.bank.bank import Bank
+from replaybank.bank.internals import Internals, Summary
+from replaybank.bank.rows import GAMMA, Rows
 from replaybank.bank.writing.intake import Foreign, Steps
-from replaybank.buffers import (
-    attributes,
-    calling_model,
-    checks,
-    compat,
-    from_bank,
-    options,
-    samples,
-    saving,
-)
+from replaybank.buffers import calling_model, compat, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays
-from replaybank.buffers.observations import Observations, refuse_other_spaces
+from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
 from replaybank.buffers.samples import PrioritizedSamples
+from replaybank.device import tensors
 from replaybank.disk import snapshot
-from replaybank.disk.reader import Reader
-from replaybank.disk.shelf import Shelf
 from replaybank.disk.writer import Writer
+from replaybank.legacy import states
 from replaybank.sampling import n_step
 from replaybank.sampling.chain import FIRST
 from replaybank.schema import action_scales
@@ -155,41 +143,29 @@ class CompressedReplayBuffer(ReplayBuffer):
         refuse_other_spaces(observation_space)
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
 
-        schema = Schema(
-            rows * n_envs,
-            observation_space,
-            action_space,
-            n_envs,
-            compression=method,
-            one_array=self.optimize_memory_usage,
-        )
+        schema = Schema(rows * n_envs, observation_space, action_space, n_envs, compression=method)
         # The bank's generator follows from the model's seed, without drawing from NumPy's global one.
         seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False), 4))
         # The folder is claimed at the first add, since `DQN.load` builds a buffer that it may never use.
-        writer = None if directory is None else Writer(directory)
-        self._hold(Ring(schema, self.alpha if prioritized else None, seed, writer))
-        self._ring.set_threads(threads)
+        exponent = self.alpha if prioritized else None
+        self._hold(Rows.new(schema, exponent, seed, directory, self.optimize_memory_usage))
+        self.threads = threads
         self.scaled_actions = scaled_actions
         self.storage_device = storage_device
-        attributes.note_own(self, foreign)
+        _attributes.note_own(self, foreign)
 
-    def _hold(self, ring: Ring) -> None:
-        self._ring, self._stored = ring, Observations(ring)
-        ring.gamma = self.gamma
-        ring.buffer_options = {name: getattr(self, name) for name in options.INHERITED if name in vars(self)}
-        self._arrays = Sb3Arrays(
-            ring,
-            self._stored,
-            self.action_dim,
-            np.dtype(self._maybe_cast_dtype(ring.schema.action_space.dtype)),
-        )
+    def _hold(self, rows: Rows) -> None:
+        rows.gamma = self.gamma
+        rows.options.update({name: getattr(self, name) for name in options.INHERITED if name in vars(self)})
+        action_dtype = np.dtype(self._maybe_cast_dtype(rows.schema.action_space.dtype))
+        self._rows = rows
+        self._stored = Sb3Observations(rows.frames)
+        self._arrays = Sb3Arrays(rows, self._stored, self.action_dim, action_dtype)
         self._claimed: dict[str, Any] = {}  # a `pos` or `full` that was set from outside
-        self._drawn: tuple[np.ndarray, np.ndarray] | None = (
-            None  # by priority, for a subclass's `_get_samples`
+        self._drawn: Any = (
+            None  # the rows and environments drawn by priority, for a subclass's `_get_samples`
         )
-        if isinstance(ring.keeper, Writer):
-            ring.keeper.keep(ring, self._state)
-        self._bank = bank_over(ring, type(self).__name__)
+        self._bank = rows.own(type(self).__name__, self._state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in options.CHECKS:
@@ -202,16 +178,16 @@ class CompressedReplayBuffer(ReplayBuffer):
                 )
             options.refuse_later_conflict(self, name, value)
             if name == "gamma":
-                self._ring.gamma = value
+                self._rows.gamma = value
                 self._awaits_gamma = False
-            if name == "alpha" and self._ring.priorities is not None:
-                with self._ring.lock:
-                    self._ring.priorities.set_alpha(value)
+            if name == "alpha" and self._rows.priorities is not None:
+                with self._rows.lock:
+                    self._rows.priorities.set_alpha(value)
             if name in options.INHERITED:
-                self._ring.buffer_options[name] = value
+                self._rows.options[name] = value
         super().__setattr__(name, value)
-        if name in (*options.CHECKS, "scaled_actions") and "_bank" in vars(self) and self._ring.keeper:
-            self._ring.keeper.note_option()
+        if name in options.CHECKS and "_bank" in vars(self) and self._rows.writer:
+            self._rows.writer.note_option()
 
     def _claim(self, name: str, value: Any) -> None:
         if "_bank" in vars(self):
@@ -222,7 +198,7 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def pos(self) -> int:
         """The row that the next step goes into, as in SB3."""
-        return self._claimed.get("pos", self._ring.count // self.n_envs % self.buffer_size)
+        return self._claimed.get("pos", self._rows.count // self.n_envs % self.buffer_size)
 
     @pos.setter
     def pos(self, pos: int) -> None:
@@ -231,7 +207,7 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def full(self) -> bool:
         """Whether every row has been written, as in SB3."""
-        return self._claimed.get("full", self._ring.count >= self._ring.schema.capacity)
+        return self._claimed.get("full", self._rows.count >= self._rows.schema.capacity)
 
     @full.setter
     def full(self, full: bool) -> None:
@@ -245,14 +221,12 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def scaled_actions(self) -> bool | None:
         """Whether its actions are scaled to [-1, 1] from other bounds; None if unknown. It can be set."""
-        scale = self._ring.schema.action_scale
+        scale = self._rows.action_scale
         return None if scale == action_scales.UNKNOWN else scale == action_scales.SB3
 
     @scaled_actions.setter
     def scaled_actions(self, are_scaled: bool | None) -> None:
-        scale = action_scales.of_buffer(self.action_space, are_scaled)
-        with self._ring.lock:
-            self._ring.schema = replace(self._ring.schema, action_scale=scale)
+        self._rows.action_scale = action_scales.of_buffer(self.action_space, are_scaled)
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
@@ -267,7 +241,7 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def gaps(self) -> np.ndarray:
         """Of shape `(rows, n_envs)`: where an episode was left with no `done`, as by a reset."""
-        return self._arrays.gaps
+        return self._rows.gaps().reshape(-1, self.n_envs)
 
     @property
     def storage_device(self) -> th.device | None:
@@ -279,7 +253,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         if device is not None:
             options.refuse_storage_device(self, self._WHY_HOST_ONLY)
         self._stored.place(device)
-        self._ring.buffer_options["storage_device"] = self._stored.device
+        self._rows.options["storage_device"] = self._stored.device
 
     @property
     def threads(self) -> int:
@@ -295,7 +269,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
         :returns: the bytes of each part, by a name that may change between releases
         """
-        return dict(self._ring.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
+        return dict(self._rows.frames.memory()) | _attributes.array_bytes(self) | self._stored.device_memory()
 
     @property
     def nbytes(self) -> int:
@@ -305,8 +279,8 @@ class CompressedReplayBuffer(ReplayBuffer):
     @property
     def plain_nbytes(self) -> int:
         """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
-        observations = self._ring.plain_bytes // (2 if self.optimize_memory_usage else 1)
-        return observations + self._arrays.plain_bytes + sum(attributes.array_bytes(self).values())
+        observations = self._rows.frames.plain_bytes // (2 if self.optimize_memory_usage else 1)
+        return observations + self._arrays.plain_bytes + sum(_attributes.array_bytes(self).values())
 
     def _settle_claims(self) -> None:
         if self.pos or self.full or "pos" in self._claimed:
@@ -322,39 +296,29 @@ class CompressedReplayBuffer(ReplayBuffer):
             for info in infos:
                 found.append(bool(info.get("TimeLimit.truncated")))
         except (AttributeError, TypeError):
-            checks.refuse_infos(infos, self.n_envs)
+            options.refuse_infos(infos, self.n_envs)
         if len(found) != self.n_envs:
-            checks.refuse_infos(infos, self.n_envs)
+            options.refuse_infos(infos, self.n_envs)
         return found
 
     def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Steps:
-        ring = self._ring
         arrays = self._arrays
+        stored = self._stored
         if self._claimed:
             self._settle_claims()
-        if not ring.count and self.scaled_actions is None and calling_model.adding():
+        if not self._rows.count and self.scaled_actions is None and calling_model.adding():
             self.scaled_actions = True
-        if ring.observation.is_flat:
+        if stored.is_flat:
             given = [obs, next_obs, reward, action, done]
         else:
-            given = [
-                *self._stored.split("obs", obs),
-                *self._stored.split("next_obs", next_obs),
-                reward,
-                action,
-                done,
-            ]
+            given = [*stored.split("obs", obs), *stored.split("next_obs", next_obs), reward, action, done]
         sides, columns, _ = arrays.check(given, (self.n_envs,))
         timeouts = self._timeouts(infos) if self.handle_timeout_termination else arrays.no_timeouts
         done = columns[-1]
-        goes_on = done.tobytes() == arrays.none_done and True not in timeouts and not ring.boundaries.flags
+        goes_on = done.tobytes() == arrays.none_done and True not in timeouts and not arrays.wide
         columns.append(timeouts)
-        return Steps(
-            ring.boundaries.everyone,
-            sides,
-            columns,
-            arrays.no_marks if goes_on else arrays.marks(done, timeouts),
-        )
+        ends = arrays.no_ends if goes_on else arrays.ends(done, timeouts)
+        return Steps(self._rows.everyone, sides, columns, ends)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
         """Store one step of every environment, whole or not at all. Each argument has `n_envs` entries.
@@ -367,17 +331,15 @@ class CompressedReplayBuffer(ReplayBuffer):
         :param infos: a list of dicts, which is read for `"TimeLimit.truncated"`
         :raises ValueError: for a wrong shape, or a value that its space cannot hold
         """
-        self._ring.add(self._checked(obs, next_obs, action, reward, done, infos))
+        self._rows.add(self._checked(obs, next_obs, action, reward, done, infos))
 
     def mark_gap(self) -> None:
         """Say that the next step added does not continue the newest one. n-step returns stop there."""
-        with self._ring.writing, self._ring.lock:
-            self._arrays.sync(newest_only=True)
-            self._ring.boundaries.cut(self._ring.count, self._ring.boundaries.everyone)
+        self._rows.cut()
 
     def reset(self) -> None:
         """Empty the buffer, and free the memory of its observations."""
-        self._ring.clear()
+        self._rows.frames.clear()
         self._claimed.clear()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
@@ -392,33 +354,33 @@ class CompressedReplayBuffer(ReplayBuffer):
 
             assert buffer.sample(32).observations.shape == (32, 4)
         """
-        ring, n_envs = self._ring, self.n_envs
-        is_valid = type(batch_size) is int and 0 <= batch_size <= ring.max_batch
-        size = batch_size if is_valid else ring.batch_size(batch_size)
+        rows = self._rows
+        priorities = rows.priorities
+        is_valid = type(batch_size) is int and 0 <= batch_size <= rows.max_batch
+        size = batch_size if is_valid else rows.batch_size(batch_size)
         is_overridden = type(self)._get_samples is not CompressedReplayBuffer._get_samples
-        with ring.lock:
-            if not (self.size() if self._claimed and ring.priorities is None else ring.count):
+        with rows.lock:
+            if not (self.size() if self._claimed and priorities is None else rows.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
-            if ring.priorities is None:
-                rows = samples.draw_rows(self, size)
+            if priorities is None:
+                chosen = samples.draw_rows(self, size)
                 if is_overridden:
-                    return self._get_samples(rows, env)
-                finish = self._begin_rows(rows, samples.draw_envs(n_envs, size), env)
+                    return self._get_samples(chosen, env)
+                finish = self._begin_rows(chosen, samples.draw_envs(self.n_envs, size), env)
             else:
-                ring.priorities.note_batch()
+                priorities.note_batch()
+                in_batch = self.normalize == "batch"
                 bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
                 with bits.lock:
-                    numbers, weights = ring.priorities.tree.draw(
-                        bits, size, self.beta, self.normalize == "batch", ring.count
-                    )
-                drawn = weights.reshape(size, 1), numbers + ring.base
+                    numbers, weights = priorities.tree.draw(bits, size, self.beta, in_batch, rows.count)
+                drawn = weights.reshape(size, 1), numbers + rows.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()
 
     def _through_subclass(
         self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any
     ) -> Callable[[], Any]:
-        rows, envs = np.divmod(numbers % self._ring.schema.capacity, self.n_envs)
+        rows, envs = np.divmod(numbers % self._rows.schema.capacity, self.n_envs)
         self._drawn = rows.copy(), envs
         try:
             batch = self._get_samples(rows, env)
@@ -428,7 +390,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         rows = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
-        with self._ring.lock:
+        with self._rows.lock:
             if self._drawn is not None and np.array_equal(rows, self._drawn[0]):
                 finish = self._begin_rows(*self._drawn, env)
             else:
@@ -437,7 +399,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def _begin_rows(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
         return self._begin(
-            _core.numbers_at(rows, envs, self.n_envs, self._ring.schema.capacity, self._ring.count), env
+            _core.numbers_at(rows, envs, self.n_envs, self._rows.schema.capacity, self._rows.count), env
         )
 
     def _begin(self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any = None) -> Callable[[], Any]:
@@ -449,9 +411,14 @@ class CompressedReplayBuffer(ReplayBuffer):
             follow = n_step.normalizing_follower(
                 self.n_steps, self.gamma, partial(self._normalize_reward, env=env)
             )
-        ring = self._ring
-        places, arrays = self._arrays.select(numbers, self.n_steps, follow)
-        return samples.begin(self, ring.stores, self._stored, places, arrays, env, drawn, ring.threads)
+        rows = self._rows
+        if self._arrays.wide:
+            places, arrays = self._arrays.select(numbers, self.n_steps, follow)
+        else:
+            dtype = self._arrays.action_dtype
+            places, arrays = rows.select(numbers, self.n_steps, follow, n_step.NO_LIMITS, dtype)
+        frames = rows.frames
+        return samples.begin(self, frames.stores, self._stored, places, arrays, env, drawn, frames.threads)
 
     def update_priorities(self, indices: ArrayLike | th.Tensor, priorities: ArrayLike | th.Tensor) -> None:
         """Give new priorities to stored transitions.
@@ -460,7 +427,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         :param priorities: one for each index; usually the absolute TD errors
         :raises ValueError: if the buffer has no priorities, or one is negative or NaN
         """
-        self._ring.update_priorities("indices", indices, priorities, lowest=0)
+        self._rows.update_priorities("indices", indices, priorities, lowest=0)
 
     def anneal_beta(self, progress: float) -> None:
         """Increase `beta` linearly from its first value to 1.
@@ -490,8 +457,9 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     def _state(self, for_pickle: bool = False) -> _saved.State:
         """Hold both of the ring's locks until its arrays have been used."""
-        own = {"options": saving.options(self), "initial_beta": self._initial_beta} | self._arrays.state()
-        return {"version": _saved.VERSION, "kind": self.KIND, "bank": self._ring.state()} | own
+        saved = {name: kind(getattr(self, name)) for name, kind in options.SAVED.items()}
+        own = {"options": saved, "initial_beta": self._initial_beta} | self._arrays.state()
+        return {"version": _saved.VERSION, "kind": self.KIND, "bank": self._rows.state()} | own
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a snapshot, which `replaybank.load` opens. A kill or a full disk leaves the old file.
@@ -506,7 +474,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             buffer.save("cartpole.buffer")
             model.replay_buffer = replaybank.load("cartpole.buffer", model.device)
         """
-        with self._ring.writing, self._ring.lock:
+        with self._rows.writing, self._rows.lock:
             snapshot.write(path, self._state())
 
     @class_only
@@ -533,16 +501,14 @@ class CompressedReplayBuffer(ReplayBuffer):
                 "HER's episode records cannot be made from a bank. Use from_sb3, or add its steps."
             )
 
-        def build(source: Ring, lens: object) -> Any:
+        def prepare(source: Summary) -> tuple[Any, Rows, Callable[[Steps], Steps]]:
             buffer = cls(**from_bank.arguments(source, options))
             if "beta" not in options:
-                buffer._initial_beta = source.buffer_options.get("_initial_beta", buffer.beta)
-            buffer._ring.create(
-                partial(from_bank.fill, source, buffer._ring, buffer.handle_timeout_termination)
-            )
-            return buffer
+                buffer._initial_beta = source.owner_options.get("_initial_beta", buffer.beta)
+            convert = from_bank.converter(source, buffer._rows, buffer.handle_timeout_termination)
+            return buffer, buffer._rows, convert
 
-        return read_from(bank.copy() if isinstance(bank, View) else bank, build)
+        return Internals(bank).copy_to_rows(prepare)
 
     @class_only
     def open(cls, directory: str | os.PathLike[str], device: th.device | str = "auto") -> Any:
@@ -563,33 +529,40 @@ class CompressedReplayBuffer(ReplayBuffer):
         return continued(directory, {cls.KIND: cls}, get_device(device))
 
     def __del__(self) -> None:
-        if "_bank" in vars(self) and self._ring.keeper:
-            self._ring.keeper.drop(self._state)
+        if "_bank" in vars(self) and self._rows.writer:
+            self._rows.writer.drop(self._state)
 
     def _rebuild(self, state: _saved.State, arguments: dict[str, Any]) -> None:
         """Call our own `__init__`: that of a user's subclass may take other arguments."""
         CompressedReplayBuffer.__init__(self, **arguments)
 
-    def _restore(self, state: _saved.State, device: th.device, ring: Ring | None = None) -> None:
+    @classmethod
+    def _restored(cls, device: th.device, state: _saved.State, rows: Rows | None = None) -> Any:
+        buffer = cls.__new__(cls)
+        buffer._restore(state, device, rows)
+        return buffer
+
+    def _restore(self, state: _saved.State, device: th.device, rows: Rows | None = None) -> None:
         """Become the buffer that was saved, in place of `__init__`."""
-        ring = ring or loading.saved_ring(state)
-        self._rebuild(state, saving.arguments(state, ring) | {"device": device})
-        self._hold(ring)
+        state = states.buffer(state)
+        rows = rows or Rows.restored(state)
+        self._rebuild(state, options.saved(state, rows) | {"device": device})
+        self._hold(rows)
         self._arrays.restore(state)
         self._initial_beta = _arguments.fraction("initial_beta", _saved.field(state, "initial_beta", float))
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._ring.writing, self._ring.lock:
+        with self._rows.writing, self._rows.lock:
             state = detached(self._state(for_pickle=True))
-        state |= {
+        devices = {
             "device": str(self.device),
-            "attributes": attributes.foreign(self),
+            "storage_device": self.storage_device and str(self.storage_device),
         }
-        return state | {"storage_device": self.storage_device and str(self.storage_device)}
+        return state | devices | {"attributes": _attributes.foreign(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _saved.check_version(state)
-        self._restore(state, attributes.present_device(state["device"]))
+        self._restore(state, tensors.present_device(state["device"]))
         vars(self).update(state["attributes"])
         self._stored.place_again(state.get("storage_device"))
 
@@ -609,15 +582,6 @@ class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # t
     KIND = "dict_replay"
 
 
-def restored(
-    cls: type[CompressedReplayBuffer], state: _saved.State, device: th.device, ring: Ring | None = None
-) -> Any:
-    """The buffer of a snapshot's state."""
-    buffer = cls.__new__(cls)
-    buffer._restore(state, device, ring)
-    return buffer
-
-
 def continued(
     directory: str | os.PathLike[str],
     classes: Mapping[str, type[CompressedReplayBuffer]],
@@ -625,31 +589,7 @@ def continued(
     checkpoint: Path | None = None,
 ) -> Any:
     """Open the buffer on disk in `directory`, rolled back to a `checkpoint` from `save_folder` if given."""
-    writer = Writer(directory)
-    with loading.naming(checkpoint or directory):
-        try:
-            state, ring = writer.open(Ring.from_state, Reader(checkpoint) if checkpoint else None)
-            if state["kind"] not in classes:
-                raise ValueError(f"It holds a {state['kind']!r}. Open it with the class that wrote it.")
-            return restored(classes[state["kind"]], state, device, ring)
-        except BaseException:
-            writer.abandon()
-            raise
-
-
-def fill_new(buffer: CompressedReplayBuffer, fill: Callable[[], None], oldest_row: int | None) -> None:
-    """If `fill` fails, no bank is left on disk. Nothing shows whether its `oldest_row` began an episode."""
-
-    def work() -> None:
-        fill()
-        if oldest_row is not None:
-            boundaries, slots = (
-                buffer._ring.boundaries,
-                slice(oldest_row * buffer.n_envs, (oldest_row + 1) * buffer.n_envs),
-            )
-            boundaries.overwrite(slots, boundaries.marks[slots] & ~np.uint8(FIRST))
-
-    buffer._ring.create(work)
+    return Rows.open(directory, checkpoint, {k: partial(cls._restored, device) for k, cls in classes.items()})
 
 
 def takes_coded(buffer: Any) -> bool:
@@ -666,18 +606,14 @@ def add_coded(
         buffer._settle_claims()
     action, reward, done, timeouts = columns
     rows = buffer._arrays.steps(sides, action, reward, done, timeouts & buffer.handle_timeout_termination)
-    buffer._ring.add(rows._replace(flags=rows.flags | marks & FIRST, foreign=Foreign(infers=True)))
+    buffer._rows.add(rows._replace(flags=rows.flags | marks & FIRST, foreign=Foreign(infers=True)))
 
 
 def writer_of(buffer: CompressedReplayBuffer) -> Writer:
-    assert isinstance(buffer._ring.keeper, Writer)
-    return buffer._ring.keeper
+    assert buffer._rows.writer is not None
+    return buffer._rows.writer
 
 
 def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[Path]) -> None:
     """Save a buffer as a folder of pieces. Those that an `earlier` folder has are linked, not written."""
-    ring = buffer._ring
-    folder.mkdir()
-    with ring.writing, ring.lock:
-        provenance = ring.keeper.provenance(ring) if isinstance(ring.keeper, Writer) else {"identity": ""}
-        Shelf(folder, earlier).write(buffer._state() | provenance, split_growing=True)
+    buffer._rows.save_folder(buffer._state, folder, earlier)

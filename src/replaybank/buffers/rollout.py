@@ -9,14 +9,16 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, RolloutBuffer
 
-from replaybank import _arguments
+from replaybank import _arguments, _attributes
 from replaybank._arguments import whole_number
-from replaybank._saved import VERSION, check_version
-from replaybank.buffers import attributes, checks, compat, options, tensors
-from replaybank.buffers.frame_ring import FrameRing
-from replaybank.buffers.observations import Observations, refuse_other_spaces
-from replaybank.buffers.view import ObservationView
+from replaybank._saved import check_version
+from replaybank.bank.frame_ring import FrameRing
+from replaybank.buffers import compat, options
+from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
+from replaybank.device import tensors
+from replaybank.schema import lenient
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
+from replaybank.storage.array_view import ObservationView
 from replaybank.storage.base import OBS
 from replaybank.storage.piece import detached
 
@@ -61,7 +63,7 @@ class CompressedRollouts(RolloutBuffer):
         refuse_other_spaces(observation_space)
         self._threads = threads
         self._ring = FrameRing(observation_space, buffer_size, n_envs, self.compression_method, threads)
-        self._stored = Observations(self._ring)
+        self._stored = Sb3Observations(self._ring)
         self.storage_device = storage_device
         parent_arguments |= {"device": device, "gae_lambda": gae_lambda, "gamma": gamma, "n_envs": n_envs}
         super().__init__(buffer_size, observation_space, action_space, **parent_arguments)
@@ -82,7 +84,7 @@ class CompressedRollouts(RolloutBuffer):
 
         :returns: the bytes of each part, by a name that may change between releases
         """
-        return dict(self._ring.memory()) | attributes.array_bytes(self) | self._stored.device_memory()
+        return dict(self._ring.memory()) | _attributes.array_bytes(self) | self._stored.device_memory()
 
     @property
     def nbytes(self) -> int:
@@ -92,7 +94,7 @@ class CompressedRollouts(RolloutBuffer):
     @property
     def plain_nbytes(self) -> int:
         """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
-        return self._ring.plain_bytes + sum(attributes.array_bytes(self).values())
+        return self._ring.plain_bytes + sum(_attributes.array_bytes(self).values())
 
     def _show_observations(self) -> None:
         self.obs_shape = self._stored.each(lambda part: part.shape)
@@ -121,23 +123,35 @@ class CompressedRollouts(RolloutBuffer):
         if self.full:
             raise ValueError(f"The rollout already holds its {self.buffer_size} steps. Call reset() first.")
         obs, row = self._stored.check("obs", obs), (self.n_envs,)
-        action = checks.column("action", action, (self.n_envs, self.action_dim), self.actions.dtype)
-        reward = checks.column("reward", reward, row, _FLOAT)
-        episode_start = checks.column("episode_start", episode_start, row, _FLOAT)
-        value = th.from_numpy(checks.column("value", value, row, _FLOAT))
-        log_prob = th.from_numpy(checks.column("log_prob", log_prob, row, _FLOAT))
-        # The step counts once the parent has moved `pos` on. Until then, the next add replaces this row.
+        action = lenient.column("action", action, (self.n_envs, self.action_dim), self.actions.dtype)
+        reward = lenient.column("reward", reward, row, _FLOAT)
+        episode_start = lenient.column("episode_start", episode_start, row, _FLOAT)
+        value = th.from_numpy(lenient.column("value", value, row, _FLOAT))
+        log_prob = th.from_numpy(lenient.column("log_prob", log_prob, row, _FLOAT))
+        pos = self.pos
+        add = super().add
+
+        def store_the_rest() -> None:
+            self.pos = pos
+            self.full = False
+            with self._without_observations() as nothing:
+                add(nothing, action, reward, episode_start, value, log_prob, **others)
+
         with self._ring.writing:
-            self._ring.write(self.pos, obs)
-            try:
-                with self._without_observations() as nothing:
-                    super().add(nothing, action, reward, episode_start, value, log_prob, **others)
-            except BaseException:
-                self.full = self.pos == self.buffer_size
-                self._show_observations()
-                raise
+            if pos != self._ring.rows:
+                self._go_back_to(pos)
+            self._ring.add(obs, store_the_rest)
         if self.full:
             self._ring.seal()
+
+    def _go_back_to(self, pos: int) -> None:
+        """A program has set `pos`. The rollout becomes what a pickle of its first rows would hold."""
+        if not 0 <= pos < self._ring.rows:
+            raise ValueError(
+                "`pos` was changed from outside, but rows can only be added in order. Use reset()."
+            )
+        with self._ring.lock:
+            self._ring.restore(detached(self._ring.state(pos)), pos)
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
@@ -153,7 +167,7 @@ class CompressedRollouts(RolloutBuffer):
         else:
             batch = self._through_outlet(batch_inds, *args, **kwargs)
         if self.normalize_images:
-            return batch._replace(observations=compat.as_floats(batch.observations, scale=True))
+            return batch._replace(observations=tensors.as_floats(batch.observations, scale=True))
         return batch
 
     def _through_outlet(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
@@ -188,18 +202,18 @@ class CompressedRollouts(RolloutBuffer):
                 name: x for name, x in vars(self).items() if name not in ("_ring", "_stored", "observations")
             }
             kept |= {name: x.copy() for name, x in kept.items() if type(x) is np.ndarray}
-            kept["device"], observations = str(self.device), detached(self._ring.state(self.pos))
-        state = {"version": VERSION, "attributes": kept, "observations": observations}
+            kept["device"] = str(self.device)
+            state = detached(self._ring.state(self.pos)) | {"attributes": kept}
         return state | {"storage_device": self.storage_device and str(self.storage_device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
         vars(self).update(state["attributes"])
-        self.device = attributes.present_device(str(self.device))
+        self.device = tensors.present_device(str(self.device))
         sizes = self.buffer_size, self.n_envs
         self._ring = FrameRing(self.observation_space, *sizes, self.compression_method, self._threads)
         self._ring.restore(state, self.pos)
-        self._stored = Observations(self._ring)
+        self._stored = Sb3Observations(self._ring)
         self._stored.place_again(state.get("storage_device"))
         self._show_observations()
 

@@ -9,14 +9,13 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from replaybank import _core
-from replaybank.buffers import compat, tensors
-from replaybank.buffers.observations import Observations, leaves_observations
+from replaybank.buffers.observations import Sb3Observations, leaves_observations
+from replaybank.device import tensors
 from replaybank.schema.tree import leaves, mapped
-from replaybank.storage.base import Order, Store
-from replaybank.storage.outlet import HOST, Outlet
+from replaybank.storage.base import Store
+from replaybank.storage.outlet import HOST
 
 _ONE_ENV = np.zeros(0, np.int64)
-_CPU = th.device("cpu")
 
 
 class PrioritizedSamples(NamedTuple):
@@ -54,28 +53,10 @@ def draw_envs(n_envs: int, batch_size: int) -> np.ndarray:
     return _ONE_ENV if n_envs == 1 else _randint(0, n_envs, batch_size)
 
 
-class _SharedWithTorch(Outlet):
-    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
-
-    device = _CPU
-
-    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
-        return [store.fetch(places, order) for store in stores]
-
-    def finish(
-        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
-    ) -> tuple[list[list[Any]], list[Any]]:
-        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
-        return sides, list(map(th.from_numpy, arrays))
-
-
-_ON_CPU = _SharedWithTorch()
-
-
 def begin(
     buffer: Any,
     stores: Sequence[Store],
-    stored: Observations,
+    stored: Sb3Observations,
     places: np.ndarray,
     arrays: list[np.ndarray],
     env: VecNormalize | None,
@@ -89,7 +70,7 @@ def begin(
     """
     is_raw = env is None or leaves_observations(env)
     outlet = stored.outlet or (
-        _ON_CPU if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
+        tensors.ON_CPU if is_raw and buffer.device == tensors.CPU else tensors.default_outlet(buffer.device)
     )
     fetched = (outlet if is_raw else HOST).fetch(stores, places)
     has_discounts = len(arrays) > 3
@@ -108,7 +89,7 @@ def begin(
         if stored.outlet is not None and outlet.device != tensors.default_outlet(buffer.device).device:
             obs, next_obs, *sent = tensors.moved((obs, next_obs, *sent), buffer.device)
         if buffer.normalize_images or buffer.output_dtype == "float":
-            obs, next_obs = (compat.as_floats(each, buffer.normalize_images) for each in (obs, next_obs))
+            obs, next_obs = tensors.as_floats((obs, next_obs), buffer.normalize_images)
         actions, dones, rewards, *others = sent
         discounts = others[0] if has_discounts else None
         if drawn is not None:

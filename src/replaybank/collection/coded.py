@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from replaybank.bank.chunk import Chunk, contents_of
+from replaybank.bank.chunk import Chunk
+from replaybank.bank.internals import Internals
 from replaybank.collection.step import Observations, Step
 from replaybank.envs.batches import copy_row
 from replaybank.schema.tree import Tree, mapped, observation_tree
@@ -54,11 +55,11 @@ class CodedSteps:
         """The first `size` of these transitions, for a ring that will then be given the others."""
         return [
             Coded(each, numbers) if isinstance(each, Segments) else [side[numbers[:size]] for side in each]
-            for each in contents_of(self.chunk).observations
+            for each in Internals.contents(self.chunk).observations
         ]
 
     def marks(self, numbers: np.ndarray) -> np.ndarray:
-        return contents_of(self.chunk).marks[numbers]
+        return Internals.contents(self.chunk).marks[numbers]
 
     def observations(self, step: int, side: int, ahead: bool = True) -> Observations:
         n_envs = self.numbers.shape[1]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.buffers.record import BaseRecordBuffer
 from replaybank.collection.sink import Sink, max_staged_steps
 from replaybank.collection.step import Step
+from replaybank.records import BaseRecordBuffer
 
 # From one environment's observation to its newest picture, height-width-channel.
 View = Callable[[np.ndarray], np.ndarray]

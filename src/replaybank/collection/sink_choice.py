@@ -5,11 +5,11 @@ from typing import Any
 
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBuffer
 
-from replaybank.buffers.record import BaseRecordBuffer
 from replaybank.collection.record_sink import RecordSink
 from replaybank.collection.replay_sink import ReplaySink
 from replaybank.collection.sink import Sink
 from replaybank.collection.step import Source
+from replaybank.records import BaseRecordBuffer
 
 
 def list_buffers(buffer: Any) -> list[Any]:

@@ -8,7 +8,6 @@ import ctypes
 import sys
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cache
-from importlib import metadata
 from importlib.resources import files
 
 _LIBRARIES = "libnvrtc.so.*", "nvrtc64_*_0.dll"
@@ -25,6 +24,8 @@ def _wheel(release: int) -> str:
 
 
 def _files_in_wheel(release: int, patterns: tuple[str, ...]) -> list[str]:
+    from importlib import metadata  # which is slow to import
+
     try:
         wheel = metadata.distribution(_wheel(release))
     except metadata.PackageNotFoundError:

@@ -4,6 +4,7 @@ import sys
 import warnings
 from typing import Any
 
+from replaybank._extras import require
 from replaybank.device import cuda
 from replaybank.device.backend import Backend, Card, Kernels
 from replaybank.device.copying import CopyingOutlet, Reopening
@@ -26,6 +27,7 @@ def _backend(device: Any) -> Backend:
             "such as jax.devices()[0], or one torch.device or its name. To spread a batch over several of "
             "JAX's devices, give it to jax.device_put with the sharding."
         )
+    require("torch", "torch")
     from replaybank.device.torch_backend import TorchBackend, find_device
 
     return TorchBackend(find_device(device))

@@ -19,7 +19,7 @@ from replaybank.disk.flushing import wait_for_flush
 from replaybank.disk.history import History
 from replaybank.disk.mapping import map_file
 from replaybank.disk.shelf import MANIFEST, Changes, Shelf
-from replaybank.legacy import bare_fields
+from replaybank.legacy import bare_fields, states
 from replaybank.legacy.bare_fields import BareField
 from replaybank.storage.columns import Column
 from replaybank.storage.observations import ON_DISK_BYTES
@@ -111,7 +111,7 @@ class Reader:
                         "The bank that was opened there has been replaced by another. Open the folder again "
                         "to read the new one."
                     )
-                ring = build(_saved.field(state, "bank", dict), self)
+                ring = build(states.buffer(state)["bank"], self)
                 if self._bare:
                     bare_fields.read_journal(self.folder, self._bare)
                 return state, ring
@@ -136,7 +136,7 @@ class Reader:
                 raise
             self._note(state)
             self._end = end
-            return state["bank"], changes
+            return states.buffer(state)["bank"], changes
         return None
 
     def _note(self, state: _saved.State) -> None:

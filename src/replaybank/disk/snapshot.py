@@ -4,11 +4,14 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Callable
+from math import prod
+from operator import index
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save, save_file
 
 from replaybank._files import replacing
@@ -16,6 +19,7 @@ from replaybank._saved import State, expect
 from replaybank.storage.piece import Live, Piece
 
 _MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
+_MAX_HEADER = 100_000_000  # bytes, as in safetensors
 _DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} | {
     "BOOL": "?"
 }
@@ -89,49 +93,72 @@ def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Any:
         raise ValueError(f"The saved buffer is damaged: its manifest cannot be read ({error!r}).") from error
 
 
-def parse(data: np.ndarray, is_verified: bool = False) -> tuple[Any, str]:
-    """The tree and checksum in a snapshot's bytes. Its arrays are views, which safetensors cannot give."""
+class _Place(NamedTuple):
+    """Where an array lies in a snapshot's bytes."""
+
+    start: int
+    stop: int
+    dtype: np.dtype
+    shape: list[int]
+
+
+def _header(length: int, take: Callable[[int], bytes], size: int) -> tuple[dict[str, str], dict[str, _Place]]:
+    """The metadata and the arrays of a snapshot of `size` bytes.
+
+    Its first eight give the `length` of the JSON that follows, and `take` reads so many bytes of that.
+    safetensors' own reader gives no views of bytes that are in memory or mapped.
+    """
     try:
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        header = json.loads(data[8:start].tobytes())
-        metadata, arrays, size = header.pop("__metadata__"), {}, start
-        for name, entry in header.items():
-            begin, end = entry["data_offsets"]
-            arrays[name] = (
-                data[start + begin : start + end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-            )
-            size += arrays[name].nbytes
-        expect(isinstance(metadata[_MANIFEST], str) and size == len(data), "its header does not match it")
+        expect(length <= min(_MAX_HEADER, size - 8), "its header is too long")
+        header = json.loads(take(length))
+        metadata = header.pop("__metadata__", None) or {}
+        places = {}
+        end = start = 8 + length
+        for name, entry in sorted(header.items(), key=lambda pair: pair[1]["data_offsets"]):
+            begin, stop = (start + index(offset) for offset in entry["data_offsets"])
+            dtype = np.dtype(_DTYPES[entry["dtype"]])
+            shape = list(map(index, entry["shape"]))
+            np.broadcast_to(0, shape)  # for NumPy's limits on shapes
+            expect(begin == end and stop - begin == prod(shape) * dtype.itemsize, "an array is misplaced")
+            places[name] = _Place(begin, stop, dtype, shape)
+            end = stop
+        expect(end == size and all(type(each) is str for each in metadata.values()), "its header is wrong")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
-        raise ValueError("The file is cut off or damaged.") from error
+        raise ValueError("The file is cut off or damaged, or is not a replaybank snapshot.") from error
+    if _MANIFEST not in metadata:
+        raise ValueError("This safetensors file is not a replaybank snapshot, or its header is damaged.")
+    return metadata, places
+
+
+def parse(data: np.ndarray, is_verified: bool = False) -> tuple[Any, str]:
+    """The tree and checksum in a snapshot's bytes. Its arrays are views of them."""
+    length = int.from_bytes(data[:8].tobytes(), "little")
+    metadata, places = _header(length, lambda count: data[8 : 8 + count].tobytes(), len(data))
+    arrays = {name: data[x.start : x.stop].view(x.dtype).reshape(x.shape) for name, x in places.items()}
     if not is_verified:
         _verify(metadata, arrays)
     return _unpack(metadata, arrays), metadata[_CHECKSUM]
 
 
 def read(path: str | os.PathLike[str]) -> Any:
-    """The tree that was written. Its checksum is right; its contents have still to be checked."""
-    path = os.path.expanduser(path)
-    with open(path, "rb") as file:  # for Python's own errors about the path
+    """The tree that was written. Its checksum is right; its contents have still to be checked.
+
+    Each array has memory of its own, so that a bank frees it when it drops those transitions.
+    """
+    with open(os.path.expanduser(path), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
         opening = file.read(9)
-    if not opening:
-        raise ValueError("The file is empty.")
-    if opening[8:] != b"{" and len(opening) == 9:
-        raise ValueError(
-            "This is not a replaybank snapshot, or its first bytes are damaged. "
-            "A pickle from save_replay_buffer opens with the model's load_replay_buffer."
-        )
-    try:
-        with safe_open(path, framework="np", backend="pread") as container:
-            metadata = container.metadata() or {}
-            if _MANIFEST not in metadata:
-                raise ValueError(
-                    "This safetensors file is not a replaybank snapshot, or its header is damaged."
-                )
-            arrays = {name: container.get_tensor(name) for name in container.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError, AttributeError) as error:  # the last two: a dtype that NumPy lacks
-        raise ValueError(
-            f"The file is cut off or damaged, or is not a replaybank snapshot: {error}."
-        ) from error
+        if not opening:
+            raise ValueError("The file is empty.")
+        if opening[8:] != b"{" and len(opening) == 9:
+            raise ValueError(
+                "This is not a replaybank snapshot, or its first bytes are damaged. "
+                "A pickle from save_replay_buffer opens with the model's load_replay_buffer."
+            )
+        file.seek(8)
+        metadata, places = _header(int.from_bytes(opening[:8], "little"), file.read, size)
+        arrays = {name: np.empty(place.shape, place.dtype) for name, place in places.items()}
+        for array in arrays.values():
+            file.readinto(array.reshape(-1).view(np.uint8).data)
     _verify(metadata, arrays)
     return _unpack(metadata, arrays)

@@ -177,13 +177,15 @@ class Writer(Reader):
         try:
             yield
         except OSError as error:
-            if isinstance(error.__cause__, OSError) and str(error.strerror).startswith("Could not write to"):
+            if hasattr(error, "bank_folder"):  # It is from an inner block.
                 raise
-            raise OSError(
+            failure = OSError(  # which gives the subclass for the number
                 error.errno or 0,
                 f"Could not write to {self.folder}: {error.strerror or error}. This call changed nothing. "
                 "If the disk is full, free some space and call it again.",
-            ) from error
+            )
+            vars(failure)["bank_folder"] = self.folder
+            raise failure from error
 
     def _shelve(self, piece: Piece) -> Piece:
         with self._writing():

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.bank.bank import Bank
-from replaybank.buffers.loading import load
 from replaybank.disk import shelf
+from replaybank.loading import load
 from replaybank.runs.checkpoints import store
 from replaybank.runs.folder import RunFolder
 

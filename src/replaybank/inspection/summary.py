@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybank.bank import loading
 from replaybank.bank.bank import Bank
-from replaybank.bank.outline import facts
+from replaybank.bank.internals import Internals
 from replaybank.inspection.sources import Source
 from replaybank.inspection.timeline import Timeline
 from replaybank.runs.reports.memory import MemoryUse
@@ -78,7 +78,7 @@ def _memory(report: Mapping[str, int], plain: int, transitions: int, capacity: i
 
 
 def _of_bank(bank: Bank) -> dict[str, Any]:
-    known = facts(bank)
+    known = Internals(bank).summary()
     _, action, trees = known.schema.trees()
     step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (action, *trees.values()))
     plain = known.plain_bytes + known.schema.capacity * step_bytes

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank.bank.bank import Bank
-from replaybank.bank.outline import facts, outline
+from replaybank.bank.internals import Internals
 from replaybank.schema import action_scales
 
 
@@ -62,12 +62,12 @@ class BankTimeline(Timeline):
     """
 
     def __init__(self, bank: Bank, of_sb3: bool = False) -> None:
-        schema, held = facts(bank).schema, outline(bank)
+        schema, held = Internals(bank).summary().schema, Internals(bank).step_list()
         self._bank, self._first_id, self._envs, self._played = bank, held.first_id, held.streams, held.played
         self._tree, action, _ = schema.trees()
         self.n_envs = schema.n_envs
         self.rewards = held.rewards
-        self.is_scale_known = schema.action_scale != action_scales.UNKNOWN
+        self.is_scale_known = Internals(bank).summary().action_scale != action_scales.UNKNOWN
         self.observation_shapes = {leaf.label: leaf.shape for leaf in self._tree.leaves}
         self.actions = {leaf.label: array for leaf, array in zip(action.leaves, held.actions, strict=True)}
         spans = held.spans

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from replaybank import _saved
 from replaybank._core import as_bytes
-from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, Chain, sb3_marks
+from replaybank.sampling.chain import BROKEN, CUT, ENDS, FIRST, NONE, TERMINATED, TRUNCATED, Chain
 from replaybank.schema import action_scales
 from replaybank.schema.saved_spaces import space_from_state
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
@@ -40,6 +40,14 @@ def flat_store(state: _saved.State, geometry: Geometry) -> _saved.State:
         first = _saved.integer(old, "first", 0, 1 << 44) * n_envs
         segments.append(old | {"first": first, "ends": _flat(old, "ends", n_envs, (geometry.sides,))})
     return {"segments": segments}
+
+
+def flat_stores(state: _saved.State, geometries: Sequence[Geometry]) -> list[_saved.State]:
+    """The stores of a rollout or a record buffer of any version."""
+    saved = _saved.field(state, "observations", list)
+    if state["version"] < FIRST_FLAT_VERSION and len(saved) == len(geometries):
+        return list(map(flat_store, saved, geometries))
+    return saved
 
 
 def _two_sided(state: _saved.State, geometry: Geometry, count: int) -> _saved.State:
@@ -111,9 +119,11 @@ def flat_ring(state: _saved.State) -> _saved.State:
         action_space,
         n_envs,
         compression=_saved.field(options, "compression_method", str),
-        one_array=_saved.field(options, "optimize_memory_usage", bool),
-        action_scale=action_scales.of_buffer(action_space, True),
     )
+    one_array = _saved.field(options, "optimize_memory_usage", bool)
+    are_scaled = action_scales.is_scaled_by_sb3(action_space)
+    saved_schema = schema.state() | {"one_array": one_array}
+    saved_schema["action_scale"] = action_scales.SB3 if are_scaled else action_scales.ENV
     _saved.expect(not isinstance(schema.action_space, spaces.Dict | spaces.Tuple), "its actions are nested")
     leaves, saved = (
         observation_tree(schema.observation_space).leaves,
@@ -123,7 +133,7 @@ def flat_ring(state: _saved.State) -> _saved.State:
     stores = []
     for leaf, each in zip(leaves, saved, strict=True):
         geometry = Geometry(capacity, n_envs, leaf.shape, leaf.dtype)
-        stores.append(_two_sided(each, geometry, count) if schema.one_array else flat_store(each, geometry))
+        stores.append(_two_sided(each, geometry, count) if one_array else flat_store(each, geometry))
 
     priorities, base = None, 0
     if _saved.field(options, "prioritized", bool):
@@ -132,15 +142,16 @@ def flat_ring(state: _saved.State) -> _saved.State:
         }
         base = _saved.integer(priorities, "laps_cleared", 0, 1 << 30) * capacity
     gaps = np.signbit(timeouts) & (timeouts == 0) & (dones == 0)  # a gap was a timeout of -0.0
+    ends = np.where(timeouts != 0, TRUNCATED, np.where(dones != 0, TERMINATED, 0))
     episodes = {
-        "marks": sb3_marks(dones, timeouts) | gaps.astype(np.uint8) * CUT,
+        "marks": (ends | gaps * CUT).astype(np.uint8),
         "newest": np.maximum(np.arange(count - n_envs, count), NONE),
         "resetting": np.zeros(0, np.int64),
         "chained": _saved.field(state, "chained", bool),
     }
     actions = _flat(state, "actions", n_envs, schema.action_space.shape or ())
     return (
-        {"schema": schema.state(), "base": base, "count": count, "generator": np.random.PCG64(0).state}
+        {"schema": saved_schema, "base": base, "count": count, "generator": np.random.PCG64(0).state}
         | {"observations": stores, "columns": [{"values": rewards}, {"values": actions}]}
         | {"episodes": episodes, "priorities": priorities}
     )

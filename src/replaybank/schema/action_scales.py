@@ -3,8 +3,6 @@
 import numpy as np
 from gymnasium import spaces
 
-from replaybank import _saved
-
 ENV, SB3, UNKNOWN = SCALES = "env", "sb3", "unknown"
 HOW_TO_SAY = (
     "Say which with buffer.scaled_actions = True, if they were scaled to [-1, 1] as SB3's models add them, "
@@ -47,12 +45,3 @@ def to_env(actions: np.ndarray, space: spaces.Space) -> np.ndarray:
     """Likewise for `unscale_action`, whose result is what the environment took."""
     assert isinstance(space, spaces.Box)
     return space.low + (0.5 * (actions + 1.0) * (space.high - space.low))
-
-
-def saved(state: _saved.State) -> str:
-    """The scale in a saved schema."""
-    if "action_scale" not in state:  # before version 7
-        return SB3 if state.get("scaled_actions") is True else ENV
-    scale = _saved.field(state, "action_scale", str)
-    _saved.expect(scale in SCALES, "the scale of its actions is not valid")
-    return scale

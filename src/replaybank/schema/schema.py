@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from gymnasium import spaces
 
 from replaybank import _saved
-from replaybank.schema import action_scales
 from replaybank.schema.saved_spaces import in_native_order, space_from_state, space_state
 from replaybank.schema.tree import Tree, observation_tree
 
@@ -50,8 +49,6 @@ class Schema:
     autoreset: str = DISABLED
     fields: Mapping[str, spaces.Space] = field(default_factory=dict)
     compression: str = "auto"  # or "none", or "zstd" followed by a level
-    one_array: bool = False  # SB3's `optimize_memory_usage`, which overwrites the oldest observations
-    action_scale: str = action_scales.ENV  # that of the stored actions
     grows: bool = False  # the ring gets more slots before it would drop a transition
 
     def __post_init__(self) -> None:
@@ -64,7 +61,7 @@ class Schema:
     @property
     def held(self) -> int:
         """The most transitions that can be read."""
-        return MAX_TRANSITIONS if self.grows else self.capacity - self.n_envs * self.one_array
+        return MAX_TRANSITIONS if self.grows else self.capacity
 
     def trees(self) -> tuple[Tree, Tree, dict[str, Tree]]:
         """Those of the observation, the action and each field."""
@@ -90,16 +87,12 @@ class Schema:
             _saved.field(state, "autoreset", str),
             _saved_fields(_saved.field(state, "fields", list)),
             _saved.field(state, "compression", str),
-            _saved.field(state, "one_array", bool),
-            action_scales.saved(state),
-            state.get("grows") is True,
+            _saved.field(state, "grows", bool),
         )
-        in_step = schema.autoreset == DISABLED and schema.capacity % n_envs == 0
         _saved.expect(
             schema.autoreset in AUTORESETS
             and _COMPRESSIONS.fullmatch(schema.compression)
-            and (schema.is_vector or n_envs == 1)
-            and ((in_step and not schema.grows) or not schema.one_array),
+            and (schema.is_vector or n_envs == 1),
             "its options are not valid",
         )
         return schema

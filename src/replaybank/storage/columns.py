@@ -96,11 +96,6 @@ class Column:
     def restore(self, state: _saved.State, count: int) -> None:
         saved = _saved.field(state, "values", np.ndarray)
         _saved.expect(saved.dtype.kind in "biuf", "a column does not hold numbers")
-        if "slots" in state:  # saved by version 3 or 4, from a file with more slots than the capacity
-            slots = _saved.integer(state, "slots", self.capacity, 1 << 32)
-            saved = _saved.array(state, "values", saved.dtype, min(count, slots), *self.shape)
-            numbers = np.arange(min(count, self.capacity))
-            state = {"values": saved[(count - 1 - (count - 1 - numbers) % self.capacity) % slots]}
         self.keep_as(saved.dtype, 0)
         self.array = circular.restored(state, "values", self.array, count)
 

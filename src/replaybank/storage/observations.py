@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank.storage.base import Geometry, Order, Pending, Store
+from replaybank.schema.tree import Tree
+from replaybank.storage.base import NOWHERE, Geometry, Order, Pending, Store
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.locks import new_lock
@@ -39,13 +40,17 @@ class ObservationRing:
     """Transitions are numbered from 0, and the newest `capacity` of the `count` so far are held.
 
     Hold `lock` to read. Hold `writing` to add: encoding needs only that, and takes `lock` just to commit.
-    Whoever needs both takes `writing` first. A subclass keeps the rest of a transition, in `_record`.
+    Whoever needs both takes `writing` first. `_commit` is the one commit of every bank, recorder and buffer.
+    A subclass keeps the rest of a transition, in `_record`.
 
     :param compression: "auto", "none", or "zstd" followed by a level
     :param one_array: keep uncompressed observations as SB3's `optimize_memory_usage` does
     :param lock: to serve as both, for an owner that guards other things with it too
     :param slots: the size of plain arrays, if they are to begin smaller than the capacity and grow
     """
+
+    observation: Tree  # A subclass sets these two if it is read through an `ObservationView`.
+    threads: int
 
     def __init__(
         self,
@@ -59,7 +64,8 @@ class ObservationRing:
         self._geometries = geometries
         self._slots = slots
         self._level = int(compression.removeprefix("zstd")) if compression.startswith("zstd") else None
-        self._one_array, self.count = one_array, 0
+        self.one_array = one_array
+        self.count = 0
         self.writing, self.lock = lock or new_lock(outer=True), lock or new_lock()
         self.stores = [self._new(each, compression != "none" and gains(each, on_disk)) for each in geometries]
 
@@ -67,7 +73,7 @@ class ObservationRing:
         if compressed:
             return FrameStore(geometry, self._level)
         geometry = replace(geometry, capacity=self._slots or geometry.capacity)
-        return OneArrayStore(geometry) if self._one_array else PlainStore(geometry)
+        return OneArrayStore(geometry) if self.one_array else PlainStore(geometry)
 
     def _append(self, envs: np.ndarray, sides: Sides, newest: np.ndarray, rest: Any) -> None:
         """Add a transition for each of `envs`, or none, even if an interrupt arrives. Hold `writing`."""
@@ -106,6 +112,10 @@ class ObservationRing:
 
         If it fails, it must do so before it changes anything.
         """
+
+    def places_of(self, numbers: np.ndarray) -> np.ndarray:
+        """Those of both observations of each transition. A negative number is an unwritten slot."""
+        return np.maximum(2 * numbers[:, None] + np.arange(2), NOWHERE)
 
     def fetch(self, places: np.ndarray, order: Order = False) -> list[Pending]:
         """`Store.fetch`, for each store."""

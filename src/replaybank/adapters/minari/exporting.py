@@ -14,9 +14,8 @@ from replaybank.adapters.minari.datasets import minari, row
 from replaybank.adapters.minari.metadata import metadata_of
 from replaybank.adapters.minari.sb3 import bank_of, copied_infos
 from replaybank.bank.episode import Episode
-from replaybank.bank.outline import Outline, facts, outline
+from replaybank.bank.internals import Internals, StepList
 from replaybank.bank.readable import Readable
-from replaybank.bank.view import on_host
 from replaybank.schema import action_scales
 from replaybank.schema.tree import mapped
 
@@ -50,15 +49,15 @@ def export_dataset(
         dataset = export_dataset(bank, "cartpole/random-v0", env="CartPole-v1")
     """
     datasets.check_new_id(dataset_id)
-    bank = on_host(buffer) if isinstance(buffer, Readable) else bank_of(buffer)
+    bank = Internals(buffer).on_host() if isinstance(buffer, Readable) else bank_of(buffer)
     if not len(bank):
         raise ValueError("The buffer is empty, so there is nothing to export. Add transitions first.")
     datasets.check_storable(bank.observation_space, "the observation space")
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
-    held = outline(bank, as_stored=True)
+    held = Internals(bank).step_list(as_stored=True)
     stored = held.actions[0] if held.actions else np.zeros(0)
-    unscale = must_unscale(bank.action_space, stored, facts(bank).schema.action_scale, scale_actions)
+    unscale = must_unscale(bank.action_space, stored, Internals(bank).summary().action_scale, scale_actions)
     copied = copied_infos(buffer, info_keys)
 
     metas: list[dict[str, Any]] = []
@@ -84,7 +83,7 @@ def export_dataset(
 
 
 def _episodes(
-    bank: Readable, held: Outline, unscale: bool, copied: dict[str, Any], metas: list[dict[str, Any]]
+    bank: Readable, held: StepList, unscale: bool, copied: dict[str, Any], metas: list[dict[str, Any]]
 ) -> Iterator[Any]:
     """The partial episodes too, which `bank.episodes` leaves out. It notes the meta of each in `metas`."""
     order = np.argsort(held.streams[held.spans.firsts], kind="stable").tolist()

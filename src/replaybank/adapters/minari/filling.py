@@ -13,13 +13,11 @@ from replaybank.adapters.minari.actions import EXACT_ACTIONS, scaled
 from replaybank.adapters.minari.datasets import row
 from replaybank.adapters.minari.sb3 import check_buffer
 from replaybank.schema.action_scales import is_scaled_by_sb3
+from replaybank.schema.tree import mapped
 
 
 def _stacked(observations: list[Any]) -> Any:
-    first = observations[0]
-    if isinstance(first, dict):
-        return {key: np.stack([each[key] for each in observations]) for key in first}
-    return np.stack(observations)
+    return mapped(lambda *arrays: np.stack(arrays), *observations)
 
 
 def _as_declared(space: Any, wanted: Any) -> Any:

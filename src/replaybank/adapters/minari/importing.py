@@ -15,7 +15,8 @@ from replaybank.adapters.minari.episodes import checked, field
 from replaybank.adapters.minari.infos import info_spaces
 from replaybank.adapters.minari.metadata import meta_of
 from replaybank.bank import arguments
-from replaybank.bank.bank import Bank, filled
+from replaybank.bank.bank import Bank
+from replaybank.bank.internals import Internals
 from replaybank.schema.schema import MAX_TRANSITIONS, free_name
 
 
@@ -79,7 +80,7 @@ def import_dataset(
                 raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
 
     fields = {name: kept[info] for name, info in info_names.items()}
-    return filled(
+    return Internals.new_bank(
         fill, arguments.schema(capacity, observed, dataset.action_space, None, None, fields), **options
     )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from replaybank._extras import require
 from replaybank.adapters.minari.datasets import is_hdf5_name, row
 from replaybank.bank.bank import Bank
 
@@ -13,9 +14,7 @@ _SB3_INFOS = "TimeLimit.truncated", "terminal_observation", "episode"
 
 
 def check_buffer(buffer: Any, advice: str) -> None:
-    from stable_baselines3.common.buffers import ReplayBuffer
-
-    if not isinstance(buffer, ReplayBuffer):
+    if not isinstance(buffer, require("stable_baselines3.common.buffers", "sb3").ReplayBuffer):
         raise ValueError(
             f"This takes no {type(buffer).__name__}. Pass a replay buffer, ours or SB3's. {advice}"
         )
@@ -23,9 +22,9 @@ def check_buffer(buffer: Any, advice: str) -> None:
 
 def bank_of(buffer: Any) -> Bank:
     """Our buffer's own bank. The rows of SB3's are added to a new one, which finds where episodes end."""
+    check_buffer(buffer, "A Bank will do too.")
     from replaybank.buffers.replay import CompressedReplayBuffer
 
-    check_buffer(buffer, "A Bank will do too.")
     if isinstance(buffer, CompressedReplayBuffer):
         return buffer.bank
     rows, shares_arrays = buffer.buffer_size, buffer.optimize_memory_usage

@@ -10,7 +10,7 @@ import numpy as np
 import zstandard
 from gymnasium import spaces
 
-from replaybank.bank.recorder import new_recorder
+from replaybank.bank.internals import Internals
 from replaybank.collection.coded import COLUMNS, TERMINAL, CodedSteps, turned
 from replaybank.collection.sink import Sink
 from replaybank.collection.step import Source, Step
@@ -53,7 +53,7 @@ class ParcelWriter(Sink):
             pickle.dumps(self._space)
         )  # its bounds are as large as an image
         schema = Schema(_USUAL_CAPACITY, self._space, spaces.Tuple(()), source.num_envs)
-        self._recorder = new_recorder(schema, is_prioritized=False, on_disk=False, threads=1)
+        self._recorder = Internals.new_recorder(schema)
         self._no_rewards, self._no_flags = (
             np.zeros(source.num_envs, np.float32),
             np.zeros(source.num_envs, bool),

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank.loading import naming, take_buffers_gamma
+from replaybank.bank.loading import naming
 from replaybank.bank.ring import Ring
 from replaybank.disk.shelf import Changes
 from replaybank.storage.base import Store
@@ -34,8 +34,7 @@ def latest(ring: Ring) -> Ring:
 
 def _read_anew(old: Ring) -> Ring:
     assert old.keeper is not None
-    state, ring = old.keeper.following().load(Ring.from_state, old.keeper.identity)
-    take_buffers_gamma(ring, state)
+    _, ring = old.keeper.following().load(Ring.from_state, old.keeper.identity)
     ring.take_settings(old)
     _reuse_segments(ring.stores, old.stores)
     return ring

@@ -145,7 +145,7 @@ def _transitions(
     ring: Ring, lens: Lens, numbers: np.ndarray, weights: np.ndarray | None, follow: n_step.Follower
 ) -> Callable[[], Batch]:
     places, slots, rewards, _, discounts, endings = follow(ring, numbers, ENDS, n_step.NO_LIMITS)
-    given = ring.given_columns() if ring.schema.action_scale == action_scales.SB3 else ring.columns
+    given = ring.given_columns() if ring.action_scale == action_scales.SB3 else ring.columns
     columns = [rewards.ravel(), *_core.take_columns(given[1 : ring.saved_columns], numbers, slots)]
     others = _core.outcomes(endings, discounts)
     if weights is not None:

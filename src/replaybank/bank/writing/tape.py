@@ -2,8 +2,9 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,15 +21,13 @@ from replaybank.schema.tree import Tree
 from replaybank.storage.base import Geometry
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
-from replaybank.storage.locks import new_lock
-from replaybank.storage.observations import gains
-from replaybank.storage.segments import Segments
+from replaybank.storage.observations import ObservationRing
 
 _NO_REWARDS = np.zeros(0, np.float32)
 
 
 class _Entry(NamedTuple):
-    """One call's rows. `arrays` has their streams, marks, priorities, columns and plain sides."""
+    """One call's rows. `arrays` has their streams, marks, priorities and columns."""
 
     arrays: list[np.ndarray]
     metas: metas.Entries
@@ -48,30 +47,69 @@ def _unless_zero(rewards: np.ndarray) -> np.ndarray | None:
     return rewards if rewards.any() else None
 
 
-class Tape:
+class _PlainRows:
+    """Observations that are not worth compressing. It has what a recorder uses of a `FrameStore`."""
+
+    def __init__(self) -> None:
+        self._prepared: list[np.ndarray] = []
+        self._parts: dict[int, list[np.ndarray]] = {}  # by their first transition
+
+    def prepare(
+        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: object
+    ) -> np.ndarray:
+        self.prepare_foreign(first, len(envs), sides)
+        return np.ones(len(envs), bool)
+
+    def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
+        self._prepared = [side.copy() for side in sides]
+
+    def commit(self, first: int, sides: object) -> None:
+        self._parts[first] = self._prepared
+
+    def take(self, first: int, count: int) -> list[np.ndarray]:
+        return list(map(np.concatenate, zip(*self._parts.values(), strict=True)))
+
+    def drop(self) -> None:
+        self._parts = {}
+
+    def put_back(self, first: int, taken: list[np.ndarray]) -> None:
+        self._parts = {first: taken} | self._parts
+
+
+class Tape(ObservationRing):
     """An `Intake` with no capacity, and nothing to sample.
 
     :param on_disk: whether the bank is, which then compresses smaller observations too
     """
 
+    stores: list[Any]
+
     def __init__(self, schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> None:
-        self.schema, self.is_prioritized, self.writing = schema, is_prioritized, new_lock(outer=True)
+        self.schema = schema
+        self.is_prioritized = is_prioritized
+        self.threads = threads
         self.observation, self.action, self.fields = schema.trees()
-        self.boundaries, self._name = Streams(schema.n_envs), secrets.token_hex(16)
+        geometries = [
+            Geometry(schema.capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves
+        ]
+        super().__init__(geometries, on_disk=on_disk)
+        self.boundaries = Streams(schema.n_envs)
         self.form = StepForm(self.observation, self.action, self.fields)
         self.loop = Loop()
-        self._followed = np.ones(schema.n_envs, bool)
-        self.count = self.taken = self._chunks = 0
+        self.taken = 0  # transitions
+        self._chunks = 0
+        self._name = secrets.token_hex(16)
         self._entries: list[_Entry] = []
-        self._stores: dict[int, FrameStore] = {}
-        self._last, self._nothing = list[np.ndarray](), np.full(schema.n_envs, NONE)
-        for number, leaf in enumerate(self.observation.leaves):
-            if gains(geometry := Geometry(schema.capacity, schema.n_envs, leaf.shape, leaf.dtype), on_disk):
-                self._stores[number] = FrameStore(
-                    Geometry(MAX_TRANSITIONS, schema.n_envs, leaf.shape, leaf.dtype)
-                )
-                self._stores[number].threads = threads
-            self._last.append(np.zeros((schema.n_envs, geometry.obs_bytes), np.uint8))
+        self._followed = np.ones(schema.n_envs, bool)
+        self._last = [np.zeros((schema.n_envs, each.obs_bytes), np.uint8) for each in geometries]
+        self._nothing = np.full(schema.n_envs, NONE)  # so that no chunk refers to the frames of another
+
+    def _new(self, geometry: Geometry, compressed: bool) -> Any:
+        if not compressed:
+            return _PlainRows()
+        store = FrameStore(replace(geometry, capacity=MAX_TRANSITIONS))
+        store.threads = self.threads
+        return store
 
     def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
         same = np.ones(len(envs), bool)
@@ -108,16 +146,8 @@ class Tape:
                 follows &= running
                 marks[~follows] |= FIRST
                 broken += int(np.count_nonzero(running != follows))
-            for number, store in self._stores.items() if size else ():
-                if rows.foreign is None:
-                    store.prepare(first, rows.streams, rows.sides[number], self._nothing)
-                else:
-                    store.prepare_foreign(first, size, rows.sides[number])
             given = np.full(size, np.nan) if rows.priorities is None else rows.priorities
-            plain = [
-                side for number, pair in enumerate(rows.sides) if number not in self._stores for side in pair
-            ]
-            arrays = [rows.streams, marks, given, *(array.copy() for array in (*rows.columns, *plain))]
+            arrays = [rows.streams, marks, given, *(array.copy() for array in rows.columns)]
             texts = [(first + row, text) for row, text in rows.foreign.metas] if rows.foreign else ()
             cuts = rows.cuts
             rewards = _NO_REWARDS
@@ -127,13 +157,19 @@ class Tape:
                 rewards = rewards[is_running]
                 cuts = cuts[is_running]
             entry = _Entry(arrays, texts, streams.newest[cuts], cuts, rewards)
-            run_to_completion(self._commit, first, len(self._entries), rows, entry, broken)
+            rest = len(self._entries), rows, entry, broken
+            if not size:
+                run_to_completion(self._record, first, np.zeros(0, bool), rest)
+            elif rows.foreign is None:
+                self._append(rows.streams, rows.sides, self._nothing, rest)
+            else:
+                self._append_foreign(rows.sides, marks & FIRST == 0, rest)
             return first
 
-    def _commit(self, first: int, position: int, rows: Steps, entry: _Entry, broken: int) -> None:
-        streams, size = self.boundaries, len(rows.streams)
-        for store in self._stores.values() if size else ():
-            store.commit(first, ())
+    def _record(self, first: int, follows: np.ndarray, rest: tuple[int, Steps, _Entry, int]) -> None:
+        position, rows, entry, broken = rest
+        streams = self.boundaries
+        size = len(follows)
         streams.running[entry.cut_streams] = False
         if rows.foreign is None and size:
             for last, (_, next_obs) in zip(self._last, rows.sides, strict=True):
@@ -143,7 +179,8 @@ class Tape:
             self._followed[rows.streams] = entry.arrays[1] & FIRST == 0
         if rows.waiting is not None:
             streams.resetting, streams.games = rows.waiting
-        self._entries[position:], streams.broken, self.count = [entry], broken, first + size
+        self._entries[position:] = [entry]
+        streams.broken = broken
 
     @cached_property
     def _labels(self) -> tuple[str, str]:
@@ -180,12 +217,7 @@ class Tape:
             name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
             for name, tree in trees.items()
         }
-        observations: list[Segments | list[np.ndarray]] = [
-            self._stores[number].take(first, count)
-            if number in self._stores
-            else [next(arrays), next(arrays)]
-            for number in range(len(self._last))
-        ]
+        observations = [store.take(first, count) for store in self.stores]
         marks[cut_rows[is_inside]] |= CUT
         final_rewards = np.zeros(count - first, np.float32)
         final_rewards[cut_rows[is_inside]] = cut_rewards[is_inside]
@@ -213,7 +245,7 @@ class Tape:
     def _forget(self, each: _Taken, taken: list[_Taken]) -> None:
         taken[:] = [each]
         vars(self).update(_entries=[], taken=self.count, _chunks=each.contents.number + 1)
-        for store in self._stores.values():
+        for store in self.stores:
             store.drop()
 
     def put_back(self, taken: list[_Taken]) -> None:
@@ -222,6 +254,6 @@ class Tape:
             for contents, entries in taken:
                 if self._chunks == contents.number + 1:
                     first = self.taken - len(contents.marks)
-                    for number, store in self._stores.items():
-                        store.put_back(first, cast(Segments, contents.observations[number]))
+                    for store, observations in zip(self.stores, contents.observations, strict=True):
+                        store.put_back(first, observations)
                     vars(self).update(_entries=entries + self._entries, taken=first, _chunks=contents.number)

@@ -4,23 +4,21 @@ It is a working copy, which runs ahead of the newest checkpoint. A checkpoint ha
 that it needs, so the folder can always be taken back to it, or made again from it.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.utils import get_device
 
-from replaybank.bank import loading
-from replaybank.bank.ring import Ring
+from replaybank.bank.rows import Rows
 from replaybank.buffers.her import CompressedHerReplayBuffer
 from replaybank.buffers.replay import (
     CompressedDictReplayBuffer,
     CompressedReplayBuffer,
     continued,
-    restored,
     save_folder,
     writer_of,
 )
-from replaybank.disk.reader import Reader
 from replaybank.disk.shelf import MANIFEST
 from replaybank.runs import files
 from replaybank.runs.checkpoints import store
@@ -37,11 +35,9 @@ def of(buffer: Any) -> Path | None:
 
 def mapped(snapshot: Path) -> Any:
     """A read-only buffer over a folder of pieces."""
-    with loading.naming(snapshot):
-        state, ring = Reader(snapshot).load(Ring.from_state)
-        if state["kind"] not in _CLASSES:
-            raise ValueError(f"It holds a {state['kind']!r}, and not a replay buffer.")
-        return restored(_CLASSES[state["kind"]], state, get_device("cpu"), ring)
+    return Rows.mapped(
+        snapshot, {kind: partial(cls._restored, get_device("cpu")) for kind, cls in _CLASSES.items()}
+    )
 
 
 def taken_back(built: Any, snapshot: Path) -> Any:

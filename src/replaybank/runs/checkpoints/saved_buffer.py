@@ -8,10 +8,10 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
-from replaybank.bank.outline import facts
-from replaybank.buffers.loading import load
+from replaybank.bank.internals import Internals
 from replaybank.buffers.replay import CompressedReplayBuffer, save_folder
 from replaybank.collection import mark_gap
+from replaybank.loading import load
 from replaybank.runs.checkpoints import buffer_directory, store
 
 ON_DISK = "buffer_on_disk"  # in the manifest, from version 2
@@ -99,7 +99,10 @@ def _for_model(buffer: Any, model: Any) -> Any:
     buffer.device = built.device
     if isinstance(built, CompressedReplayBuffer):
         buffer.gamma = built.gamma  # With one-step returns it may have changed, and only the bank reads it.
-        buffer.storage_device, buffer.threads = built.storage_device, facts(built.bank).asked_threads
+        buffer.storage_device, buffer.threads = (
+            built.storage_device,
+            Internals(built.bank).summary().asked_threads,
+        )
     if isinstance(buffer, HerReplayBuffer) and buffer is not built:
         buffer.set_env(model.env)
     return buffer

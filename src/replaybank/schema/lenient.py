@@ -1,4 +1,4 @@
-"""Checking what callers pass to the SB3 classes, which are as lenient with shapes as SB3's own."""
+"""Checking values for the buffer classes and the record buffers, which take any shape of the right size."""
 
 from typing import Any
 
@@ -44,11 +44,3 @@ def column(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np
             f"Fix the space or cast the {name}."
         )
     return array.astype(dtype, copy=False)
-
-
-def refuse_infos(infos: Any, n_envs: int) -> None:
-    hint = " A single dict is what a Gymnasium vector gives: for its steps, use replaybank.Bank.for_env."
-    raise ValueError(
-        f"infos must be a list with one dict for each environment, and n_envs={n_envs}."
-        + hint * isinstance(infos, dict)
-    )

@@ -1,4 +1,4 @@
-"""HER's copied info dicts, as bytes that hold data and no code."""
+"""Info dicts, with their arrays and tuples, as bytes that hold data and no code."""
 
 import base64
 import json

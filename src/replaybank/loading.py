@@ -5,29 +5,28 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from replaybank import _saved
-from replaybank.bank import adopting, loading
-from replaybank.bank.bank import bank_over
+from replaybank import _saved, records
+from replaybank._extras import require
+from replaybank.bank import loading
+from replaybank.bank.internals import Internals
 
 if TYPE_CHECKING:
     import torch as th
 
 
-def _sb3_buffer(state: _saved.State, device: th.device | str) -> Any:
-    from stable_baselines3.common.utils import get_device
+def _restored(state: _saved.State, device: th.device | str) -> Any:
+    if state["kind"] == loading.KIND:
+        return Internals.restored_bank(state)
+    for record in records.RecordBuffer, records.FramelessRecordBuffer, records.DummyRecordBuffer:
+        if state["kind"] == record.KIND:
+            return records.restored(record, state)
+    get_device = require("stable_baselines3.common.utils", "sb3").get_device
+    from replaybank.buffers.her import CompressedHerReplayBuffer
+    from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 
-    from replaybank.buffers import her, record, replay
-
-    for cls in (
-        replay.CompressedReplayBuffer,
-        replay.CompressedDictReplayBuffer,
-        her.CompressedHerReplayBuffer,
-    ):
+    for cls in CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer:
         if state["kind"] == cls.KIND:
-            return replay.restored(cls, state, get_device(device))
-    for other in record.RecordBuffer, record.FramelessRecordBuffer, record.DummyRecordBuffer:
-        if state["kind"] == other.KIND:
-            return record.restored(other, state)
+            return cls._restored(get_device(device), state)
     raise ValueError(f"The saved buffer is of an unknown kind, {state['kind']!r}.")
 
 
@@ -52,16 +51,12 @@ def load(
         assert isinstance(load("cartpole.bank"), Bank)
     """
     if storage_device is not None:
+        require("torch", "torch")
         from replaybank.device.torch_backend import find_device
 
         storage_device = find_device(storage_device)
     with loading.naming(path):
-        state = loading.read(path)
-        buffer = (
-            bank_over(adopting.own_ring(state))
-            if state["kind"] == loading.KIND
-            else _sb3_buffer(state, device)
-        )
+        buffer = _restored(loading.read(path), device)
     if storage_device is not None:
         if not hasattr(buffer, "storage_device"):
             raise ValueError(f"A {type(buffer).__name__} gives no tensors, so it takes no storage_device.")

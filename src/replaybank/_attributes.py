@@ -3,9 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch as th
-
-from replaybank.device.torch_backend import find_device
 
 _OWN = "_own_attributes"
 
@@ -24,12 +21,3 @@ def note_own(buffer: object, foreign: set[str]) -> None:
 def foreign(buffer: object) -> dict[str, Any]:
     """The attributes that our `__init__` did not make. A pickle keeps them as they are."""
     return {name: value for name, value in vars(buffer).items() if name not in getattr(buffer, _OWN)}
-
-
-def present_device(name: str) -> th.device:
-    """The device that a pickle names, or the CPU if it cannot be used on this machine."""
-    try:
-        find_device(name)
-    except (ValueError, MemoryError):
-        return th.device("cpu")
-    return th.device(name)

@@ -1,0 +1,181 @@
+"""A bank whose environments all step together, for an owner that addresses it by row and environment.
+
+The owner alone adds to it, and chooses its own batches. Transition `n` is in slot `n % capacity`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from replaybank import _core, _saved
+from replaybank.bank import copying, loading
+from replaybank.bank.bank import Bank
+from replaybank.bank.boundaries import EndsAt
+from replaybank.bank.ring import GAMMA, Ring
+from replaybank.bank.writing.intake import Steps
+from replaybank.disk.reader import Reader
+from replaybank.disk.shelf import Shelf
+from replaybank.disk.writer import Writer
+from replaybank.sampling import n_step
+from replaybank.sampling.chain import DONE, FIRST
+from replaybank.schema.schema import Schema
+from replaybank.storage.columns import Column
+from replaybank.storage.observations import ObservationRing
+
+__all__ = ["GAMMA", "Rows"]
+
+T = TypeVar("T")
+Directory = str | os.PathLike[str]
+
+
+def _of_ring(name: str) -> Any:
+    """Reading it takes no Python call, as `add` and `sample` need."""
+    return property(attrgetter(f"_ring.{name}"), lambda rows, value: setattr(rows._ring, name, value))
+
+
+class Rows:
+    count: int = _of_ring("count")
+    base: int = _of_ring("base")
+    gamma: float = _of_ring("gamma")
+    action_scale: str = _of_ring("action_scale")
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self.frames: ObservationRing = ring
+        self.schema = ring.schema
+        self.writing = ring.writing
+        self.lock = ring.lock
+        self.priorities = ring.priorities
+        self.options = ring.owner_options
+        self.max_batch = ring.max_batch
+        self.everyone = ring.boundaries.everyone
+        self.rewards, self.actions = ring.columns[:2]
+        self.writer = ring.keeper if isinstance(ring.keeper, Writer) else None
+        self.add = ring.add
+        self.create = ring.create
+        self.read_ends = ring.read_ends
+        self.batch_size = ring.batch_size
+        self.update_priorities = ring.update_priorities
+        self.state = ring.state
+
+    @classmethod
+    def new(
+        cls, schema: Schema, alpha: float | None, seed: int, directory: Directory | None, one_array: bool
+    ) -> Rows:
+        """The `directory` is claimed only at the first add."""
+        return cls(Ring(schema, alpha, seed, None if directory is None else Writer(directory), one_array))
+
+    @classmethod
+    def restored(cls, state: _saved.State) -> Rows:
+        return cls._of_saved(loading.saved_ring(state))
+
+    @classmethod
+    def _of_saved(cls, ring: Ring) -> Rows:
+        schema = ring.schema
+        in_rows = schema.capacity % schema.n_envs == ring.count % schema.n_envs == 0
+        is_sound = in_rows and not (len(ring.boundaries.links) or schema.fields or len(ring.columns) != 2)
+        _saved.expect(is_sound, "its transitions are not in rows")
+        return cls(ring)
+
+    @classmethod
+    def open(
+        cls,
+        directory: Directory,
+        checkpoint: Path | None,
+        owners: dict[str, Callable[[_saved.State, Rows], T]],
+    ) -> T:
+        """Go on with a folder, rolled back to any `checkpoint`. `owners` makes one for each kind of state."""
+        writer = Writer(directory)
+        with loading.naming(checkpoint or directory):
+            try:
+                state, ring = writer.open(Ring.from_state, Reader(checkpoint) if checkpoint else None)
+                if state["kind"] not in owners:
+                    raise ValueError(f"It holds a {state['kind']!r}. Open it with the class that wrote it.")
+                return owners[state["kind"]](state, cls._of_saved(ring))
+            except BaseException:
+                writer.abandon()
+                raise
+
+    @classmethod
+    def mapped(cls, folder: Path, owners: dict[str, Callable[[_saved.State, Rows], T]]) -> T:
+        """The same for reading only."""
+        with loading.naming(folder):
+            state, ring = Reader(folder).load(Ring.from_state)
+            if state["kind"] not in owners:
+                raise ValueError(f"It holds a {state['kind']!r}, and not a replay buffer.")
+            return owners[state["kind"]](state, cls._of_saved(ring))
+
+    def own(self, owner: str, describe: Callable[[], _saved.State]) -> Bank:
+        """Gives the bank, which is read-only. `describe` is a method of the owner that gives its state."""
+        if self.writer is not None:
+            self.writer.keep(self._ring, describe)
+        return Bank._over(self._ring, owner)
+
+    def save_folder(
+        self, describe: Callable[[], _saved.State], folder: Path, earlier: Sequence[Path]
+    ) -> None:
+        """Pieces that an `earlier` folder has are linked, not written."""
+        folder.mkdir()
+        with self.writing, self.lock:
+            provenance = self.writer.provenance(self._ring) if self.writer else {"identity": ""}
+            Shelf(folder, earlier).write(describe() | provenance, split_growing=True)
+
+    def _fill_from(self, source: Ring, convert: Callable[[Steps], Steps]) -> None:
+        if self.actions.array.dtype.kind != "f":
+            self.actions.keep_as(np.promote_types(source.columns[1].array.dtype, self.actions.array.dtype), 0)
+        n_envs = self.schema.n_envs
+        held = min(source.count - source.oldest, self.schema.capacity)
+        copying.encode_again(source, copying.in_rows(source, held // n_envs, n_envs), self._ring, convert)
+
+    def has_flag(self, flag: int) -> np.ndarray:
+        """By slot."""
+        return self._ring.boundaries.marks & flag != 0
+
+    def gaps(self) -> np.ndarray:
+        """By slot: where an episode was left with no end."""
+        self.read_ends()
+        return self.has_flag(self._ring.gap_flags) & ~self.has_flag(DONE)
+
+    def keep_ends_in(self, columns: list[Column], ends_at: EndsAt) -> None:
+        """From now on each step ends with a value for these columns, which decide where episodes end."""
+        self._ring.columns[2:] = columns
+        self._ring.ends_at = ends_at
+
+    def cut(self) -> None:
+        """End the episodes in progress."""
+        with self.writing, self.lock:
+            self.read_ends(newest_only=True)
+            self._ring.boundaries.cut(self.count, self.everyone)
+
+    def forget_starts(self, row: int) -> None:
+        """Nothing shows whether this row began any episode."""
+        boundaries = self._ring.boundaries
+        slots = slice(row * self.schema.n_envs, (row + 1) * self.schema.n_envs)
+        boundaries.overwrite(slots, boundaries.marks[slots] & ~np.uint8(FIRST))
+
+    def select(
+        self, numbers: np.ndarray, n_steps: int, follow: n_step.Follower, limits: np.ndarray, dtype: np.dtype
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The places of these transitions' observations, and their other arrays. Hold `lock`.
+
+        Those are the actions as rows of `dtype`, 1.0 where terminal, the rewards, and after a sum the
+        discounts. With `limits`, those end a sum in place of the episodes' ends.
+        """
+        ring = self._ring
+        stops = (ring.gap_flags if n_steps > 1 else 0) | (DONE if limits is n_step.NO_LIMITS else 0)
+        places, slots, rewards, terminal, discounts, _ = follow(ring, numbers, stops, limits)
+        if ring.one_array:
+            places = ring.places_of(numbers)
+        stored = self.actions.array
+        actions = _core.take_rows(stored, slots, dtype).reshape(len(numbers), stored.size // len(stored))
+        return places, [actions, terminal, rewards, discounts] if n_steps > 1 else [
+            actions,
+            terminal,
+            rewards,
+        ]

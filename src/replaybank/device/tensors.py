@@ -1,0 +1,80 @@
+"""Handing a batch to torch, on a buffer's device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from replaybank.device.backend import too_full
+from replaybank.device.opening import copying_outlet
+from replaybank.device.torch_backend import find_device, is_out_of_memory
+from replaybank.schema.tree import mapped
+from replaybank.storage.base import Order, Store
+from replaybank.storage.outlet import Outlet
+
+CPU = th.device("cpu")
+_CURRENT_CARD = {"cuda", th.device("cuda")}
+_outlet = cache(copying_outlet)
+
+
+class _SharedWithTorch(Outlet):
+    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
+
+    device = CPU
+
+    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
+        return [store.fetch(places, order) for store in stores]
+
+    def finish(
+        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
+    ) -> tuple[list[list[Any]], list[Any]]:
+        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
+        return sides, list(map(th.from_numpy, arrays))
+
+
+ON_CPU = _SharedWithTorch()
+
+
+def default_outlet(device: th.device | str) -> Outlet:
+    """It decodes on the host."""
+    return _outlet(f"cuda:{th.cuda.current_device()}" if device in _CURRENT_CARD else device)
+
+
+@contextmanager
+def allocating(device: th.device | str) -> Iterator[None]:
+    """Raise `MemoryError` in place of torch's own error."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise too_full(device, error) from None
+
+
+def moved(batch: Any, device: th.device | str) -> Any:
+    default_outlet(device).refuse_recording()
+    with allocating(device):
+        return mapped(lambda tensor: tensor.to(device), batch)
+
+
+def as_floats(batch: Any, scale: bool) -> Any:
+    """As float32, divided by 255 if `scale`."""
+
+    def convert(tensor: th.Tensor) -> th.Tensor:
+        with allocating(tensor.device):
+            floats = tensor.to(th.float32)
+            return floats / 255.0 if scale else floats
+
+    return mapped(convert, batch)
+
+
+def present_device(name: str) -> th.device:
+    """The device that a pickle names, or the CPU if it cannot be used on this machine."""
+    try:
+        find_device(name)
+    except (ValueError, MemoryError):
+        return th.device("cpu")
+    return th.device(name)
