@@ -97,24 +97,4 @@ Joined commit(const EpisodeIndex& index, const Commit& commit) {
     return join(index, steps);
 }
 
-bool copy_flags(const EpisodeIndex& index, std::span<const float> dones, std::span<const float> timeouts,
-                Index start, Index count) {
-    bool has_changed = false;
-    Index slot = start % index.capacity();
-    for (Index number = start; number < count; ++number) {
-        Byte& mark = index.marks[slot];
-        const Byte flag = timeouts[slot] != 0 ? TRUNCATED : dones[slot] != 0 ? TERMINATED : 0;
-        if (flag != (mark & DONE)) {
-            mark = (mark & ~DONE) | flag;
-            has_changed = true;
-            if (number + index.n_envs < count) {
-                Byte& next = index.marks[(slot + index.n_envs) % index.capacity()];
-                next = (next & ~FIRST) | ((mark & ENDS) != 0 ? FIRST : 0);
-            }
-        }
-        slot = slot + 1 < index.capacity() ? slot + 1 : 0;
-    }
-    return has_changed;
-}
-
 }  // namespace replaybank

@@ -62,8 +62,4 @@ bool has_room(const EpisodeIndex& index, const Commit& commit);
 // There must be room. A repeat does nothing.
 Joined commit(const EpisodeIndex& index, const Commit& commit);
 
-// Make the marks of the transitions from `start` to `count` agree with SB3's flags. True if any changed.
-bool copy_flags(const EpisodeIndex& index, std::span<const float> dones, std::span<const float> timeouts,
-                Index start, Index count);
-
 }  // namespace replaybank

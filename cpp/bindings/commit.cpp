@@ -8,37 +8,37 @@
 namespace replaybank::bindings {
 namespace {
 
-// The arrays of a Python `Boundaries`.
+// The arrays of a Python `EpisodeIndex`.
 class Episodes {
 public:
-    explicit Episodes(nb::handle boundaries)
-        : boundaries_(boundaries),
-          marks_(member<"marks">(boundaries)),
-          links_(member<"links">(boundaries)),
-          back_links_(member<"back_links">(boundaries)),
-          newest_(member<"newest">(boundaries)),
-          running_(member<"running">(boundaries)),
+    explicit Episodes(nb::handle owner)
+        : owner_(owner),
+          marks_(member<"flags">(owner)),
+          links_(member<"links">(owner)),
+          back_links_(member<"back_links">(owner)),
+          newest_(member<"newest">(owner)),
+          running_(member<"running">(owner)),
           index{marks_,   links_of(links_, marks_.count()),  links_of(back_links_, marks_.count()), newest_,
-                running_, whole_member<"n_envs">(boundaries)} {
+                running_, whole_member<"n_envs">(owner)} {
         expect(marks_.count() > 0 && newest_.size() == running_.size() && index.n_envs > 0,
                "The index is not valid.");
     }
 
-    // Bring the counters of the `Boundaries` up to date.
+    // Bring the counters of the `EpisodeIndex` up to date.
     void note(const Joined& joined, Index cuts) const {
         if (joined.broken > 0) {
-            boundaries_.attr("broken") = whole_member<"broken">(boundaries_) + joined.broken;
+            owner_.attr("broken") = whole_member<"broken">(owner_) + joined.broken;
         }
         if (cuts > 0) {
-            boundaries_.attr("cuts") = whole_member<"cuts">(boundaries_) + cuts;
+            owner_.attr("cuts") = whole_member<"cuts">(owner_) + cuts;
         }
-        if (joined.has_followed && member<"chained">(boundaries_).ptr() != Py_True) {
-            boundaries_.attr("chained") = true;
+        if (joined.has_followed && member<"chained">(owner_).ptr() != Py_True) {
+            owner_.attr("chained") = true;
         }
     }
 
 private:
-    nb::handle boundaries_;
+    nb::handle owner_;
     Array<Byte> marks_;
     nb::object links_;
     nb::object back_links_;
@@ -50,9 +50,9 @@ public:
 };
 
 // Gives false, with nothing changed, if a column or the links must be widened first.
-bool commit_steps(nb::handle boundaries, const nb::list& columns, nb::handle tree, Index first,
+bool commit_steps(nb::handle owner, const nb::list& columns, nb::handle tree, Index first,
                   nb::handle steps, nb::handle given_follows, bool infers_first, nb::handle given_masses) {
-    const Episodes episodes(boundaries);
+    const Episodes episodes(owner);
     const Array<const Index> streams(member<"streams">(steps));
     const Array<const Byte> marks(member<"flags">(steps));
     const Array<const Index> cuts(member<"cuts">(steps));
@@ -100,9 +100,9 @@ bool commit_steps(nb::handle boundaries, const nb::list& columns, nb::handle tre
 }
 
 // The same with no columns, for an index that has room.
-void join_steps(nb::handle boundaries, Index first, nb::handle given_streams, nb::handle given_marks,
+void join_steps(nb::handle owner, Index first, nb::handle given_streams, nb::handle given_marks,
                 nb::handle given_follows, nb::handle given_cuts) {
-    const Episodes episodes(boundaries);
+    const Episodes episodes(owner);
     const Array<const Index> streams(given_streams);
     const Array<const Byte> marks(given_marks);
     const Array<const bool> follows(given_follows);
@@ -121,20 +121,11 @@ void bind_ring(nb::module_& module) {
     const auto or_none = nb::arg().none();
     module.def("commit", commit_steps, any, any, or_none, any, any, any, any, or_none);
     module.def("join_steps", join_steps);
-    module.def("link_size_for", [](nb::handle boundaries, Index first, nb::handle given) {
-        const Episodes episodes(boundaries);
+    module.def("link_size_for", [](nb::handle owner, Index first, nb::handle given) {
+        const Episodes episodes(owner);
         const Array<const Index> streams(given);
         expect(all_below(streams, std::ssize(episodes.index.newest)), "There is no such stream.");
         return episodes.index.link_size_for(first, streams);
-    });
-    module.def("copy_flags", [](nb::handle boundaries, nb::handle given_dones, nb::handle given_timeouts,
-                                Index start, Index count) {
-        const Episodes episodes(boundaries);
-        const Array<const float> dones(given_dones);
-        const Array<const float> timeouts(given_timeouts);
-        expect(dones.count() == episodes.index.capacity() && dones.size() == timeouts.size() && start >= 0,
-               "The flags do not match the marks.");
-        return copy_flags(episodes.index, dones, timeouts, start, count);
     });
     for (const auto& [name, mark] : {std::pair{"FIRST", FIRST},
                                      {"TERMINATED", TERMINATED},

@@ -17,17 +17,17 @@ namespace {
 class Held {
 public:
     explicit Held(nb::handle ring)
-        : boundaries_(member<"boundaries">(ring)),
-          marks_(member<"marks">(boundaries_)),
-          links_(member<"links">(boundaries_)),
-          back_links_(member<"back_links">(boundaries_)) {
+        : owner_(member<"index">(ring)),
+          marks_(member<"flags">(owner_)),
+          links_(member<"links">(owner_)),
+          back_links_(member<"back_links">(owner_)) {
         const Index count = whole_member<"count">(ring);
         const Index oldest = std::max<Index>(count - whole_member<"most_held">(ring), 0);
         expect(marks_.count() > 0 && count - oldest <= marks_.count(), "The marks do not match the ring.");
         chain = {marks_,
                  links_of(links_, marks_.count()),
                  links_of(back_links_, marks_.count()),
-                 whole_member<"n_envs">(boundaries_),
+                 whole_member<"n_envs">(owner_),
                  oldest,
                  count};
     }
@@ -35,7 +35,7 @@ public:
     Chain chain{};
 
 private:
-    nb::object boundaries_;
+    nb::object owner_;
     Array<const Byte> marks_;
     nb::object links_;
     nb::object back_links_;

@@ -13,11 +13,11 @@ def array_bytes(buffer: object) -> dict[str, int]:
     return {name: array.nbytes for name, array in arrays.items() if array.dtype != object}
 
 
-def note_own(buffer: object, foreign: set[str]) -> None:
+def note_own(buffer: object, added: set[str]) -> None:
     """Call it at the end of `__init__`, with the attributes that the buffer had at its start."""
-    vars(buffer)[_OWN] = frozenset(vars(buffer).keys() - foreign | {_OWN})
+    vars(buffer)[_OWN] = frozenset(vars(buffer).keys() - added | {_OWN})
 
 
-def foreign(buffer: object) -> dict[str, Any]:
+def added(buffer: object) -> dict[str, Any]:
     """The attributes that our `__init__` did not make. A pickle keeps them as they are."""
     return {name: value for name, value in vars(buffer).items() if name not in getattr(buffer, _OWN)}

@@ -96,7 +96,7 @@ class BaseRecordBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._writing:
-            return detached(self._state()) | {"attributes": _attributes.foreign(self)}
+            return detached(self._state()) | {"attributes": _attributes.added(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
@@ -142,7 +142,7 @@ class FramelessRecordBuffer(BaseRecordBuffer):
         size: int = 40000,
         dtypes: Sequence[DTypeLike] | None = None,
     ) -> None:
-        foreign = set(vars(self))
+        added = set(vars(self))
         self.max_size = size = _arguments.size("size", size, 1, MAX_TRANSITIONS)
         self.ch_num = whole_number("ch_num", ch_num, 1, MAX_ELEMENTS)
         self.res = tuple(whole_number("each of res", length, 1, MAX_ELEMENTS) for length in res)
@@ -158,7 +158,8 @@ class FramelessRecordBuffer(BaseRecordBuffer):
                 "dtypes must list the number types of the frame, the reward, and then each feature."
             )
         _, reward, *features = self._dtypes
-        self.rewards, self.actions = np.zeros(size, reward), np.zeros(size, np.uint8)
+        self.rewards = np.zeros(size, reward)
+        self.actions = np.zeros(size, np.uint8)
         self.features = self._ring = None
         if len(set(features)) == 1:
             self.features = np.zeros((size, len(features)), features[0])
@@ -168,8 +169,9 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             space = spaces.Box(0, 1, (self.ch_num, *self.res), np.dtype(self._dtypes[0]).type)
             self._ring = FrameRing(space, size, 1)
             self.frames = ObservationView(StoredArray(self._ring, 0), flat=True)
-        self._count, self._writing = 0, self._ring.writing if self._ring else new_lock()
-        _attributes.note_own(self, foreign)
+        self._count = 0
+        self._writing = self._ring.writing if self._ring else new_lock()
+        _attributes.note_own(self, added)
 
     def __len__(self) -> int:
         return min(self._count, self.max_size)
@@ -204,7 +206,8 @@ class FramelessRecordBuffer(BaseRecordBuffer):
 
     def add(self, frame: Any, reward: Any, action: ArrayLike, features: Sequence[Any] | None = None) -> None:
         """Record one step. `frame` is height-width-channel. It is stored whole or not at all."""
-        columns, features = self._feature_columns(), () if features is None else features
+        columns = self._feature_columns()
+        features = () if features is None else features
         if len(features) != len(columns):
             raise ValueError(
                 f"Got {len(features)} features, but the record was built for {len(columns)}. "
@@ -231,7 +234,8 @@ class FramelessRecordBuffer(BaseRecordBuffer):
             with self._writing:
                 run_to_completion(store_the_rest)
             return
-        frame, shape = numeric("frame", frame), (*self.res, self.ch_num)
+        frame = numeric("frame", frame)
+        shape = (*self.res, self.ch_num)
         if frame.shape != shape:
             raise ValueError(f"frame has shape {frame.shape}, but res and ch_num ask for {shape}.")
         planes = frame.transpose(2, 0, 1)[None]
@@ -239,7 +243,8 @@ class FramelessRecordBuffer(BaseRecordBuffer):
         self._ring.add([planes], store_the_rest)
 
     def _state(self) -> _saved.State:
-        count, (height, width) = self._count, self.res
+        count = self._count
+        (height, width) = self.res
         return super()._state() | {
             "size": self.max_size,
             "height": height,

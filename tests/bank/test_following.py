@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 from replaybank import Bank
-from replaybank.disk import ledger, shelf
+from replaybank.disk import patches, state_folder
 from replaybank.sampling import priorities
 from tests.bank import numbered
 from tests.bank.numbered import check_bank, check_episode
@@ -26,8 +26,8 @@ SPACE = spaces.Box(0, 1, (3,))
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that a small bank has chunks and patches."""
-    monkeypatch.setattr(ledger, "_CHUNK_BYTES", 400)
-    for module in (ledger, shelf):
+    monkeypatch.setattr(patches, "_CHUNK_BYTES", 400)
+    for module in (patches, state_folder):
         monkeypatch.setattr(module, "INLINE_BYTES", 100)
 
 
@@ -134,14 +134,14 @@ def test_its_work_does_not_grow_with_the_bank(tmp_path, monkeypatch):
     writer.flush()
     reader = Bank.open(tmp_path, readonly=True)
     reader.sample(32)
-    mapped = Mock(wraps=shelf.map_file)
+    mapped = Mock(wraps=state_folder.map_file)
     refreshed = Mock()
     for step in range(3):
         writer.add(obs[step], 0, 1, obs[step + 1], False, False)
         writer.update_priorities(writer.sample(32).id, rng.random(32))
         writer.flush()
         with monkeypatch.context() as spies:
-            spies.setattr(shelf, "map_file", mapped)
+            spies.setattr(state_folder, "map_file", mapped)
             spies.setattr(priorities.Priorities, "restore", refreshed)
             tracemalloc.start()
             reader.sample(32)

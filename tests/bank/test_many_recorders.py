@@ -65,7 +65,7 @@ def test_only_recorders_with_nothing_held_are_forgotten(tmp_path, monkeypatch, w
         for bank in [world.bank, reader] if folder else [world.bank]:
             twin.assert_holds(bank, world.twin)
             twin.assert_episodes(bank.copy(), world.twin.episodes(), ids=False)
-            assert len(bank._ring.boundaries.senders) <= 45
+            assert len(bank._ring.index.recorders) <= 45
     world.bank.close()
 
 
@@ -80,7 +80,7 @@ def test_recorders_do_not_pile_up_in_a_bank_that_is_often_copied(monkeypatch, mo
         send_one_step_each(bank := move(bank), 3)
         with pytest.raises(ValueError, match="already taken"):
             bank.add_chunk(chunk)
-    assert len(bank._ring.boundaries.senders) < 20
+    assert len(bank._ring.index.recorders) < 20
 
 
 def test_a_copy_keeps_apart_the_recorders_that_version_6_had_forgotten():
@@ -94,11 +94,11 @@ def test_a_copy_keeps_apart_the_recorders_that_version_6_had_forgotten():
             bank.add_chunk(recorder.take())
     ring = bank._ring
     state = detached(ring.state())
-    name, last = list(ring.boundaries.senders.items())[-1]
+    name, last = list(ring.index.recorders.items())[-1]
     kept = [0, 1, last.first, last.first + 1]
     state["episodes"] |= {
-        "newest": ring.boundaries.newest[kept],
-        "running": ring.boundaries.running[kept],
+        "newest": ring.index.newest[kept],
+        "running": ring.index.running[kept],
         "recorders": [[name, 2, 2, 2]],
     }
     bank._hold(type(ring).from_state(state))

@@ -180,8 +180,13 @@ class AgainstTwin(RuleBasedStateMachine):
         highest = max(self.priorities[-(plain.capacity or 0) :], default=1)
         self.priorities += [highest] * (len(plain.all) - len(self.priorities))
         if self.prioritized:
-            masses, batch = np.array(self.priorities) ** 0.6, bank.sample(30, beta=1, normalize="buffer")
-            np.testing.assert_allclose(batch.weight, masses[bank.ids].min() / masses[batch.id], 1e-5)
+            scaled_priorities, batch = (
+                np.array(self.priorities) ** 0.6,
+                bank.sample(30, beta=1, normalize="buffer"),
+            )
+            np.testing.assert_allclose(
+                batch.weight, scaled_priorities[bank.ids].min() / scaled_priorities[batch.id], 1e-5
+            )
 
 
 TestAgainstTwin = AgainstTwin.TestCase

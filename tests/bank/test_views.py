@@ -64,15 +64,18 @@ def test_it_samples_by_the_banks_priorities():
             (bank, view)[turn % 2].update_priorities(ids, new)
             priorities.update(zip(ids, new, strict=True))
         ids = still_held(world, episodes)
-        masses = np.array([priorities.get(id, 1) for id in ids])
+        scaled_priorities = np.array([priorities.get(id, 1) for id in ids])
         batch = view.sample(50_000, beta=1, normalize="buffer")
         counts = Counter(batch.id)
         assert sorted(counts) == ids
-        np.testing.assert_allclose([counts[id] for id in ids], 50_000 * masses / masses.sum(), atol=3)
+        np.testing.assert_allclose(
+            [counts[id] for id in ids], 50_000 * scaled_priorities / scaled_priorities.sum(), atol=3
+        )
         for steps in (batch, view.sample_sequences(50, 2, beta=1, normalize="buffer")):
             np.testing.assert_allclose(
                 steps.weight,
-                masses.min() / masses[np.searchsorted(ids, steps.id.reshape(len(steps.id), -1)[:, 0])],
+                scaled_priorities.min()
+                / scaled_priorities[np.searchsorted(ids, steps.id.reshape(len(steps.id), -1)[:, 0])],
                 1e-5,
             )
         world.play(6)

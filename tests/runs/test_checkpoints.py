@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import replaybank
-from replaybank.disk import shelf, snapshot
+from replaybank.disk import snapshot, state_folder
 from replaybank.runs.checkpoints import store
 from replaybank.runs.checkpoints.callback import ResumeCallback
 from tests.scripted import Counter, Goals, vector
@@ -230,7 +230,7 @@ def test_a_model_that_does_not_fit_is_refused_untouched(tmp_path, build, message
     assert same(before, state(model))
 
 
-@pytest.mark.parametrize("name", [store.MANIFEST, store.MODEL, f"{store.SNAPSHOT}/{shelf.MANIFEST}"])
+@pytest.mark.parametrize("name", [store.MANIFEST, store.MODEL, f"{store.SNAPSHOT}/{state_folder.MANIFEST}"])
 def test_a_damaged_file_is_named(tmp_path, name):
     dqn().learn(32, ResumeCallback(tmp_path))
     path = store.newest(tmp_path) / name

@@ -236,18 +236,18 @@ DONE: int
 ENDS: int
 
 def commit(
-    boundaries: object,
+    index: object,
     columns: list[Any],
     tree: SumTree | None,
     first: int,
     steps: object,
     follows: np.ndarray,
     infers_first: bool,
-    masses: np.ndarray | None,
+    scaled_priorities: np.ndarray | None,
     /,
 ) -> bool: ...
 def join_steps(
-    boundaries: object,
+    index: object,
     first: int,
     streams: np.ndarray,
     marks: np.ndarray,
@@ -255,10 +255,7 @@ def join_steps(
     cuts: np.ndarray,
     /,
 ) -> None: ...
-def link_size_for(boundaries: object, first: int, streams: np.ndarray, /) -> int: ...
-def copy_flags(
-    boundaries: object, dones: np.ndarray, timeouts: np.ndarray, start: int, count: int, /
-) -> bool: ...
+def link_size_for(index: object, first: int, streams: np.ndarray, /) -> int: ...
 
 # cpp/bindings/sampling.cpp
 LOWEST_PRIORITY: float

@@ -75,7 +75,8 @@ class Transitions(data.Dataset[Batch]):
         windows: Mapping[str, Any] | None = None,
     ) -> None:
         ids = Internals(bank).summary().ids
-        self._first_id, self._length = ids.start, len(ids)
+        self._first_id = ids.start
+        self._length = len(ids)
         if isinstance(bank, View):
             self._ids = bank.ids
             self._length = len(self._ids)
@@ -85,7 +86,8 @@ class Transitions(data.Dataset[Batch]):
             raise ValueError(
                 'n_steps does not apply to windows. Ask for the rewards: windows={"reward": range(n)}.'
             )
-        self._windows, self._bank = None if windows is None else dict(windows), Internals(bank).bank
+        self._windows = None if windows is None else dict(windows)
+        self._bank = Internals(bank).bank
         self._n_steps = n_steps
         self._gamma = bank.gamma if gamma is None else gamma
         self._get(np.zeros(0, np.int64))  # refuses bad options here, and not later in a worker
@@ -115,7 +117,8 @@ class Transitions(data.Dataset[Batch]):
         return [self[index] for index in indices] if self._reads_singly else self._rows(indices)
 
     def _rows(self, indices: Sequence[int]) -> Sequence[Batch]:
-        places, length = np.asarray(indices), self._length
+        places = np.asarray(indices)
+        length = self._length
         if places.ndim != 1 or (places.size and places.dtype.kind not in "iu"):
             raise TypeError("An index of Transitions is one integer. For a batch, use a DataLoader.")
         if places.size and not -length <= places.min() <= places.max() < length:

@@ -45,7 +45,8 @@ def read_observations(obs: Any, space: spaces.Space, name: str) -> tuple[Observa
 def _read_array(obs: Any, space: spaces.Space, name: str) -> tuple[np.ndarray, int | None]:
     if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict):
         raise ValueError(f"{name} is the pair that reset() returns. Unpack it: obs, info = env.reset().")
-    given, shape = np.asarray(obs), space.shape or ()
+    given = np.asarray(obs)
+    shape = space.shape or ()
     batched = given.ndim > len(shape)
     rows = given if batched else given[None]
     if rows.shape[1:] != shape and is_image_space(space) and rows.shape[1:] == (*shape[1:], shape[0]):
@@ -77,8 +78,10 @@ def read_outcome(
         raise ValueError(
             f"reward is {reward}, and training on it would ruin the weights. Give a finite number."
         )
-    ended, cut = _flags(terminated, n_envs, "terminated"), _flags(truncated, n_envs, "truncated")
-    dones, timeouts = ended | cut, cut & ~ended
+    ended = _flags(terminated, n_envs, "terminated")
+    cut = _flags(truncated, n_envs, "truncated")
+    dones = ended | cut
+    timeouts = cut & ~ended
     infos = _split_infos(info, n_envs, batched=size is not None)
     for env, each in enumerate(infos):
         # An SB3 VecEnv has one flag, and tells timeouts apart here.

@@ -50,13 +50,16 @@ class Learner:
         self.log_interval = log_interval or _default_log_interval(model)
         self.rollout_steps = 0
         # `_setup_learn` resets the model's environment, which may be missing, or a robot.
-        env, normalize = model.env, model._vec_normalize_env
-        model.env, model._vec_normalize_env = SimpleNamespace(num_envs=model.n_envs, reset=lambda: None), None
+        env = model.env
+        normalize = model._vec_normalize_env
+        model.env = SimpleNamespace(num_envs=model.n_envs, reset=lambda: None)
+        model._vec_normalize_env = None
         model._last_obs = None
         try:
             total, _ = model._setup_learn(total_timesteps or 0, None, reset, type(model).__name__)
         finally:
-            model.env, model._vec_normalize_env = env, normalize
+            model.env = env
+            model._vec_normalize_env = normalize
         self.total = None if total_timesteps is None else total
 
     @property
@@ -148,7 +151,8 @@ class OffPolicyLearner(Learner):
 
     def _train(self) -> bool:
         """End the rollout. Returns whether any gradient step was due."""
-        model, transitions = self.model, self.rollout_steps * self.model.n_envs
+        model = self.model
+        transitions = self.rollout_steps * self.model.n_envs
         self.rollout_steps = self.rollout_episodes = 0
         steps = self._gradient_steps(transitions) if model.num_timesteps > model.learning_starts else 0
         if steps:
@@ -182,7 +186,8 @@ class OnPolicyLearner(Learner):
         self.episode_starts = np.ones(self.model.n_envs, dtype=bool)
 
     def act(self, obs: Observations, masks: np.ndarray | None) -> np.ndarray:
-        model, space = self.model, self.model.action_space
+        model = self.model
+        space = self.model.action_space
         if self.rollout_steps == 0:
             model.rollout_buffer.reset()
         self._prepare(model.policy)
@@ -230,7 +235,8 @@ class OnPolicyLearner(Learner):
                 rewards[env] += (self.model.gamma * self._values(terminal, rows)).item()
 
     def _bound(self, actions: np.ndarray) -> np.ndarray:
-        policy, space = self.model.policy, self.model.action_space
+        policy = self.model.policy
+        space = self.model.action_space
         return (
             policy.unscale_action(actions)
             if policy.squash_output
@@ -256,7 +262,8 @@ class RecurrentLearner(OnPolicyLearner):
     """sb3-contrib's `RecurrentPPO`."""
 
     def _forward(self, obs: Any, masks: np.ndarray | None) -> tuple[Any, ...]:
-        model, before = self.model, self.model._last_lstm_states
+        model = self.model
+        before = self.model._last_lstm_states
         starts = torch.tensor(self.episode_starts, dtype=torch.float32, device=model.device)
         *outputs, model._last_lstm_states = model.policy(obs, before, starts)
         return *outputs, {"lstm_states": before}

@@ -159,7 +159,8 @@ class StepAgent:
         self._cut()
 
     def _cut(self) -> None:
-        last, self._last = self._last, None
+        last = self._last
+        self._last = None
         if self._learner is not None and last is not None and not last.dones.all():
             self._learner.log_episodes(self._stats.cut())
             self._learner.cut(last)

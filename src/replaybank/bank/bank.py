@@ -26,7 +26,7 @@ from replaybank.bank.recorder import Recorder
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.scope import PLAIN, Lens
 from replaybank.bank.view import View
-from replaybank.bank.writing import arrivals, watching
+from replaybank.bank.writing import chunks, watching
 from replaybank.bank.writing.steps import Writable
 from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
@@ -103,7 +103,8 @@ class Bank(Writable, Readable[np.ndarray]):
         directory: Path | None = None,
         gamma: float = GAMMA,
     ) -> Bank:
-        alpha, seed = fraction("alpha", alpha), None if seed is None else whole_number("seed", seed, 0)
+        alpha = fraction("alpha", alpha)
+        seed = None if seed is None else whole_number("seed", seed, 0)
         writer = None if directory is None else Writer(directory)
         ring = Ring(schema, alpha if prioritized else None, seed, writer)
         ring.set_threads(threads)
@@ -127,9 +128,9 @@ class Bank(Writable, Readable[np.ndarray]):
         return bank
 
     def _reader(self) -> Bank:
-        keeper = self._held.keeper
-        assert keeper is not None
-        reader = Bank._over(_read_only(keeper.folder, Draws(None), keeper.identity))
+        disk = self._held.disk
+        assert disk is not None
+        reader = Bank._over(_read_only(disk.folder, Draws(None), disk.identity))
         reader.threads = self.threads
         return reader
 
@@ -176,7 +177,7 @@ class Bank(Writable, Readable[np.ndarray]):
         if autoreset is None and (n_envs is not None) == own.is_vector:
             autoreset = own.autoreset
         schema = arguments.schema(max(own.held, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
-        return Recorder._of(schema, ring.is_prioritized, ring.keeper is not None, ring.threads)
+        return Recorder._of(schema, ring.is_prioritized, ring.disk is not None, ring.threads)
 
     def add_chunk(self, chunk: Chunk) -> np.ndarray:
         """Take in a recorder's steps, all or none, without decoding them.
@@ -200,14 +201,14 @@ class Bank(Writable, Readable[np.ndarray]):
             )
         if self._owner:
             self._refuse_changes()
-        return arrivals.add_chunk(self._held, chunk._contents)
+        return chunks.add_chunk(self._held, chunk._contents)
 
     @property
     def episodes(self) -> Sequence[Episode]:
         """The episodes that are held from their first step to their last, in the order that they began."""
         ring = self._ring
         with ring.lock:
-            key = ring, ring.base + ring.count, ring.boundaries.edits, ring.boundaries.cuts
+            key = ring, ring.base + ring.count, ring.index.edits, ring.index.cuts
             if self._episodes is None or self._episodes[0] != key:
                 self._episodes = key, Episodes.of(ring)
             return self._episodes[1]
@@ -308,8 +309,8 @@ class Bank(Writable, Readable[np.ndarray]):
             raise ValueError(f"This bank has the gamma of its {self._owner}. Set buffer.gamma.")
         self._ring.gamma = fraction("gamma", gamma)
         self._held.follows_gamma = False
-        if self._held.keeper is not None:
-            self._held.keeper.note_option()
+        if self._held.disk is not None:
+            self._held.disk.note_option()
 
     @property
     def nbytes(self) -> int:
@@ -475,15 +476,15 @@ class Bank(Writable, Readable[np.ndarray]):
     @property
     def directory(self) -> pathlib.Path | None:
         """The folder of a bank on disk, or None for one in memory."""
-        keeper = self._held.keeper
-        return None if keeper is None else keeper.folder
+        disk = self._held.disk
+        return None if disk is None else disk.folder
 
     def flush(self) -> None:
         """For a bank on disk, make everything added so far survive a crash, and show it to readers.
 
         :raises OSError: if the disk is full; nothing is lost, and the call can be repeated
         """
-        if isinstance(writer := self._held.keeper, Writer):
+        if isinstance(writer := self._held.disk, Writer):
             self._held.ahead.pack()
             writer.flush()
 
@@ -492,7 +493,7 @@ class Bank(Writable, Readable[np.ndarray]):
 
         A `with` block calls this at its end.
         """
-        if isinstance(writer := self._held.keeper, Writer):
+        if isinstance(writer := self._held.disk, Writer):
             self._held.ahead.pack()
             writer.close()
 
@@ -503,17 +504,17 @@ class Bank(Writable, Readable[np.ndarray]):
         self.close()
 
     def __del__(self) -> None:
-        if "_held" in vars(self) and not self._owner and self._held.keeper:
-            self._held.keeper.drop(self._state)
+        if "_held" in vars(self) and not self._owner and self._held.disk:
+            self._held.disk.drop(self._state)
 
     def __getstate__(self) -> dict[str, Any]:
         others = {name: x for name, x in vars(self).items() if name not in ("_held", "_owner", "_episodes")}
         held = self._held
         common = {"attributes": others, "seed": CopySeed(held.draws)}
-        if held.keeper is not None and not held.keeper.is_writer:
+        if held.disk is not None and not held.disk.is_writer:
             return common | {
-                "directory": str(held.keeper.folder),
-                "identity": held.keeper.identity,
+                "directory": str(held.disk.folder),
+                "identity": held.disk.identity,
                 "threads": held.asked_threads,
                 "gamma": None if held.follows_gamma else held.gamma,
             }

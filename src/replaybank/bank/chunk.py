@@ -21,8 +21,10 @@ from replaybank.storage.observations import MAX_BYTES
 from replaybank.storage.piece import Piece
 from replaybank.storage.segments import Segments
 
-_KIND, _VERSION = "chunk", 2
-_MAX_BYTES, _MAX_HEADER = 1 << 30, 4 << 20
+_KIND = "chunk"
+_VERSION = 2
+_MAX_BYTES = 1 << 30
+_MAX_HEADER = 4 << 20
 _DTYPES = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
 
 
@@ -41,7 +43,7 @@ def describe(schema: Schema) -> str:
     return " ".join(text.split())[:500]
 
 
-class Contents(NamedTuple):
+class ChunkContents(NamedTuple):
     """What a chunk holds. The arrays have an entry for each transition, numbered from 0."""
 
     recorder: str
@@ -50,7 +52,7 @@ class Contents(NamedTuple):
     digest: str
     spaces: str  # in words, for errors
     streams: np.ndarray  # the environment, or `n_envs` for a whole episode
-    marks: np.ndarray
+    flags: np.ndarray
     observations: list[Segments | list[np.ndarray]]  # for each array: compressed, or both sides as they are
     columns: list[np.ndarray]  # the reward, the action, and the fields in the order of their names
     priorities: np.ndarray | None  # NaN stands for none
@@ -73,9 +75,10 @@ class Contents(NamedTuple):
         ]
         own = {
             "observations": observations,
-            "metas": metas.Block.of(self.metas).piece if self.metas else None,
+            "metas": metas.MetaBlock.of(self.metas).piece if self.metas else None,
         }
-        return {"kind": _KIND, "version": _VERSION} | self._asdict() | own
+        saved = {"marks" if name == "flags" else name: each for name, each in self._asdict().items()}
+        return {"kind": _KIND, "version": _VERSION} | saved | own
 
 
 def _observations(state: _saved.State, n_envs: int, steps: int) -> Segments | list[np.ndarray]:
@@ -84,7 +87,8 @@ def _observations(state: _saved.State, n_envs: int, steps: int) -> Segments | li
         alike = len(sides) == 2 and (sides[0].shape, sides[0].dtype) == (sides[1].shape, sides[1].dtype)
         _saved.expect(alike, "its observations and next observations differ in form")
         return sides
-    shape, dtype = _saved.field(state, "shape", list), _DTYPES.get(_saved.field(state, "dtype", str))
+    shape = _saved.field(state, "shape", list)
+    dtype = _DTYPES.get(_saved.field(state, "dtype", str))
     _saved.expect(
         0 < len(shape) <= 16 and all(type(n) is int and n > 0 for n in shape), "a shape is not valid"
     )
@@ -117,27 +121,29 @@ def _rewards(state: _saved.State, name: str, length: int) -> np.ndarray | None:
     return None if state.get(name) is None else _saved.array(state, name, np.float32, length)
 
 
-def _checked(state: _saved.State) -> Contents:
-    n_envs, marks = _saved.integer(state, "n_envs", 1, MAX_ENVS), _saved.array(state, "marks", np.uint8, None)
-    steps, priorities = len(marks), None
-    _saved.expect(marks.max(initial=0) <= FIRST | DONE | CUT, "a mark is not valid")
+def _checked(state: _saved.State) -> ChunkContents:
+    n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
+    flags = _saved.array(state, "marks", np.uint8, None)
+    steps = len(flags)
+    priorities = None
+    _saved.expect(flags.max(initial=0) <= FIRST | DONE | CUT, "a mark is not valid")
     if state.get("priorities") is not None:
         priorities = _saved.array(state, "priorities", np.float64, steps)
         _saved.expect(not ((priorities < 0) | (priorities > HIGHEST)).any(), "a priority is out of range")
-    entries = [] if state.get("metas") is None else metas.Block.restored(state["metas"], steps).entries()
+    entries = [] if state.get("metas") is None else metas.MetaBlock.restored(state["metas"], steps).entries()
     for _, text in entries:
         metas.decoded(text)
     texts = [_saved.field(state, name, str) for name in ("recorder", "digest", "spaces")]
     _saved.expect(max(map(len, texts)) <= 500, "a name is too long")
     cuts = _numbers(state, "cuts", None, n_envs - 1)
-    return Contents(
+    return ChunkContents(
         texts[0],
         _saved.integer(state, "number", 0, 1 << 61),
         n_envs,
         texts[1],
         texts[2],
         _numbers(state, "streams", steps, n_envs),
-        marks,
+        flags,
         [_observations(each, n_envs, steps) for each in _saved.field(state, "observations", list)],
         _columns(_saved.field(state, "columns", list), steps),
         priorities,
@@ -169,16 +175,16 @@ class Chunk:
         bank.add_chunk(Chunk.from_bytes(recorder.take().to_bytes()))
     """
 
-    _contents: Contents
+    _contents: ChunkContents
 
     @classmethod
-    def _of(cls, contents: Contents) -> Chunk:
+    def _of(cls, contents: ChunkContents) -> Chunk:
         chunk = cls()
         chunk._contents = contents
         return chunk
 
     def __len__(self) -> int:
-        return len(self._contents.marks)
+        return len(self._contents.flags)
 
     def __repr__(self) -> str:
         return f"<Chunk of {len(self):,} steps>"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank.bank.ring import Ring
-from replaybank.bank.writing.intake import Foreign, Steps
+from replaybank.bank.writing.target import Recorded, Steps
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import CUT, ENDS, UNFINISHED
 from replaybank.sampling.priorities import rescaled
@@ -24,24 +24,24 @@ _DECODED_BYTES = 2 << 20  # so that they are still in the cache when they are en
 
 
 class Route(NamedTuple):
-    """For each transition to copy, in order: its number in the source, and its new stream and marks."""
+    """For each transition to copy, in order: its number in the source, and its new stream and flags."""
 
     numbers: np.ndarray
     streams: np.ndarray
-    marks: np.ndarray
+    flags: np.ndarray
 
     def last(self, most: int) -> "Route":
         start = max(len(self.numbers) - most, 0)
         return Route(*(each[start:] for each in self))
 
 
-def _marks(ring: Ring, numbers: np.ndarray) -> np.ndarray:
-    return ring.boundaries.marks[numbers % ring.schema.capacity]
+def _flags(ring: Ring, numbers: np.ndarray) -> np.ndarray:
+    return ring.index.flags[numbers % ring.schema.capacity]
 
 
-def _close(marks: np.ndarray, lasts: np.ndarray) -> None:
+def _close(flags: np.ndarray, lasts: np.ndarray) -> None:
     """End the episodes that were still in progress at these transitions."""
-    marks[lasts[marks[lasts] & ENDS == 0]] |= CUT | UNFINISHED
+    flags[lasts[flags[lasts] & ENDS == 0]] |= CUT | UNFINISHED
 
 
 def as_played(ring: Ring, most: int) -> Route:
@@ -49,7 +49,7 @@ def as_played(ring: Ring, most: int) -> Route:
     with ring.lock:
         oldest = max(ring.oldest, ring.count - most)
         numbers = np.arange(oldest, ring.count)
-        return Route(numbers, ring.boundaries.streams(oldest, ring.count), _marks(ring, numbers))
+        return Route(numbers, ring.index.streams(oldest, ring.count), _flags(ring, numbers))
 
 
 def newest_spans(ring: Ring, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -64,9 +64,9 @@ def end_to_end(ring: Ring, firsts: np.ndarray, lengths: np.ndarray) -> Route:
     with ring.lock:
         _refuse_gone(ring, firsts)
         numbers = episodes.transitions(ring, firsts, lengths)
-        marks = _marks(ring, numbers)
-    _close(marks, lengths.cumsum() - 1)
-    return Route(numbers, np.zeros(len(numbers), np.uint16), marks)
+        flags = _flags(ring, numbers)
+    _close(flags, lengths.cumsum() - 1)
+    return Route(numbers, np.zeros(len(numbers), np.uint16), flags)
 
 
 def in_rows(ring: Ring, rows: int, n_envs: int) -> Route:
@@ -76,21 +76,24 @@ def in_rows(ring: Ring, rows: int, n_envs: int) -> Route:
     in another, so fewer than `n_envs` episodes are split.
     """
     with ring.lock:
-        if n_envs == ring.schema.n_envs and not len(ring.boundaries.links) and ring.count % n_envs == 0:
+        if n_envs == ring.schema.n_envs and not len(ring.index.links) and ring.count % n_envs == 0:
             return as_played(ring, rows * n_envs)
         firsts, lengths = newest_spans(ring, rows * n_envs)
         route = end_to_end(ring, firsts, lengths)
-    order, filled, at = np.empty((rows, n_envs), np.int64), [(0, env) for env in range(n_envs)], 0
+    order = np.empty((rows, n_envs), np.int64)
+    filled = [(0, env) for env in range(n_envs)]
+    at = 0
     for left in lengths.tolist():
         while left:
             row, env = filled[0]
             size = min(left, rows - row)
             order[row : row + size, env] = np.arange(at, at + size)
             heapq.heapreplace(filled, (row + size, env))
-            at, left = at + size, left - size
-    _close(route.marks, order[-1:].ravel())
+            at = at + size
+            left = left - size
+    _close(route.flags, order[-1:].ravel())
     flat = order.ravel()
-    return Route(route.numbers[flat], np.tile(np.arange(n_envs, dtype=np.uint16), rows), route.marks[flat])
+    return Route(route.numbers[flat], np.tile(np.arange(n_envs, dtype=np.uint16), rows), route.flags[flat])
 
 
 def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
@@ -102,24 +105,26 @@ def _refuse_gone(ring: Ring, numbers: np.ndarray) -> None:
 
 def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any]) -> Steps:
     """Hold the source's lock."""
-    numbers, streams, marks = (array[at] for array in route)
+    numbers, streams, flags = (array[at] for array in route)
     is_same_scale = source.action_scale == target.action_scale
-    columns, fields, masses = (
-        source.columns if is_same_scale else source.given_columns(),
-        source.field_columns,
-        None,
-    )
+    columns = source.columns if is_same_scale else source.given_columns()
+    fields = source.field_columns
+    scaled_priorities = None
     columns = columns[: source.action_columns.stop] + [
         c for name in target.fields for c in columns[fields[name]]
     ]
     values = [column.take(numbers, numbers % source.schema.capacity) for column in columns]
     if source.priorities is not None and target.priorities is not None:
-        masses = rescaled(source.priorities.masses(numbers), source.priorities.alpha, target.priorities.alpha)
-    final_rewards = source.boundaries.final_rewards_of(numbers)
-    foreign = Foreign(
-        masses, source.metas.of(numbers), final_rewards=final_rewards if final_rewards.any() else None
+        scaled_priorities = rescaled(
+            source.priorities.scaled_priorities(numbers), source.priorities.alpha, target.priorities.alpha
+        )
+    final_rewards = source.index.final_rewards_of(numbers)
+    recorded = Recorded(
+        scaled_priorities,
+        source.metas.of(numbers),
+        final_rewards=final_rewards if final_rewards.any() else None,
     )
-    return Steps(streams.astype(np.int64), sides, values, marks, foreign=foreign)
+    return Steps(streams.astype(np.int64), sides, values, flags, recorded=recorded)
 
 
 def transfer(source: Ring, route: Route, target: Ring) -> None:
@@ -149,8 +154,8 @@ def transfer(source: Ring, route: Route, target: Ring) -> None:
                 for store, segments in zip(source.stores, frozen, strict=True)
             ]
             rows = _rows(source, route, at, target, sides)
-        assert rows.foreign is not None
-        target.add(rows._replace(foreign=rows.foreign._replace(skipped=skipped * (start == skipped))))
+        assert rows.recorded is not None
+        target.add(rows._replace(recorded=rows.recorded._replace(skipped=skipped * (start == skipped))))
 
 
 def encode_again(source: Ring, route: Route, target: Ring, convert: Callable[[Steps], Steps]) -> None:
@@ -166,9 +171,10 @@ def encode_again(source: Ring, route: Route, target: Ring, convert: Callable[[St
             rows = _rows(
                 source, route, at, target, source.fetch(2 * route.numbers[at, None] + np.arange(2), True)
             )
-        assert rows.foreign is not None
-        sides, foreign = [decode(1) for decode in rows.sides], rows.foreign._replace(in_lanes=True)
-        target.add(convert(rows._replace(sides=sides, foreign=foreign)))
+        assert rows.recorded is not None
+        sides = [decode(1) for decode in rows.sides]
+        recorded = rows.recorded._replace(by_environment=True)
+        target.add(convert(rows._replace(sides=sides, recorded=recorded)))
 
 
 def _layout(ring: Ring, name: str) -> dict[str, list[Any]]:
@@ -186,7 +192,8 @@ def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
     first = rings[0].schema
     for number, ring in enumerate(rings):
         for name in ("observation_space", "action_space", "fields"):
-            ours, theirs = getattr(first, name), getattr(ring.schema, name)
+            ours = getattr(first, name)
+            theirs = getattr(ring.schema, name)
             if ours != theirs or _layout(rings[0], name) != _layout(ring, name):
                 raise ValueError(
                     f"Cannot {verb} these banks: the {name} of the first is {ours}, but that of number "

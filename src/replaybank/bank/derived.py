@@ -7,9 +7,9 @@ import numpy as np
 
 from replaybank.bank import arguments, copying, keywords
 from replaybank.bank.episode import Episode, Episodes
+from replaybank.bank.known_recorders import KnownRecorder
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset
-from replaybank.bank.senders import Sender
 from replaybank.bank.writing import handover
 from replaybank.schema import action_scales
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
@@ -32,7 +32,8 @@ def _like(
 ) -> Recipe:
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"A new bank made from another takes the options {_OPTIONS}, not {unknown[0]!r}.")
-    old, priorities = source.schema, source.priorities
+    old = source.schema
+    priorities = source.priorities
     n_envs = options.get("n_envs", old.n_envs if old.is_vector else None)
     mode = old.autoreset if (n_envs is not None) == old.is_vector else DISABLED
     given = {
@@ -60,27 +61,28 @@ class _Standing(NamedTuple):
     """Where a source's writers stood. They may go on with the new bank."""
 
     transitions: int  # ever added
-    senders: dict[str, Sender]
+    recorders: dict[str, KnownRecorder]
     handovers: list[handover.Handover]  # none, unless the new bank takes the same environments
 
 
 def _standing(source: Ring, target: Ring) -> _Standing:
-    ours, theirs = target.schema, source.schema
+    ours = target.schema
+    theirs = source.schema
     is_alike = (ours.n_envs, ours.autoreset) == (theirs.n_envs, theirs.autoreset)
     with source.writing, source.lock:
         handovers = [handover.of(source)] if is_alike else []
-        return _Standing(source.count, source.boundaries.senders.copy(), handovers)
+        return _Standing(source.count, source.index.recorders.copy(), handovers)
 
 
 def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[copying.Route]) -> None:
     standings = [_standing(source, target) for source in sources]
     handover.give([each for standing in standings for each in standing.handovers], target)
     for source, route in zip(sources, routes, strict=True):
-        if 0 in target.boundaries.resetting:  # its next step must not be held against another episode's end
+        if 0 in target.index.resetting:  # its next step must not be held against another episode's end
             route = route._replace(streams=np.full(len(route.numbers), target.schema.n_envs))
         copying.transfer(source, route, target)
     for standing in standings:
-        target.boundaries.learn_of(standing.senders, standing.transitions)
+        target.index.learn_of(standing.recorders, standing.transitions)
 
 
 def _fill_as_played(target: Ring, source: Ring) -> None:
@@ -88,18 +90,18 @@ def _fill_as_played(target: Ring, source: Ring) -> None:
     with source.writing, source.lock:
         route = copying.as_played(source, target.schema.held)
         standing = _standing(source, target)
-        running = source.boundaries.running.copy()
-    streams = target.boundaries
+        running = source.index.running.copy()
+    streams = target.index
     streams.running[:own] = running[:own]  # which counts where nothing of a stream is copied
-    streams.learn_of(standing.senders, standing.transitions - len(route.numbers))
+    streams.learn_of(standing.recorders, standing.transitions - len(route.numbers))
     # The target numbers the recorders' streams in its own way. Forgotten ones come last, and stay apart.
     places = np.arange(max(int(route.streams.max(initial=0)) + 1, len(running)))
-    known = np.arange(len(places)) < own
-    for name, sender in standing.senders.items():
-        places[sender.span] = np.arange(sender.streams) + streams.senders[name].first
-        known[sender.span] = True
-    unknown = int(np.count_nonzero(~known))
-    places[~known] = streams.add_streams(unknown) + np.arange(unknown)
+    is_known = np.arange(len(places)) < own
+    for name, known in standing.recorders.items():
+        places[known.span] = np.arange(known.streams) + streams.recorders[name].first
+        is_known[known.span] = True
+    unknown = int(np.count_nonzero(~is_known))
+    places[~is_known] = streams.add_streams(unknown) + np.arange(unknown)
     copying.transfer(source, route._replace(streams=places[route.streams]), target)
     handover.give(standing.handovers, target)
 

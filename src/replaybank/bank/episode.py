@@ -34,7 +34,7 @@ def _refuse_others(ring: Ring, source: Ring, newest: Callable[[], int]) -> None:
     """
     if source is ring:
         return
-    places = [each.keeper and (each.keeper.folder, each.keeper.identity) for each in (ring, source)]
+    places = [each.disk and (each.disk.folder, each.disk.identity) for each in (ring, source)]
     if places[0] != places[1] or (origin := Origin.of(source, newest())) is None:
         raise ValueError(
             "These episodes are of another bank, or of a copy. Take them from this bank's episodes."
@@ -49,7 +49,10 @@ class Observations:
     """
 
     def __init__(self, ring: Ring, ids: np.ndarray, space: spaces.Space, path: tuple[Any, ...] = ()) -> None:
-        self._ring, self._ids, self._space, self._path = ring, ids, space, path
+        self._ring = ring
+        self._ids = ids
+        self._space = space
+        self._path = path
         following.hold_back(ring, self)
 
     def __len__(self) -> int:
@@ -60,7 +63,8 @@ class Observations:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of this episode alone, in a ring of its own."""
-        source, steps = self._ring, len(self._ids)
+        source = self._ring
+        steps = len(self._ids)
         old = source.schema
         ring = Ring(
             Schema(steps, old.observation_space, old.action_space, compression=old.compression), None, 0
@@ -89,14 +93,16 @@ class Observations:
         return np.arange(size)[key]
 
     def __getitem__(self, key: Any) -> Any:
-        ring, depth = self._ring, len(self._path)
+        ring = self._ring
+        depth = len(self._path)
         if isinstance(key, str):
             if not isinstance(self._space, spaces.Dict):
                 raise KeyError(f"{key!r}: these observations are not a dict. Index them by step.")
             return Observations(ring, self._ids, self._space[key], (*self._path, key))
         steps, *rest = key if isinstance(key, tuple) else (key,)
         if steps is Ellipsis and rest:
-            steps, rest = slice(None), [Ellipsis, *rest]
+            steps = slice(None)
+            rest = [Ellipsis, *rest]
         steps = self._chosen(steps)
         with ring.lock:
             refuse_gone(ring, self._ids[0])
@@ -162,7 +168,9 @@ class Episodes(Sequence[Episode]):
     """The episodes that were whole when this was made, in the order that they began."""
 
     def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
-        self._ring, self._first_ids, self._lengths = ring, first_ids, lengths
+        self._ring = ring
+        self._first_ids = first_ids
+        self._lengths = lengths
         following.hold_back(ring, self)
 
     @classmethod
@@ -205,15 +213,17 @@ class Episodes(Sequence[Episode]):
         ring = self._ring
         if isinstance(index, slice):
             return Episodes(ring, self._first_ids[index], self._lengths[index])
-        first_id, length = int(self._first_ids[index]), int(self._lengths[index])
+        first_id = int(self._first_ids[index])
+        length = int(self._lengths[index])
         with ring.lock:
             refuse_gone(ring, first_id)
             numbers = episodes.transitions(ring, np.array([first_id - ring.base]), np.array([length]))
-            slots, ids = numbers % ring.schema.capacity, numbers + ring.base
+            slots = numbers % ring.schema.capacity
+            ids = numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.given_columns()]
-            terminated = bool(ring.boundaries.marks[slots[-1]] & TERMINATED)
+            terminated = bool(ring.index.flags[slots[-1]] & TERMINATED)
             meta = ring.metas.of(numbers[-1:])
-            final_reward = ring.boundaries.final_rewards_of(numbers[-1:]).item()
+            final_reward = ring.index.final_rewards_of(numbers[-1:]).item()
         for array in (*taken, ids):
             array.flags.writeable = False
         action, fields = actions_and_fields(ring, taken)

@@ -28,10 +28,12 @@ class FrameRing(ObservationRing):
         threads: int | None = None,
     ) -> None:
         self._arguments = space, rows, n_envs, compression, threads
-        self.observation, self.threads = observation_tree(space), thread_count(threads)
+        self.observation = observation_tree(space)
+        self.threads = thread_count(threads)
         leaves = self.observation.leaves
         super().__init__([Geometry(rows * n_envs, n_envs, x.shape, x.dtype, 1) for x in leaves], compression)
-        self._envs, self._newest = np.arange(n_envs), np.full(n_envs, NONE)
+        self._envs = np.arange(n_envs)
+        self._newest = np.full(n_envs, NONE)
 
     @property
     def rows(self) -> int:

@@ -29,8 +29,12 @@ from replaybank.storage.locks import new_lock
 from replaybank.storage.outlet import HOST, Outlet
 from replaybank.storage.piece import detached
 
-_UNWRITTEN, _MAIN, _FIRST_SPILL, _MAX_RINGS = 0, 1, 2, 64
-_SPILLS_PER_RING, _MIN_SPILL = 8, 64
+_UNWRITTEN = 0
+_MAIN = 1
+_FIRST_SPILL = 2
+_MAX_RINGS = 64
+_SPILLS_PER_RING = 8
+_MIN_SPILL = 64
 _QUICK_TO_REWRITE = 4096  # transitions
 
 
@@ -60,8 +64,12 @@ class Indexed:
         lanes: int = 1,
         lock: threading.RLock | None = None,
     ) -> None:
-        self.size, self.shape, self.dtype, self.sides = size, shape, dtype, sides
-        self._lock, self._all_sides = lock or new_lock(), np.arange(sides)
+        self.size = size
+        self.shape = shape
+        self.dtype = dtype
+        self.sides = sides
+        self._lock = lock or new_lock()
+        self._all_sides = np.arange(sides)
         self._start(Geometry(size, lanes, shape, dtype, sides))
 
     def _start(self, geometry: Geometry) -> None:
@@ -84,8 +92,10 @@ class Indexed:
         """Begin to read one side, or all, at a vector of indices. Later writes do not change the result."""
         sides = self._all_sides if side is None else self._all_sides[side : side + 1]
         with self._lock:
-            rings, slots = self._ring_of[indices], self._slot_of[indices]
-            elsewhere, spilled = rings != _MAIN, []
+            rings = self._ring_of[indices]
+            slots = self._slot_of[indices]
+            elsewhere = rings != _MAIN
+            spilled = []
             fetched = self._rings[_MAIN].fetch_slots(
                 slots, sides, elsewhere if elsewhere.any() else None, outlet
             )
@@ -109,7 +119,9 @@ class Indexed:
     def write(self, indices: np.ndarray, lanes: np.ndarray, sides: Sequence[np.ndarray]) -> None:
         """Store transitions in the order given. If an interrupt arrives, all of them are stored or none."""
         kept = last_of_each(indices)
-        indices, lanes, sides = indices[kept], lanes[kept], [side[kept] for side in sides]
+        indices = indices[kept]
+        lanes = lanes[kept]
+        sides = [side[kept] for side in sides]
         with self._lock:
             self._widen(int(lanes.max(initial=0)) + 1)
             self._in_parts(len(indices), lambda at: self._add(indices[at], lanes[at], [s[at] for s in sides]))
@@ -117,7 +129,8 @@ class Indexed:
     def update(self, indices: np.ndarray, changes: Mapping[int, np.ndarray]) -> None:
         """Like `write`, for some of the sides. Transitions that would not change are left where they are."""
         kept = last_of_each(indices)
-        indices, changes = indices[kept], {side: values[kept] for side, values in changes.items()}
+        indices = indices[kept]
+        changes = {side: values[kept] for side, values in changes.items()}
 
         def change(at: slice) -> None:
             sides = self.read(indices[at])
@@ -167,7 +180,8 @@ class Indexed:
             self._tidy(is_spilling=len(passed) > 0)
 
     def _append(self, name: int, indices: np.ndarray, lanes: np.ndarray, sides: Sequence[np.ndarray]) -> None:
-        target, live = self._rings[name], {}
+        target = self._rings[name]
+        live = {}
         slots = np.arange(target.count, target.count + len(indices)) % target.capacity
         if len(self._rings) > 1:  # only spill rings count what is live
             gains = -np.bincount(self._ring_of[indices], minlength=_MAX_RINGS)
@@ -213,7 +227,8 @@ class Indexed:
             return
         if old.count > _QUICK_TO_REWRITE:
             lanes = min(max(lanes, 2 * old.geometry.n_envs), MAX_ENVS)
-        new, slots = IndexedRing(replace(old.geometry, n_envs=lanes), self._lock), self._live(_MAIN)
+        new = IndexedRing(replace(old.geometry, n_envs=lanes), self._lock)
+        slots = self._live(_MAIN)
         for at in new.parts(len(slots)):
             new.append(old.owners[slots[at]], old.lanes[slots[at]], old.read_slots(slots[at]), lambda: None)
 
@@ -242,8 +257,10 @@ class Indexed:
     def from_state(cls, state: _saved.State, lock: threading.RLock | None = None) -> Indexed:
         """Check a `state`, and take over its arrays."""
         check_version(state)
-        size, sides = _saved.integer(state, "size", 1, MAX_TRANSITIONS), _saved.integer(state, "sides", 1, 2)
-        shape, rings = _saved.field(state, "shape", list), _saved.field(state, "rings", list)
+        size = _saved.integer(state, "size", 1, MAX_TRANSITIONS)
+        sides = _saved.integer(state, "sides", 1, 2)
+        shape = _saved.field(state, "shape", list)
+        rings = _saved.field(state, "rings", list)
         dtypes = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefdg")}
         _saved.expect(_saved.field(state, "dtype", str) in dtypes, "its observations are not numbers")
         _saved.expect(all(type(n) is int and n >= 0 for n in shape), "its observations' shape is not valid")

@@ -31,7 +31,9 @@ class IndexedRing(ObservationRing):
 
     def __init__(self, geometry: Geometry, lock: threading.RLock | None = None) -> None:
         super().__init__([geometry], lock=lock)
-        self.geometry, self.capacity, self.live = geometry, geometry.capacity, 0
+        self.geometry = geometry
+        self.capacity = geometry.capacity
+        self.live = 0
         self.owners = np.zeros(self.capacity, np.int32)
         self.lanes = np.zeros(self.capacity, np.min_scalar_type(geometry.n_envs - 1))
         self._newest = np.full(geometry.n_envs, -1, np.int64)

@@ -10,7 +10,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank.bank import adopting
 from replaybank.bank.bank import Bank
-from replaybank.bank.chunk import Chunk, Contents
+from replaybank.bank.chunk import Chunk, ChunkContents
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.origin import Origin
 from replaybank.bank.readable import Readable
@@ -19,7 +19,7 @@ from replaybank.bank.ring import Ring
 from replaybank.bank.rows import Rows
 from replaybank.bank.scope import Lens
 from replaybank.bank.view import View
-from replaybank.bank.writing.intake import Steps
+from replaybank.bank.writing.target import Steps
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import DONE
 from replaybank.schema.schema import Schema
@@ -98,7 +98,7 @@ class Internals:
         return Recorder._of(schema, is_prioritized=False, on_disk=False, threads=1)
 
     @staticmethod
-    def contents(chunk: Chunk) -> Contents:
+    def contents(chunk: Chunk) -> ChunkContents:
         return chunk._contents
 
     def on_host(self) -> Readable:
@@ -125,7 +125,8 @@ class Internals:
         def read(ring: Ring, lens: Lens) -> StepList:
             with ring.lock:
                 capacity = ring.schema.capacity
-                numbers, spans = np.arange(ring.oldest, ring.count), episodes.spans(ring)
+                numbers = np.arange(ring.oldest, ring.count)
+                spans = episodes.spans(ring)
                 inside = lens.scope.has(ring, spans.firsts + ring.base)
                 spans = episodes.Spans(*(each[inside] for each in spans))
                 columns = ring.columns if as_stored else ring.given_columns()
@@ -136,10 +137,10 @@ class Internals:
                     ring.base + ring.oldest,
                     rewards,
                     actions,
-                    ring.boundaries.streams(ring.oldest, ring.count),
+                    ring.index.streams(ring.oldest, ring.count),
                     spans._replace(firsts=spans.firsts - ring.oldest, lasts=spans.lasts - ring.oldest),
-                    ring.boundaries.marks[spans.lasts % capacity] & DONE != 0,
-                    ring.boundaries.final_rewards_of(spans.lasts),
+                    ring.index.flags[spans.lasts % capacity] & DONE != 0,
+                    ring.index.final_rewards_of(spans.lasts),
                     episodes.transitions(ring, spans.firsts, spans.lengths) - ring.oldest,
                     Episodes(ring, spans.firsts + ring.base, spans.lengths),
                 )

@@ -60,5 +60,5 @@ def saved_ring(state: _saved.State) -> Ring:
     """The ring of a saved bank or replay buffer, of any version."""
     ring = Ring.from_state(states.buffer(state)["bank"])
     if state["version"] < rows.FIRST_FLAT_VERSION:
-        ring.boundaries.chained |= rows.find_resets(ring.stores, ring)
+        ring.index.chained |= rows.find_resets(ring.stores, ring)
     return ring

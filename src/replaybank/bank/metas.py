@@ -11,7 +11,8 @@ from replaybank import _saved
 from replaybank.storage.piece import Piece
 
 MAX_BYTES = 64 << 10
-_BLOCK_ENTRIES, _BLOCK_BYTES = 512, 128 << 10
+_BLOCK_ENTRIES = 512
+_BLOCK_BYTES = 128 << 10
 Entries = Sequence[tuple[int, bytes]]
 _NUMBER_TYPES = {"b": bool, "i": int, "u": int, "f": float}  # by the kind of a dtype
 
@@ -77,7 +78,7 @@ def read_only(value: Any) -> Any:
     return _ReadOnlyList(map(read_only, value)) if isinstance(value, list) else value
 
 
-class Block(NamedTuple):
+class MetaBlock(NamedTuple):
     """It never changes, so a bank on disk writes it once."""
 
     numbers: np.ndarray
@@ -86,21 +87,18 @@ class Block(NamedTuple):
     piece: Piece
 
     @classmethod
-    def of(cls, entries: Entries) -> "Block":
-        numbers, texts = np.array([number for number, _ in entries], np.int64), [text for _, text in entries]
-        ends, text = (
-            np.cumsum(list(map(len, texts)), dtype=np.int64),
-            np.frombuffer(b"".join(texts), np.uint8),
-        )
+    def of(cls, entries: Entries) -> "MetaBlock":
+        numbers = np.array([number for number, _ in entries], np.int64)
+        texts = [text for _, text in entries]
+        ends = np.cumsum(list(map(len, texts)), dtype=np.int64)
+        text = np.frombuffer(b"".join(texts), np.uint8)
         return cls(numbers, ends, text, Piece(lambda: {"numbers": numbers, "ends": ends, "text": text}, {}))
 
     @classmethod
-    def restored(cls, saved: Any, count: int) -> "Block":
+    def restored(cls, saved: Any, count: int) -> "MetaBlock":
         state = saved.contents() if isinstance(saved, Piece) else saved
-        numbers, text = (
-            _saved.array(state, "numbers", np.int64, None),
-            _saved.array(state, "text", np.uint8, None),
-        )
+        numbers = _saved.array(state, "numbers", np.int64, None)
+        text = _saved.array(state, "text", np.uint8, None)
         ends = _saved.array(state, "ends", np.int64, len(numbers))
         rising = len(numbers) and (np.diff(numbers, prepend=-1, append=count) > 0).all()
         joined = rising and (np.diff(ends, prepend=0) > 0).all() and ends[-1] == len(text)
@@ -114,7 +112,7 @@ class Block(NamedTuple):
         ]
 
 
-def _last_number(block: Block) -> int:
+def _last_number(block: MetaBlock) -> int:
     return block.numbers.item(-1)
 
 
@@ -123,7 +121,7 @@ class Metas:
         self.clear()
 
     def clear(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[MetaBlock] = []
 
     def add(self, entries: Entries, oldest: int) -> None:
         """Also let go of the blocks from before `oldest`. A repeat does nothing."""
@@ -132,7 +130,7 @@ class Metas:
             del blocks[0]
         if not entries or (blocks and _last_number(blocks[-1]) >= entries[0][0]):
             return
-        new = Block.of(entries)
+        new = MetaBlock.of(entries)
         kept = len(blocks)
         # Small blocks merge with any before them that is no larger, so each entry is copied a few times.
         while (
@@ -141,7 +139,7 @@ class Metas:
             and len(new.text) < _BLOCK_BYTES
         ):
             kept -= 1
-            new = Block.of(blocks[kept].entries() + new.entries())
+            new = MetaBlock.of(blocks[kept].entries() + new.entries())
         blocks[kept:] = [new]
 
     def of(self, numbers: np.ndarray) -> list[tuple[int, bytes]]:
@@ -169,4 +167,4 @@ class Metas:
     def restore(self, saved: list[Any], count: int) -> None:
         """A reader calls this after each flush. It keeps the blocks that it has already checked."""
         known = {id(block.piece): block for block in self.blocks}
-        self.blocks = [known.get(id(each)) or Block.restored(each, count) for each in saved]
+        self.blocks = [known.get(id(each)) or MetaBlock.restored(each, count) for each in saved]

@@ -15,7 +15,7 @@ from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows
 from replaybank.bank.readable import Readable
 from replaybank.bank.reading import mixed_ids, selection
 from replaybank.bank.reading.ahead import Ahead
-from replaybank.bank.reading.prefetch import Prefetcher, Source, batches
+from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
 from replaybank.bank.reading.sequences import sample_sequences
 from replaybank.bank.reading.windows import sample_windows
 from replaybank.bank.writing import updates
@@ -210,7 +210,7 @@ class Mixture(Generic[Array]):
         :param options: as in `Bank.batches`
         :returns: an iterator
         """
-        source = Source(self._begin, self._ahead, self._outlet)
+        source = BatchSource(self._begin, self._ahead, self._outlet)
         return batches(source, batch_size, length, windows, prefetch, options)
 
     def _checked(self, ids: ArrayLike) -> np.ndarray:

@@ -16,18 +16,18 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, ring: Ring, newest: int) -> Origin | None:
         """None for a bank in memory, which never uses an id twice."""
-        return None if ring.keeper is None else cls(newest, ring.keeper.history.session_of(newest))
+        return None if ring.disk is None else cls(newest, ring.disk.history.session_of(newest))
 
     def check(self, ring: Ring) -> None:
-        if ring.keeper is None or self.newest < ring.base + ring.oldest:
+        if ring.disk is None or self.newest < ring.base + ring.oldest:
             return
         if self.newest >= ring.base + ring.count:
             raise KeyError(
-                f"These transitions are not in {ring.keeper.folder}: they have not been flushed yet, or the "
+                f"These transitions are not in {ring.disk.folder}: they have not been flushed yet, or the "
                 "folder was restored from a backup. Flush the writer, or choose them from this bank again."
             )
-        if ring.keeper.history.session_of(self.newest) != self.session:
+        if ring.disk.history.session_of(self.newest) != self.session:
             raise KeyError(
-                f"The ids of these transitions now name others: {ring.keeper.folder} went back to an earlier "
+                f"The ids of these transitions now name others: {ring.disk.folder} went back to an earlier "
                 "state, as from a backup, and was added to. Choose them from this bank again."
             )

@@ -14,7 +14,7 @@ from replaybank.bank import loading
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows, Offsets
 from replaybank.bank.reading import following, selection
-from replaybank.bank.reading.prefetch import Prefetcher, Source, batches
+from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
 from replaybank.bank.reading.sequences import sample_sequences
 from replaybank.bank.reading.windows import get_windows, sample_windows
 from replaybank.bank.ring import Ring
@@ -37,7 +37,7 @@ class Readable(Generic[Array]):
         """For a reader of a bank on disk, the ring as it was last flushed."""
         bank = self if self._bank is None else self._bank
         ring = bank._held
-        if ring.keeper is not None and ring.keeper.is_outdated():
+        if ring.disk is not None and ring.disk.is_outdated():
             bank._episodes = None  # They would hold it back.
             ring = bank._held = following.latest(ring)
         if ring.ends_at is not None:
@@ -51,8 +51,8 @@ class Readable(Generic[Array]):
     def _changeable_ring(self) -> Ring:
         self._refuse_changes()
         ring = self._ring
-        if ring.keeper is not None:
-            ring.keeper.refuse_changes()
+        if ring.disk is not None:
+            ring.disk.refuse_changes()
         return ring
 
     @staticmethod
@@ -65,7 +65,7 @@ class Readable(Generic[Array]):
 
     def _read(self, read: Callable[..., T], *args: Any, **options: Any) -> T:
         """Call a function on the ring and the lens. It is called again if a writer elsewhere overtakes it."""
-        if (ring := self._ring).keeper is None:
+        if (ring := self._ring).disk is None:
             return read(ring, self._lens, *args, **options)
         return self._read_all(
             [self], lambda rings: read(rings[0], self._lens, *args, **options), _BATCH_READS, is_brief=True
@@ -86,11 +86,11 @@ class Readable(Generic[Array]):
         rings = [cls._checked(bank)._ring for bank in banks]
         for ring in () if is_brief else rings:
             following.hold_back(ring, read)
-        keepers = [ring.keeper for ring in rings]
+        disks = [ring.disk for ring in rings]
         try:
             return read(rings)
         except (Overwritten, Damaged):
-            if tries == 1 or not any(keeper and keeper.is_outdated() for keeper in keepers):
+            if tries == 1 or not any(disk and disk.is_outdated() for disk in disks):
                 raise
         return cls._read_all(banks, read, tries - 1, is_brief)
 
@@ -285,7 +285,7 @@ class Readable(Generic[Array]):
             batches = bank.batches(256, n_steps=3)
             batch = next(batches)
         """
-        source = Source(self._read, self._ring.ahead, self._lens.outlet, self._lens.scope.name())
+        source = BatchSource(self._read, self._ring.ahead, self._lens.outlet, self._lens.scope.name())
         return batches(source, batch_size, length, windows, prefetch, options)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from replaybank.bank.chunk import Chunk
 from replaybank.bank.writing import handover, steps
-from replaybank.bank.writing.tape import Tape
+from replaybank.bank.writing.chunk_builder import ChunkBuilder
 from replaybank.legacy import states
 from replaybank.schema.schema import Schema
 
@@ -28,31 +28,31 @@ class Recorder:
 
     _arguments: tuple[Schema, bool, bool, int]
     _handover: handover.Handover | None  # from the recorder that this is a copy of
-    _tapes: dict[int, Tape]  # by process: its own, or after a fork its parent's
+    _builders: dict[int, ChunkBuilder]  # by process: its own, or after a fork its parent's
 
     @classmethod
     def _of(cls, schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> "Recorder":
         recorder = cls()
         recorder._arguments = schema, is_prioritized, on_disk, threads
         recorder._handover = None
-        recorder._tapes = {}
+        recorder._builders = {}
         return recorder
 
     @property
-    def _tape(self) -> Tape:
+    def _builder(self) -> ChunkBuilder:
         process = os.getpid()
-        if process not in self._tapes:
-            tape = Tape(*self._arguments)
+        if process not in self._builders:
+            builder = ChunkBuilder(*self._arguments)
             if (given := self._current_handover()) is not None:
-                handover.give([given], tape)
+                handover.give([given], builder)
             # Of two threads that come here at once, both must get the same.
-            self._tapes = {process: self._tapes.setdefault(process, tape)}
-        return self._tapes[process]
+            self._builders = {process: self._builders.setdefault(process, builder)}
+        return self._builders[process]
 
     def _current_handover(self) -> handover.Handover | None:
-        for tape in list(self._tapes.values())[-1:]:
-            with tape.writing:
-                return handover.of(tape)
+        for builder in list(self._builders.values())[-1:]:
+            with builder.writing:
+                return handover.of(builder)
         return self._handover
 
     def add(
@@ -72,7 +72,7 @@ class Recorder:
     ) -> None:
         """Record one step. It has the arguments and errors of `Bank.add`."""
         steps.add(
-            self._tape,
+            self._builder,
             obs,
             action,
             reward,
@@ -101,7 +101,7 @@ class Recorder:
     ) -> None:
         """Record many steps. It has the arguments and errors of `Bank.extend`."""
         steps.extend(
-            self._tape, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
+            self._builder, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
         )
 
     def add_episode(
@@ -117,14 +117,14 @@ class Recorder:
         **fields: Any,
     ) -> None:
         """Record a whole episode. It has the arguments and errors of `Bank.add_episode`."""
-        steps.add_episode(self._tape, obs, action, reward, terminated, truncated, priority, meta, fields)
+        steps.add_episode(self._builder, obs, action, reward, terminated, truncated, priority, meta, fields)
 
     def end_episode(self, env_ids: Any = None) -> None:
         """Say that the loop has reset environments. It has the arguments and errors of `Bank.end_episode`.
 
         The bank learns of it from the next chunk, even if that has no steps.
         """
-        steps.end_episode(self._tape, env_ids)
+        steps.end_episode(self._builder, env_ids)
 
     def take(self) -> Chunk:
         """Hand over the steps held, and forget them. Episodes in progress go on in the next chunk.
@@ -134,16 +134,16 @@ class Recorder:
         :returns: a `Chunk`. One with no steps may say that episodes have ended, which the next repeats. So it
             need be sent only if it is the last.
         """
-        tape = self._tape
+        builder = self._builder
         taken: list[Any] = []
         try:
-            return Chunk._of(tape.take(taken))
+            return Chunk._of(builder.take(taken))
         except BaseException:
-            tape.put_back(taken)
+            builder.put_back(taken)
             raise
 
     def __len__(self) -> int:
-        return self._tape.count - self._tape.taken
+        return self._builder.count - self._builder.taken
 
     def __repr__(self) -> str:
         return f"<Recorder of {len(self):,} steps>"
@@ -169,4 +169,4 @@ class Recorder:
             threads,
         )
         self._handover = handover.restored(state["handover"]) if "handover" in state else None
-        self._tapes = {}
+        self._builders = {}

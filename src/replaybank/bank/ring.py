@@ -16,15 +16,15 @@ from replaybank import _core, _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._core import as_bytes
 from replaybank.bank.arguments import thread_count
-from replaybank.bank.boundaries import Boundaries, EndsAt
 from replaybank.bank.chunk import spaces_digest
+from replaybank.bank.episode_index import EndsAt, EpisodeIndex
 from replaybank.bank.metas import Metas
 from replaybank.bank.reading import mixed_ids
 from replaybank.bank.reading.actions import Unscaled
 from replaybank.bank.reading.ahead import Ahead
 from replaybank.bank.writing.forms import StepForm
-from replaybank.bank.writing.intake import Steps
 from replaybank.bank.writing.loop import Loop
+from replaybank.bank.writing.target import Steps
 from replaybank.disk.reader import Reader
 from replaybank.legacy import states
 from replaybank.sampling.chain import BROKEN, CUT, FIRST, NONE
@@ -44,31 +44,33 @@ from replaybank.storage.piece import detached
 from replaybank.storage.segments import Coded
 
 GAMMA = 0.99  # the discount of a bank that was given none
-_MAX_BATCH, _MAX_BATCH_BYTES = 1 << 26, 32 << 30
+_MAX_BATCH = 1 << 26
+_MAX_BATCH_BYTES = 32 << 30
 _NEVER = 1 << 62
 _OFFSET_BYTES = 64  # about the working memory for one offset of one window
 
 
 def _newest(rows: Steps, most: int) -> Steps:
-    """The last of some foreign rows. The others still count."""
-    assert rows.foreign is not None
-    foreign, skipped = rows.foreign, len(rows.streams) - most
+    """The last of some recorded rows. The others still count."""
+    assert rows.recorded is not None
+    recorded = rows.recorded
+    skipped = len(rows.streams) - most
     sides = [
         each._replace(numbers=each.numbers[skipped:])
         if isinstance(each, Coded)
         else [x[skipped:] for x in each]
         for each in rows.sides
     ]
-    metas = [(row - skipped, text) for row, text in foreign.metas if row >= skipped]
-    if foreign.final_rewards is not None:
-        foreign = foreign._replace(final_rewards=foreign.final_rewards[skipped:])
+    metas = [(row - skipped, text) for row, text in recorded.metas if row >= skipped]
+    if recorded.final_rewards is not None:
+        recorded = recorded._replace(final_rewards=recorded.final_rewards[skipped:])
     return rows._replace(
         streams=rows.streams[skipped:],
         sides=sides,
         columns=[column[skipped:] for column in rows.columns],
         flags=rows.flags[skipped:],
         priorities=None if rows.priorities is None else rows.priorities[skipped:],
-        foreign=foreign._replace(metas=metas, skipped=foreign.skipped + skipped, infers=False),
+        recorded=recorded._replace(metas=metas, skipped=recorded.skipped + skipped, infers=False),
     )
 
 
@@ -80,7 +82,7 @@ class Ring(ObservationRing):
     wraps round, so there a transition's slot is its number.
 
     :param alpha: the exponent of the priorities, or None for no priorities
-    :param keeper: reads the ring from a folder, or writes it there
+    :param disk: reads the ring from a folder, or writes it there
     :param one_array: each step takes the place of the oldest step's observations, which cannot then be read
     """
 
@@ -89,14 +91,15 @@ class Ring(ObservationRing):
         schema: Schema,
         alpha: float | None,
         seed: int | None,
-        keeper: Reader | None = None,
+        disk: Reader | None = None,
         one_array: bool = False,
     ) -> None:
         capacity = schema.capacity
-        self.schema, self.base = schema, 0
+        self.schema = schema
+        self.base = 0
         self.draws = Draws(seed)
         self.ahead = Ahead()
-        self.keeper = keeper
+        self.disk = disk
         self.gamma = GAMMA
         self.follows_gamma = False  # whether it is a reader, and has been given no gamma of its own
         self.loop = Loop()
@@ -108,16 +111,17 @@ class Ring(ObservationRing):
         self.observation, self.action, self.fields = schema.trees()
         most = MAX_TRANSITIONS if schema.grows else capacity
         geometries = [Geometry(most, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
-        super().__init__(geometries, schema.compression, one_array, keeper is not None, slots=capacity)
+        super().__init__(geometries, schema.compression, one_array, disk is not None, slots=capacity)
         self.set_threads(None)
-        self.boundaries, self.metas = Boundaries(capacity, schema.n_envs), Metas()
+        self.index = EpisodeIndex(capacity, schema.n_envs)
+        self.metas = Metas()
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
         # The reward, then each array of the action, then each array of each field.
         self.rewards = Rewards(capacity)
         self.columns: list[Column] = [self.rewards]
         self.action_columns = self._add_columns(self.action, None)
-        self.field_columns = {name: self._add_columns(tree, keeper) for name, tree in self.fields.items()}
+        self.field_columns = {name: self._add_columns(tree, disk) for name, tree in self.fields.items()}
         self.saved_columns = len(self.columns)
         self.form = StepForm(self.observation, self.action, self.fields)
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
@@ -126,11 +130,11 @@ class Ring(ObservationRing):
         self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
         self._grows_past = capacity if schema.grows else _NEVER  # a count
 
-    def _add_columns(self, tree: Tree, keeper: Reader | None) -> slice:
+    def _add_columns(self, tree: Tree, disk: Reader | None) -> slice:
         start = len(self.columns)
         for leaf in tree.leaves:
             sizes = self.schema.capacity, self.schema.n_envs, leaf.shape, leaf.dtype
-            on_disk = keeper and keeper.column(len(self.columns), *sizes)
+            on_disk = disk and disk.column(len(self.columns), *sizes)
             self.columns.append(
                 on_disk or Column(self.schema.capacity, leaf.shape, leaf.dtype, leaf.narrowest)
             )
@@ -180,12 +184,13 @@ class Ring(ObservationRing):
         return spaces_digest(self.schema)
 
     def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
-        """As `Intake` has it. Where that transition is gone, the answer is yes."""
-        newest, same = self.boundaries.newest[envs], np.ones(len(envs), bool)
+        """As `Target` has it. Where that transition is gone, the answer is yes."""
+        newest = self.index.newest[envs]
+        same = np.ones(len(envs), bool)
         places = np.where(gone := newest < self.oldest, NONE, 2 * newest + 1)[:, None]
         for store, array in zip(self.stores, obs, strict=True):
             if isinstance(array, Remote) and isinstance(store, FrameStore) and store.encodes_remotely:
-                same &= store.continues(self.count, envs, array, self.boundaries.newest)
+                same &= store.continues(self.count, envs, array, self.index.newest)
                 continue
             with self.lock:
                 decode = store.fetch(places)
@@ -193,10 +198,10 @@ class Ring(ObservationRing):
         return same | gone
 
     def followed(self, envs: np.ndarray) -> np.ndarray:
-        return self.boundaries.marks[self.boundaries.newest[envs] % self.schema.capacity] & FIRST == 0
+        return self.index.flags[self.index.newest[envs] % self.schema.capacity] & FIRST == 0
 
     def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        newest = self.boundaries.newest[envs]
+        newest = self.index.newest[envs]
         is_held = newest >= self.oldest
         with self.lock:
             pending = self.fetch(np.where(is_held, 2 * newest + 1, NONE)[:, None])
@@ -206,7 +211,7 @@ class Ring(ObservationRing):
         if self.ends_at is not None:
             with self.lock:
                 size = self.schema.n_envs if newest_only else self.schema.capacity
-                self.boundaries.read_ends(self.ends_at, max(self.count - size, 0), self.count)
+                self.index.read_ends(self.ends_at, max(self.count - size, 0), self.count)
 
     @property
     def gap_flags(self) -> int:
@@ -215,7 +220,7 @@ class Ring(ObservationRing):
         If no `obs` has ever equalled the previous `next_obs`, as when a test adds random arrays, a difference
         between them says nothing about episodes.
         """
-        return CUT | BROKEN if self.boundaries.chained else CUT
+        return CUT | BROKEN if self.index.chained else CUT
 
     def places_of(self, numbers: np.ndarray) -> np.ndarray:
         """With `one_array`, a next observation is whatever the following row holds, except at a gap.
@@ -233,50 +238,52 @@ class Ring(ObservationRing):
             places = np.where(numbers < self.count, 2 * numbers + OBS, 2 * (numbers - n_envs) + NEXT)
             return np.maximum(places, NOWHERE)
 
-        is_gap = (self.boundaries.marks[numbers % capacity] & self.gap_flags != 0) & (numbers >= self.oldest)
+        is_gap = (self.index.flags[numbers % capacity] & self.gap_flags != 0) & (numbers >= self.oldest)
         return np.stack([shown(numbers), np.where(is_gap, 2 * numbers + NEXT, shown(numbers + n_envs))], 1)
 
     def create(self, fill: Callable[[], None] = lambda: None) -> None:
         """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
-        fill() if self.keeper is None else self.keeper.create(fill)
+        fill() if self.disk is None else self.disk.create(fill)
 
     def add(self, rows: Steps) -> int:
         """Store all of them or none, even if KeyboardInterrupt arrives. Gives the first one's id."""
         with self.writing:
-            first, foreign, size = self.count, rows.foreign, len(rows.streams)
+            first = self.count
+            recorded = rows.recorded
+            size = len(rows.streams)
             if first + size > self._grows_past:
                 self._grow(first + size)
-            if foreign is not None and size > self.schema.capacity:
+            if recorded is not None and size > self.schema.capacity:
                 rows = _newest(rows, self.schema.capacity)
-                foreign = rows.foreign
-            skipped = foreign.skipped if foreign else 0
-            if self.keeper is not None:
-                self.keeper.before_add(skipped + len(rows.streams))
-                self.keeper.write_fields(skipped + len(rows.streams), [rows.columns])
-                if foreign is not None and foreign.chunk:
-                    arrays = [each.array for each in self.boundaries.slot_arrays()]
-                    self.keeper.touch(arrays, self.boundaries.newest[foreign.chunk[1].span])
+                recorded = rows.recorded
+            skipped = recorded.skipped if recorded else 0
+            if self.disk is not None:
+                self.disk.before_add(skipped + len(rows.streams))
+                self.disk.write_fields(skipped + len(rows.streams), [rows.columns])
+                if recorded is not None and recorded.chunk:
+                    arrays = [each.array for each in self.index.slot_arrays()]
+                    self.disk.touch(arrays, self.index.newest[recorded.chunk[1].span])
             if not size:
                 with self.lock:
                     run_to_completion(self._record, first, np.zeros(0, bool), rows)
-            elif foreign is None or foreign.in_lanes:
-                self._append(rows.streams, rows.sides, self.boundaries.newest, rows)
+            elif recorded is None or recorded.by_environment:
+                self._append(rows.streams, rows.sides, self.index.newest, rows)
             else:
                 self._append_foreign(rows.sides, rows.flags & FIRST == 0, rows, skipped)
             return self.base + first
 
     def make_way(self, size: int) -> None:
         """On disk: up to so many transitions are about to be prepared in the stores. Hold `writing`."""
-        assert self.keeper is not None
+        assert self.disk is not None
         if self.count + size > self._grows_past:
             self._grow(self.count + size)
-        self.keeper.before_add(size)
+        self.disk.before_add(size)
 
     def add_prepared(self, steps: Sequence[tuple[Steps, np.ndarray]]) -> None:
         """Store all of these steps or none. Each comes with what the stores said when they prepared it."""
-        assert self.keeper is not None
+        assert self.disk is not None
         firsts = list(accumulate((len(rows.streams) for rows, _ in steps), initial=self.count))
-        self.keeper.write_fields(firsts[-1] - firsts[0], [rows.columns for rows, _ in steps])
+        self.disk.write_fields(firsts[-1] - firsts[0], [rows.columns for rows, _ in steps])
         left = deque(zip(firsts, steps, strict=False))
 
         def commit() -> None:
@@ -300,66 +307,68 @@ class Ring(ObservationRing):
             )
         capacity = min(max(2 * self.schema.capacity, needed), MAX_TRANSITIONS)
         with self.lock:
-            if self.keeper is not None:
-                self.keeper.before_growth(capacity)
-            parts: list[Any] = [*self.stores, *self.columns, self.boundaries, self.priorities]
+            if self.disk is not None:
+                self.disk.before_growth(capacity)
+            parts: list[Any] = [*self.stores, *self.columns, self.index, self.priorities]
             for part in parts:
                 if part is not None:
                     part.grow(capacity, self.count)
             vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
 
     def _record(self, first: int, follows: np.ndarray, rows: Steps) -> None:
-        boundaries = self.boundaries
-        foreign = rows.foreign
+        index = self.index
+        recorded = rows.recorded
         if len(rows.cuts):
-            boundaries.reward_cuts(first, rows.cuts, rows.cut_rewards)
-        infers_first = foreign is None or foreign.infers
-        tree = masses = None
-        if foreign is not None:
+            index.reward_cuts(first, rows.cuts, rows.cut_rewards)
+        infers_first = recorded is None or recorded.infers
+        tree = scaled_priorities = None
+        if recorded is not None:
             follows = rows.flags & FIRST == 0
-            masses = foreign.masses
+            scaled_priorities = recorded.scaled_priorities
         if self.priorities is not None:
             tree = self.priorities.tree
-            masses = masses if rows.priorities is None else self.priorities.masses_for(rows.priorities)
-        while not _core.commit(boundaries, self.columns, tree, first, rows, follows, infers_first, masses):
+            scaled_priorities = (
+                scaled_priorities if rows.priorities is None else self.priorities.scaled(rows.priorities)
+            )
+        while not _core.commit(
+            index, self.columns, tree, first, rows, follows, infers_first, scaled_priorities
+        ):
             rows = self._with_room(first, rows)
 
-        if self.keeper is not None and len(follows):
-            self.keeper.commit_fields(first, rows.columns)
-        if len(follows) and (self.metas.blocks or foreign):
+        if self.disk is not None and len(follows):
+            self.disk.commit_fields(first, rows.columns)
+        if len(follows) and (self.metas.blocks or recorded):
             self._record_metas(first, rows)
-        if foreign is not None:
-            boundaries.reward_rows(first, len(follows), foreign.final_rewards)
-            if foreign.chunk:
-                boundaries.note_chunk(*foreign.chunk)
+        if recorded is not None:
+            index.reward_rows(first, len(follows), recorded.final_rewards)
+            if recorded.chunk:
+                index.note_chunk(*recorded.chunk)
         if rows.waiting is not None:
-            boundaries.resetting, boundaries.games = rows.waiting
+            index.resetting, index.games = rows.waiting
 
     def _with_room(self, first: int, rows: Steps) -> Steps:
         """Widen the links and the columns as these steps need, which changes nothing that can be read."""
-        self.boundaries.prepare(first, rows.streams)
+        self.index.prepare(first, rows.streams)
         pairs = zip(self.columns, rows.columns, strict=False)
         return rows._replace(columns=[column.fitted(values, self.count) for column, values in pairs])
 
     def _record_metas(self, first: int, rows: Steps) -> None:
-        oldest, new = (
-            first + len(rows.streams) - self.schema.capacity,
-            rows.foreign.metas if rows.foreign else (),
-        )
+        oldest = first + len(rows.streams) - self.schema.capacity
+        new = rows.recorded.metas if rows.recorded else ()
         if new or (self.metas.blocks and self.metas.blocks[0].numbers.item(-1) < oldest):
             self.metas.add([(first + row, text) for row, text in new], oldest)
 
     def updating(self) -> threading.RLock:
         """What to hold for `update`, before `lock`. On disk, an update may have to flush."""
-        return self.lock if self.keeper is None else self.writing
+        return self.lock if self.disk is None else self.writing
 
     def update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         """Write new values in all the columns given or in none. Of a repeated number, the last one counts."""
         self.ahead.drop_loaded()  # They have the old values.
-        if self.keeper is not None:
+        if self.disk is not None:
             numbers, from_the_end = np.unique(numbers[::-1], return_index=True)
             changes = [(column, array[len(array) - 1 - from_the_end]) for column, array in changes]
-            self.keeper.before_update(numbers, changes)
+            self.disk.before_update(numbers, changes)
 
         def write() -> None:
             for column, array in changes:
@@ -369,8 +378,8 @@ class Ring(ObservationRing):
 
     def clear(self) -> None:
         with self.writing, self.lock:
-            if self.keeper is not None and self.count:
-                self.keeper.note_change()
+            if self.disk is not None and self.count:
+                self.disk.note_change()
             capacity = self.schema.capacity
             run_to_completion(self._clear, self.base + -(-self.count // capacity) * capacity)
 
@@ -379,7 +388,7 @@ class Ring(ObservationRing):
         self.ahead.drop_loaded()
         super().clear()
         for part in (
-            self.boundaries,
+            self.index,
             self.metas,
             *self.columns,
             *[self.priorities] * (self.priorities is not None),
@@ -399,10 +408,8 @@ class Ring(ObservationRing):
 
     def window_batch_size(self, size: Any, stores: Sequence[Store], widths: Sequence[int]) -> int:
         """The same for windows of these stores, with so many observations, actions, rewards and fields."""
-        size, obs_bytes = (
-            whole_number("batch_size", size, 0),
-            sum([each.geometry.obs_bytes for each in stores]),
-        )
+        size = whole_number("batch_size", size, 0)
+        obs_bytes = sum([each.geometry.obs_bytes for each in stores])
         item = obs_bytes * widths[0] + self.action.nbytes * widths[1] + self._field_bytes * widths[3]
         if size * (item + _OFFSET_BYTES * sum(widths)) > _MAX_BATCH_BYTES or size > _MAX_BATCH:
             raise ValueError(
@@ -430,8 +437,8 @@ class Ring(ObservationRing):
         new = values.numeric("priorities", priorities).astype(np.float64, copy=False).ravel()
         with self.lock:
             numbers = self.numbers(name, ids, lowest).ravel()
-            if self.keeper is not None:
-                self.keeper.touch([self.priorities.slot_array().array], numbers)
+            if self.disk is not None:
+                self.disk.touch([self.priorities.slot_array().array], numbers)
             if len(numbers) != len(new):
                 raise ValueError(
                     f"update_priorities needs one priority for each of the {name}, but got {len(numbers)} "
@@ -445,7 +452,7 @@ class Ring(ObservationRing):
             sizes = [column.nbytes for column in self.columns]
             parts = Counter(rewards=sizes[0], actions=sum(sizes[self.action_columns]))
             parts["fields"] = sum(sizes[self.action_columns.stop : self.saved_columns])
-            parts["episodes"] = self.boundaries.nbytes + self.metas.nbytes + sum(sizes[self.saved_columns :])
+            parts["episodes"] = self.index.nbytes + self.metas.nbytes + sum(sizes[self.saved_columns :])
             parts["priorities"] = self.priorities.nbytes if self.priorities else 0
             return super().memory() + parts
 
@@ -453,11 +460,7 @@ class Ring(ObservationRing):
         """The arrays of `state` whose changes are known, so that a flush need not read them whole."""
         arrays = [each for store in self.stores for each in store.slot_arrays(self.count)]
         arrays += [each for part in self.columns for each in part.slot_arrays()]
-        return (
-            arrays
-            + self.boundaries.slot_arrays()
-            + ([self.priorities.slot_array()] if self.priorities else [])
-        )
+        return arrays + self.index.slot_arrays() + ([self.priorities.slot_array()] if self.priorities else [])
 
     def state(self) -> _saved.State:
         """Its arrays are the ring's own, so hold both locks until they have been written."""
@@ -472,7 +475,7 @@ class Ring(ObservationRing):
             "threads": self.asked_threads,
             "observations": self.store_states(count),
             "columns": [column.state(count) for column in self.columns[: self.saved_columns]],
-            "episodes": self.boundaries.state(count),
+            "episodes": self.index.state(count),
             "metas": self.metas.state(),
             "priorities": self.priorities and self.priorities.state(count),
         }
@@ -482,7 +485,7 @@ class Ring(ObservationRing):
             return Ring.from_state, (detached(self.state()),)
 
     @classmethod
-    def from_state(cls, state: _saved.State, keeper: Reader | None = None) -> Ring:
+    def from_state(cls, state: _saved.State, disk: Reader | None = None) -> Ring:
         state = states.ring(state)
         schema = Schema.from_state(state["schema"])
         count = state["count"]
@@ -498,7 +501,7 @@ class Ring(ObservationRing):
             _saved.expect(count % schema.n_envs == 0, "it ends in the middle of a step")
         priorities = state["priorities"]
         alpha = None if priorities is None else fraction("alpha", _saved.field(priorities, "alpha", float))
-        ring = cls(schema, alpha, 0, keeper, one_array)
+        ring = cls(schema, alpha, 0, disk, one_array)
         ring.action_scale = action_scale
         ring.base = _saved.integer(state, "base", 0, 1 << 61)
         ring.draws = Draws.from_state(state)
@@ -514,7 +517,7 @@ class Ring(ObservationRing):
         """Take the transitions of a state, but not their priorities. A reader does this after each flush."""
         count = self.count = _saved.integer(state, "count", 0, 1 << 60)
         self.restore_stores(_saved.field(state, "observations", list), self.oldest, count)
-        self.boundaries.restore(_saved.field(state, "episodes", dict), count)
+        self.index.restore(_saved.field(state, "episodes", dict), count)
         self.metas.restore(_saved.field(state, "metas", list), count)
         saved = _saved.field(state, "columns", list)
         _saved.expect(len(saved) == len(self.columns), "its actions and fields do not match their spaces")

@@ -16,11 +16,11 @@ import numpy as np
 from replaybank import _core, _saved
 from replaybank.bank import copying, loading
 from replaybank.bank.bank import Bank
-from replaybank.bank.boundaries import EndsAt
+from replaybank.bank.episode_index import EndsAt
 from replaybank.bank.ring import GAMMA, Ring
-from replaybank.bank.writing.intake import Steps
+from replaybank.bank.writing.target import Steps
 from replaybank.disk.reader import Reader
-from replaybank.disk.shelf import Shelf
+from replaybank.disk.state_folder import StateFolder
 from replaybank.disk.writer import Writer
 from replaybank.sampling import n_step
 from replaybank.sampling.chain import DONE, FIRST
@@ -54,9 +54,9 @@ class Rows:
         self.priorities = ring.priorities
         self.options = ring.owner_options
         self.max_batch = ring.max_batch
-        self.everyone = ring.boundaries.everyone
+        self.everyone = ring.index.everyone
         self.rewards, self.actions = ring.columns[:2]
-        self.writer = ring.keeper if isinstance(ring.keeper, Writer) else None
+        self.writer = ring.disk if isinstance(ring.disk, Writer) else None
         self.add = ring.add
         self.create = ring.create
         self.read_ends = ring.read_ends
@@ -79,7 +79,7 @@ class Rows:
     def _of_saved(cls, ring: Ring) -> Rows:
         schema = ring.schema
         in_rows = schema.capacity % schema.n_envs == ring.count % schema.n_envs == 0
-        is_sound = in_rows and not (len(ring.boundaries.links) or schema.fields or len(ring.columns) != 2)
+        is_sound = in_rows and not (len(ring.index.links) or schema.fields or len(ring.columns) != 2)
         _saved.expect(is_sound, "its transitions are not in rows")
         return cls(ring)
 
@@ -124,7 +124,7 @@ class Rows:
         folder.mkdir()
         with self.writing, self.lock:
             provenance = self.writer.provenance(self._ring) if self.writer else {"identity": ""}
-            Shelf(folder, earlier).write(describe() | provenance, split_growing=True)
+            StateFolder(folder, earlier).write(describe() | provenance, split_growing=True)
 
     def _fill_from(self, source: Ring, convert: Callable[[Steps], Steps]) -> None:
         if self.actions.array.dtype.kind != "f":
@@ -135,7 +135,7 @@ class Rows:
 
     def has_flag(self, flag: int) -> np.ndarray:
         """By slot."""
-        return self._ring.boundaries.marks & flag != 0
+        return self._ring.index.flags & flag != 0
 
     def gaps(self) -> np.ndarray:
         """By slot: where an episode was left with no end."""
@@ -151,13 +151,13 @@ class Rows:
         """End the episodes in progress."""
         with self.writing, self.lock:
             self.read_ends(newest_only=True)
-            self._ring.boundaries.cut(self.count, self.everyone)
+            self._ring.index.cut(self.count, self.everyone)
 
     def forget_starts(self, row: int) -> None:
         """Nothing shows whether this row began any episode."""
-        boundaries = self._ring.boundaries
+        index = self._ring.index
         slots = slice(row * self.schema.n_envs, (row + 1) * self.schema.n_envs)
-        boundaries.overwrite(slots, boundaries.marks[slots] & ~np.uint8(FIRST))
+        index.overwrite(slots, index.flags[slots] & ~np.uint8(FIRST))
 
     def select(
         self, numbers: np.ndarray, n_steps: int, follow: n_step.Follower, limits: np.ndarray, dtype: np.dtype

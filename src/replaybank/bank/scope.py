@@ -21,9 +21,10 @@ class Subset(Scope):
 
     def __init__(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> None:
         """The episodes are held, and in the order of their ids."""
-        self.first_ids, self.lengths = first_ids, lengths
+        self.first_ids = first_ids
+        self.lengths = lengths
         numbers = episodes.transitions(ring, first_ids - ring.base, lengths)
-        if ring.schema.n_envs > 1 or len(ring.boundaries.links):  # then episodes lie among one another
+        if ring.schema.n_envs > 1 or len(ring.index.links):  # then episodes lie among one another
             is_member = np.zeros(ring.count - ring.oldest, bool)
             is_member[numbers - ring.oldest] = True
             numbers = np.flatnonzero(is_member) + ring.oldest
@@ -91,7 +92,9 @@ class Subset(Scope):
         return ids - ring.base if ring.base else ids
 
     def _current_tree(self, ring: Ring) -> Priorities:
-        source, start, changed = ring.priorities, self._start(ring), None
+        source = ring.priorities
+        start = self._start(ring)
+        changed = None
         assert source is not None
         if self._tree is not None and self._tree[1] is source:
             tree, _, updates, dropped = self._tree
@@ -100,10 +103,13 @@ class Subset(Scope):
             changed = _NO_LIMIT if updates == source.updates else source.updated_since(updates)
         self._forget_tree()
         if changed is None:
-            tree, positions = Priorities(len(self._ids), source.alpha), np.arange(start, len(self._ids))
+            tree = Priorities(len(self._ids), source.alpha)
+            positions = np.arange(start, len(self._ids))
         else:
             positions = np.concatenate([np.arange(dropped, start), self._positions(changed + ring.base)])
-        tree.set_masses(positions, source.masses(self._ids[positions] - ring.base) * (positions >= start))
+        tree.set_scaled(
+            positions, source.scaled_priorities(self._ids[positions] - ring.base) * (positions >= start)
+        )
         self._tree = tree, source, source.updates, start
         return tree
 

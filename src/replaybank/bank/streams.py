@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import senders as saved_senders
-from replaybank.bank.senders import Block, Sender
+from replaybank.bank import known_recorders
+from replaybank.bank.known_recorders import KnownRecorder, RecorderBlock
 from replaybank.sampling.chain import NONE
 
 NOBODY = np.zeros(0, np.int64)
@@ -24,7 +24,7 @@ class LastStep(NamedTuple):
     """An environment's last step in the bank or the recorder that this one took the loop over from."""
 
     checksum: int  # of its `next_obs`
-    followed: bool  # as `Intake.followed`
+    followed: bool  # as `Target.followed`
     has_ended: bool = True
     obs: Sequence[np.ndarray] = ()  # that `next_obs`, which a bank never saves
 
@@ -60,9 +60,9 @@ class Streams:
         self.newest = self.newest[:own].copy()
         self.running = self.running[:own].copy()
         self._room = self.newest, self.running  # the arrays that those two are the start of
-        self.senders: dict[str, Sender] = {}  # by recorder
+        self.recorders: dict[str, KnownRecorder] = {}  # by recorder
         # What is saved of them: blocks, where a later one overrides an earlier, and those heard from since.
-        self._blocks: list[Block] = []
+        self._blocks: list[RecorderBlock] = []
         self._recent: dict[str, None] = {}
         self._crowded_at = 2 * REMEMBERED
 
@@ -77,51 +77,53 @@ class Streams:
         vars(self).update(_room=(newest, running), newest=newest[:stop], running=running[:stop])
         return first
 
-    def sender(self, recorder: str, streams: int) -> Sender:
+    def know(self, recorder: str, streams: int) -> KnownRecorder:
         """Give a new recorder its streams."""
-        if recorder not in self.senders:
-            self.senders[recorder] = Sender(self.add_streams(streams), streams, 0, 0)
-        return self.senders[recorder]
+        if recorder not in self.recorders:
+            self.recorders[recorder] = KnownRecorder(self.add_streams(streams), streams, 0, 0)
+        return self.recorders[recorder]
 
-    def note_chunk(self, recorder: str, sender: Sender) -> None:
-        self.senders[recorder] = sender
+    def note_chunk(self, recorder: str, known: KnownRecorder) -> None:
+        self.recorders[recorder] = known
         self._recent[recorder] = None
 
-    def learn_of(self, senders: Mapping[str, Sender], skipped: int) -> None:
+    def learn_of(self, recorders: Mapping[str, KnownRecorder], skipped: int) -> None:
         """Refuse the chunks that another bank, whose recorders these are, would refuse.
 
         Their streams here will hold none of its first `skipped` transitions.
         """
-        for name, theirs in sorted(senders.items(), key=lambda pair: pair[1].heard):
-            ours = self.sender(name, theirs.streams)
+        for name, theirs in sorted(recorders.items(), key=lambda pair: pair[1].heard):
+            ours = self.know(name, theirs.streams)
             expected = max(ours.expected, theirs.expected)
             self.note_chunk(name, ours._replace(expected=expected, heard=max(theirs.heard - skipped, 0)))
 
     def forget_gone(self, oldest: int) -> None:
         """Whenever the recorders have doubled, forget those with no transition from `oldest` on."""
-        if len(self.senders) < self._crowded_at:
+        if len(self.recorders) < self._crowded_at:
             return
-        by_age = sorted(self.senders.items(), key=lambda pair: pair[1].heard)
+        by_age = sorted(self.recorders.items(), key=lambda pair: pair[1].heard)
         kept = [pair for pair in by_age[:-REMEMBERED] if pair[1].heard > oldest] + by_age[-REMEMBERED:]
         streams = list(range(len(self.everyone) + 1))
-        senders = {}
-        for name, sender in kept:
-            senders[name] = sender._replace(first=len(streams))
-            streams += range(sender.first, sender.first + sender.streams)
+        recorders = {}
+        for name, known in kept:
+            recorders[name] = known._replace(first=len(streams))
+            streams += range(known.first, known.first + known.streams)
         newest = self.newest[streams]
         running = self.running[streams]
         vars(self).update(
             newest=newest,
             running=running,
             _room=(newest, running),
-            senders=senders,
+            recorders=recorders,
             _blocks=[],
-            _recent=dict.fromkeys(senders),
-            _crowded_at=2 * len(senders),
+            _recent=dict.fromkeys(recorders),
+            _crowded_at=2 * len(recorders),
         )
 
     def _records(self, names: Mapping[str, None]) -> _saved.State:
-        return saved_senders.state({name: self.senders[name] for name in names}, self.newest, self.running)
+        return known_recorders.state(
+            {name: self.recorders[name] for name in names}, self.newest, self.running
+        )
 
     def _close_recent(self) -> None:
         """Make them a block, merged with those before it that are not much larger. So blocks stay few."""
@@ -129,11 +131,11 @@ class Streams:
         blocks = self._blocks.copy()
         while blocks and len(blocks[-1].names) <= 2 * len(names):
             names = dict.fromkeys(blocks.pop().names) | names
-        vars(self).update(_blocks=[*blocks, Block.of(self._records(names))], _recent={})
+        vars(self).update(_blocks=[*blocks, RecorderBlock.of(self._records(names))], _recent={})
 
     def streams_state(self) -> _saved.State:
         """A flush writes only the blocks that are new, so silent recorders cost it nothing."""
-        if sum(self.senders[name].streams for name in self._recent) > _MOST_RECENT:
+        if sum(self.recorders[name].streams for name in self._recent) > _MOST_RECENT:
             self._close_recent()
         own = len(self.everyone) + 1
         running = self.running[:own].copy()
@@ -180,24 +182,24 @@ class Streams:
             self.endings.setdefault(each[0], []).append(LastStep(*each[1:]))
 
     def _restore_recorders(self, blocks: list[Any], recent: Any) -> None:
-        known = 0
-        while known < min(len(blocks), len(self._blocks)) and blocks[known] is self._blocks[known].piece:
-            known += 1
-        if not known:
+        kept = 0
+        while kept < min(len(blocks), len(self._blocks)) and blocks[kept] is self._blocks[kept].piece:
+            kept += 1
+        if not kept:
             self._drop_recorders()
-        del self._blocks[known:]
-        for saved in blocks[known:]:
-            block, records = Block.restored(saved)
+        del self._blocks[kept:]
+        for saved in blocks[kept:]:
+            block, records = RecorderBlock.restored(saved)
             self._take_records(records)
             self._blocks.append(block)
         self._recent = {} if recent is None else self._take_records(recent)
 
     def _take_records(self, records: Any) -> dict[str, None]:
         names: dict[str, None] = {}
-        for name, saved, newest, running in saved_senders.restored(records):
-            own = self.sender(name, saved.streams)
+        for name, saved, newest, running in known_recorders.restored(records):
+            own = self.know(name, saved.streams)
             _saved.expect(own.streams == saved.streams, "its list of recorders is not valid")
-            self.senders[name] = saved._replace(first=own.first)
+            self.recorders[name] = saved._replace(first=own.first)
             self.newest[own.span] = newest
             self.running[own.span] = running
             names[name] = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from replaybank import _core, _saved
 from replaybank.bank.rows import Rows
-from replaybank.bank.writing.intake import Steps
+from replaybank.bank.writing.target import Steps
 from replaybank.buffers.observations import Sb3Observations
 from replaybank.sampling import n_step
 from replaybank.sampling.chain import DONE, TERMINATED, TRUNCATED

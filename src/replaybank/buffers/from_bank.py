@@ -10,7 +10,7 @@ from gymnasium import spaces
 from replaybank._arguments import whole_number
 from replaybank.bank.internals import Summary
 from replaybank.bank.rows import GAMMA, Rows
-from replaybank.bank.writing.intake import Steps
+from replaybank.bank.writing.target import Steps
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
@@ -73,7 +73,8 @@ def arguments(source: Summary, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _to_transpose(source: Summary, target: Rows) -> list[bool]:
     """For each array of the observation, whether it must be turned channel-first."""
-    ours, theirs = observation_tree(source.schema.observation_space).leaves, target.frames.observation.leaves
+    ours = observation_tree(source.schema.observation_space).leaves
+    theirs = target.frames.observation.leaves
     pairs = list(zip(ours, theirs, strict=False))
     turned = [
         a.shape != b.shape and len(a.shape) == 3 and (a.shape[2], *a.shape[:2]) == b.shape for a, b in pairs
@@ -91,7 +92,9 @@ def _to_transpose(source: Summary, target: Rows) -> list[bool]:
 
 
 def converter(source: Summary, target: Rows, handles_timeouts: bool) -> Callable[[Steps], Steps]:
-    turned, space, n_envs = _to_transpose(source, target), source.schema.action_space, target.schema.n_envs
+    turned = _to_transpose(source, target)
+    space = source.schema.action_space
+    n_envs = target.schema.n_envs
     held = min(len(source.ids), target.schema.capacity)
     if held % n_envs:
         warnings.warn(

@@ -75,7 +75,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         copy_info_dict: bool = False,
         **options: Any,
     ) -> None:
-        foreign = set(vars(self))
+        added = set(vars(self))
         if options.get("n_steps") is None:
             options["n_steps"] = getattr(calling_model.building(), "n_steps", 1)
         if options["n_steps"] != 1 or options.get("prioritized"):
@@ -96,12 +96,13 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
             self, buffer_size, observation_space, action_space, device, n_envs,
             optimize_memory_usage, handle_timeout_termination, **options,
         )  # fmt: skip
-        self.env, self.copy_info_dict = env, bool(copy_info_dict)
+        self.env = env
+        self.copy_info_dict = bool(copy_info_dict)
         self.goal_selection_strategy = goal_selection_strategy
         self.n_sampled_goal = whole_number("n_sampled_goal", n_sampled_goal, 0, 1 << 31)
         self.her_ratio = 1 - (1.0 / (self.n_sampled_goal + 1))
         self._forget_episodes()
-        _attributes.note_own(self, foreign)
+        _attributes.note_own(self, added)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "n_steps" and value != 1:
@@ -124,7 +125,8 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         rows = self._rows
         with rows.writing, rows.lock:
             step = self._checked(obs, next_obs, action, reward, done, infos)
-            count, pos = rows.count, self.pos
+            count = rows.count
+            pos = self.pos
             before = (
                 self.ep_start[pos] + self.ep_length[pos],
                 self.ep_length[pos] > 0,
@@ -212,7 +214,8 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         self._current_ep_start = _saved.array(state, "current_ep_start", np.int64, self.n_envs)
         for records in (self.ep_start[:size], self.ep_length[:size], self._current_ep_start):
             _saved.expect(((records >= 0) & (records <= size)).all(), "an episode lies outside the buffer")
-        starts, lengths = self.ep_start[:size], self.ep_length[:size]
+        starts = self.ep_start[:size]
+        lengths = self.ep_length[:size]
         inside = self.full or (starts + lengths <= size).all()
         _saved.expect(
             inside and (self._current_ep_start < self.buffer_size).all(), "an episode lies outside the buffer"

@@ -47,7 +47,8 @@ class Sb3Observations:
     """Checks observations on their way in, arranges them on their way out, and owns any device copy."""
 
     def __init__(self, ring: ObservationRing) -> None:
-        self._ring, self._tree = ring, ring.observation
+        self._ring = ring
+        self._tree = ring.observation
         self.parts = [StoredArray(ring, number) for number in range(len(self._tree.leaves))]
         self._discrete = [n for n, part in enumerate(self.parts) if part.shape != part.geometry.shape]
         self.is_flat = self._tree.is_flat

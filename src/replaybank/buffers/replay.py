@@ -21,7 +21,7 @@ from replaybank._class_only import class_only
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
 from replaybank.bank.rows import GAMMA, Rows
-from replaybank.bank.writing.intake import Foreign, Steps
+from replaybank.bank.writing.target import Recorded, Steps
 from replaybank.buffers import calling_model, compat, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
@@ -123,12 +123,13 @@ class CompressedReplayBuffer(ReplayBuffer):
         normalize: Literal["batch", "buffer"] = "batch",
     ) -> None:
         vars(self).pop("_bank", None)
-        foreign = set(vars(self))
+        added = set(vars(self))
         n_envs = _arguments.whole_number("n_envs", n_envs, 1, MAX_ENVS)
         rows = max(_arguments.size("buffer_size", buffer_size, 1, MAX_TRANSITIONS) // n_envs, 1)
         self.optimize_memory_usage = bool(optimize_memory_usage)
         self.handle_timeout_termination = bool(handle_timeout_termination)
-        self.normalize_images, self.output_dtype = bool(normalize_images), output_dtype
+        self.normalize_images = bool(normalize_images)
+        self.output_dtype = output_dtype
         self.compression_method = method = compat.parse_method(compression_method, compression_kwargs)
         model = calling_model.building()
         self.n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
@@ -136,7 +137,9 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._awaits_gamma = gamma is None and model is None
         if scaled_actions is None and model is not None:
             scaled_actions = True
-        self.prioritized, self.alpha, self.beta = bool(prioritized), alpha, beta
+        self.prioritized = bool(prioritized)
+        self.alpha = alpha
+        self.beta = beta
         self.normalize = normalize
         self._initial_beta = self.beta
         options.refuse_conflicts(self, observation_space)
@@ -152,7 +155,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.threads = threads
         self.scaled_actions = scaled_actions
         self.storage_device = storage_device
-        _attributes.note_own(self, foreign)
+        _attributes.note_own(self, added)
 
     def _hold(self, rows: Rows) -> None:
         rows.gamma = self.gamma
@@ -392,7 +395,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         rows = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
         with self._rows.lock:
             if self._drawn is not None and np.array_equal(rows, self._drawn[0]):
-                finish = self._begin_rows(*self._drawn, env)
+                finish = self._begin_rows(rows, self._drawn[1], env)
             else:
                 finish = self._begin_rows(rows, samples.draw_envs(self.n_envs, len(rows)), env)
         return finish()
@@ -558,7 +561,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             "device": str(self.device),
             "storage_device": self.storage_device and str(self.storage_device),
         }
-        return state | devices | {"attributes": _attributes.foreign(self)}
+        return state | devices | {"attributes": _attributes.added(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _saved.check_version(state)
@@ -599,14 +602,14 @@ def takes_coded(buffer: Any) -> bool:
 
 
 def add_coded(
-    buffer: CompressedReplayBuffer, sides: list[Any], marks: np.ndarray, columns: Sequence[np.ndarray]
+    buffer: CompressedReplayBuffer, sides: list[Any], flags: np.ndarray, columns: Sequence[np.ndarray]
 ) -> None:
     """Store whole steps from a chunk. `columns` are their actions, rewards, dones and timeouts."""
     if buffer._claimed:
         buffer._settle_claims()
     action, reward, done, timeouts = columns
     rows = buffer._arrays.steps(sides, action, reward, done, timeouts & buffer.handle_timeout_termination)
-    buffer._rows.add(rows._replace(flags=rows.flags | marks & FIRST, foreign=Foreign(infers=True)))
+    buffer._rows.add(rows._replace(flags=rows.flags | flags & FIRST, recorded=Recorded(infers=True)))
 
 
 def writer_of(buffer: CompressedReplayBuffer) -> Writer:

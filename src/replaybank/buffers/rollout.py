@@ -122,7 +122,8 @@ class CompressedRollouts(RolloutBuffer):
         """Store one step of every environment, whole or not at all."""
         if self.full:
             raise ValueError(f"The rollout already holds its {self.buffer_size} steps. Call reset() first.")
-        obs, row = self._stored.check("obs", obs), (self.n_envs,)
+        obs = self._stored.check("obs", obs)
+        row = (self.n_envs,)
         action = lenient.column("action", action, (self.n_envs, self.action_dim), self.actions.dtype)
         reward = lenient.column("reward", reward, row, _FLOAT)
         episode_start = lenient.column("episode_start", episode_start, row, _FLOAT)
@@ -172,7 +173,8 @@ class CompressedRollouts(RolloutBuffer):
 
     def _through_outlet(self, batch_inds: np.ndarray, *args: Any, **kwargs: Any) -> Any:
         """The parent's batch, with all its arrays sent to the device together."""
-        size, default = self.buffer_size * self.n_envs, tensors.default_outlet(self.device)
+        size = self.buffer_size * self.n_envs
+        default = tensors.default_outlet(self.device)
         with self._without_observations():
             self.observations = self._stored.each(lambda _: np.empty((size, 0), np.uint8))
             try:
@@ -181,7 +183,8 @@ class CompressedRollouts(RolloutBuffer):
             finally:
                 del self._is_gathering
         envs, slots = np.divmod(np.asarray(batch_inds, np.int64) % size, self.buffer_size)
-        ring, outlet = self._ring, self._stored.outlet or default
+        ring = self._ring
+        outlet = self._stored.outlet or default
         with ring.lock:
             fetched = outlet.fetch(ring.stores, self._stored.parts[0].places(slots, envs, OBS))
         decoded, sent = outlet.finish(fetched, None, list[Any](batch[1:]), ring.threads)

@@ -58,8 +58,8 @@ class CodedSteps:
             for each in Internals.contents(self.chunk).observations
         ]
 
-    def marks(self, numbers: np.ndarray) -> np.ndarray:
-        return Internals.contents(self.chunk).marks[numbers]
+    def flags(self, numbers: np.ndarray) -> np.ndarray:
+        return Internals.contents(self.chunk).flags[numbers]
 
     def observations(self, step: int, side: int, ahead: bool = True) -> Observations:
         n_envs = self.numbers.shape[1]

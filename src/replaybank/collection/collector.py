@@ -44,7 +44,8 @@ class Collector:
         self._update_statistics = update_statistics
         self._normalize = normalize = unwrap_vec_normalize(env)
         self._tap = RawTap(normalize.venv) if normalize is not None and normalize.norm_obs else None
-        self.num_envs, self.action_space = env.num_envs, env.action_space
+        self.num_envs = env.num_envs
+        self.action_space = env.action_space
         # The space of the observations in a `Step`.
         self.observation_space = (env if self._tap is None else self._tap).observation_space
         self._seen: Observations = None  # what the policy sees

@@ -38,7 +38,8 @@ class RawTap(VecEnvWrapper):
 @contextmanager
 def tapped(normalize: VecNormalize, tap: RawTap | None, update_statistics: bool) -> Iterator[None]:
     """Put `tap` under `normalize` for one call. Between calls the user's environment is as they built it."""
-    venv, training = normalize.venv, normalize.training
+    venv = normalize.venv
+    training = normalize.training
     normalize.venv = venv if tap is None else tap
     normalize.training = training and update_statistics
     try:

@@ -44,7 +44,8 @@ class RecordSink(Sink):
             self._flush(env)
 
     def _flush(self, env: int) -> None:
-        staged, self._staged[env] = self._staged[env], []
+        staged = self._staged[env]
+        self._staged[env] = []
         for record in staged:
             self._add(*record)
 

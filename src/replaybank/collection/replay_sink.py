@@ -93,13 +93,15 @@ class ReplaySink(Sink):
     def _store_coded(self, steps: CodedSteps, coming: slice, envs: slice, count: int) -> None:
         """Store the first `count` of the `coming` steps."""
         self._open_chunk()
-        start, now = perf_counter(), slice(coming.start, coming.start + count)
+        start = perf_counter()
+        now = slice(coming.start, coming.start + count)
         action, *others = (
             steps.columns[name][now, envs] for name in ("actions", "rewards", "dones", "timeouts")
         )
-        numbers, size = steps.numbers[coming, envs].ravel(), others[0].size
+        numbers = steps.numbers[coming, envs].ravel()
+        size = others[0].size
         columns = [self._scale(action.reshape(size, *action.shape[2:])), *(each.ravel() for each in others)]
-        add_coded(self.buffer, steps.sides(numbers, size), steps.marks(numbers[:size]), columns)
+        add_coded(self.buffer, steps.sides(numbers, size), steps.flags(numbers[:size]), columns)
         self.add_seconds += perf_counter() - start
 
     def write(self, step: Step) -> None:
@@ -114,7 +116,8 @@ class ReplaySink(Sink):
             self.end_run()
 
     def end_run(self) -> None:
-        staged, self._staged = self._staged, []
+        staged = self._staged
+        self._staged = []
         for group in self._groups:
             for step in staged:
                 self._store(step, group)
@@ -163,7 +166,8 @@ def _nbytes(space: spaces.Space) -> int:
 
 def _keys_to_transpose(played: spaces.Space, stored: spaces.Space) -> set[str | None]:
     """A model built on channel-last images has a channel-first buffer. Any other difference is an error."""
-    given, wanted = _parts(played), _parts(stored)
+    given = _parts(played)
+    wanted = _parts(stored)
     mismatch = ValueError(
         f"The environment's raw observation space is {played}, which does not fit the buffer's, {stored}. "
         "Give the environment the wrappers that the buffer was built for, with any VecNormalize outermost."
@@ -172,7 +176,8 @@ def _keys_to_transpose(played: spaces.Space, stored: spaces.Space) -> set[str | 
         raise mismatch
     transposed = set()
     for key, space in given.items():
-        shape, target = space.shape or (), wanted[key]
+        shape = space.shape or ()
+        target = wanted[key]
         if not np.can_cast(np.dtype(space.dtype), np.dtype(target.dtype)):
             raise mismatch
         if shape != target.shape:

@@ -84,7 +84,8 @@ class Scoreboard:
     def _lost_life(self, infos: list[dict[str, Any]]) -> np.ndarray:
         if not self._has_lives:
             return np.zeros(len(infos), dtype=bool)
-        before, self._lives = self._lives, np.array([info.get("lives", 0) for info in infos])
+        before = self._lives
+        self._lives = np.array([info.get("lives", 0) for info in infos])
         return (self._lives > 0) & (self._lives != before)
 
     def _clear(self, envs: np.ndarray) -> None:

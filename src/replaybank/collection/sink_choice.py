@@ -8,7 +8,7 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer, RolloutBu
 from replaybank.collection.record_sink import RecordSink
 from replaybank.collection.replay_sink import ReplaySink
 from replaybank.collection.sink import Sink
-from replaybank.collection.step import Source
+from replaybank.collection.step import StepSource
 from replaybank.records import BaseRecordBuffer
 
 
@@ -24,7 +24,7 @@ def list_buffers(buffer: Any) -> list[Any]:
     return buffers
 
 
-def open_sink(buffer: Any, source: Source) -> Sink:
+def open_sink(buffer: Any, source: StepSource) -> Sink:
     """A sink for the steps of `source`. A buffer that cannot hold them is refused, and left unchanged."""
     if isinstance(buffer, ReplayBuffer):
         return ReplaySink(buffer, source.num_envs, source.observation_space, source.action_space)

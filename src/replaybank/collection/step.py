@@ -26,7 +26,7 @@ def with_terminal_rows(obs: Observations, dones: np.ndarray, infos: list[dict[st
     return reached
 
 
-class Source(Protocol):
+class StepSource(Protocol):
     """What produces steps: a `Collector`, or workers on Ray."""
 
     num_envs: int

@@ -9,7 +9,8 @@ import numpy as np
 BYTE = np.dtype(np.uint8)
 Form = tuple[tuple[int, ...], np.dtype]
 NOTHING: Form = (1,), BYTE
-_MOST_SCRATCH, _MOST_LARGE_BLOCKS = 256 << 20, 1024
+_MOST_SCRATCH = 256 << 20
+_MOST_LARGE_BLOCKS = 1024
 
 
 class Card(NamedTuple):

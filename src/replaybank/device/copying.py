@@ -24,10 +24,8 @@ class OnHost(NamedTuple):
 
     def reserve(self, page: Page, backend: Backend, lead: tuple[int, ...] | None) -> list[Part]:
         """Room for each side."""
-        shape, dtype = (
-            (*(lead or (self.items,)), *self.geometry.shape),
-            backend.dtype_for(self.geometry.dtype),
-        )
+        shape = (*(lead or (self.items,)), *self.geometry.shape)
+        dtype = backend.dtype_for(self.geometry.dtype)
         return [Part(page.reserve(prod(shape) * dtype.itemsize), shape, dtype) for _ in range(self.sides)]
 
     def decode(self, page: np.ndarray, backend: Backend, parts: list[Part], threads: int) -> None:
@@ -42,7 +40,9 @@ class CopyingOutlet(Outlet):
     """On CUDA, frames are decoded straight into pinned memory, from which they are copied with no wait."""
 
     def __init__(self, backend: Backend, reopen: Reopening) -> None:
-        self._backend, self._reopen, self.device = backend, reopen, backend.device
+        self._backend = backend
+        self._reopen = reopen
+        self.device = backend.device
         self.may_prefetch = not backend.packs  # a copy belongs on the caller's stream
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,7 +92,8 @@ class CopyingOutlet(Outlet):
             found, _ = HOST.finish([each.pending for each in fetched], lead, arrays, threads)
             return [list(map(backend.put, sides)) for sides in found], list(map(backend.put, arrays))
         page = Page(backend)
-        small, places = list(map(page.add, arrays)), [each.reserve(page, backend, lead) for each in fetched]
+        small = list(map(page.add, arrays))
+        places = [each.reserve(page, backend, lead) for each in fetched]
         memory = page.open()
         for each, parts in zip(fetched, places, strict=True):
             each.decode(memory, backend, parts, threads)

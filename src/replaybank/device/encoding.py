@@ -18,9 +18,11 @@ from replaybank.storage.layout import Layout
 from replaybank.storage.remote_track import Codes, colours_of
 from replaybank.storage.scaling import values_of
 
-_THREADS, _HEADER = 128, 4
+_THREADS = 128
+_HEADER = 4
 _NEW_KEY, _MISFIT = 2, 3  # kinds of `Note`
-_STEP_COLUMNS, _NOTE_BYTES = 7, 24
+_STEP_COLUMNS = 7
+_NOTE_BYTES = 24
 _MOST_VALUES = 256 * 8  # bytes, of a scale
 
 
@@ -32,7 +34,9 @@ class Encoder:
     """A `remote_track.Encoder` for one store. The device has each environment's last observation and key."""
 
     def __init__(self, backend: Backend, geometry: Geometry, lock: threading.RLock) -> None:
-        self._backend, self._geometry, self._lock = backend, geometry, lock
+        self._backend = backend
+        self._geometry = geometry
+        self._lock = lock
         self._block: Block | None = None  # the scale's values, the keys, and the last observations
         self._layout: Layout | None = None  # whose scale is there
 
@@ -77,7 +81,8 @@ class Encoder:
         return page.send((), kept)[1]
 
     def download(self, remote: Remote) -> np.ndarray:
-        size, count = self._geometry.obs_bytes, remote.addresses.size
+        size = self._geometry.obs_bytes
+        count = remote.addresses.size
         if not count:
             return np.zeros(0, self._geometry.dtype)
         moves = np.stack(
@@ -98,7 +103,8 @@ class Encoder:
         self, launch: Launch, layout: Layout, steps: np.ndarray, work_bytes: int, kept: object
     ) -> list[Any]:
         assert self._block is not None and self._backend.kernels is not None
-        values_at, page = self._block.address, Page(self._backend)
+        values_at = self._block.address
+        page = Page(self._backend)
         if layout.scale and layout != self._layout:
             values = values_of(layout.scale, layout.itemsize)
             self._move(np.array([[address_of(values), values_at, values.nbytes, 1]]), self._block)
@@ -129,10 +135,14 @@ class Encoder:
     def encode(
         self, layout: Layout, envs: np.ndarray, sides: Sequence[Remote], new: np.ndarray, has_key: np.ndarray
     ) -> Codes:
-        backend, steps, counts = self._backend, self._steps(envs, sides), new.sum(axis=1)
+        backend = self._backend
+        steps = self._steps(envs, sides)
+        counts = new.sum(axis=1)
         steps[:, 3:5], steps[:, 5], steps[:, 6] = new, counts.cumsum() - counts, has_key
-        frames, padded = int(counts.sum()), _padded(layout.frame_size)
-        longest, room = padded * 10 // 8 + padded // GROUP + 8, backend.rounded(max(frames, 1))
+        frames = int(counts.sum())
+        padded = _padded(layout.frame_size)
+        longest = padded * 10 // 8 + padded // GROUP + 8
+        room = backend.rounded(max(frames, 1))
         work_bytes = (
             -(-(16 + _padded(layout.matrix[1] + GROUP) + 2 * padded + padded // 4 + longest) // 16) * 16
         )

@@ -10,7 +10,8 @@ from replaybank.device.backend import Backend, Form, Launch, Part
 
 # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
 _ALIGNMENT = 256
-_MOVE_BLOCKS, _MOVE_THREADS = 256, 128
+_MOVE_BLOCKS = 256
+_MOVE_THREADS = 128
 _MOVE_BYTES = 32 << 10  # the most for one block
 _RIDING_BYTES, _PAGE_BYTES = 1 << 20, 16 << 20  # of moves: that go in a batch's page, and in one of their own
 FROM, TO, SIZE, IS_FROM_HOST = range(4)  # the columns of a list of moves
@@ -32,7 +33,8 @@ class Page:
     """First `reserve` everything, then `open` it and fill it, and then `send` it."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._size = backend, 0
+        self._backend = backend
+        self._size = 0
         self._arrays: list[tuple[Part, np.ndarray]] = []
         self._moves: tuple[np.ndarray, int] | None = None
         self.launches: list[Launch] = []

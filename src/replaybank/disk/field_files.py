@@ -23,7 +23,7 @@ import numpy as np
 
 from replaybank import _core, _files, _saved
 from replaybank._core import ROW_BROKEN, ROW_HEADER, ROW_OTHER, ROW_SOUND
-from replaybank.disk.shelf import MANIFEST
+from replaybank.disk.state_folder import MANIFEST
 from replaybank.storage.circular import SlotArray, grown, restored
 from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
 from replaybank.storage.piece import Live
@@ -71,7 +71,8 @@ class FieldFile(Column):
         self._n_envs = n_envs
         self._slots = slots_for(capacity, n_envs)
         self._size = prod(shape) * dtype.itemsize
-        self._paths, self._check = (stem.with_suffix(".rows"), stem.with_suffix(".spare")), check
+        self._paths = (stem.with_suffix(".rows"), stem.with_suffix(".spare"))
+        self._check = check
         self._seal = session, int.from_bytes(identity.encode()[:8], "little", signed=True)
         self._files = [_NO_FILE, _NO_FILE]
         # By slot, the file with its row: now, and in the manifest. Empty until the second file is needed.
@@ -88,7 +89,8 @@ class FieldFile(Column):
 
     def _mapped(self, which: int, slots: int) -> np.ndarray:
         """The file is longer if the bank has grown since its manifest was written."""
-        path, size = self._paths[which], slots * (ROW_HEADER + self._size)
+        path = self._paths[which]
+        size = slots * (ROW_HEADER + self._size)
         if not path.exists() or path.stat().st_size < size:
             raise ValueError(f"The file {path} is missing or cut off. Put it back from a copy.")
         return np.asarray(np.memmap(path, np.uint8, "r", shape=size))
@@ -100,7 +102,8 @@ class FieldFile(Column):
         if capacity <= self.capacity:
             return
         self._check()
-        slots, files = slots_for(capacity, self._n_envs), list(self._files)
+        slots = slots_for(capacity, self._n_envs)
+        files = list(self._files)
         for which in range(2 if len(self._copies) else 1):
             self._unsynced.add(self._paths[which])
             if self._paths[which].stat().st_size < (size := slots * (ROW_HEADER + self._size)):
@@ -131,7 +134,8 @@ class FieldFile(Column):
         """Write through the file, where a full disk is an error. Through a mapping it would be a crash."""
         self._check()
         self._unsynced.add(self._paths[which])
-        rows, slots = self._rows(numbers, values), numbers % self._slots
+        rows = self._rows(numbers, values)
+        slots = numbers % self._slots
         starts = [0] if len(slots) == 1 else [0, *(np.flatnonzero(slots[1:] != slots[:-1] + 1) + 1).tolist()]
         with _files.Descriptor() as file:
             file.open(self._paths[which], os.O_WRONLY)

@@ -8,15 +8,20 @@ from pathlib import Path
 
 from replaybank import _files, _saved
 from replaybank._lock import Lock, lock_files
-from replaybank.disk import field_files, shelf
+from replaybank.disk import field_files, state_folder
 from replaybank.legacy import bare_fields
 
 _LOCK = "writer.lock"
-_DATA = re.compile("|".join(names.pattern for names in (shelf.PIECE, field_files.NAMES, bare_fields.NAMES)))
+_DATA = re.compile(
+    "|".join(names.pattern for names in (state_folder.PIECE, field_files.NAMES, bare_fields.NAMES))
+)
 
 
 def _refuse_other_files(folder: Path) -> None:
-    ours = {shelf.MANIFEST, *(path.name for path in (*lock_files(folder / _LOCK), *_files.leftovers(folder)))}
+    ours = {
+        state_folder.MANIFEST,
+        *(path.name for path in (*lock_files(folder / _LOCK), *_files.leftovers(folder))),
+    }
     for name in sorted(os.listdir(folder)):
         if not (name in ours or _DATA.fullmatch(name)):
             raise ValueError(
@@ -25,7 +30,7 @@ def _refuse_other_files(folder: Path) -> None:
 
 
 def refuse_unless_new(folder: Path) -> None:
-    if (folder / shelf.MANIFEST).exists():
+    if (folder / state_folder.MANIFEST).exists():
         raise ValueError(
             f"{folder} already holds a bank. Go on with it through Bank.open, or an SB3 buffer's through "
             "CompressedReplayBuffer.open. To start again, delete the folder or give another."
@@ -54,7 +59,7 @@ def remove_files(folder: Path, names: re.Pattern[str] = _DATA) -> None:
         (folder / name).unlink()
 
 
-class Claim(Lock):
+class WriterLock(Lock):
     """The right to write to a bank's folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -79,7 +84,9 @@ class Claim(Lock):
         """Release the folder, and remove it if `take` created it and it is empty."""
         with suppress(OSError):
             if remove_bank and self.is_held and not self.is_lost():
-                (self._folder / shelf.MANIFEST).unlink(missing_ok=True)  # first, so that no half is left
+                (self._folder / state_folder.MANIFEST).unlink(
+                    missing_ok=True
+                )  # first, so that no half is left
                 remove_files(self._folder)
                 self.path.unlink()
         self.release()

@@ -18,7 +18,7 @@ from replaybank.disk.field_files import FieldFile, slots_for
 from replaybank.disk.flushing import wait_for_flush
 from replaybank.disk.history import History
 from replaybank.disk.mapping import map_file
-from replaybank.disk.shelf import MANIFEST, Changes, Shelf
+from replaybank.disk.state_folder import MANIFEST, Changes, StateFolder
 from replaybank.legacy import bare_fields, states
 from replaybank.legacy.bare_fields import BareField
 from replaybank.storage.columns import Column
@@ -31,7 +31,7 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
-def _outline(manifest: _saved.State) -> tuple[Any, ...]:
+def _signature(manifest: _saved.State) -> tuple[Any, ...]:
     """While this stays the same, one writer is adding to one ring, with the same options."""
     bank = _saved.field(manifest, "bank", dict)
     schema = snapshot.pack(_saved.field(bank, "schema", dict)).checksum
@@ -39,21 +39,23 @@ def _outline(manifest: _saved.State) -> tuple[Any, ...]:
 
 
 class Reader:
-    """The `keeper` of one ring. It maps files read-only, and a later flush takes another reader."""
+    """The `disk` of one ring. It maps files read-only, and a later flush takes another reader."""
 
     is_writer = False
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.folder = Path(directory).expanduser().resolve()
         wait_for_flush(self.folder)
-        self._shelf, self._manifest = Shelf(self.folder), os.fspath(self.folder / MANIFEST)
+        self._state_folder = StateFolder(self.folder)
+        self._manifest = os.fspath(self.folder / MANIFEST)
         self.identity = secrets.token_hex(16)  # tells this bank from another in the same place
         self.history = History()
-        self._version, self._session = _saved.VERSION, 0
+        self._version = _saved.VERSION
+        self._session = 0
         self._stamp: tuple[int, ...] | None = None
         self._pin: np.ndarray | None = None
         self._bare: dict[int, BareField] = {}
-        self._outline: tuple[Any, ...] | None = None
+        self._signature: tuple[Any, ...] | None = None
         self._end = 0  # the count of transitions
         # While any of these exists, the ring must stay as it is.
         self.holders: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -99,12 +101,12 @@ class Reader:
         while True:
             self._pin_manifest()
             try:
-                manifest = self._shelf.manifest()
-                state = self._shelf.read(manifest)
+                manifest = self._state_folder.manifest()
+                state = self._state_folder.read(manifest)
                 self._version, self._bare = _saved.check_version(state), {}
                 _saved.field(state, "kind", str)
                 self._note(state)
-                self._outline = _outline(manifest) if "session" in state else None
+                self._signature = _signature(manifest) if "session" in state else None
                 self._end = _saved.field(_saved.field(state, "bank", dict), "count", int)
                 if identity not in (None, self.identity):
                     raise ValueError(
@@ -121,15 +123,15 @@ class Reader:
 
     def load_changes(self) -> tuple[_saved.State, Changes] | None:
         """For a `following` reader: the ring's state, if the loaded ring can be changed into that."""
-        while self._outline is not None:
+        while self._signature is not None:
             self._pin_manifest()
             try:
-                manifest = self._shelf.manifest()
-                if _outline(manifest) != self._outline:
+                manifest = self._state_folder.manifest()
+                if _signature(manifest) != self._signature:
                     break
                 if (end := _saved.field(manifest["bank"], "count", int)) < self._end:
                     break
-                state, changes = self._shelf.read_changes(manifest)
+                state, changes = self._state_folder.read_changes(manifest)
             except (ValueError, FileNotFoundError):
                 if self.is_behind():
                     continue
@@ -147,7 +149,7 @@ class Reader:
     def following(self) -> Reader:
         """A reader for a later flush, which does not map or check again what this one has."""
         reader = copy.copy(self)
-        reader._shelf = self._shelf.following()
+        reader._state_folder = self._state_folder.following()
         reader.holders = weakref.WeakSet()
         return reader
 

@@ -18,7 +18,9 @@ from replaybank._files import replacing
 from replaybank._saved import State, expect
 from replaybank.storage.piece import Live, Piece
 
-_MANIFEST, _CHECKSUM, _ARRAY = "replaybank", "sha256", "$array"
+_MANIFEST = "replaybank"
+_CHECKSUM = "sha256"
+_ARRAY = "$array"
 _MAX_HEADER = 100_000_000  # bytes, as in safetensors
 _DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} | {
     "BOOL": "?"

@@ -21,7 +21,7 @@ from replaybank.disk import folder as folders
 from replaybank.disk.field_files import FieldFile, slack
 from replaybank.disk.flushing import Timer
 from replaybank.disk.reader import Reader
-from replaybank.disk.shelf import MANIFEST, Shelf
+from replaybank.disk.state_folder import MANIFEST, StateFolder
 from replaybank.legacy import bare_fields
 from replaybank.schema.schema import Schema
 from replaybank.storage.base import Store
@@ -63,9 +63,10 @@ class Writer(Reader):
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__(directory)
-        self._shelf, self._session = Shelf(self.folder, check=self.refuse_changes), time.time_ns()
+        self._state_folder = StateFolder(self.folder, check=self.refuse_changes)
+        self._session = time.time_ns()
         self.history = self.history.continued(0, self._session)
-        self._claim: folders.Claim | None = None
+        self._lock: folders.WriterLock | None = None
         self._describe: Callable[[], Callable[[], _saved.State] | None] = _nothing
         self._ring: Kept | None = None  # until it is closed
         self._timer: Timer | None = None  # while it has the folder
@@ -79,17 +80,17 @@ class Writer(Reader):
     def _take(self, new: bool) -> None:
         if new:
             folders.refuse_unless_new(self.folder)
-        claim = self._claim = folders.Claim(self.folder)
+        lock = self._lock = folders.WriterLock(self.folder)
         try:
-            claim.take()
+            lock.take()
             if new:  # another process may have been quicker
                 folders.refuse_unless_new(self.folder)
                 self._is_new = True
                 folders.remove_files(self.folder)
             self._timer = Timer(self)
         except BaseException:
-            self._claim = None
-            claim.undo(self._is_new)
+            self._lock = None
+            lock.undo(self._is_new)
             raise
 
     def create(self, fill: Callable[[], None]) -> None:
@@ -108,8 +109,8 @@ class Writer(Reader):
 
     def abandon(self) -> None:
         """After a failure: stop without flushing, and leave the folder as it was found."""
-        if self._claim is not None:
-            self._claim.undo(self._is_new)
+        if self._lock is not None:
+            self._lock.undo(self._is_new)
         self._let_go()
 
     def _let_go(self) -> None:
@@ -124,19 +125,19 @@ class Writer(Reader):
         """Open the bank in the folder, rolled back to a `checkpoint` if one is given. Or else `abandon`."""
         exists = (self.folder / MANIFEST).exists()
         if checkpoint is None:  # before a lock file is made in the folder
-            folders.refuse_checkpoint(self.folder, self._shelf.manifest())
+            folders.refuse_checkpoint(self.folder, self._state_folder.manifest())
         self._take(new=not exists)
         if checkpoint is not None:
             state, _ = checkpoint.load(build)
-            if exists and self._shelf.manifest().get("identity") != checkpoint.identity:
+            if exists and self._state_folder.manifest().get("identity") != checkpoint.identity:
                 raise ValueError(f"{self.folder} holds another bank. Delete it, or give another folder.")
-            self._shelf.write(state | {"session": self._session})
+            self._state_folder.write(state | {"session": self._session})
         state, ring = self.load(build)
         self.history = self.history.continued(ring.base + ring.count, self._session)
         _files.remove_leftovers(self.folder)  # of a writer that was killed
         for each in self._fields.values():
             each.resume(ring.count)
-        self._shelf.settle(ring.slot_arrays(), ring.count)
+        self._state_folder.settle(ring.slot_arrays(), ring.count)
         self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
         self._version = _saved.VERSION
         for position, bare in self._bare.items():  # the old files are the bank until the first flush
@@ -189,17 +190,17 @@ class Writer(Reader):
 
     def _shelve(self, piece: Piece) -> Piece:
         with self._writing():
-            return self._shelf.shelve(piece)
+            return self._state_folder.shelve(piece)
 
     def refuse_changes(self, quickly: bool = False) -> None:
-        if self._claim is None and self._ring is not None:
+        if self._lock is None and self._ring is not None:
             self._take(new=True)
-        elif self._claim is None or not self._claim.is_held:
+        elif self._lock is None or not self._lock.is_held:
             raise ValueError(
                 f"The bank in {self.folder} was closed, or belongs to the process that this one was forked "
                 "from. Open it again to change it."
             )
-        elif self._claim.is_deleted() if quickly else self._claim.is_lost():
+        elif self._lock.is_deleted() if quickly else self._lock.is_lost():
             raise ValueError(
                 f"The folder {self.folder} has been deleted, moved or replaced since this bank was opened, "
                 "so nothing more is written there. To keep what the bank holds, call save(path) or copy()."
@@ -261,7 +262,7 @@ class Writer(Reader):
 
     def note_option(self) -> None:
         ring = self._ring
-        if ring is not None and self._claim is not None and self._claim.is_held and not self._is_filling:
+        if ring is not None and self._lock is not None and self._lock.is_held and not self._is_filling:
             with ring.lock:
                 if self._timer is not None:
                     self._timer.note_change()
@@ -270,7 +271,7 @@ class Writer(Reader):
         """These transitions' entries in these arrays are about to change."""
         self.note_change()
         for array in arrays:
-            self._shelf.touch(array, numbers)
+            self._state_folder.touch(array, numbers)
 
     def provenance(self, ring: Kept) -> _saved.State:
         """What a manifest of the ring says of its bank, here or in a checkpoint."""
@@ -288,11 +289,12 @@ class Writer(Reader):
                 if isinstance(store, FrameStore):
                     store.seal() if last else store.shelve_newest(ring.count)
             with ring.lock, self._writing():
-                was_unsure, self._is_unsure = self._is_unsure, True
+                was_unsure = self._is_unsure
+                self._is_unsure = True
                 for field in self._fields.values():
                     field.sync()
                 state = describe() | self.provenance(ring) | {"session": self._session}
-                self._shelf.write(state, ring.slot_arrays(), ring.count)
+                self._state_folder.write(state, ring.slot_arrays(), ring.count)
                 for field in self._fields.values():
                     field.note_flush(ring.count)
                 if was_unsure:
@@ -308,8 +310,8 @@ class Writer(Reader):
         if ring is None or timer is None or now < timer.due:
             return
         with ring.writing:
-            if now >= timer.due and self._claim is not None:  # unless another thread has flushed or closed it
-                if self._claim.is_deleted():
+            if now >= timer.due and self._lock is not None:  # unless another thread has flushed or closed it
+                if self._lock.is_deleted():
                     timer.note_flush()
                 else:
                     self.flush()
@@ -319,19 +321,19 @@ class Writer(Reader):
         if (ring := self._ring) is None:
             return
         with ring.writing, ring.lock:
-            if self._claim is not None and self._claim.is_held:
+            if self._lock is not None and self._lock.is_held:
                 self.flush(describe, last=True)
-                self._claim.release()
+                self._lock.release()
                 self._let_go()
 
     def drop(self, describe: Callable[[], Any] | None = None) -> None:
         try:
-            if self._claim is not None and self._claim.is_held:
-                if self._is_filling or self._claim.is_lost():
+            if self._lock is not None and self._lock.is_held:
+                if self._is_filling or self._lock.is_lost():
                     self.abandon()
                 else:
                     self.close(describe)
         finally:
-            if self._claim is not None:
-                self._claim.release()
+            if self._lock is not None:
+                self._lock.release()
             self._let_go()

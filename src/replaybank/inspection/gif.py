@@ -27,7 +27,8 @@ def write_gif(timeline: Timeline, episode: int, path: Path) -> None:
     """The newest frame of each observation, and then the frame that the episode ended on."""
     image = require("PIL.Image", "plot")
     check_playable(timeline, episode)
-    label, positions = image_labels(timeline)[0], timeline.positions(episode)
+    label = image_labels(timeline)[0]
+    positions = timeline.positions(episode)
     frames = read_frames(timeline, label, positions)
     if not timeline.is_record:
         frames = np.concatenate([frames, read_frames(timeline, label, positions[-1:], following=True)])

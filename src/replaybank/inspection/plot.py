@@ -12,9 +12,13 @@ from replaybank.inspection.frames import as_bytes, image_labels, read_frames, sp
 from replaybank.inspection.summary import action_counts
 from replaybank.inspection.timeline import Timeline
 
-_SHEET_ROWS, _SHEET_COLUMNS = 2, 8
-_MOST_POINTS, _MOST_LINES, _MOST_BARS = 2000, 8, 64
-_BLUE, _ORANGE = "#3274b5", "#e1702a"
+_SHEET_ROWS = 2
+_SHEET_COLUMNS = 8
+_MOST_POINTS = 2000
+_MOST_LINES = 8
+_MOST_BARS = 64
+_BLUE = "#3274b5"
+_ORANGE = "#e1702a"
 
 
 def _panel(figure: Any, place: Any, title: str, xlabel: str) -> Any:
@@ -50,7 +54,8 @@ def _draw_returns(axes: Any, timeline: Timeline) -> None:
     numbers = np.flatnonzero(timeline.episodes.whole)
     if not len(numbers):
         return _say(axes, "no whole episode")
-    returns, shown = timeline.returns[numbers], spaced(len(numbers), _MOST_POINTS)
+    returns = timeline.returns[numbers]
+    shown = spaced(len(numbers), _MOST_POINTS)
     axes.plot(numbers[shown], returns[shown], ".", color=_BLUE, alpha=0.4 if len(shown) > 50 else 1)
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     if (window := min(len(returns) // 10, 100)) > 1:

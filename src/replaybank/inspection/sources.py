@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.bank.bank import Bank
-from replaybank.disk import shelf
+from replaybank.disk import state_folder
 from replaybank.loading import load
 from replaybank.runs.checkpoints import store
 from replaybank.runs.folder import RunFolder
@@ -57,7 +57,7 @@ def open_source(path: Path) -> Source:
     """It takes no lock and runs no code from any file, so a run may be training meanwhile."""
     if not path.is_dir():
         return Source(path, load(path, "cpu"), path.stat().st_size)
-    if (path / shelf.MANIFEST).exists():
+    if (path / state_folder.MANIFEST).exists():
         return Source(path, Bank.open(path, readonly=True), _folder_bytes(path))
     if (path / store.MANIFEST).exists():
         return _from_checkpoint(path, path, None)

@@ -103,7 +103,8 @@ def _of_sb3_buffer(buffer: Any) -> dict[str, Any]:
 
 
 def _of_record(record: Any) -> dict[str, Any]:
-    frames, capacity = record.frames, getattr(record, "max_size", None)
+    frames = record.frames
+    capacity = getattr(record, "max_size", None)
     space = None if frames is None else f"frames {frames.shape[1:]} of {frames.dtype}"
     own = {"kind": record.KIND, "observation_space": space}
     return own | _memory(record.memory_report(), record.plain_nbytes, len(record), capacity)
@@ -113,7 +114,8 @@ def summarize(source: Source, timeline: Timeline | None) -> dict[str, Any]:
     """Every key is there for every source, and is null where it does not apply."""
     summary = {"path": str(source.path)} | _NO_BUFFER
     if timeline is not None:
-        stored, episodes = source.buffer, timeline.episodes
+        stored = source.buffer
+        episodes = timeline.episodes
         describe = (
             _of_record if timeline.is_record else _of_bank if isinstance(stored, Bank) else _of_sb3_buffer
         )

@@ -15,7 +15,7 @@ from replaybank.schema import action_scales
 
 
 @dataclass(frozen=True)
-class Episodes:
+class EpisodeTable:
     """One entry for each episode of which something is held, in the order that `--episode` numbers them."""
 
     starts: np.ndarray
@@ -34,7 +34,7 @@ class Timeline(ABC):
     rewards: np.ndarray
     actions: dict[str, np.ndarray]
     observation_shapes: dict[str, tuple[int, ...]]
-    episodes: Episodes
+    episodes: EpisodeTable
     returns: np.ndarray  # of each episode
     is_record = False
     is_scale_known = True  # whether the actions are surely as the environment took them
@@ -62,8 +62,12 @@ class BankTimeline(Timeline):
     """
 
     def __init__(self, bank: Bank, of_sb3: bool = False) -> None:
-        schema, held = Internals(bank).summary().schema, Internals(bank).step_list()
-        self._bank, self._first_id, self._envs, self._played = bank, held.first_id, held.streams, held.played
+        schema = Internals(bank).summary().schema
+        held = Internals(bank).step_list()
+        self._bank = bank
+        self._first_id = held.first_id
+        self._envs = held.streams
+        self._played = held.played
         self._tree, action, _ = schema.trees()
         self.n_envs = schema.n_envs
         self.rewards = held.rewards
@@ -74,7 +78,9 @@ class BankTimeline(Timeline):
         finished = held.is_done if of_sb3 else spans.ended
         whole = finished & spans.began
         order = np.lexsort((spans.lasts, ~finished) if of_sb3 else (spans.firsts, ~whole))
-        self.episodes = Episodes(*(part[order] for part in (spans.firsts, spans.lengths, finished, whole)))
+        self.episodes = EpisodeTable(
+            *(part[order] for part in (spans.firsts, spans.lengths, finished, whole))
+        )
         offsets = spans.lengths.cumsum() - spans.lengths  # where each episode begins in `_played`
         self._offsets = offsets[order]
         sums = np.add.reduceat(self.rewards[self._played].astype(float), offsets)
@@ -101,15 +107,21 @@ class RecordTimeline(Timeline):
     is_record = True
 
     def __init__(self, record: Any) -> None:
-        self.n_envs, self._frames = 1, record.frames
+        self.n_envs = 1
+        self._frames = record.frames
         if record.rewards is None:  # It only counts its steps.
-            self._slots, self.rewards, self.actions = np.arange(0), np.zeros(0), {"": np.zeros(0)}
+            self._slots = np.arange(0)
+            self.rewards = np.zeros(0)
+            self.actions = {"": np.zeros(0)}
         else:
             self._slots = (np.arange(len(record)) + record.pos - len(record)) % record.max_size
-            self.rewards, self.actions = record.rewards[self._slots], {"": record.actions[self._slots]}
+            self.rewards = record.rewards[self._slots]
+            self.actions = {"": record.actions[self._slots]}
         self.observation_shapes = {} if self._frames is None else {"": tuple(self._frames.shape[1:])}
         count = min(len(self), 1)
-        self.episodes = Episodes(np.zeros(count, int), np.full(count, len(self)), *np.zeros((2, count), bool))
+        self.episodes = EpisodeTable(
+            np.zeros(count, int), np.full(count, len(self)), *np.zeros((2, count), bool)
+        )
         self.returns = np.full(count, self.rewards.sum(dtype=float))
 
     def positions(self, episode: int) -> np.ndarray:

@@ -33,8 +33,11 @@ class BareField(Column):
         dtype: np.dtype,
         is_behind: Callable[[], bool],
     ) -> None:
-        self.capacity, self.shape, self.dtype = capacity, shape, dtype
-        self._path, self._is_behind = stem.with_suffix(".field"), is_behind
+        self.capacity = capacity
+        self.shape = shape
+        self.dtype = dtype
+        self._path = stem.with_suffix(".field")
+        self._is_behind = is_behind
         if not (self._path.exists() and self._path.stat().st_size == slots * prod(shape) * dtype.itemsize):
             raise ValueError(
                 f"The file {self._path} is missing or has the wrong size. Put it back from a copy."
@@ -83,7 +86,8 @@ def read_journal(folder: Path, fields: Mapping[int, BareField]) -> None:
             return np.fromfile(file, dtype, prod(shape)).reshape(shape)
 
         rows, changed = read(np.int64, 2).tolist()
-        positions, numbers = read(np.int64, changed).tolist(), read(np.int64, rows).tolist()
+        positions = read(np.int64, changed).tolist()
+        numbers = read(np.int64, rows).tolist()
         for position in positions:
             _saved.expect(position in fields, f"{path} names a field that has no file")
             field = fields[position]

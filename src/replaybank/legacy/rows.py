@@ -61,7 +61,8 @@ def _two_sided(state: _saved.State, geometry: Geometry, count: int) -> _saved.St
     oldest = max(count - geometry.capacity + n_envs, 0)
     old.restore(flat_store(state, old.geometry), oldest, count)
     last = _saved.array(state, "newest", geometry.dtype, n_envs, *geometry.shape)
-    new, envs = FrameStore(geometry), np.arange(n_envs)
+    new = FrameStore(geometry)
+    envs = np.arange(n_envs)
     for first in range(oldest, count, n_envs):
         obs = old.read(2 * (first + envs))
         next_obs = old.read(2 * (first + n_envs + envs)) if first + n_envs < count else last
@@ -77,11 +78,11 @@ def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
 
     Gives whether any observation continues the one before it.
     """
-    n_envs = chain.boundaries.n_envs
-    marks = chain.boundaries.marks
-    capacity = len(marks)
+    n_envs = chain.index.n_envs
+    flags = chain.index.flags
+    capacity = len(flags)
     numbers = np.arange(chain.oldest, max(chain.count - n_envs, chain.oldest))
-    running = marks[numbers % capacity] & ENDS == 0
+    running = flags[numbers % capacity] & ENDS == 0
     broken = np.zeros(len(numbers), bool)
     for store in stores:
         doubtful = running & ~broken
@@ -90,15 +91,17 @@ def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
                 rows = np.flatnonzero(segment.ends[:-n_envs, NEXT] == segment.ends[n_envs:, 0])
                 rows += segment.first - chain.oldest
                 doubtful[rows[rows >= 0]] = False
-        at, stride = np.flatnonzero(doubtful), max(_DECODED_BYTES // max(store.geometry.obs_bytes, 1), 1)
+        at = np.flatnonzero(doubtful)
+        stride = max(_DECODED_BYTES // max(store.geometry.obs_bytes, 1), 1)
         for start in range(0, len(at), stride):
             part = at[start : start + stride]
-            ended, began = store.read(2 * numbers[part] + 1), store.read(2 * (numbers[part] + n_envs))
+            ended = store.read(2 * numbers[part] + 1)
+            began = store.read(2 * (numbers[part] + n_envs))
             broken[part] = (as_bytes(ended) != as_bytes(began)).any(axis=1)
-    marks[numbers[broken] % capacity] |= BROKEN
-    marks[(numbers + n_envs) % capacity] |= (marks[numbers % capacity] & ENDS != 0).astype(np.uint8) * FIRST
+    flags[numbers[broken] % capacity] |= BROKEN
+    flags[(numbers + n_envs) % capacity] |= (flags[numbers % capacity] & ENDS != 0).astype(np.uint8) * FIRST
     if chain.count and chain.oldest == 0:
-        marks[:n_envs] |= FIRST
+        flags[:n_envs] |= FIRST
     return bool((running & ~broken).any())
 
 
@@ -107,7 +110,8 @@ def flat_ring(state: _saved.State) -> _saved.State:
     n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
     capacity = _saved.integer(state, "rows", 1, MAX_TRANSITIONS // n_envs) * n_envs
     count = _saved.integer(state, "count", 0, (1 << 60) // n_envs) * n_envs
-    rows, options = min(count, capacity) // n_envs, _saved.field(state, "options", dict)
+    rows = min(count, capacity) // n_envs
+    options = _saved.field(state, "options", dict)
     rewards, dones, timeouts = (
         _saved.array(state, name, np.float32, rows, n_envs).ravel()
         for name in ("rewards", "dones", "timeouts")
@@ -125,17 +129,16 @@ def flat_ring(state: _saved.State) -> _saved.State:
     saved_schema = schema.state() | {"one_array": one_array}
     saved_schema["action_scale"] = action_scales.SB3 if are_scaled else action_scales.ENV
     _saved.expect(not isinstance(schema.action_space, spaces.Dict | spaces.Tuple), "its actions are nested")
-    leaves, saved = (
-        observation_tree(schema.observation_space).leaves,
-        _saved.field(state, "observations", list),
-    )
+    leaves = observation_tree(schema.observation_space).leaves
+    saved = _saved.field(state, "observations", list)
     _saved.expect(len(saved) == len(leaves), "the observations do not match their space")
     stores = []
     for leaf, each in zip(leaves, saved, strict=True):
         geometry = Geometry(capacity, n_envs, leaf.shape, leaf.dtype)
         stores.append(_two_sided(each, geometry, count) if one_array else flat_store(each, geometry))
 
-    priorities, base = None, 0
+    priorities = None
+    base = 0
     if _saved.field(options, "prioritized", bool):
         priorities = _saved.field(state, "priorities", dict) | {
             "alpha": _saved.field(options, "alpha", float)

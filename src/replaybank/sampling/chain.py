@@ -14,7 +14,7 @@ class Chain(Protocol):
 
     count: int
     most_held: int
-    boundaries: Any  # with `marks`, `links`, `back_links` and `n_envs`
+    index: Any  # with `flags`, `links`, `back_links` and `n_envs`
     rewards: Any
 
     @property

@@ -42,7 +42,8 @@ class Draws:
         self._fork_number = 0  # in a child that has not drawn yet
         self._worker = None if is_inherited else _worker_seed()  # the one that the generator is made for
         _watch_processes()
-        key, living = id(self), _living
+        key = id(self)
+        living = _living
         living[key] = weakref.ref(self, lambda _: living.pop(key, None))
 
     def generator(self) -> np.random.Generator:

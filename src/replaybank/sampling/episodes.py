@@ -20,15 +20,15 @@ class Spans(NamedTuple):
 
 def spans(chain: Chain, oldest: int = 0) -> Spans:
     """With `oldest`, the transitions before it count as gone."""
-    marks = chain.boundaries.marks
-    capacity = len(marks)
+    flags = chain.index.flags
+    capacity = len(flags)
     found = _core.episode_spans(chain, oldest)
-    if len(found) > np.count_nonzero(marks[: chain.count] & ENDS) + len(chain.boundaries.newest):
+    if len(found) > np.count_nonzero(flags[: chain.count] & ENDS) + len(chain.index.newest):
         raise ValueError("The saved buffer is damaged: its transitions do not join into episodes.")
     firsts, lasts, lengths = found.T.copy()
-    endings = marks[lasts % capacity]
+    endings = flags[lasts % capacity]
     ended = (endings & ENDS != 0) & (endings & UNFINISHED == 0)
-    return Spans(firsts, lasts, lengths, marks[firsts % capacity] & FIRST != 0, ended)
+    return Spans(firsts, lasts, lengths, flags[firsts % capacity] & FIRST != 0, ended)
 
 
 def transitions(chain: Chain, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

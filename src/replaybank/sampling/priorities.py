@@ -21,12 +21,12 @@ def checked(priorities: np.ndarray) -> np.ndarray:
     return priorities
 
 
-def rescaled(masses: np.ndarray, alpha: float, new_alpha: float) -> np.ndarray:
+def rescaled(scaled_priorities: np.ndarray, alpha: float, new_alpha: float) -> np.ndarray:
     """`priority ** new_alpha` from `priority ** alpha`. Under an alpha of 0, every priority was 1."""
     if alpha in (0, new_alpha):
-        return masses
+        return scaled_priorities
     with np.errstate(over="ignore", under="ignore"):
-        powers = masses.astype(np.float64) ** (new_alpha / alpha)
+        powers = scaled_priorities.astype(np.float64) ** (new_alpha / alpha)
     return np.clip(powers, LOWEST**new_alpha, HIGHEST**new_alpha).astype(np.float32)
 
 
@@ -34,8 +34,10 @@ class Priorities:
     """A ring's priorities, in a `tree` in which transition `n` has the leaf `n % capacity`."""
 
     def __init__(self, capacity: int, alpha: float) -> None:
-        self.capacity, self.alpha = capacity, alpha
-        self._patience, self._rescalings = _PATIENCE, 0
+        self.capacity = capacity
+        self.alpha = alpha
+        self._patience = _PATIENCE
+        self._rescalings = 0
         self._recent: deque[np.ndarray | None] = deque(maxlen=_REMEMBERED)  # the numbers in the last updates
         self.updates = 0
         self.clear()
@@ -56,14 +58,19 @@ class Priorities:
             tree.refresh_first(count)
             vars(self).update(tree=tree, capacity=capacity)
 
-    def masses_for(self, priorities: np.ndarray) -> np.ndarray:
+    def scaled(self, priorities: np.ndarray) -> np.ndarray:
         """For new transitions, in order. NaN stands for the highest priority that is held by then."""
-        given, self._patience = ~np.isnan(priorities), 0
-        masses = np.where(given, np.maximum(priorities, LOWEST) ** self.alpha, 0).astype(np.float32)
+        given = ~np.isnan(priorities)
+        self._patience = 0
+        scaled_priorities = np.where(given, np.maximum(priorities, LOWEST) ** self.alpha, 0).astype(
+            np.float32
+        )
         highest = np.float32(self.tree.most or not given[:1].any())
-        return np.where(given, masses, np.maximum(np.maximum.accumulate(masses), highest))
+        return np.where(
+            given, scaled_priorities, np.maximum(np.maximum.accumulate(scaled_priorities), highest)
+        )
 
-    def masses(self, numbers: np.ndarray) -> np.ndarray:
+    def scaled_priorities(self, numbers: np.ndarray) -> np.ndarray:
         """`priority ** alpha` of these transitions."""
         return self._leaves[numbers % self.capacity]
 
@@ -98,13 +105,14 @@ class Priorities:
         known = [each for each in recent if each is not None]
         return np.concatenate(known) if len(known) == self.updates - updates <= len(self._recent) else None
 
-    def set_masses(self, slots: np.ndarray, masses: np.ndarray) -> None:
-        self._leaves[slots] = masses
+    def set_scaled(self, slots: np.ndarray, scaled_priorities: np.ndarray) -> None:
+        self._leaves[slots] = scaled_priorities
         self.tree.refresh(slots)
 
     def set_alpha(self, alpha: float) -> None:
         if alpha != self.alpha:
-            held, self._rescalings = self._leaves > 0, self._rescalings + 1
+            held = self._leaves > 0
+            self._rescalings = self._rescalings + 1
             self._leaves[held] = rescaled(self._leaves[held], self.alpha, alpha)
             self.tree.refresh_first(self.capacity)
             self._note(None)
@@ -136,8 +144,10 @@ class Priorities:
             return
         leaves = _saved.array(state, "leaves", np.float32, min(count, self.capacity))
         slots = slots[leaves[slots] != self._leaves[slots]]
-        masses = leaves[slots]
-        _saved.expect(((masses > 0) & (masses <= 2 * HIGHEST)).all(), "a priority is out of range")
-        self.set_masses(slots, masses)
+        scaled_priorities = leaves[slots]
+        _saved.expect(
+            ((scaled_priorities > 0) & (scaled_priorities <= 2 * HIGHEST)).all(), "a priority is out of range"
+        )
+        self.set_scaled(slots, scaled_priorities)
         numbers = count - 1 - (count - 1 - slots) % self.capacity
         self._note(numbers if len(numbers) <= _MOST_REMEMBERED else None)

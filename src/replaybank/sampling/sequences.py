@@ -39,7 +39,7 @@ def draw(
     cross: bool,
     rng: np.random.Generator,
     propose: Callable[[int], np.ndarray],
-    masses: Callable[[np.ndarray], np.ndarray] | None = None,
+    scaled_priorities: Callable[[np.ndarray], np.ndarray] | None = None,
     members: np.ndarray = _ALL,
 ) -> np.ndarray:
     """The places of `batch_size` sequences. Every sequence that exists is equally likely.
@@ -60,7 +60,7 @@ def draw(
         if done == batch_size:
             return steps
     starts = _fitting_starts(chain, length, cross, members) if starts is None else starts
-    weights = masses(starts >> 1).astype(np.float64) if masses else None
+    weights = scaled_priorities(starts >> 1).astype(np.float64) if scaled_priorities else None
     chosen = rng.choice(starts, batch_size - done, p=None if weights is None else weights / weights.sum())
     _core.fill_sequences(chain, chosen, cross, members, steps[done:])
     return steps

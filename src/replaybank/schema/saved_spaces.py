@@ -44,7 +44,8 @@ def _shape(state: _saved.State) -> tuple[int, ...]:
 
 
 def _leaf(state: _saved.State) -> spaces.Space:
-    kind, shape = _saved.field(state, "type", str), _shape(state)
+    kind = _saved.field(state, "type", str)
+    shape = _shape(state)
     _saved.expect(kind in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"), f"{kind!r} is not a space")
     names = {"Box": ("low", "high"), "MultiBinary": ()}.get(kind, ("n", "start"))
     saved = [_saved.field(state, name, np.ndarray) for name in names]

@@ -12,7 +12,8 @@ from replaybank import _saved
 from replaybank.schema.saved_spaces import in_native_order, space_from_state, space_state
 from replaybank.schema.tree import Tree, observation_tree
 
-MAX_TRANSITIONS, MAX_ENVS = 1 << 31, 1 << 16
+MAX_TRANSITIONS = 1 << 31
+MAX_ENVS = 1 << 16
 AUTORESETS = "next_step", "same_step", "disabled", "no_final_obs"
 NEXT_STEP, SAME_STEP, DISABLED, NO_FINAL_OBS = AUTORESETS
 _COMPRESSIONS = re.compile(r"auto|none|zstd(-[0-9]{1,6}|1?[0-9]|2[0-2])")

@@ -23,7 +23,9 @@ class Leaf:
     """
 
     def __init__(self, space: spaces.Space, path: tuple[Any, ...], owner: str) -> None:
-        self.space, self.path, self._owner = space, path, owner
+        self.space = space
+        self.path = path
+        self._owner = owner
         self.shape = tuple(map(int, space.shape or ()))
         self.dtype = np.dtype(np.dtype(space.dtype).type)  # in this machine's byte order
         self.label = "".join(f"[{key!r}]" for key in path)
@@ -41,7 +43,8 @@ class Leaf:
         """The smallest dtype that holds every value of the space."""
         if self.range is None or not prod(self.shape):
             return self.dtype
-        low, high = int(np.min(self.range[0])), int(np.max(self.range[1]))
+        low = int(np.min(self.range[0]))
+        high = int(np.max(self.range[1]))
         kinds = [np.iinfo(code) for code in "BbHhIi" if np.dtype(code).itemsize < self.dtype.itemsize]
         return next(
             (np.dtype(kind.dtype) for kind in kinds if kind.min <= low and high <= kind.max), self.dtype
@@ -162,7 +165,8 @@ class Tree:
     """
 
     def __init__(self, space: spaces.Space, owner: str) -> None:
-        self.space, self.leaves = space, list(_leaves(space, (), owner))
+        self.space = space
+        self.leaves = list(_leaves(space, (), owner))
         self.is_flat = isinstance(space, _ARRAYS)
         self.elements = sum(prod(leaf.shape) for leaf in self.leaves)
         self.nbytes = sum(prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)

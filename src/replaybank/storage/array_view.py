@@ -74,10 +74,14 @@ class ObservationView(NDArrayOperatorsMixin):
 
     def __init__(self, source: StoredArray, side: int = OBS, flat: bool = False) -> None:
         geometry = source.geometry
-        self._source, self._side, self._rows = source, side, geometry.capacity // geometry.n_envs
+        self._source = source
+        self._side = side
+        self._rows = geometry.capacity // geometry.n_envs
         self._leading = (geometry.capacity,) if flat else (self._rows, geometry.n_envs)
         self.shape = (*self._leading, *source.shape)
-        self.dtype, self.ndim, self.size = geometry.dtype, len(self.shape), prod(self.shape)
+        self.dtype = geometry.dtype
+        self.ndim = len(self.shape)
+        self.size = prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -127,7 +131,8 @@ class ObservationView(NDArrayOperatorsMixin):
         dots = next((i for i, index in enumerate(key) if index is Ellipsis), len(key))
         whole = key[:dots] + (slice(None),) * spare + key[dots + 1 :] if dots < len(key) else key
         cut = sum(taken <= len(self._leading) for taken in accumulate(map(_axes_taken, whole)))
-        head, tail = whole[:cut], whole[cut:]
+        head = whole[:cut]
+        tail = whole[cut:]
 
         if not any(isinstance(index, np.ndarray) for index in tail):
             integers = head and all(

@@ -12,7 +12,8 @@ from replaybank import _core, _saved
 from replaybank.storage import circular
 from replaybank.storage.piece import Live
 
-_REWARD, _SMALL_REWARD = np.dtype(np.float32), np.dtype(np.int8)
+_REWARD = np.dtype(np.float32)
+_SMALL_REWARD = np.dtype(np.int8)
 
 
 class Overwritten(KeyError):
@@ -46,7 +47,9 @@ class Column:
     is_lent = False  # whether a user holds `array`, and may write to it at any time
 
     def __init__(self, capacity: int, shape: tuple[int, ...], dtype: np.dtype, kept: np.dtype | None = None):
-        self.capacity, self.shape, self.dtype = capacity, shape, dtype
+        self.capacity = capacity
+        self.shape = shape
+        self.dtype = dtype
         self.array = np.zeros((capacity, *shape), dtype if kept is None else kept)
 
     @property

@@ -18,9 +18,11 @@ from replaybank.storage.plain import OneArrayStore, PlainStore
 from replaybank.storage.segments import Coded
 
 # Below these sizes the time per call outweighs the bytes saved. Vectors seldom hold anything to share.
-_MIN_IMAGE_BYTES, _MIN_VECTOR_BYTES = 512, 4096
+_MIN_IMAGE_BYTES = 512
+_MIN_VECTOR_BYTES = 4096
 # Smaller images are compressed too, in a store large enough to pay for its segments' own memory.
-_MIN_SMALL_IMAGE_BYTES, _MIN_PLAIN_BYTES = 64, 512 << 10
+_MIN_SMALL_IMAGE_BYTES = 64
+_MIN_PLAIN_BYTES = 512 << 10
 MAX_BYTES = 64 << 20  # of a compressed observation: keeps offsets within a lane in 32 bits
 ON_DISK_BYTES = 256  # a bank on disk keeps any array in files whose entries are this large
 
@@ -66,7 +68,8 @@ class ObservationRing:
         self._level = int(compression.removeprefix("zstd")) if compression.startswith("zstd") else None
         self.one_array = one_array
         self.count = 0
-        self.writing, self.lock = lock or new_lock(outer=True), lock or new_lock()
+        self.writing = lock or new_lock(outer=True)
+        self.lock = lock or new_lock()
         self.stores = [self._new(each, compression != "none" and gains(each, on_disk)) for each in geometries]
 
     def _new(self, geometry: Geometry, compressed: bool) -> Store:
@@ -77,7 +80,8 @@ class ObservationRing:
 
     def _append(self, envs: np.ndarray, sides: Sides, newest: np.ndarray, rest: Any) -> None:
         """Add a transition for each of `envs`, or none, even if an interrupt arrives. Hold `writing`."""
-        first, stores = self.count, self.stores
+        first = self.count
+        stores = self.stores
         follows = stores[0].prepare(first, envs, sides[0], newest)
         for number in range(1, len(stores)):
             follows &= stores[number].prepare(first, envs, sides[number], newest)
@@ -92,7 +96,9 @@ class ObservationRing:
         self, sides: Sequence[Sequence[np.ndarray] | Coded], follows: np.ndarray, rest: Any, skipped: int = 0
     ) -> None:
         """The same for transitions that continue no environment's. `skipped` more before them only count."""
-        first, size, usable = self.count + skipped, len(follows), list[Any]()
+        first = self.count + skipped
+        size = len(follows)
+        usable = list[Any]()
         for store, each in zip(self.stores, sides, strict=True):
             if isinstance(each, Coded) and not isinstance(store, FrameStore):
                 each = each.source.decoded(each.numbers[:size])
@@ -149,7 +155,8 @@ class ObservationRing:
         """Each store becomes the kind that was saved, whichever would be chosen today."""
         _saved.expect(len(states) == len(self.stores), "the observations do not match their space")
         for number, (store, state) in enumerate(zip(self.stores, states, strict=True)):
-            compressed, geometry = isinstance(state, dict) and "segments" in state, self._geometries[number]
+            compressed = isinstance(state, dict) and "segments" in state
+            geometry = self._geometries[number]
             fits = geometry.shape and 0 < geometry.obs_bytes <= MAX_BYTES
             _saved.expect(fits or not compressed, "it has compressed observations that cannot be")
             if compressed != isinstance(store, FrameStore):

@@ -27,7 +27,8 @@ def lengths(dataset: Any) -> list[int]:
 
 def checked(dataset: Any, observed: spaces.Space, with_infos: bool = False) -> Iterator[Any]:
     """Each episode, once it is known to hold every part of every step. `observed` may leave keys out."""
-    counts, episodes = lengths(dataset), iter(dataset)
+    counts = lengths(dataset)
+    episodes = iter(dataset)
     for number, steps in zip(dataset.episode_indices, counts, strict=True):
         with _naming(number):
             episode = next(episodes)

@@ -70,7 +70,8 @@ def fill_buffer(
 
     check_buffer(buffer, "For a Bank, use import_dataset.")
     dataset = datasets.opened(dataset)
-    n_envs, space = buffer.n_envs, _as_declared(dataset.action_space, buffer.action_space)
+    n_envs = buffer.n_envs
+    space = _as_declared(dataset.action_space, buffer.action_space)
     observed = _as_declared(dataset.observation_space, buffer.observation_space)
     sink = ReplaySink(buffer, n_envs, observed, None)
     check_actions(space, buffer)
@@ -97,7 +98,8 @@ def fill_buffer(
     runs = [_run(dataset, starts, env * rows, rows, scale, with_infos) for env in range(n_envs)]
     for steps in tqdm(zip(*runs, strict=True), "Importing", rows, leave=False, disable=None, unit="row"):
         obs, next_obs, actions, rewards, dones, infos = map(list, zip(*steps, strict=True))
-        ended, unscored = np.array(dones), np.full(n_envs, np.nan)
+        ended = np.array(dones)
+        unscored = np.full(n_envs, np.nan)
         sides = _stacked(obs), _stacked(next_obs)
         sink.write(Step(*sides, np.stack(actions), np.array(rewards), ended, infos, ended, unscored))
     sink.end_run()
@@ -114,7 +116,8 @@ def _run(
             continue
         episode = dataset[number]
         infos = dict(episode.infos or {})
-        actions, exact = episode.actions, infos.pop(EXACT_ACTIONS, None)
+        actions = episode.actions
+        exact = infos.pop(EXACT_ACTIONS, None)
         if scale:
             actions = scaled(actions, dataset.action_space, exact)
         for t in steps:

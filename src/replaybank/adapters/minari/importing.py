@@ -98,7 +98,9 @@ def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spa
 
 
 def _add(bank: Bank, episode: Any, info_names: dict[str, str], meta: dict[str, Any]) -> None:
-    steps, observations, infos = len(episode.rewards), episode.observations, episode.infos or {}
+    steps = len(episode.rewards)
+    observations = episode.observations
+    infos = episode.infos or {}
     if isinstance(bank.observation_space, spaces.Dict):
         observations = {key: observations[key] for key in bank.observation_space.spaces}
     fields = {

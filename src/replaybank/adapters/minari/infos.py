@@ -93,7 +93,8 @@ def _widened(kind: Kind, other: Kind) -> Kind:
 def _space(kind: Kind) -> spaces.Space:
     if isinstance(kind, dict):
         return spaces.Dict([(key, _space(part)) for key, part in kind.items()])
-    shape, dtype = kind.shape[1:], kind.dtype.newbyteorder("=")
+    shape = kind.shape[1:]
+    dtype = kind.dtype.newbyteorder("=")
     if dtype.kind == "f":
         return spaces.Box(-np.inf, np.inf, shape, dtype)
     if dtype.kind == "b":

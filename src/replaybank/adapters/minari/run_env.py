@@ -25,7 +25,8 @@ class RunEnv(gym.Env):
     def __init__(self, **settings: Any) -> None:
         self._settings = Settings(**settings)
         self._vector = self._build(None)
-        self.observation_space, self.action_space = self._vector.observation_space, self._vector.action_space
+        self.observation_space = self._vector.observation_space
+        self.action_space = self._vector.action_space
         self._first_obs: Any = None  # of the episode that the vector has already begun
 
     def _build(self, seed: int | None) -> VecEnv:
@@ -43,16 +44,15 @@ class RunEnv(gym.Env):
         if seed is not None:  # After a lost life, a reset would go on with the same game.
             self._vector.close()
             self._vector, self._first_obs = self._build(seed), None
-        obs, self._first_obs = self._first_obs, None
+        obs = self._first_obs
+        self._first_obs = None
         return copy_row(self._vector.reset(), 0) if obs is None else obs, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         batch, rewards, dones, (info,) = self._vector.step(np.asarray(action)[None])
-        obs, done, truncated = (
-            copy_row(batch, 0),
-            bool(dones[0]),
-            bool(info.pop("TimeLimit.truncated", False)),
-        )
+        obs = copy_row(batch, 0)
+        done = bool(dones[0])
+        truncated = bool(info.pop("TimeLimit.truncated", False))
         self._first_obs = obs if done else None
         if done:
             obs = mapped(lambda last: np.array(last)[()], info.pop("terminal_observation"))

@@ -27,7 +27,8 @@ def bank_of(buffer: Any) -> Bank:
 
     if isinstance(buffer, CompressedReplayBuffer):
         return buffer.bank
-    rows, shares_arrays = buffer.buffer_size, buffer.optimize_memory_usage
+    rows = buffer.buffer_size
+    shares_arrays = buffer.optimize_memory_usage
     numbers = _row_numbers(buffer)
     spaces = buffer.observation_space, buffer.action_space
     copy = CompressedReplayBuffer(

@@ -25,7 +25,8 @@ class DummyEnv(gym.Env):
     """
 
     def __init__(self, p_observation_space: Any = None, p_action_space: Any = None) -> None:
-        observations, actions = p_observation_space, p_action_space
+        observations = p_observation_space
+        actions = p_action_space
         self.observation_space = (
             convert.observation_space(observations) if isinstance(observations, Set) else observations
         )

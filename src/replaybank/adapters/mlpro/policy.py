@@ -93,7 +93,8 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         self._agent.training = bool(self._adaptivity)
         # MLPro flags nothing when it cuts an episode at p_cycles_per_epi_limit, and not every environment
         # flags its first state. So a jump in the state also starts an episode.
-        reached, self._reached = self._reached, None
+        reached = self._reached
+        self._reached = None
         jumped = self._agent.training and (reached is None or not np.array_equal(values, reached))
         if with_flags(p_obs).get_initial() or jumped:
             self._agent.end_episode()

@@ -51,7 +51,8 @@ class Actor:
     _version: int  # of the weights in `_model`
 
     def __init__(self, env_fn: Callable[..., Any], index: int) -> None:
-        self._env_fn, self._index = env_fn, index
+        self._env_fn = env_fn
+        self._index = index
         self._job: Job | None = None
 
     @property
@@ -63,7 +64,8 @@ class Actor:
 
     def describe(self) -> tuple[int, gym.Space, gym.Space, bool]:
         """The number of environments, their raw spaces, and whether they normalise observations."""
-        source, normalize = Collector(self.env, None), unwrap_vec_normalize(self.env)
+        source = Collector(self.env, None)
+        normalize = unwrap_vec_normalize(self.env)
         normalizes = normalize is not None and normalize.norm_obs
         return source.num_envs, source.observation_space, source.action_space, normalizes
 

@@ -54,7 +54,8 @@ class ParcelLearner(OffPolicyLearner):
 
     def _training_between(self, worker: int, chunk: Parcel) -> Iterator[Step]:
         """Yields each step at the point where SB3 would store it."""
-        model, callback = self.model, self.callback
+        model = self.model
+        callback = self.callback
         for step in chunk.steps():
             if self.rollout_steps == 0:
                 model.policy.set_training_mode(False)

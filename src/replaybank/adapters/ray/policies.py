@@ -102,7 +102,8 @@ class Explorer:
 
     def _renew_state_dependent_noise(self, episode_start: np.ndarray) -> None:
         """SB3 draws it anew at the start of each rollout, and every `sde_sample_freq` steps within one."""
-        model, (frequency, unit) = self.model, self.model.train_freq
+        model = self.model
+        (frequency, unit) = self.model.train_freq
         self._rollout_episodes += int(episode_start.any() and self._rollout_steps > 0)
         if (self._rollout_steps if unit == TrainFrequencyUnit.STEP else self._rollout_episodes) >= frequency:
             self._rollout_steps = self._rollout_episodes = 0

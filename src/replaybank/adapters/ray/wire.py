@@ -13,7 +13,7 @@ from gymnasium import spaces
 from replaybank.bank.internals import Internals
 from replaybank.collection.coded import COLUMNS, TERMINAL, CodedSteps, turned
 from replaybank.collection.sink import Sink
-from replaybank.collection.step import Source, Step
+from replaybank.collection.step import Step, StepSource
 from replaybank.schema.schema import Schema
 
 # A parcel is a list of parts, since an episode's length is not known in advance.
@@ -45,19 +45,18 @@ class ParcelWriter(Sink):
     :param transposed: the images to turn channel-first, as the buffer that takes them will hold them
     """
 
-    def __init__(self, source: Source, transposed: frozenset[str | None] = frozenset()) -> None:
+    def __init__(self, source: StepSource, transposed: frozenset[str | None] = frozenset()) -> None:
         super().__init__(None, None)
         self.parts: list[CodedSteps] = []
-        self.transposed, self._space = transposed, _channel_first(source.observation_space, transposed)
+        self.transposed = transposed
+        self._space = _channel_first(source.observation_space, transposed)
         self._packed_space = zstandard.compress(
             pickle.dumps(self._space)
         )  # its bounds are as large as an image
         schema = Schema(_USUAL_CAPACITY, self._space, spaces.Tuple(()), source.num_envs)
         self._recorder = Internals.new_recorder(schema)
-        self._no_rewards, self._no_flags = (
-            np.zeros(source.num_envs, np.float32),
-            np.zeros(source.num_envs, bool),
-        )
+        self._no_rewards = np.zeros(source.num_envs, np.float32)
+        self._no_flags = np.zeros(source.num_envs, bool)
         self._rows: list[tuple[Any, ...]] = []
 
     def write(self, step: Step) -> None:

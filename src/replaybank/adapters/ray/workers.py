@@ -13,10 +13,10 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from replaybank._arguments import whole_number
 from replaybank.adapters.ray.actor import Job
 from replaybank.adapters.ray.connection import CONNECTION
-from replaybank.adapters.ray.crew import Crew
 from replaybank.adapters.ray.learner import Locals, ParcelLearner
 from replaybank.adapters.ray.policies import Weights, pack_model, statistics_of
 from replaybank.adapters.ray.wire import Parcel
+from replaybank.adapters.ray.worker_pool import WorkerPool
 from replaybank.collection import MAX_GAME_STEPS, EpisodeQuota, StepBudget, list_buffers, open_sink
 from replaybank.collection.actions import check_model
 from replaybank.collection.goals import Goal, whole_rows
@@ -73,9 +73,9 @@ class Workers:
         self._undo = ExitStack()
         try:
             self._undo.enter_context(CONNECTION.use(address))
-            self._crew = Crew(env_fn, self.n_workers, max_restarts, actor_options or {})
-            self._undo.callback(self._crew.close)
-            first, *others = self._crew.describe()
+            self._worker_pool = WorkerPool(env_fn, self.n_workers, max_restarts, actor_options or {})
+            self._undo.callback(self._worker_pool.close)
+            first, *others = self._worker_pool.describe()
             if unlike := [other for other in others if other != first]:
                 raise ValueError(
                     f"env_fn must build environments of one kind and number in every worker, but it built "
@@ -231,7 +231,7 @@ class Workers:
             explores=True,
             transposed=sink.transposed,
         )
-        put, weights = self._crew.ray.put, None
+        put, weights = self._worker_pool.ray.put, None
 
         def newest_weights() -> Any:
             nonlocal weights, published_at
@@ -243,7 +243,7 @@ class Workers:
         goal = StepBudget(steps + -steps % self.num_envs)  # SB3 too finishes the last step of the vector
         firsts = range(start, start + goal.total, self.run_length * self.num_envs)
         with showing_progress(goal, "Training", progress_bar) as show:
-            for worker, chunk in self._crew.steps(job, put(pack_model(model)), firsts, newest_weights):
+            for worker, chunk in self._worker_pool.steps(job, put(pack_model(model)), firsts, newest_weights):
                 if not learner.take(worker, chunk):
                     break
                 goal.progress = model.num_timesteps - start
@@ -276,7 +276,9 @@ class Workers:
         self._check_can_act(model)
 
     def _check_can_act(self, model: Any) -> None:
-        if self._closed or not self._crew.ray.is_initialized():  # a call would start Ray with its defaults
+        if (
+            self._closed or not self._worker_pool.ray.is_initialized()
+        ):  # a call would start Ray with its defaults
             raise RuntimeError("These workers are closed, or their Ray was shut down. Start new ones.")
         check_model(model)
         if statistics_of(model) is not None and not self._normalizes:
@@ -296,7 +298,7 @@ class Workers:
         transposed = sinks[0].transposed if sinks else frozenset()
         job = Job(next(self._job_numbers), (entropy,), deterministic, False, bool(sinks), transposed)  # type: ignore[arg-type]
         with showing_progress(goal, label) as show:
-            for chunk, size in self._chunks(job, self._crew.ray.put(pack_model(model)), goal):
+            for chunk, size in self._chunks(job, self._worker_pool.ray.put(pack_model(model)), goal):
                 store_coded(chunk.parts, sinks)
                 goal.returns += chunk.returns
                 goal.progress = min(goal.progress + size, goal.total)
@@ -308,7 +310,8 @@ class Workers:
         if isinstance(goal, EpisodeQuota):
             firsts = range(0, goal.total, self.num_envs)
             return (
-                (chunk, firsts.step) for chunk in self._crew.episodes(job, model, firsts, goal.max_game_steps)
+                (chunk, firsts.step)
+                for chunk in self._worker_pool.episodes(job, model, firsts, goal.max_game_steps)
             )
         firsts = range(0, goal.total, self.run_length * self.num_envs)
-        return ((chunk, firsts.step) for _, chunk in self._crew.steps(job, model, firsts))
+        return ((chunk, firsts.step) for _, chunk in self._worker_pool.steps(job, model, firsts))

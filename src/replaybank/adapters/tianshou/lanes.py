@@ -27,7 +27,8 @@ class Lanes:
 
     def read(self, indices: np.ndarray) -> list[np.ndarray]:
         """Every side of the transitions at a vector of indices."""
-        places, lanes = self._places[indices].astype(np.int64), indices // self._rows
+        places = self._places[indices].astype(np.int64)
+        lanes = indices // self._rows
         missing = (places < 0) | (places >= self._rows)
         sides = self._shared.fetch_slots(places * self._lanes + lanes, np.arange(self.sides), missing)[0](1)
         for lane, own in self._own.items():

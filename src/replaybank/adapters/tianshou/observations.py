@@ -52,7 +52,8 @@ class Part:
     def __init__(
         self, rows: int, n_buffers: int, shape: tuple[int, ...], dtype: np.dtype, sides: int
     ) -> None:
-        self._rows, self.stored = rows, Indexed(rows * n_buffers, shape, dtype, sides, n_buffers)
+        self._rows = rows
+        self.stored = Indexed(rows * n_buffers, shape, dtype, sides, n_buffers)
         # Tianshou's trainer looks for NaNs after every collection, which must not decode the whole buffer.
         self.has_nan = np.zeros(self.stored.size * (dtype.kind == "f"), bool)
 
@@ -79,9 +80,13 @@ class Column(NDArrayOperatorsMixin):
     """
 
     def __init__(self, part: Part, side: int, indices: np.ndarray) -> None:
-        self._part, self._side, self._indices = part, side, indices
-        self.shape, self.dtype = (len(indices), *part.stored.shape), part.stored.dtype
-        self.ndim, self.size = len(self.shape), prod(self.shape)
+        self._part = part
+        self._side = side
+        self._indices = indices
+        self.shape = (len(indices), *part.stored.shape)
+        self.dtype = part.stored.dtype
+        self.ndim = len(self.shape)
+        self.size = prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
 
     @property  # type: ignore[misc]
@@ -115,7 +120,8 @@ class Column(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         (indices, rest), name = self._split(key), SIDES[self._side]
-        sides, array = self._part.stored.read(indices), numeric(name, value)
+        sides = self._part.stored.read(indices)
+        array = numeric(name, value)
         sides[self._side][rest] = exactly(name, array, self.dtype)
         self._part.write(indices.ravel(), [side.reshape(indices.size, *self.shape[1:]) for side in sides])
 

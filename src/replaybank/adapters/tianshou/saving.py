@@ -53,7 +53,9 @@ class _Plain:
 
     def __init__(self, arrays: list[np.ndarray]) -> None:
         self._arrays = arrays
-        self.shape, self.dtype, self.sides = arrays[0].shape[1:], arrays[0].dtype, len(arrays)
+        self.shape = arrays[0].shape[1:]
+        self.dtype = arrays[0].dtype
+        self.sides = len(arrays)
 
     def read(self, indices: np.ndarray) -> list[np.ndarray]:
         return [exactly("obs_next", array[indices], self.dtype) for array in self._arrays]

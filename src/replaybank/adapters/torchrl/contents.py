@@ -53,11 +53,14 @@ class Contents:
     def __init__(
         self, layout: Layout, rows: int, ndim: int, groups: list[tuple[Key, ...]] | None = None
     ) -> None:
-        self.layout, self.shape, self._ndim = layout, (rows, *layout.batch), ndim
+        self.layout = layout
+        self.shape = (rows, *layout.batch)
+        self._ndim = ndim
         self._size, self._reached = prod(self.shape), 0  # no position from `_reached` on has been written
         if self._size > MAX_TRANSITIONS:
             raise ValueError(f"The storage would hold {self._size:,} steps, over {MAX_TRANSITIONS:,}.")
-        self.lock, self.window = new_lock(), window(self.shape)
+        self.lock = new_lock()
+        self.window = window(self.shape)
         self._images = [
             self._new_images(keys) for keys in (_image_keys(layout) if groups is None else groups)
         ]
@@ -68,7 +71,8 @@ class Contents:
         }
 
     def _new_images(self, keys: tuple[Key, ...]) -> Images:
-        shape, dtype = self.layout.shapes[keys[0]], self.layout.dtypes[keys[0]]
+        shape = self.layout.shapes[keys[0]]
+        dtype = self.layout.dtypes[keys[0]]
         return Images(keys, dtype, Indexed(self._size, shape, array_dtype(dtype), len(keys), lock=self.lock))
 
     def widen(self, layout: Layout) -> None:
@@ -84,10 +88,8 @@ class Contents:
             )  # one step that no interrupt splits
 
     def _tensor(self, key: Key, array: np.ndarray | torch.Tensor) -> torch.Tensor:
-        tensor, dtype = (
-            torch.from_numpy(array) if isinstance(array, np.ndarray) else array,
-            self.layout.dtypes[key],
-        )
+        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        dtype = self.layout.dtypes[key]
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
     def write(
@@ -99,7 +101,8 @@ class Contents:
         """
         tensors = {key: plain(each) for key, each in tensors.items()}
         if not isinstance(kept := last_of_each(at), slice):
-            at, tensors = at[kept], {key: each[torch.from_numpy(kept)] for key, each in tensors.items()}
+            at = at[kept]
+            tensors = {key: each[torch.from_numpy(kept)] for key, each in tensors.items()}
         arrays = {key: as_array(each) for key, each in tensors.items() if key in self._arrays}
         changes: list[Callable[[], None]] = []
 
@@ -135,7 +138,8 @@ class Contents:
         tensors = {key: self._tensor(key, array) for key, array in zip(taken, sent, strict=True)}
         for images, decode in fetched:
             if defer:
-                once, shape = cache(decode), at.shape + images.shape
+                once = cache(decode)
+                shape = at.shape + images.shape
                 for side, key in enumerate(images.keys):
                     tensors[key] = Deferred(shape, images.dtype, partial(_side, once, side))
             else:
@@ -144,7 +148,8 @@ class Contents:
 
     def view(self, rows: int) -> TensorDict:
         """The first items, with nothing copied or decoded."""
-        layout, shape = self.layout, (rows, *self.layout.batch)
+        layout = self.layout
+        shape = (rows, *self.layout.batch)
         tensors = {
             key: self._tensor(key, array[: prod(shape)].reshape(shape + array.shape[1:]))
             for key, array in self._arrays.items()
@@ -160,7 +165,8 @@ class Contents:
 
     def state(self, rows: int) -> _saved.State:
         """With `rows` items held. Some arrays are its own: hold the lock until they have been used."""
-        steps, order = max(self._reached, rows * prod(self.layout.batch)), list(self.layout.dtypes)
+        steps = max(self._reached, rows * prod(self.layout.batch))
+        order = list(self.layout.dtypes)
         return {
             "layout": self.layout.state(),
             "rows": self.shape[0],
@@ -176,11 +182,9 @@ class Contents:
     def from_state(cls, state: _saved.State, ndim: int) -> Contents:
         layout = Layout.from_state(_saved.field(state, "layout", dict))
         _saved.expect(len(layout.batch) >= ndim - 1, "its items have too few dimensions")
-        unclaimed, groups, saved_images = (
-            dict(enumerate(layout.dtypes)),
-            [],
-            _saved.field(state, "images", list),
-        )
+        unclaimed = dict(enumerate(layout.dtypes))
+        groups = []
+        saved_images = _saved.field(state, "images", list)
         for saved in saved_images:
             numbers = _saved.field(saved, "tensors", list)
             groups.append(tuple(unclaimed.pop(n, ()) if type(n) is int else () for n in numbers))
@@ -188,10 +192,8 @@ class Contents:
             _saved.expect(all(groups[-1]) and len(forms) == 1, "its images do not match its keys")
         contents = cls(layout, _saved.integer(state, "rows", 1, MAX_TRANSITIONS), ndim, groups)
         for images, saved in zip(contents._images, saved_images, strict=True):
-            empty, stored = (
-                images.stored,
-                Indexed.from_state(_saved.field(saved, "stored", dict), contents.lock),
-            )
+            empty = images.stored
+            stored = Indexed.from_state(_saved.field(saved, "stored", dict), contents.lock)
             fits = all(getattr(stored, x) == getattr(empty, x) for x in ("size", "shape", "dtype", "sides"))
             _saved.expect(fits, f"the images of {label(images.keys[0])} do not match their key")
             images.stored = stored

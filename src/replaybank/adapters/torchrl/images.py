@@ -17,7 +17,8 @@ from replaybank.storage.outlet import HOST, Outlet
 
 _NUMPY_HAS = torch.bool, torch.float16, torch.float32, torch.float64
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_DONE, _EPISODE_KEYS = ("next", "done"), (("collector", "traj_ids"), ("episode",))
+_DONE = ("next", "done")
+_EPISODE_KEYS = (("collector", "traj_ids"), ("episode",))
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -47,9 +48,14 @@ class Images:
     """Takes and gives tensors. `keys` has a key for each side of `stored`."""
 
     def __init__(self, keys: tuple[Key, ...], dtype: torch.dtype, stored: Indexed) -> None:
-        self.keys, self.dtype, self.shape, self.stored = keys, dtype, stored.shape, stored
+        self.keys = keys
+        self.dtype = dtype
+        self.shape = stored.shape
+        self.stored = stored
         self.image_nbytes = prod(self.shape) * dtype.itemsize
-        self._lanes, self._owner, self._most_threads = Lanes(), os.getpid(), thread_count(None)
+        self._lanes = Lanes()
+        self._owner = os.getpid()
+        self._most_threads = thread_count(None)
 
     def guess_lanes(self, tensors: Mapping[Key, torch.Tensor]) -> np.ndarray:
         """Steps are matched by their images or, with no "next" image to match, by their episode."""
@@ -71,7 +77,8 @@ class Images:
         self, at: np.ndarray, side: int | None = None, outlet: Outlet = HOST
     ) -> Callable[[], list[torch.Tensor]]:
         """Begin to read at positions of any shape. Later writes do not change the result."""
-        pending, shape = self.stored.fetch(at.ravel(), side, outlet), at.shape + self.shape
+        pending = self.stored.fetch(at.ravel(), side, outlet)
+        shape = at.shape + self.shape
 
         def finish() -> list[torch.Tensor]:
             arrays = pending(min(torch.get_num_threads(), self._most_threads))

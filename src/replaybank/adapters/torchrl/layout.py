@@ -145,7 +145,8 @@ class Layout:
         layout = cls(listed(state, "batch", int), listed(state, "names", str, type(None)), {}, {})
         _saved.expect(len(layout.names) == len(layout.batch) and all(layout.batch), "'batch' is not valid")
         for entry in _saved.field(state, "entries", list):
-            key, dtype = listed(entry, "key", str), _saved.field(entry, "dtype", str)
+            key = listed(entry, "key", str)
+            dtype = _saved.field(entry, "dtype", str)
             has_parent = len(key) == 1 or (key[:-1] in layout.shapes and key[:-1] not in layout.dtypes)
             _saved.expect(has_parent and key not in layout.shapes, f"the key {key} is not valid")
             layout.shapes[key] = listed(entry, "shape", int)

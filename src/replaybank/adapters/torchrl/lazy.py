@@ -41,9 +41,11 @@ class Lazy(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__, kwargs or {}
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        kwargs = kwargs or {}
         if not args and "input" in kwargs:
-            args, kwargs = (kwargs["input"],), {key: each for key, each in kwargs.items() if key != "input"}
+            args = (kwargs["input"],)
+            kwargs = {key: each for key, each in kwargs.items() if key != "input"}
         if name in _NEED_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)

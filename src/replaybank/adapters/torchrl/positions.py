@@ -54,7 +54,8 @@ def _with_dimensions(found: Any, shape: Sequence[int], strides: Sequence[int]) -
 def _within(part: Any, length: int) -> np.ndarray:
     values = part.cpu().numpy() if isinstance(part, torch.Tensor) else part
     if values.size:
-        least, greatest = values.min(), values.max()
+        least = values.min()
+        greatest = values.max()
         if least < -length or greatest >= length:
             raise IndexError(f"Index {least if least < -length else greatest} is out of range for {length}.")
         if least < 0:
@@ -67,7 +68,9 @@ def positions(view: torch.Tensor, index: tuple[Any, ...] = ()) -> np.ndarray:
     if all(map(is_basic, index)):
         view = view[index] if index else view
         return _with_dimensions(view.storage_offset(), view.shape, view.stride())
-    shape, strides, found = view.shape, view.stride(), view.storage_offset()
+    shape = view.shape
+    strides = view.stride()
+    found = view.storage_offset()
     if len(index) <= len(shape) and all(map(is_integer_array, index)):
         for part, length, stride in zip(index, shape, strides, strict=False):
             found = found + _within(part, length) * stride

@@ -29,7 +29,9 @@ from replaybank.disk import snapshot
 from replaybank.schema.schema import MAX_TRANSITIONS
 from replaybank.storage.outlet import HOST
 
-_KIND, _FILE, _MAX_NDIM = "torchrl", "storage.safetensors", 8
+_KIND = "torchrl"
+_FILE = "storage.safetensors"
+_MAX_NDIM = 8
 _INDEX = ("index",)
 
 
@@ -103,7 +105,8 @@ class CompressedStorage(TensorStorage):
         if single_data is None and batched_data is None:
             return super()._max_size_along_dim0()
         refuse_other_processes(self._owner)
-        data, skipped = _tensordict(batched_data if single_data is None else single_data), single_data is None
+        data = _tensordict(batched_data if single_data is None else single_data)
+        skipped = single_data is None
         layout = self._layout(data, int(skipped))
         ignored = [_INDEX] if self._writer_sets_index() else []
         layout.checked(data, (*data.shape[:skipped], *layout.batch), True, ignored)
@@ -129,8 +132,10 @@ class CompressedStorage(TensorStorage):
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Write at an index. Without `set_cursor`, as in `storage[index] = data`, keys may be left out."""
         refuse_other_processes(self._owner)
-        data, index = _tensordict(data), cursor if isinstance(cursor, tuple) else (cursor,)
-        contents, length = self._contents, self._len
+        data = _tensordict(data)
+        index = cursor if isinstance(cursor, tuple) else (cursor,)
+        contents = self._contents
+        length = self._len
         if contents is None:
             is_one = not isinstance(index[0], slice) and np.ndim(index[0]) == 0
             layout = self._layout(data, 0 if is_one else 1)
@@ -163,7 +168,8 @@ class CompressedStorage(TensorStorage):
     def _read(self, index: Any, defer: bool) -> Any:
         if (contents := self._contents) is None:
             raise RuntimeError("The storage is empty. Add data before reading from it.")
-        parts, rows = index if isinstance(index, tuple) else (index,), self._len_along_dim0
+        parts = index if isinstance(index, tuple) else (index,)
+        rows = self._len_along_dim0
         if 0 < len(parts) <= len(contents.shape) and all(map(is_integer_array, parts)):
             at = positions(contents.window[:rows], parts)
             return contents.take(at, len(contents.shape) - len(parts), defer, HOST if defer else self._outlet)
@@ -219,7 +225,8 @@ class CompressedStorage(TensorStorage):
                 "and extend a buffer that has a CompressedStorage with its data."
             )
         check_version(state)
-        size, ndim = _saved.integer(state, "max_size", 1, MAX_TRANSITIONS), _saved.field(state, "ndim", int)
+        size = _saved.integer(state, "max_size", 1, MAX_TRANSITIONS)
+        ndim = _saved.field(state, "ndim", int)
         contents = None
         if ndim == self.ndim and state.get("contents") is not None:
             contents = Contents.from_state(_saved.field(state, "contents", dict), ndim)

@@ -56,7 +56,9 @@ class View(Lazy):
 
         If a dimension runs from one image into the next, as after `flatten`, the steps are one range.
         """
-        shape, strides, size = self._window.shape, self._window.stride(), self._image_size()
+        shape = self._window.shape
+        strides = self._window.stride()
+        size = self._image_size()
         first, start = divmod(int(self._window.storage_offset()), size)
         every = window([self._images.stored.size])
         outer = [d for d, stride in enumerate(strides) if stride and stride % size == 0]
@@ -137,8 +139,10 @@ class View(Lazy):
         if not outer or outer != list(range(len(outer))) or not (split := _split(index, len(outer))):
             return NotImplemented
         at = positions(steps, split[0])
-        images, within = self._images.read(at, self._side), (slice(None),) * at.ndim + split[1]
-        shape, strides = self._window.shape[len(outer) :], self._window.stride()[len(outer) :]
+        images = self._images.read(at, self._side)
+        within = (slice(None),) * at.ndim + split[1]
+        shape = self._window.shape[len(outer) :]
+        strides = self._window.stride()[len(outer) :]
         values = self._part(images, (*at.shape, *shape), (*self._strides(at.shape), *strides))
         if not value:
             return values[within]
@@ -162,9 +166,11 @@ class View(Lazy):
 def _split(index: Any, dimensions: int) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
     """The parts of an index that choose steps and that lie within an image, if they are independent."""
     parts = index if isinstance(index, tuple) else (index,)
-    parts, cut = parts[:-1] if parts and parts[-1] is Ellipsis else parts, 0
+    parts = parts[:-1] if parts and parts[-1] is Ellipsis else parts
+    cut = 0
     while cut < len(parts) and dimensions > 0 and parts[cut] is not Ellipsis:
-        part, cut = parts[cut], cut + 1
+        part = parts[cut]
+        cut = cut + 1
         if part is not None:
             mask = None if is_basic(part) else torch.as_tensor(part)
             dimensions -= mask.ndim if mask is not None and mask.dtype in (torch.bool, torch.uint8) else 1

@@ -22,7 +22,7 @@ _MAX_PREFETCH = 1024
 _MOST_ENTRIES = 1 << 13  # more than any option may have
 
 
-class Source(NamedTuple):
+class BatchSource(NamedTuple):
     """What batches are drawn from."""
 
     draw: Callable[..., Callable[[], Any]]  # takes a sampling function of `reading`, and its arguments
@@ -97,7 +97,7 @@ def _text(option: Any) -> str:
 
 
 def batches(
-    source: Source,
+    source: BatchSource,
     batch_size: int,
     length: int | None,
     windows: Mapping[str, Any] | None,
@@ -113,12 +113,16 @@ def batches(
             raise TypeError(
                 'windows must be a dict, such as {"action": range(16)}, and comes without a length.'
             )
-        function, kind, options = sample_windows, "with windows", {**options, **windows}
+        function = sample_windows
+        kind = "with windows"
+        options = {**options, **windows}
     elif length is not None:
-        function, kind = sample_sequences, "with a length"
+        function = sample_sequences
+        kind = "with a length"
         lengths.append(whole_number("length", length))
     else:
-        function, kind = selection.sample, "without a length"
+        function = selection.sample
+        kind = "without a length"
     known = [p.name for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"batches() {kind} takes the options {known}, not {unknown[0]!r}.")

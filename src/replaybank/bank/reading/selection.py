@@ -49,7 +49,8 @@ class Scope:
             raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
 
     def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
-        low, high = ring.base + ring.oldest, ring.base + ring.count
+        low = ring.base + ring.oldest
+        high = ring.base + ring.count
         if ids.size and not low <= ids.min() <= ids.max() < high:
             absent = ids.min() if ids.min() < low else ids.max()
             held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
@@ -203,7 +204,7 @@ def get(ring: Ring, lens: Lens, ids: Any, n_steps: int, gamma: float | None) -> 
 def locate(ring: Ring, lens: Lens, ids: Any) -> tuple[np.ndarray, np.ndarray]:
     with ring.lock:
         numbers = numbers_of(ring, lens, ids, 32)
-        ring.boundaries.link_back(ring.oldest, ring.count)
+        ring.index.link_back(ring.oldest, ring.count)
         firsts, distances = offsets.locate(numbers.ravel(), ring)
         return (firsts + ring.base).reshape(numbers.shape), distances.reshape(numbers.shape)
 

@@ -23,7 +23,7 @@ def _places(ring: Ring, lens: Lens, size: int, length: int, cross_episodes: bool
     if ring.priorities is None:
         return draw(partial(scope.uniform, ring))
     ring.priorities.note_batch()
-    return draw(lambda count: scope.by_priority(ring, count, 0, False)[0], ring.priorities.masses)
+    return draw(lambda count: scope.by_priority(ring, count, 0, False)[0], ring.priorities.scaled_priorities)
 
 
 def _weights(ring: Ring, lens: Lens, firsts: np.ndarray, beta: float, within_batch: bool) -> np.ndarray:
@@ -71,12 +71,12 @@ def sample_sequences(
         columns = _core.take_columns(ring.given_columns(), numbers, slots)
         for array in columns:
             array[is_closing] = 0
-        marks = ring.boundaries.marks[slots]
+        flags = ring.index.flags[slots]
         ids = np.where(is_closing, NONE, numbers + ring.base)
         others = [
-            (marks & FIRST != 0) & ~is_closing,
+            (flags & FIRST != 0) & ~is_closing,
             is_closing,
-            (marks & TERMINATED != 0) & is_closing,
+            (flags & TERMINATED != 0) & is_closing,
             _weights(ring, lens, numbers[:, 0], beta, within_batch),
         ]
         selection = Selection(ring.stores, places.reshape(-1, 1), True, (size, length), columns, others)

@@ -53,7 +53,9 @@ def _windows(
     plan = offsets.plan(tuple(map(_offsets, ("obs", "action", "reward", "fields"), lists)))
     if type(pad) is not str or pad not in ("edge", "zero"):
         raise ValueError(f'pad must be "edge" or "zero", not {pad!r}.')
-    tree, stores, width = ring.observation, ring.stores, plan.bounds[1]
+    tree = ring.observation
+    stores = ring.stores
+    width = plan.bounds[1]
     if keys is not None:
         keys = _keys(ring, keys)
         stores = [store for leaf, store in zip(tree.leaves, stores, strict=True) if leaf.path[0] in keys]
@@ -84,7 +86,7 @@ def _windows(
     with ring.lock:
         numbers, weights = choose(size)
         if len(plan.table) and plan.table.item(0) < 0:
-            ring.boundaries.link_back(ring.oldest, ring.count)
+            ring.index.link_back(ring.oldest, ring.count)
         found = offsets.spread(numbers, plan, pad == "zero", ring)
         columns = []
         for number, column in enumerate(ring.given_columns()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank.bank.streams import LastStep, checksum
-from replaybank.bank.writing.intake import Intake, Steps
+from replaybank.bank.writing.target import Steps, Target
 from replaybank.sampling.chain import NONE
 
 
@@ -19,14 +19,14 @@ class Handover(NamedTuple):
     endings: dict[int, list[LastStep]]
 
 
-def of(intake: Intake) -> Handover:
+def of(target: Target) -> Handover:
     """Hold `writing`."""
-    streams = intake.boundaries
+    streams = target.index
     envs = np.union1d(streams.resetting, np.flatnonzero(streams.running[streams.everyone]))
     endings = {}
     if len(envs):
-        arrays, is_held = intake.last_observations(envs)
-        followed = intake.followed(envs)
+        arrays, is_held = target.last_observations(envs)
+        followed = target.followed(envs)
         for row, env in enumerate(envs.tolist()):
             if is_held[row]:
                 obs = [array[row : row + 1].copy() for array in arrays]
@@ -36,9 +36,9 @@ def of(intake: Intake) -> Handover:
     return Handover(streams.resetting, streams.games, endings)
 
 
-def give(handovers: Sequence[Handover], intake: Intake) -> None:
+def give(handovers: Sequence[Handover], target: Target) -> None:
     """Of several, any may be the one whose loop goes on. Its next `obs` will tell."""
-    streams = intake.boundaries
+    streams = target.index
     for resetting, games, endings in handovers:
         if not len(streams.games):
             streams.games = games.copy()
@@ -51,12 +51,12 @@ def give(handovers: Sequence[Handover], intake: Intake) -> None:
         streams.resetting = np.union1d(streams.resetting, np.append(resetting, empty).astype(np.int64))
 
 
-def take_over(intake: Intake, rows: Steps) -> tuple[np.ndarray, np.ndarray]:
+def take_over(target: Target, rows: Steps) -> tuple[np.ndarray, np.ndarray]:
     """Among the rows' environments that have `endings`: those with no reset step due, and those to cut.
 
     A row whose `obs` continues an episode in progress is not that episode's first.
     """
-    streams = intake.boundaries
+    streams = target.index
     not_due = np.zeros(len(rows.streams), bool)
     is_new = not_due.copy()
     for row, env in enumerate(rows.streams.tolist()):

@@ -8,7 +8,7 @@ import numpy as np
 from replaybank._core import as_bytes
 from replaybank.bank.streams import NOBODY, checksum
 from replaybank.bank.writing import handover
-from replaybank.bank.writing.intake import Intake, Steps
+from replaybank.bank.writing.target import Steps, Target
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
@@ -21,7 +21,7 @@ def is_from_ale(info: Any) -> bool:
     return type(info) is dict and "frame_number" in info and "env_id" in info and "_env_id" not in info
 
 
-def games(intake: Intake, envs: np.ndarray, info: Any) -> np.ndarray:
+def games(target: Target, envs: np.ndarray, info: Any) -> np.ndarray:
     """`Streams.games` after this step of ale-py's own vector.
 
     With `life_loss_info` it sets `terminated` at a lost life and plays on. Only the frame at which the game
@@ -30,22 +30,22 @@ def games(intake: Intake, envs: np.ndarray, info: Any) -> np.ndarray:
     if not is_from_ale(info):
         return NOBODY
     began = np.subtract(info["frame_number"], info.get("episode_frame_number", 0), dtype=np.int64)
-    if began.shape != envs.shape or envs is intake.boundaries.everyone:
+    if began.shape != envs.shape or envs is target.index.everyone:
         return began if began.shape == envs.shape else NOBODY
-    before = intake.boundaries.games
-    after = before.copy() if len(before) else np.full(intake.schema.n_envs, -1)
+    before = target.index.games
+    after = before.copy() if len(before) else np.full(target.schema.n_envs, -1)
     after[envs] = began
     return after
 
 
-def seen_info(intake: Intake, terminated: Any) -> Any:
+def seen_info(target: Target, terminated: Any) -> Any:
     """For a loop that passes none: the info that ale-py's next-step vector gave with this `terminated`."""
-    seen, info = intake.loop.ale_step
-    return info if seen is terminated and intake.schema.autoreset == NEXT_STEP else None
+    seen, info = target.loop.ale_step
+    return info if seen is terminated and target.schema.autoreset == NEXT_STEP else None
 
 
-def played_on(intake: Intake, envs: np.ndarray, games: np.ndarray) -> np.ndarray:
-    before = intake.boundaries.games
+def played_on(target: Target, envs: np.ndarray, games: np.ndarray) -> np.ndarray:
+    before = target.index.games
     return games[envs] == before[envs] if len(games) and len(before) else np.zeros(len(envs), bool)
 
 
@@ -61,7 +61,7 @@ def has_one_each(final: Any) -> bool:
 
 
 def last_observations(
-    intake: Intake, name: str, final: Any, lead: tuple[int, ...], ended: np.ndarray
+    target: Target, name: str, final: Any, lead: tuple[int, ...], ended: np.ndarray
 ) -> list[np.ndarray]:
     """Each array of `final`, whose observations have the shape `lead`, at the flat positions `ended`."""
     one_each = len(lead) == 1 and has_one_each(final)
@@ -71,7 +71,8 @@ def last_observations(
             'info["final_obs"] or final_obs. If next_obs already holds it, use autoreset="disabled"; '
             'if the simulator gives none, "no_final_obs".'
         )
-    tree, found = intake.observation, []
+    tree = target.observation
+    found = []
     if one_each:
         checked = [tree.check(f"{name}[{at}]", final[at], ()) for at in ended.tolist()]
         return list(map(np.concatenate, zip(*checked, strict=True)))
@@ -92,54 +93,57 @@ def patched(arrays: Sequence[np.ndarray], at: np.ndarray, new: Sequence[np.ndarr
     return copies
 
 
-def seen_resets(intake: Intake, rows: Steps, step: int) -> np.ndarray:
+def seen_resets(target: Target, rows: Steps, step: int) -> np.ndarray:
     """The environments that the bank saw being reset before these rows, which are of this step of theirs.
 
     The loop may be stepping another environment than the one that was seen. So a reset does not count where
     `obs` is not what it returned, but is the previous `next_obs`.
     """
-    envs, arrays = rows.streams, [obs for obs, _ in rows.sides]
-    is_reset, differs = np.zeros(intake.schema.n_envs, bool), np.zeros(len(envs), bool)
-    for reset in intake.loop.resets_before(step):
+    envs = rows.streams
+    arrays = [obs for obs, _ in rows.sides]
+    is_reset = np.zeros(target.schema.n_envs, bool)
+    differs = np.zeros(len(envs), bool)
+    for reset in target.loop.resets_before(step):
         is_reset |= reset.envs
         at = np.flatnonzero(reset.envs[envs])
         differs[at] = False
         for kept, given in zip(reset.obs, arrays, strict=False) if len(at) else ():
             differs[at] |= (as_bytes(kept[envs[at]]) != as_bytes(np.asarray(given[at]))).any(axis=1)
     if len(at := np.flatnonzero(differs)):
-        is_reset[envs[at]] = ~intake.continues(envs[at], [array[at] for array in arrays])
+        is_reset[envs[at]] = ~target.continues(envs[at], [array[at] for array in arrays])
     return np.flatnonzero(is_reset)
 
 
-def _after_unseen_reset(intake: Intake, rows: Steps, at: np.ndarray) -> np.ndarray:
+def _after_unseen_reset(target: Target, rows: Steps, at: np.ndarray) -> np.ndarray:
     """Of the rows `at` which a reset step is due: whether the loop has reset the environment itself.
 
     An `obs` that is not the episode's last shows that, unless the loop rewrites its observations, as with
     running statistics. It does not if the step before continued its own. A reset step earns no reward.
     """
-    envs, streams = rows.streams[at], intake.boundaries
-    is_new = ~intake.continues(envs, [obs[at] for obs, _ in rows.sides])
-    followed = intake.followed(envs)
+    envs = rows.streams[at]
+    streams = target.index
+    is_new = ~target.continues(envs, [obs[at] for obs, _ in rows.sides])
+    followed = target.followed(envs)
     for place, env in enumerate(envs.tolist()) if streams.endings else ():
         if endings := [each for each in streams.endings_of(env) if each.has_ended]:
             given = checksum(obs[at[place : place + 1]] for obs, _ in rows.sides)
             is_new[place] = all(given != each.checksum for each in endings)
             followed[place] = all(each.followed for each in endings)
     if is_new.any():
-        rewrites = streams.broken >= max(_ENOUGH_STEPS * intake.schema.n_envs, intake.count / 2)
+        rewrites = streams.broken >= max(_ENOUGH_STEPS * target.schema.n_envs, target.count / 2)
         is_new &= followed | ((rows.columns[0][at] != 0) & (not rewrites))
     return is_new
 
 
-def _cut_before(intake: Intake, rows: Steps, at: np.ndarray) -> Steps:
+def _cut_before(target: Target, rows: Steps, at: np.ndarray) -> Steps:
     """End the episodes before the rows `at`, which will be left out. Their rewards still count."""
     cuts = np.union1d(rows.cuts, rows.streams[at])
     at = at[rows.columns[0][at] != 0]
     if len(at):  # after a reset, such a row is a whole episode, and not the end of the one before
-        at = at[intake.continues(rows.streams[at], [obs[at] for obs, _ in rows.sides])]
+        at = at[target.continues(rows.streams[at], [obs[at] for obs, _ in rows.sides])]
     if not len(at):
         return rows._replace(cuts=cuts)
-    rewards = np.zeros(intake.schema.n_envs, np.float32)
+    rewards = np.zeros(target.schema.n_envs, np.float32)
     rewards[rows.streams[at]] = rows.columns[0][at]
     rewards[rows.cuts] = 0
     return rows._replace(cuts=cuts, cut_rewards=rewards[cuts])
@@ -155,27 +159,30 @@ def _with_cuts(rows: Steps, envs: np.ndarray) -> Steps:
 
 
 def transitions(
-    intake: Intake, rows: Steps, games: np.ndarray, is_seen: bool
+    target: Target, rows: Steps, games: np.ndarray, is_seen: bool
 ) -> tuple[Steps, np.ndarray | None]:
     """The rows of one step that are transitions, and a mask of them unless that is all.
 
     :param is_seen: whether every reset since the step before is in `rows.cuts`
     """
-    envs, flags, mode = rows.streams, rows.flags, intake.schema.autoreset
-    resetting, real = intake.boundaries.resetting, None
+    envs = rows.streams
+    flags = rows.flags
+    mode = target.schema.autoreset
+    resetting = target.index.resetting
+    real = None
     begun = NOBODY  # the environments that do not go on with the episode that they were taken over in
-    if intake.boundaries.endings and len(resetting):
-        not_due, begun = handover.take_over(intake, rows)
+    if target.index.endings and len(resetting):
+        not_due, begun = handover.take_over(target, rows)
         resetting = np.setdiff1d(resetting, np.union1d(not_due, rows.cuts))
     if mode == NEXT_STEP:
-        is_due = np.zeros(intake.schema.n_envs, bool)
+        is_due = np.zeros(target.schema.n_envs, bool)
         is_due[resetting] = True
         is_due[rows.cuts] = False
         if len(at := np.flatnonzero(is_due[envs] & (flags == 0))):
-            at = at[~played_on(intake, envs[at], games)]
+            at = at[~played_on(target, envs[at], games)]
         if len(at):
             real = np.ones(len(envs), bool)
-            real[at] = False if is_seen else _after_unseen_reset(intake, rows, at)
+            real[at] = False if is_seen else _after_unseen_reset(target, rows, at)
         is_due[envs] = flags != 0
         resetting = np.flatnonzero(is_due)
     elif mode == NO_FINAL_OBS:
@@ -184,13 +191,14 @@ def transitions(
             sides = [(obs, *patched([next_obs], at, [obs[at]])) for obs, next_obs in rows.sides]
             rows = rows._replace(sides=sides)
         if not real.all():
-            rows = _cut_before(intake, rows, np.flatnonzero(~real))
+            rows = _cut_before(target, rows, np.flatnonzero(~real))
     if len(begun):
         rows = _with_cuts(rows, begun)
     if real is None or real.all():
         return rows._replace(waiting=(resetting, games)), None
     sides = [(obs[real], next_obs[real]) for obs, next_obs in rows.sides]
-    columns, priorities = [column[real] for column in rows.columns], rows.priorities
+    columns = [column[real] for column in rows.columns]
+    priorities = rows.priorities
     kept = None if priorities is None else priorities[real]
     return Steps(
         envs[real], sides, columns, flags[real], (resetting, games), rows.cuts, kept, None, rows.cut_rewards

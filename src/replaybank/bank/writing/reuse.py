@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from replaybank._core import address_of, as_bytes
-from replaybank.bank.writing.intake import Intake
 from replaybank.bank.writing.loop import First, Reset
+from replaybank.bank.writing.target import Target
 from replaybank.sampling.chain import NONE
 from replaybank.schema.schema import NO_FINAL_OBS, SAME_STEP
 from replaybank.schema.tree import Tree
@@ -50,17 +50,18 @@ def shared_leaves(tree: Tree, a: Any, b: Any) -> list[int]:
     return [position for position, pair in enumerate(pairs) if is_same_memory(*pair)]
 
 
-def _from_reset(intake: Intake, reset: Reset, obs: Any, shared: Sequence[int]) -> bool:
+def _from_reset(target: Target, reset: Reset, obs: Any, shared: Sequence[int]) -> bool:
     """Whether the shared arrays are those that `reset` returned."""
-    return bool(reset.obs) and set(shared) <= set(shared_leaves(intake.observation, reset.returned, obs))
+    return bool(reset.obs) and set(shared) <= set(shared_leaves(target.observation, reset.returned, obs))
 
 
 def true_obs(
-    intake: Intake, envs: np.ndarray, obs: Any, arrays: list[np.ndarray], shared: Sequence[int]
+    target: Target, envs: np.ndarray, obs: Any, arrays: list[np.ndarray], shared: Sequence[int]
 ) -> list[np.ndarray]:
     """The `arrays` of `obs`, with the values that the `shared` ones had before the step."""
-    loop, streams = intake.loop, intake.boundaries
-    found, is_known = intake.last_observations(envs)
+    loop = target.loop
+    streams = target.index
+    found, is_known = target.last_observations(envs)
     is_known &= streams.running[envs] | np.isin(envs, streams.resetting)
     for row, env in enumerate(envs.tolist()) if loop.firsts else ():
         if (first := loop.firsts.get(env)) and first.after == streams.newest[env]:
@@ -74,11 +75,11 @@ def true_obs(
                 found[position][row] = endings[-1].obs[position][0]
     for reset in loop.resets_before(loop.steps - 1):
         rows = reset.envs[envs]
-        is_known[rows] = is_usable = _from_reset(intake, reset, obs, shared)
+        is_known[rows] = is_usable = _from_reset(target, reset, obs, shared)
         for position in shared if is_usable else ():
             found[position][rows] = reset.obs[position][envs[rows]]
     if not is_known.all():
-        label = intake.observation.leaves[shared[0]].label
+        label = target.observation.leaves[shared[0]].label
         raise ValueError(
             f"obs{label} is the same memory as next_obs{label}, so the step has overwritten it, and the bank "
             "does not have its true values. Copy obs before each step, as in copy.deepcopy(obs), or give a "
@@ -89,19 +90,20 @@ def true_obs(
 
 
 def refuse_converted(
-    intake: Intake, envs: np.ndarray, obs: Sequence[np.ndarray], next_obs: Sequence[np.ndarray]
+    target: Target, envs: np.ndarray, obs: Sequence[np.ndarray], next_obs: Sequence[np.ndarray]
 ) -> None:
     """A loop that converts both after the step, as in `obs / 255`, hides that they were one array.
 
     The first step after a reset shows it: what `reset` returned has changed, and `obs` has changed with it.
     """
-    reset, tree = intake.loop.resets[-1], intake.observation
-    if reset.step != intake.loop.steps - 1 or not reset.obs or not reset.envs[envs].all():
+    reset = target.loop.resets[-1]
+    tree = target.observation
+    if reset.step != target.loop.steps - 1 or not reset.obs or not reset.envs[envs].all():
         return
     for position, (before, after) in enumerate(zip(obs, next_obs, strict=True)):
         are_arrays = isinstance(before, np.ndarray) and isinstance(after, np.ndarray)
         if are_arrays and before.tobytes() == after.tobytes():
-            lead = (intake.schema.n_envs,) if intake.schema.is_vector else ()
+            lead = (target.schema.n_envs,) if target.schema.is_vector else ()
             now = np.asarray(tree.check("obs", reset.returned, lead)[position])
             if now[envs].tobytes() != np.asarray(reset.obs[position])[envs].tobytes():
                 label = tree.leaves[position].label
@@ -112,14 +114,14 @@ def refuse_converted(
 
 
 def note_firsts(
-    intake: Intake, envs: np.ndarray, flags: np.ndarray, ids: Any, next_obs: Sequence[np.ndarray]
+    target: Target, envs: np.ndarray, flags: np.ndarray, ids: Any, next_obs: Sequence[np.ndarray]
 ) -> None:
     """After a step has been added, keep each `next_obs` of it that began an episode."""
-    resets_at_once = intake.schema.autoreset in (SAME_STEP, NO_FINAL_OBS)
+    resets_at_once = target.schema.autoreset in (SAME_STEP, NO_FINAL_OBS)
     for row in np.flatnonzero(flags if resets_at_once else np.equal(ids, NONE)).tolist():
         env = envs.item(row)
         arrays = [np.array(array[row]) for array in next_obs]
-        intake.loop.firsts[env] = First(intake.boundaries.newest.item(env), arrays)
+        target.loop.firsts[env] = First(target.index.newest.item(env), arrays)
 
 
 def _refuse_overwritten_list(label: str, obs: Any, next_obs: Any) -> None:
@@ -142,24 +144,26 @@ def refuse_overwritten_episode(tree: Tree, obs: Any) -> None:
             _refuse_overwritten_list(leaf.label, part[:-1], part[1:])
 
 
-def refuse_overwritten_batch(intake: Intake, name: str, final: Any, next_obs: Any) -> None:
-    if shared_leaves(intake.observation, final, next_obs):
+def refuse_overwritten_batch(target: Target, name: str, final: Any, next_obs: Any) -> None:
+    if shared_leaves(target.observation, final, next_obs):
         raise ValueError(_LOST_FINAL.format(name=name))
 
 
 def refuse_overwritten_entries(
-    intake: Intake, name: str, final: Any, next_obs: Any, envs: np.ndarray, rows: np.ndarray,
+    target: Target, name: str, final: Any, next_obs: Any, envs: np.ndarray, rows: np.ndarray,
     lasts: Sequence[np.ndarray], firsts: Sequence[np.ndarray],
 ) -> None:  # fmt: skip
     """`final` has an entry for each of `envs`. `lasts` has its arrays at `rows`, and `firsts` `next_obs`'s.
 
     An episode may truly end on the observation that the next begins with, so equal values are not enough.
     """
-    loop, tree = intake.loop, intake.observation
+    loop = target.loop
+    tree = target.observation
     for position, (last, first) in enumerate(zip(lasts, firsts, strict=True)):
         is_equal = (as_bytes(last) == as_bytes(np.asarray(first[rows]))).all(axis=1)
         for row in rows[is_equal].tolist():
-            env, own = envs.item(row), loop.own_arrays()
+            env = envs.item(row)
+            own = loop.own_arrays()
             part = tree.split(name, final[row])[position]
             others = [tree.split("next_obs", next_obs)[position][row], loop.finals.get((env, position))]
             if env < len(own) and position in shared_leaves(tree, final[row], own[env]):

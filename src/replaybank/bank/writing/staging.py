@@ -12,28 +12,29 @@ import numpy as np
 
 from replaybank import _core
 from replaybank._core import as_bytes
-from replaybank.bank.boundaries import Boundaries
+from replaybank.bank.episode_index import EpisodeIndex
 from replaybank.bank.ring import Ring
-from replaybank.bank.writing.intake import Intake, Steps
+from replaybank.bank.writing.target import Steps, Target
 from replaybank.sampling.chain import FIRST, NONE
 
 
 class _Stage:
-    """An `Intake` that answers as the ring will once it has the steps that were added here.
+    """A `Target` that answers as the ring will once it has the steps that were added here.
 
-    Its `boundaries` begin with each environment's last transition in the ring, and go on with these steps.
+    Its `index` begin with each environment's last transition in the ring, and go on with these steps.
     """
 
     def __init__(self, ring: Ring, size: int) -> None:
         self._ring = ring
         self.count = ring.count
         self.steps: list[tuple[Steps, np.ndarray]] = []  # each with whether its rows follow those before
-        real, envs = ring.boundaries, ring.boundaries.everyone
+        real = ring.index
+        envs = ring.index.everyone
         self._newest = real.newest.copy()
-        self._offset = ring.count - len(envs)  # from a number in `boundaries` to one in the ring
+        self._offset = ring.count - len(envs)  # from a number in `index` to one in the ring
         self._latest = np.full((len(envs), 2), NONE)  # for each environment: a step here, and a row of it
-        self.boundaries = own = Boundaries(len(envs) + size, len(envs))
-        own.marks[envs] = real.marks[real.newest[envs] % len(real.marks)]
+        self.index = own = EpisodeIndex(len(envs) + size, len(envs))
+        own.flags[envs] = real.flags[real.newest[envs] % len(real.flags)]
         own.newest[envs] = np.where(real.newest[envs] >= ring.oldest, envs, NONE)
         own.running[envs] = real.running[envs]
         own.resetting = real.resetting
@@ -52,7 +53,7 @@ class _Stage:
         return same | ~is_held
 
     def followed(self, envs: np.ndarray) -> np.ndarray:
-        return self.boundaries.marks[self.boundaries.newest[envs]] & FIRST == 0
+        return self.index.flags[self.index.newest[envs]] & FIRST == 0
 
     def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         lasts, is_held = self._ring.last_observations(envs)
@@ -64,7 +65,9 @@ class _Stage:
         return lasts, is_held
 
     def add(self, rows: Steps) -> int:
-        first, envs, own = self.count, rows.streams, self.boundaries
+        first = self.count
+        envs = rows.streams
+        own = self.index
         follows = np.ones(len(envs), bool)
         for store, sides in zip(self._ring.stores, rows.sides, strict=True) if len(envs) else ():
             follows &= store.prepare(first, envs, sides, self._newest)
@@ -81,18 +84,21 @@ class _Stage:
 
 
 @contextmanager
-def all_or_none(intake: Intake, size: int) -> Iterator[Intake]:
+def all_or_none(target: Target, size: int) -> Iterator[Target]:
     """Gives what to add steps to, with at most `size` transitions in all. Hold `writing`."""
-    if not isinstance(intake, Ring) or intake.keeper is None or size <= intake.schema.n_envs:
-        yield intake
+    if not isinstance(target, Ring) or target.disk is None or size <= target.schema.n_envs:
+        yield target
         return
-    intake.make_way(size)
-    stage, loop, count = _Stage(intake, size), intake.loop, intake.count
-    resets, last_ending = loop.resets.copy(), loop.last_ending
+    target.make_way(size)
+    stage = _Stage(target, size)
+    loop = target.loop
+    count = target.count
+    resets = loop.resets.copy()
+    last_ending = loop.last_ending
     try:
         yield stage
-        intake.add_prepared(stage.steps)
+        target.add_prepared(stage.steps)
     except BaseException:
-        if intake.count == count:
+        if target.count == count:
             loop.resets, loop.last_ending = resets, last_ending
         raise

@@ -11,8 +11,8 @@ from replaybank import _core
 from replaybank.bank import metas
 from replaybank.bank.streams import NOBODY
 from replaybank.bank.writing import forms, resets, reuse
-from replaybank.bank.writing.intake import Foreign, Intake, Steps
 from replaybank.bank.writing.staging import all_or_none
+from replaybank.bank.writing.target import Recorded, Steps, Target
 from replaybank.sampling import priorities
 from replaybank.sampling.chain import FIRST, NONE, TRUNCATED
 from replaybank.schema import values
@@ -20,11 +20,11 @@ from replaybank.schema.schema import SAME_STEP
 
 
 def _checked(
-    intake: Intake, lead: tuple[int, ...], obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
+    target: Target, lead: tuple[int, ...], obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
     truncated: Any, fields: Mapping[str, Any],
 ) -> tuple[list[Any], list[np.ndarray], np.ndarray, bool, bool]:  # fmt: skip
     """The sides, columns and flags of `Steps`; whether an episode ends; and whether two sides may be one."""
-    form = intake.form
+    form = target.form
     if form.is_flat and not fields:
         given = [obs, next_obs, reward, action, terminated, truncated]
     else:
@@ -34,19 +34,20 @@ def _checked(
     return sides, columns, flags, has_ends, may_share
 
 
-def _priorities(intake: Intake, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
+def _priorities(target: Target, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
     if priority is None:
         return None
-    if not intake.is_prioritized:
+    if not target.is_prioritized:
         raise ValueError("There are no priorities to give. Build the bank with prioritized=True.")
     array = values.numeric("priority", priority)
     array = forms.per_transition("priority", array if array.ndim else np.broadcast_to(array, lead), lead)
     return priorities.checked(array.astype(np.float64))
 
 
-def _env_ids(intake: Intake, env_ids: Any) -> np.ndarray:
-    n_envs, envs = intake.schema.n_envs, values.numeric("env_ids", env_ids)
-    if not intake.schema.is_vector:
+def _env_ids(target: Target, env_ids: Any) -> np.ndarray:
+    n_envs = target.schema.n_envs
+    envs = values.numeric("env_ids", env_ids)
+    if not target.schema.is_vector:
         raise ValueError("env_ids is for a vector of environments. Build this with n_envs.")
     if envs.ndim != 1 or (envs.size and envs.dtype.kind not in "iu"):
         raise ValueError(f"env_ids must be a list of integers, not {envs.dtype} of shape {envs.shape}.")
@@ -61,102 +62,107 @@ def _env_ids(intake: Intake, env_ids: Any) -> np.ndarray:
     return envs
 
 
-def _refuse_final_obs(intake: Intake) -> None:
-    if (mode := intake.schema.autoreset) != SAME_STEP:
+def _refuse_final_obs(target: Target) -> None:
+    if (mode := target.schema.autoreset) != SAME_STEP:
         raise ValueError(
             f'final_obs is for autoreset="same_step", but this has {mode!r}. Change one of them.'
         )
 
 
-def _store(intake: Intake, rows: Steps, has_ends: bool, games: np.ndarray, later: int = 0) -> Any:
+def _store(target: Target, rows: Steps, has_ends: bool, games: np.ndarray, later: int = 0) -> Any:
     """Store one step, and give its ids. The environment has since taken `later` more. Hold `writing`."""
-    size, real, streams, loop = len(rows.streams), None, intake.boundaries, intake.loop
+    size = len(rows.streams)
+    real = None
+    streams = target.index
+    loop = target.loop
     step = loop.steps - 1 - later
     if loop.resets:
-        rows = rows._replace(cuts=resets.seen_resets(intake, rows, step))
+        rows = rows._replace(cuts=resets.seen_resets(target, rows, step))
     if has_ends or len(streams.resetting):
-        rows, real = resets.transitions(intake, rows, games, step == loop.last_ending + 1)
+        rows, real = resets.transitions(target, rows, games, step == loop.last_ending + 1)
     elif games is not streams.games:
         rows = rows._replace(waiting=(NOBODY, games))
-    first = intake.add(rows)
+    first = target.add(rows)
     if loop.resets:
         loop.forget_resets(step)
     if has_ends and step >= 0:
         loop.last_ending = step
-    if not intake.schema.is_vector:
+    if not target.schema.is_vector:
         return first if real is None else NONE
     return _core.count_from(first, size) if real is None else np.where(real, first - 1 + real.cumsum(), NONE)
 
 
 def _with_last_observations(
-    intake: Intake, envs: np.ndarray, ended: np.ndarray, next_obs: Any, after: list[np.ndarray], info: Any,
+    target: Target, envs: np.ndarray, ended: np.ndarray, next_obs: Any, after: list[np.ndarray], info: Any,
     final_obs: Any,
 ) -> list[np.ndarray]:  # fmt: skip
     """`after`, the arrays of a same-step vector's `next_obs`, with the last observation where one `ended`."""
     name = 'info["final_obs"]' if final_obs is None else "final_obs"
     final = resets.final_in(info) if final_obs is None else final_obs
-    lasts = resets.last_observations(intake, name, final, (len(envs),), ended)
+    lasts = resets.last_observations(target, name, final, (len(envs),), ended)
     if resets.has_one_each(final):
-        reuse.refuse_overwritten_entries(intake, name, final, next_obs, envs, ended, lasts, after)
+        reuse.refuse_overwritten_entries(target, name, final, next_obs, envs, ended, lasts, after)
     else:
-        reuse.refuse_overwritten_batch(intake, name, final, next_obs)
+        reuse.refuse_overwritten_batch(target, name, final, next_obs)
     return resets.patched(after, ended, lasts)
 
 
 def add(
-    intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+    target: Target, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
     info: Any, env_ids: Any, final_obs: Any, priority: Any, fields: dict[str, Any],
 ) -> Any:  # fmt: skip
-    schema, envs = intake.schema, intake.boundaries.everyone
+    schema = target.schema
+    envs = target.index.everyone
     if not (env_ids is final_obs is priority is None):
-        envs = envs if env_ids is None else _env_ids(intake, env_ids)
+        envs = envs if env_ids is None else _env_ids(target, env_ids)
         if final_obs is not None:
-            _refuse_final_obs(intake)
+            _refuse_final_obs(target)
     lead = (len(envs),) if schema.is_vector else ()
     sides, columns, flags, has_ends, may_share = _checked(
-        intake, lead, obs, action, reward, next_obs, terminated, truncated, fields
+        target, lead, obs, action, reward, next_obs, terminated, truncated, fields
     )
-    given = None if priority is None else _priorities(intake, priority, lead)
-    shared = reuse.shared_leaves(intake.observation, obs, next_obs) if may_share else ()
-    with intake.writing:
-        if info is None and (has_ends or len(intake.boundaries.resetting)):
-            info = resets.seen_info(intake, terminated)
-        games = resets.games(intake, envs, info) if type(info) is dict and "frame_number" in info else NOBODY
-        if shared or intake.loop.resets or has_ends:
+    given = None if priority is None else _priorities(target, priority, lead)
+    shared = reuse.shared_leaves(target.observation, obs, next_obs) if may_share else ()
+    with target.writing:
+        if info is None and (has_ends or len(target.index.resetting)):
+            info = resets.seen_info(target, terminated)
+        games = resets.games(target, envs, info) if type(info) is dict and "frame_number" in info else NOBODY
+        if shared or target.loop.resets or has_ends:
             before, after = map(list, zip(*sides, strict=True))
             if shared:
-                before = reuse.true_obs(intake, envs, obs, before, shared)
-            elif intake.loop.resets:
-                reuse.refuse_converted(intake, envs, before, after)
+                before = reuse.true_obs(target, envs, obs, before, shared)
+            elif target.loop.resets:
+                reuse.refuse_converted(target, envs, before, after)
             following = after
             if has_ends and schema.autoreset == SAME_STEP:
                 ended = np.flatnonzero(flags)
-                if len(ended := ended[~resets.played_on(intake, envs[ended], games)]):
-                    following = _with_last_observations(intake, envs, ended, next_obs, after, info, final_obs)
+                if len(ended := ended[~resets.played_on(target, envs[ended], games)]):
+                    following = _with_last_observations(target, envs, ended, next_obs, after, info, final_obs)
             sides = list(zip(before, following, strict=True))
-        ids = _store(intake, Steps(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
+        ids = _store(target, Steps(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
         if shared:
-            reuse.note_firsts(intake, envs, flags, ids, after)
+            reuse.note_firsts(target, envs, flags, ids, after)
         return ids
 
 
-def end_episodes(intake: Intake, envs: np.ndarray) -> None:
+def end_episodes(target: Target, envs: np.ndarray) -> None:
     """These environments have been reset."""
-    observations = [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in intake.observation.leaves]
-    trees = intake.action, *intake.fields.values()
+    observations = [np.zeros((0, *leaf.shape), leaf.dtype) for leaf in target.observation.leaves]
+    trees = target.action, *target.fields.values()
     others = [np.zeros((0, *leaf.shape), leaf.dtype) for tree in trees for leaf in tree.leaves]
-    sides, columns = [(array, array) for array in observations], [np.zeros(0, np.float32), *others]
-    with intake.writing:
-        streams = intake.boundaries
+    sides = [(array, array) for array in observations]
+    columns = [np.zeros(0, np.float32), *others]
+    with target.writing:
+        streams = target.index
         if streams.running[envs].any() or len(streams.resetting):
             waiting = np.setdiff1d(streams.resetting, envs), streams.games
-            intake.add(Steps(NOBODY, sides, columns, np.zeros(0, np.uint8), waiting, envs))
-        for env in intake.loop.firsts.keys() & set(envs.tolist()):
-            del intake.loop.firsts[env]
+            target.add(Steps(NOBODY, sides, columns, np.zeros(0, np.uint8), waiting, envs))
+        for env in target.loop.firsts.keys() & set(envs.tolist()):
+            del target.loop.firsts[env]
 
 
-def end_episode(intake: Intake, env_ids: Any) -> None:
-    end_episodes(intake, intake.boundaries.everyone if env_ids is None else _env_ids(intake, env_ids))
+def end_episode(target: Target, env_ids: Any) -> None:
+    end_episodes(target, target.index.everyone if env_ids is None else _env_ids(target, env_ids))
 
 
 def _length(reward: Any) -> int:
@@ -166,31 +172,34 @@ def _length(reward: Any) -> int:
 
 
 def extend(
-    intake: Intake, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
+    target: Target, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
     final_obs: Any, priority: Any, fields: dict[str, Any],
 ) -> np.ndarray:  # fmt: skip
-    schema, envs = intake.schema, intake.boundaries.everyone
+    schema = target.schema
+    envs = target.index.everyone
     lead = (_length(reward), *[schema.n_envs] * schema.is_vector)
     pairs, columns, flags, _, _ = _checked(
-        intake, lead, obs, action, reward, next_obs, terminated, truncated, fields
+        target, lead, obs, action, reward, next_obs, terminated, truncated, fields
     )
     before, after = zip(*pairs, strict=True)
-    reuse.refuse_overwritten_steps(intake.observation, obs, next_obs)
-    given, ended, lasts = _priorities(intake, priority, lead), np.flatnonzero(flags), []
+    reuse.refuse_overwritten_steps(target.observation, obs, next_obs)
+    given = _priorities(target, priority, lead)
+    ended = np.flatnonzero(flags)
+    lasts = []
     if final_obs is not None:
-        _refuse_final_obs(intake)
+        _refuse_final_obs(target)
     if len(ended) and schema.autoreset == SAME_STEP:
-        lasts = resets.last_observations(intake, "final_obs", final_obs, lead, ended)
+        lasts = resets.last_observations(target, "final_obs", final_obs, lead, ended)
         if not resets.has_one_each(final_obs):
-            reuse.refuse_overwritten_batch(intake, "final_obs", final_obs, next_obs)
-    ids, bounds = (
-        np.empty(lead, np.int64),
-        ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist(),
-    )
-    with intake.writing, all_or_none(intake, prod(lead)) as target:
+            reuse.refuse_overwritten_batch(target, "final_obs", final_obs, next_obs)
+    ids = np.empty(lead, np.int64)
+    bounds = ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist()
+    with target.writing, all_or_none(target, prod(lead)) as stage:
         for step in range(lead[0]):
-            at, ends = slice(step * len(envs), (step + 1) * len(envs)), slice(bounds[step], bounds[step + 1])
-            has_ends, following = ends.stop > ends.start, [array[at] for array in after]
+            at = slice(step * len(envs), (step + 1) * len(envs))
+            ends = slice(bounds[step], bounds[step + 1])
+            has_ends = ends.stop > ends.start
+            following = [array[at] for array in after]
             if has_ends and lasts:
                 following = resets.patched(following, ended[ends] - at.start, [last[ends] for last in lasts])
             sides = [(array[at], next_array) for array, next_array in zip(before, following, strict=True)]
@@ -201,12 +210,12 @@ def extend(
                 flags[at],
                 priorities=None if given is None else given[at],
             )
-            ids[step] = _store(target, rows, has_ends, NOBODY, lead[0] - 1 - step)
+            ids[step] = _store(stage, rows, has_ends, NOBODY, lead[0] - 1 - step)
     return ids
 
 
 def add_episode(
-    intake: Intake,
+    target: Target,
     obs: Any,
     action: Any,
     reward: Any,
@@ -219,14 +228,14 @@ def add_episode(
     if not (steps := _length(reward)):
         raise ValueError("An episode needs at least one step, but reward is empty.")
     try:
-        arrays = intake.observation.check("obs", obs, (steps + 1,))
-        columns = intake.form.columns(reward, action, fields, (steps,))
+        arrays = target.observation.check("obs", obs, (steps + 1,))
+        columns = target.form.columns(reward, action, fields, (steps,))
     except ValueError as error:
         raise ValueError(
             f"{error} An episode with {steps:,} rewards has {steps + 1:,} observations, and {steps:,} of "
             f"all else."
         ) from None
-    reuse.refuse_overwritten_episode(intake.observation, obs)
+    reuse.refuse_overwritten_episode(target.observation, obs)
     flags = np.zeros(steps, np.uint8)
     ending, _ = _core.end_marks(
         forms.flags("terminated", terminated, ()), forms.flags("truncated", truncated, ())
@@ -235,14 +244,14 @@ def add_episode(
     flags[0] |= FIRST
     text = b"{}" if meta is None else metas.encoded(meta)
     rows = Steps(
-        np.full(steps, intake.schema.n_envs),
+        np.full(steps, target.schema.n_envs),
         [(array[:-1], array[1:]) for array in arrays],
         columns,
         flags,
-        priorities=_priorities(intake, priority, (steps,)),
-        foreign=Foreign(metas=[(steps - 1, text)] * (text != b"{}")),
+        priorities=_priorities(target, priority, (steps,)),
+        recorded=Recorded(metas=[(steps - 1, text)] * (text != b"{}")),
     )
-    return intake.add(rows) + np.arange(steps)
+    return target.add(rows) + np.arange(steps)
 
 
 class Writable:
@@ -294,7 +303,7 @@ class Writable:
             bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
         """
         return add(
-            self._intake,
+            self._target,
             obs,
             action,
             reward,
@@ -309,7 +318,7 @@ class Writable:
         )
 
     @property
-    def _intake(self) -> Any:
+    def _target(self) -> Any:
         if self._owner:
             self._refuse_changes()
         return self._held
@@ -346,7 +355,7 @@ class Writable:
             ids = bank.extend(states, zeros, zeros, states, zeros, zeros, value=zeros)
         """
         return extend(
-            self._intake, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
+            self._target, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
         )
 
     def add_episode(
@@ -380,7 +389,7 @@ class Writable:
             bank.add_episode(states, [0, 1], [1.0, 1.0], terminated=True, meta={"seed": 7}, value=[0, 0])
             assert bank.episodes[-1].meta == {"seed": 7}
         """
-        return add_episode(self._intake, obs, action, reward, terminated, truncated, priority, meta, fields)
+        return add_episode(self._target, obs, action, reward, terminated, truncated, priority, meta, fields)
 
     def end_episode(self, env_ids: ArrayLike | None = None) -> None:
         """Say that the loop has reset some environments itself.
@@ -395,4 +404,4 @@ class Writable:
             obs, _ = env.reset()
             bank.end_episode()
         """
-        end_episode(self._intake, env_ids)
+        end_episode(self._target, env_ids)

@@ -19,7 +19,7 @@ from replaybank.buffers.replay import (
     save_folder,
     writer_of,
 )
-from replaybank.disk.shelf import MANIFEST
+from replaybank.disk.state_folder import MANIFEST
 from replaybank.runs import files
 from replaybank.runs.checkpoints import store
 

@@ -18,15 +18,17 @@ import numpy as np
 from replaybank import _files, _saved
 from replaybank._core import address_of
 from replaybank.disk import snapshot
-from replaybank.disk.ledger import INLINE_BYTES, PATCHED, Ledger, Write
 from replaybank.disk.mapping import map_file
+from replaybank.disk.patches import INLINE_BYTES, PATCHED, PatchedArray, Write
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.piece import Live, Piece
 
 MANIFEST = "bank.manifest"
 PIECE = re.compile(r"[0-9a-f]{64}\.piece")
-_PIECE, _CHUNKS = "$piece", "$chunks"
-_MIN_CHUNK_BYTES, _MIN_CHUNKS = 16 << 10, 64
+_PIECE = "$piece"
+_CHUNKS = "$chunks"
+_MIN_CHUNK_BYTES = 16 << 10
+_MIN_CHUNKS = 64
 _ODD, _CUT_BELOW = np.uint64(0x9E3779B97F4A7C15), np.uint64(1 << 48)  # a hash that cuts at one word in 65,536
 Place = tuple[str | int, ...]  # the keys that lead to a part of a state
 
@@ -50,7 +52,8 @@ def _chunks(array: np.ndarray) -> list[np.ndarray]:
 def _chunks_by_content(data: np.ndarray) -> list[np.ndarray]:
     """Runs of bytes that end where the bytes say. A lane that grows moves later runs, but changes none."""
     words = np.ndarray(len(data) - 7, np.uint64, data, strides=1)  # one begins at every byte
-    cuts, step = [0], 1 << 18
+    cuts = [0]
+    step = 1 << 18
     for start in range(0, len(words), step):
         for place in np.flatnonzero((words[start : start + step] + _ODD) * _ODD < _CUT_BELOW).tolist():
             if start + place - cuts[-1] >= _MIN_CHUNK_BYTES:
@@ -62,14 +65,14 @@ class Changes:
     """What is still to be written to the arrays that a state shares with the one before it."""
 
     def __init__(self) -> None:
-        self._writes: dict[int, tuple[Ledger, list[Write]]] = {}  # by the address of the array
+        self._writes: dict[int, tuple[PatchedArray, list[Write]]] = {}  # by the address of the array
 
-    def add(self, ledger: Ledger, writes: list[Write]) -> None:
-        self._writes[address_of(ledger.array)] = ledger, writes
+    def add(self, patched: PatchedArray, writes: list[Write]) -> None:
+        self._writes[address_of(patched.array)] = patched, writes
 
     def apply(self) -> None:
-        for ledger, writes in self._writes.values():
-            ledger.apply(writes)
+        for patched, writes in self._writes.values():
+            patched.apply(writes)
 
     def slots(self, array: np.ndarray) -> np.ndarray | None:
         """Those of the array's slots that may have changed. None stands for all of them."""
@@ -78,7 +81,7 @@ class Changes:
         return np.concatenate([np.r_[where] for where, _ in found[1]])
 
 
-class Shelf:
+class StateFolder:
     """:param lenders: other folders, whose pieces are hard-linked and not written again
     :param check: called before each change to the folder, and raises to forbid it
     """
@@ -86,11 +89,13 @@ class Shelf:
     def __init__(
         self, folder: Path, lenders: Sequence[Path] = (), check: Callable[[], None] = lambda: None
     ) -> None:
-        self.folder, self._lenders, self._check = folder, lenders, check
+        self.folder = folder
+        self._lenders = lenders
+        self._check = check
         self._mapped: weakref.WeakValueDictionary[str, Piece] = weakref.WeakValueDictionary()
         self._verified: set[str] = set()  # the pieces of arrays that the last `read` checked
-        self._ledgers: dict[int, Ledger] = {}  # by the address of the array
-        self._places: dict[Place, Ledger] = {}  # those of the last `read`
+        self._patched_arrays: dict[int, PatchedArray] = {}  # by the address of the array
+        self._places: dict[Place, PatchedArray] = {}  # those of the last `read`
         self._present: set[str] | None = None  # the folder's pieces, unless a failure may have left others
 
     def _path(self, checksum: str) -> Path:
@@ -153,16 +158,17 @@ class Shelf:
 
     def settle(self, arrays: Sequence[SlotArray], count: int) -> None:
         """After `read`: these arrays, of a ring with this many transitions, are as the folder has them."""
-        known, self._ledgers = self._ledgers, {}
+        known = self._patched_arrays
+        self._patched_arrays = {}
         self._places = {}
         for each in arrays:
-            if ledger := known.get(address := address_of(each.array)):
-                ledger.settle(each, count)
-                self._ledgers[address] = ledger
+            if patched := known.get(address := address_of(each.array)):
+                patched.settle(each, count)
+                self._patched_arrays[address] = patched
 
     def touch(self, array: np.ndarray, numbers: np.ndarray) -> None:
-        if ledger := self._ledgers.get(address_of(array)):
-            ledger.touch(numbers)
+        if patched := self._patched_arrays.get(address_of(array)):
+            patched.touch(numbers)
 
     def write(
         self,
@@ -177,13 +183,17 @@ class Shelf:
         `count`, or as `touch` says. Any other array is read whole to find what has changed.
         With `split_growing`, the open segment is written in chunks. `read` then brings it into memory.
         """
-        named, ledgers, tracked = set(), {}, {address_of(each.array): each for each in arrays}
+        named = set()
+        patched_arrays = {}
+        tracked = {address_of(each.array): each for each in arrays}
 
         def listed_array(array: np.ndarray, by_content: bool) -> _saved.State:
             if each := tracked.get(address := address_of(array)):
-                ledger = ledgers[address] = self._ledgers.get(address) or Ledger(each.array)
-                entry = ledger.write(each, count, len(array), self._put_state)
-                named.update(ledger.names())
+                patched = patched_arrays[address] = self._patched_arrays.get(address) or PatchedArray(
+                    each.array
+                )
+                entry = patched.write(each, count, len(array), self._put_state)
+                named.update(patched.names())
                 return entry
             chunks = _chunks_by_content(array) if by_content else _chunks(array)
             named.update(names := [self._put_state({"values": chunk.copy()}) for chunk in chunks])
@@ -207,7 +217,7 @@ class Shelf:
             packed = snapshot.pack(listed(state))
             self._check()
             snapshot.write_packed(self.folder / MANIFEST, packed)
-            self._ledgers = ledgers
+            self._patched_arrays = patched_arrays
             self._delete_all_but(named)
         except BaseException:
             self._present = None
@@ -223,7 +233,9 @@ class Shelf:
         self._present = named
 
     def _array(self, node: _saved.State, get: Callable[[Any], _saved.State]) -> np.ndarray:
-        rows, at, array = _saved.integer(node, "rows", 1, 1 << 32), 0, None
+        rows = _saved.integer(node, "rows", 1, 1 << 32)
+        at = 0
+        array = None
         for checksum in _saved.field(node, _CHUNKS, list):
             chunk = _saved.field(get(checksum), "values", np.ndarray)
             array = np.empty((rows, *chunk.shape[1:]), chunk.dtype) if array is None else array
@@ -237,8 +249,8 @@ class Shelf:
         assert array is not None
         return array
 
-    def following(self) -> "Shelf":
-        """A shelf for a later manifest, which does not map or check again what this one has."""
+    def following(self) -> "StateFolder":
+        """One for a later manifest, which does not map or check again what this one has."""
         return copy.copy(self)
 
     def read(self, manifest: _saved.State) -> Any:
@@ -248,7 +260,9 @@ class Shelf:
 
     def read_changes(self, manifest: _saved.State) -> tuple[Any, Changes]:
         """The same, but it shares the last state's large arrays, which are right once they are changed."""
-        verified, places, changes = set(), {}, Changes()
+        verified = set()
+        places = {}
+        changes = Changes()
 
         def get(checksum: Any) -> _saved.State:
             state = _contents(*self._map(checksum), checksum in self._verified)
@@ -263,11 +277,11 @@ class Shelf:
             if _PIECE in node:
                 return self._get(node[_PIECE], _saved.field(node, "label", dict))
             if PATCHED in node:
-                ledger, array, writes = Ledger.read(node, get, self._places.get(place))
-                places[place] = ledger
-                verified.update(ledger.names())
+                patched, array, writes = PatchedArray.read(node, get, self._places.get(place))
+                places[place] = patched
+                verified.update(patched.names())
                 if writes is not None:
-                    changes.add(ledger, writes)
+                    changes.add(patched, writes)
                 return array
             if _CHUNKS in node:
                 return self._array(node, get)
@@ -281,7 +295,7 @@ class Shelf:
             ) from error
         self._verified = verified
         self._places = places
-        self._ledgers = {address_of(ledger.array): ledger for ledger in places.values()}
+        self._patched_arrays = {address_of(patched.array): patched for patched in places.values()}
         return state, changes
 
     def manifest(self) -> _saved.State:

@@ -13,8 +13,8 @@ from replaybank._core import as_bytes, in_c_order
 from replaybank.bank import chunk, metas
 from replaybank.bank.streams import NOBODY, Streams
 from replaybank.bank.writing.forms import StepForm
-from replaybank.bank.writing.intake import Steps
 from replaybank.bank.writing.loop import Loop
+from replaybank.bank.writing.target import Steps
 from replaybank.sampling.chain import CUT, DONE, FIRST, NONE
 from replaybank.schema.schema import MAX_TRANSITIONS, Schema
 from replaybank.schema.tree import Tree
@@ -27,7 +27,7 @@ _NO_REWARDS = np.zeros(0, np.float32)
 
 
 class _Entry(NamedTuple):
-    """One call's rows. `arrays` has their streams, marks, priorities and columns."""
+    """One call's rows. `arrays` has their streams, flags, priorities and columns."""
 
     arrays: list[np.ndarray]
     metas: metas.Entries
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
 class _Taken(NamedTuple):
     """A chunk on its way to the caller, and the entries that it was made from."""
 
-    contents: chunk.Contents
+    contents: chunk.ChunkContents
     entries: list[_Entry]
 
 
@@ -76,8 +76,8 @@ class _PlainRows:
         self._parts = {first: taken} | self._parts
 
 
-class Tape(ObservationRing):
-    """An `Intake` with no capacity, and nothing to sample.
+class ChunkBuilder(ObservationRing):
+    """A `Target` with no capacity, and nothing to sample.
 
     :param on_disk: whether the bank is, which then compresses smaller observations too
     """
@@ -93,7 +93,7 @@ class Tape(ObservationRing):
             Geometry(schema.capacity, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves
         ]
         super().__init__(geometries, on_disk=on_disk)
-        self.boundaries = Streams(schema.n_envs)
+        self.index = Streams(schema.n_envs)
         self.form = StepForm(self.observation, self.action, self.fields)
         self.loop = Loop()
         self.taken = 0  # transitions
@@ -123,20 +123,18 @@ class Tape(ObservationRing):
     def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         pairs = zip(self._last, self.observation.leaves, strict=True)
         arrays = [last[envs].view(leaf.dtype).reshape(len(envs), *leaf.shape) for last, leaf in pairs]
-        return arrays, self.boundaries.newest[envs] != NONE
+        return arrays, self.index.newest[envs] != NONE
 
     def add(self, rows: Steps) -> int:
-        if rows.foreign is None:  # each side is read twice
+        if rows.recorded is None:  # each side is read twice
             rows = rows._replace(sides=[tuple(map(in_c_order, pair)) for pair in rows.sides])
         with self.writing:
-            first, streams, size, broken = (
-                self.count,
-                self.boundaries,
-                len(rows.streams),
-                self.boundaries.broken,
-            )
-            marks = rows.flags.copy()
-            if rows.foreign is None and size:
+            first = self.count
+            streams = self.index
+            size = len(rows.streams)
+            broken = self.index.broken
+            flags = rows.flags.copy()
+            if rows.recorded is None and size:
                 running = streams.running[rows.streams]
                 if len(rows.cuts):
                     running &= ~np.isin(rows.streams, rows.cuts)
@@ -144,11 +142,11 @@ class Tape(ObservationRing):
                 if streams.endings:  # one that was taken over, and is not cut, goes on
                     follows |= streams.newest[rows.streams] == NONE
                 follows &= running
-                marks[~follows] |= FIRST
+                flags[~follows] |= FIRST
                 broken += int(np.count_nonzero(running != follows))
             given = np.full(size, np.nan) if rows.priorities is None else rows.priorities
-            arrays = [rows.streams, marks, given, *(array.copy() for array in rows.columns)]
-            texts = [(first + row, text) for row, text in rows.foreign.metas] if rows.foreign else ()
+            arrays = [rows.streams, flags, given, *(array.copy() for array in rows.columns)]
+            texts = [(first + row, text) for row, text in rows.recorded.metas] if rows.recorded else ()
             cuts = rows.cuts
             rewards = _NO_REWARDS
             if len(cuts):
@@ -160,18 +158,18 @@ class Tape(ObservationRing):
             rest = len(self._entries), rows, entry, broken
             if not size:
                 run_to_completion(self._record, first, np.zeros(0, bool), rest)
-            elif rows.foreign is None:
+            elif rows.recorded is None:
                 self._append(rows.streams, rows.sides, self._nothing, rest)
             else:
-                self._append_foreign(rows.sides, marks & FIRST == 0, rest)
+                self._append_foreign(rows.sides, flags & FIRST == 0, rest)
             return first
 
     def _record(self, first: int, follows: np.ndarray, rest: tuple[int, Steps, _Entry, int]) -> None:
         position, rows, entry, broken = rest
-        streams = self.boundaries
+        streams = self.index
         size = len(follows)
         streams.running[entry.cut_streams] = False
-        if rows.foreign is None and size:
+        if rows.recorded is None and size:
             for last, (_, next_obs) in zip(self._last, rows.sides, strict=True):
                 last[rows.streams] = as_bytes(next_obs)
             streams.newest[rows.streams] = np.arange(first, first + size)
@@ -186,20 +184,22 @@ class Tape(ObservationRing):
     def _labels(self) -> tuple[str, str]:
         return chunk.spaces_digest(self.schema), chunk.describe(self.schema)
 
-    def _contents(self) -> chunk.Contents:
-        first, count, entries = self.taken, self.count, self._entries
+    def _contents(self) -> chunk.ChunkContents:
+        first = self.taken
+        count = self.count
+        entries = self._entries
         narrow = np.min_scalar_type(self.schema.n_envs)
         cut_rows = np.concatenate([NOBODY, *(entry.cut_rows for entry in entries)]) - first
         cut_streams = np.concatenate([NOBODY, *(entry.cut_streams for entry in entries)])
         cut_rewards = np.concatenate([_NO_REWARDS, *(entry.cut_rewards for entry in entries)])
         is_inside = cut_rows >= 0
-        stepless = chunk.Contents(
+        stepless = chunk.ChunkContents(
             self._name,
             self._chunks,
             self.schema.n_envs,
             *self._labels,
             streams=np.zeros(0, narrow),
-            marks=np.zeros(0, np.uint8),
+            flags=np.zeros(0, np.uint8),
             observations=[],
             columns=[],
             priorities=None,
@@ -211,19 +211,19 @@ class Tape(ObservationRing):
         if count == first:
             return stepless
         arrays = map(np.concatenate, zip(*(entry.arrays for entry in entries), strict=True))
-        streams, marks, priorities, rewards = (next(arrays) for _ in range(4))
+        streams, flags, priorities, rewards = (next(arrays) for _ in range(4))
         trees: dict[str | None, Tree] = dict([(None, self.action), *self.fields.items()])
         named = {
             name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
             for name, tree in trees.items()
         }
         observations = [store.take(first, count) for store in self.stores]
-        marks[cut_rows[is_inside]] |= CUT
+        flags[cut_rows[is_inside]] |= CUT
         final_rewards = np.zeros(count - first, np.float32)
         final_rewards[cut_rows[is_inside]] = cut_rewards[is_inside]
         return stepless._replace(
             streams=streams.astype(narrow),
-            marks=marks,
+            flags=flags,
             observations=observations,
             columns=[rewards, *(array for name in (None, *sorted(self.fields)) for array in named[name])],
             priorities=None if np.isnan(priorities).all() else priorities,
@@ -231,14 +231,14 @@ class Tape(ObservationRing):
             final_rewards=_unless_zero(final_rewards),
         )
 
-    def take(self, taken: list[_Taken]) -> chunk.Contents:
+    def take(self, taken: list[_Taken]) -> chunk.ChunkContents:
         """Give the steps held, and forget them. What `put_back` needs goes into `taken`, an empty list.
 
         A chunk with no steps may be left unsent, so its cuts are kept for the next one too.
         """
         with self.writing:
             contents = self._contents()
-            if len(contents.marks):
+            if len(contents.flags):
                 run_to_completion(self._forget, _Taken(contents, self._entries), taken)
             return contents
 
@@ -253,7 +253,7 @@ class Tape(ObservationRing):
         with self.writing:
             for contents, entries in taken:
                 if self._chunks == contents.number + 1:
-                    first = self.taken - len(contents.marks)
+                    first = self.taken - len(contents.flags)
                     for store, observations in zip(self.stores, contents.observations, strict=True):
                         store.put_back(first, observations)
                     vars(self).update(_entries=entries + self._entries, taken=first, _chunks=contents.number)

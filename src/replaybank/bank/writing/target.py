@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from replaybank.bank.known_recorders import KnownRecorder
 from replaybank.bank.metas import Entries
-from replaybank.bank.senders import Sender
 from replaybank.bank.streams import NOBODY, Streams
 from replaybank.bank.writing.forms import StepForm
 from replaybank.bank.writing.loop import Loop
@@ -15,33 +15,35 @@ from replaybank.schema.schema import Schema
 from replaybank.schema.tree import Tree
 
 
-class Foreign(NamedTuple):
+class Recorded(NamedTuple):
     """The rest of some rows that do not come from a step of the environments. Their flags include FIRST."""
 
-    masses: np.ndarray | None = None  # `priority ** alpha`, from another ring
+    scaled_priorities: np.ndarray | None = None  # `priority ** alpha`, from another ring
     metas: Entries = ()  # by row
-    chunk: tuple[str, Sender] | None = None  # their recorder, as it stands after them
+    chunk: tuple[str, KnownRecorder] | None = None  # their recorder, as it stands after them
     skipped: int = 0  # so many rows came before them that would have been pushed out at once
-    in_lanes: bool = False  # the streams are environments, whose frames are to be encoded as `add` does
+    by_environment: bool = False  # the streams are environments, whose frames are to be encoded as `add` does
     infers: bool = False  # FIRST only says that an observation is not the one that ended the row before
-    final_rewards: np.ndarray | None = None  # by row, as `Boundaries.final_rewards`; None for zeros
+    final_rewards: np.ndarray | None = None  # by row, as `EpisodeIndex.final_rewards`; None for zeros
 
 
 class Steps(NamedTuple):
     """Transitions, already checked. Every array has an entry for each of `streams`."""
 
     streams: np.ndarray
-    sides: Sequence[Any]  # for each array of the observation: `obs` and `next_obs`, or foreign ones `Coded`
+    sides: Sequence[Any]  # for each array of the observation: `obs` and `next_obs`, or recorded ones `Coded`
     columns: Sequence[Any]  # in the order of `Ring.columns`
     flags: np.ndarray  # TERMINATED and TRUNCATED
     waiting: tuple[np.ndarray, np.ndarray] | None = None  # new values for `Streams.resetting` and `games`
     cuts: np.ndarray = NOBODY  # the streams whose episodes end before these rows
     priorities: np.ndarray | None = None  # NaN stands for none
-    foreign: Foreign | None = None
-    cut_rewards: np.ndarray | None = None  # for each of `cuts`, as `Boundaries.final_rewards`; None for zeros
+    recorded: Recorded | None = None
+    cut_rewards: np.ndarray | None = (
+        None  # for each of `cuts`, as `EpisodeIndex.final_rewards`; None for zeros
+    )
 
 
-class Intake(Protocol):
+class Target(Protocol):
     schema: Schema
     observation: Tree
     action: Tree
@@ -54,7 +56,7 @@ class Intake(Protocol):
     def count(self) -> int: ...
 
     @property
-    def boundaries(self) -> Streams: ...
+    def index(self) -> Streams: ...
 
     @property
     def is_prioritized(self) -> bool: ...

@@ -66,7 +66,7 @@ def _read_patch(patch: _saved.State, array: np.ndarray) -> tuple[np.ndarray, np.
     return slots, _saved.array(patch, "values", array.dtype, len(slots), *array.shape[1:], written=False)
 
 
-class Ledger:
+class PatchedArray:
     """Knows what a folder holds of `array`, in which transition `n` has the slot `n % len(array)`."""
 
     def __init__(self, array: np.ndarray) -> None:
@@ -87,19 +87,25 @@ class Ledger:
 
     def _changed(self, now: SlotArray, count: int) -> np.ndarray | None:
         """The slots that may differ from what was written. None stands for all of them."""
-        old, size = self._written, len(self.array)
+        old = self._written
+        size = len(self.array)
         if old is None or old.version != now.version or not 0 <= count - old.count < size // 2:
             return None
         return np.concatenate([np.arange(old.count, count) % size, old.unsettled % size, *self._touched])
 
     def write(self, now: SlotArray, count: int, rows: int, put: Put) -> _saved.State:
         """Write what has changed of the first `rows`, and give the manifest's entry."""
-        array, step, changed = self.array[:rows], _chunk_rows(self.array), self._changed(now, count)
+        array = self.array[:rows]
+        step = _chunk_rows(self.array)
+        changed = self._changed(now, count)
         if self._written is None or changed is None:
-            chunks, patches, recent = {}, list[_Patch](), _NONE
+            chunks = {}
+            patches = list[_Patch]()
+            recent = _NONE
             stale = list(range(-(-rows // step)))
         else:
-            chunks, patches = dict(self._written.chunks), list(self._written.patches)
+            chunks = dict(self._written.chunks)
+            patches = list(self._written.patches)
             recent = np.union1d(self._written.recent, changed[changed < rows])
             stale, recent = self._spill(array, recent, patches, put)
         for chunk in stale:
@@ -119,7 +125,8 @@ class Ledger:
         self, array: np.ndarray, recent: np.ndarray, patches: list[_Patch], put: Put
     ) -> tuple[list[int], np.ndarray]:
         """If the manifest would get too much, give the chunks to write again and add to `patches`."""
-        step, most = _chunk_rows(self.array), INLINE_BYTES // (array[0].nbytes + 4)
+        step = _chunk_rows(self.array)
+        most = INLINE_BYTES // (array[0].nbytes + 4)
         if len(recent) <= most:
             return [], recent
         patched = [patch.slots for patch in patches]
@@ -152,15 +159,16 @@ class Ledger:
 
     @classmethod
     def read(
-        cls, entry: _saved.State, get: Get, earlier: "Ledger | None" = None
-    ) -> tuple["Ledger", np.ndarray, list[Write] | None]:
-        """The ledger of a manifest's entry, and the rows that were written.
+        cls, entry: _saved.State, get: Get, earlier: "PatchedArray | None" = None
+    ) -> tuple["PatchedArray", np.ndarray, list[Write] | None]:
+        """The `PatchedArray` of a manifest's entry, and the rows that were written.
 
-        If the array of an `earlier` entry's ledger can serve again, it is left as it is for now. The writes
+        If the array of an `earlier` entry can serve again, it is left as it is for now. The writes
         that bring it up to date are then given too, and only the pieces that they need are read.
         """
         slots = _saved.integer(entry, "slots", 1, 1 << 32)
-        rows, step = _saved.integer(entry, "rows", 1, slots), _saved.integer(entry, "step", 1, 1 << 32)
+        rows = _saved.integer(entry, "rows", 1, slots)
+        step = _saved.integer(entry, "step", 1, 1 << 32)
         like = _saved.field(_saved.field(entry, "recent", dict), "values", np.ndarray)
         _saved.expect(like.ndim and 0 not in like.shape[1:], "an array has no rows")
         form = (slots, *like.shape[1:]), like.dtype
@@ -169,19 +177,22 @@ class Ledger:
             and earlier._rows <= rows
             and (earlier.array.shape, earlier.array.dtype) == form
         ):
-            ledger, old = cls(earlier.array), earlier._written
+            patched = cls(earlier.array)
+            old = earlier._written
         else:
-            ledger, old = cls(np.zeros(*form)), None
-        _saved.expect(step == _chunk_rows(ledger.array), "an array's chunks have another size")
-        ledger._rows = rows
-        writes = ledger._writes(entry, get, old or _Written({}, (), _NONE, 0, _NONE, None))
+            patched = cls(np.zeros(*form))
+            old = None
+        _saved.expect(step == _chunk_rows(patched.array), "an array's chunks have another size")
+        patched._rows = rows
+        writes = patched._writes(entry, get, old or _Written({}, (), _NONE, 0, _NONE, None))
         if old is None:
-            ledger.apply(writes)
-        return ledger, ledger.array[:rows], None if old is None else writes
+            patched.apply(writes)
+        return patched, patched.array[:rows], None if old is None else writes
 
     def _writes(self, entry: _saved.State, get: Get, old: _Written) -> list[Write]:
         """What turns the array of `old` into that of the entry."""
-        array, step = self.array[: self._rows], _chunk_rows(self.array)
+        array = self.array[: self._rows]
+        step = _chunk_rows(self.array)
         names = _saved.field(entry, "patches", list)
         kept = [
             patch
@@ -199,7 +210,8 @@ class Ledger:
 
         writes = []
         for at in sorted(stale):
-            start, stop = at * step, min((at + 1) * step, len(array))
+            start = at * step
+            stop = min((at + 1) * step, len(array))
             if at in chunks:
                 values = _saved.array(
                     get(chunks[at]), "values", array.dtype, None, *array.shape[1:], written=False

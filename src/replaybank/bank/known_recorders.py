@@ -11,7 +11,7 @@ from replaybank.storage.piece import Piece
 _INVALID = "its list of recorders is not valid"
 
 
-class Sender(NamedTuple):
+class KnownRecorder(NamedTuple):
     """A recorder, as a bank knows it."""
 
     first: int  # of its streams
@@ -24,35 +24,35 @@ class Sender(NamedTuple):
         return slice(self.first, self.first + self.streams)
 
 
-class Block(NamedTuple):
+class RecorderBlock(NamedTuple):
     """Some recorders, as they stood when it was made. It never changes, so a bank on disk writes it once."""
 
     names: list[str]
     piece: Piece
 
     @classmethod
-    def of(cls, records: _saved.State) -> "Block":
+    def of(cls, records: _saved.State) -> "RecorderBlock":
         return cls(records["names"], Piece(lambda: records, {}))
 
     @classmethod
-    def restored(cls, saved: Any) -> tuple["Block", _saved.State]:
+    def restored(cls, saved: Any) -> tuple["RecorderBlock", _saved.State]:
         """The block, and its records, which have still to be checked."""
         records = saved.contents() if isinstance(saved, Piece) else saved
         names = _saved.field(records, "names", list)
         return cls(names, saved) if isinstance(saved, Piece) else cls.of(records), records
 
 
-def state(senders: Mapping[str, Sender], newest: np.ndarray, running: np.ndarray) -> _saved.State:
+def state(recorders: Mapping[str, KnownRecorder], newest: np.ndarray, running: np.ndarray) -> _saved.State:
     """The records of some recorders. The arrays have an entry for each of the bank's streams."""
     return {
-        "names": list(senders),
-        "numbers": np.array([sender[1:] for sender in senders.values()], np.int64),
-        "newest": np.concatenate([newest[sender.span] for sender in senders.values()]),
-        "running": np.concatenate([running[sender.span] for sender in senders.values()]),
+        "names": list(recorders),
+        "numbers": np.array([known[1:] for known in recorders.values()], np.int64),
+        "newest": np.concatenate([newest[known.span] for known in recorders.values()]),
+        "running": np.concatenate([running[known.span] for known in recorders.values()]),
     }
 
 
-def restored(records: Any) -> Iterator[tuple[str, Sender, np.ndarray, np.ndarray]]:
+def restored(records: Any) -> Iterator[tuple[str, KnownRecorder, np.ndarray, np.ndarray]]:
     """Each recorder, with its streams' `newest` and `running`. Its `first` counts among these records."""
     names = _saved.field(records, "names", list)
     numbers = _saved.array(records, "numbers", np.int64, len(names), 3).tolist()
@@ -61,6 +61,6 @@ def restored(records: Any) -> Iterator[tuple[str, Sender, np.ndarray, np.ndarray
     _saved.expect(all(type(name) is str for name in names) and all(each[0] > 1 for each in numbers), _INVALID)
     first = 0
     for name, each in zip(names, numbers, strict=True):
-        sender = Sender(first, *each)
-        yield name, sender, newest[sender.span], running[sender.span]
-        first += sender.streams
+        known = KnownRecorder(first, *each)
+        yield name, known, newest[known.span], running[known.span]
+        first += known.streams

@@ -19,7 +19,7 @@ CHUNKS_IN_FLIGHT = 2
 _CLOSE_SECONDS = 5.0
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self, env_fn: Callable[..., Any], size: int, max_restarts: int, actor_options: Mapping[str, Any]
     ) -> None:
@@ -49,7 +49,8 @@ class Crew:
             for turn, first in enumerate(firsts):
                 if len(pending) == CHUNKS_IN_FLIGHT * len(self.actors):
                     yield self._oldest(pending)
-                index, length = turn % len(self.actors), min(firsts.step, firsts.stop - first)
+                index = turn % len(self.actors)
+                length = min(firsts.step, firsts.stop - first)
                 answer = self.actors[index].play_steps.remote(job, model, weights(), first, length)
                 pending.append((index, answer))
             while pending:

@@ -4,23 +4,24 @@ from typing import NoReturn
 
 import numpy as np
 
-from replaybank.bank.chunk import Contents, describe
+from replaybank.bank.chunk import ChunkContents, describe
 from replaybank.bank.ring import Ring
-from replaybank.bank.writing.intake import Foreign, Steps
+from replaybank.bank.writing.target import Recorded, Steps
 from replaybank.schema.tree import Leaf
 from replaybank.storage.segments import Coded, Segments
 
 
-def _refuse(ring: Ring, chunk: Contents) -> NoReturn:
+def _refuse(ring: Ring, chunk: ChunkContents) -> NoReturn:
     raise ValueError(
         f"This chunk is from other spaces. It has {chunk.spaces}; the bank has {describe(ring.schema)}. "
         "Use a recorder from this bank's recorder()."
     )
 
 
-def sides(ring: Ring, chunk: Contents) -> list[Coded | list[np.ndarray]]:
+def sides(ring: Ring, chunk: ChunkContents) -> list[Coded | list[np.ndarray]]:
     """The chunk's observations, if they have the form of the ring's."""
-    steps, found = len(chunk.marks), list[Coded | list[np.ndarray]]()
+    steps = len(chunk.flags)
+    found = list[Coded | list[np.ndarray]]()
     if len(chunk.observations) != len(ring.observation.leaves):
         _refuse(ring, chunk)
     for leaf, each in zip(ring.observation.leaves, chunk.observations, strict=True):
@@ -33,7 +34,7 @@ def sides(ring: Ring, chunk: Contents) -> list[Coded | list[np.ndarray]]:
     return found
 
 
-def _columns(ring: Ring, chunk: Contents) -> list[np.ndarray]:
+def _columns(ring: Ring, chunk: ChunkContents) -> list[np.ndarray]:
     leaves: list[Leaf] = [
         *ring.action.leaves,
         *(x for name in sorted(ring.fields) for x in ring.fields[name].leaves),
@@ -51,45 +52,47 @@ def _columns(ring: Ring, chunk: Contents) -> list[np.ndarray]:
     ]
 
 
-def add_chunk(ring: Ring, chunk: Contents) -> np.ndarray:
+def add_chunk(ring: Ring, chunk: ChunkContents) -> np.ndarray:
     if chunk.digest != ring.spaces_digest:
         _refuse(ring, chunk)
     if chunk.priorities is not None and not ring.is_prioritized:
         raise ValueError("This chunk has priorities, and the bank has none. Build it with prioritized=True.")
-    steps = len(chunk.marks)
+    steps = len(chunk.flags)
     if not (steps or len(chunk.cuts)):
         return np.zeros(0, np.int64)
     observations = sides(ring, chunk) if steps else []
     columns = _columns(ring, chunk) if steps else []
     with ring.writing:
-        if ring.keeper is not None:
-            ring.keeper.refuse_changes()
+        if ring.disk is not None:
+            ring.disk.refuse_changes()
         with ring.lock:
-            if chunk.recorder not in ring.boundaries.senders:
-                ring.boundaries.forget_gone(ring.oldest)
-            sender = ring.boundaries.sender(chunk.recorder, chunk.n_envs + 1)
-        if sender.streams != chunk.n_envs + 1:
+            if chunk.recorder not in ring.index.recorders:
+                ring.index.forget_gone(ring.oldest)
+            known = ring.index.know(chunk.recorder, chunk.n_envs + 1)
+        if known.streams != chunk.n_envs + 1:
             _refuse(ring, chunk)
-        if chunk.number < sender.expected:
+        if chunk.number < known.expected:
             if not steps:  # the chunk that shares its number has made its cuts
                 return np.zeros(0, np.int64)
             raise ValueError(
                 f"This is chunk {chunk.number} of its recorder, and the bank has already taken its chunk "
-                f"{sender.expected - 1}. Add each chunk once, and a recorder's chunks in their order."
+                f"{known.expected - 1}. Add each chunk once, and a recorder's chunks in their order."
             )
-        streams = sender.first + chunk.streams.astype(np.int64)
-        if chunk.number == sender.expected:
-            cuts = sender.first + chunk.cuts.astype(np.int64)
+        streams = known.first + chunk.streams.astype(np.int64)
+        if chunk.number == known.expected:
+            cuts = known.first + chunk.cuts.astype(np.int64)
             cut_rewards = chunk.cut_rewards
         else:  # one was lost
-            cuts = sender.first + np.arange(sender.streams)
+            cuts = known.first + np.arange(known.streams)
             cut_rewards = None
         # A chunk with no steps need not be sent, so it uses up no number.
-        after = sender._replace(
-            expected=chunk.number + (steps > 0), heard=ring.count + steps if steps else sender.heard
+        after = known._replace(
+            expected=chunk.number + (steps > 0), heard=ring.count + steps if steps else known.heard
         )
-        foreign = Foreign(metas=chunk.metas, chunk=(chunk.recorder, after), final_rewards=chunk.final_rewards)
+        recorded = Recorded(
+            metas=chunk.metas, chunk=(chunk.recorder, after), final_rewards=chunk.final_rewards
+        )
         rows = Steps(
-            streams, observations, columns, chunk.marks, None, cuts, chunk.priorities, foreign, cut_rewards
+            streams, observations, columns, chunk.flags, None, cuts, chunk.priorities, recorded, cut_rewards
         )
         return ring.add(rows) + np.arange(steps)

@@ -13,18 +13,19 @@ from replaybank.storage.interrupts import run_to_completion
 EndsAt = Callable[[slice | np.ndarray], np.ndarray]  # gives TERMINATED, TRUNCATED or 0 for each of some slots
 
 
-class Boundaries(Streams):
+class EpisodeIndex(Streams):
     def __init__(self, capacity: int, n_envs: int) -> None:
         self._capacity = capacity
-        self.edits = self.cuts = 0  # count the changes to any marks, and to those of the newest transitions
+        self.edits = 0  # counts the changes to any flags
+        self.cuts = 0  # counts those to the flags of the newest transitions
         super().__init__(n_envs)
 
     def clear(self) -> None:
         super().clear()
-        self.marks = np.zeros(self._capacity, np.uint8)
+        self.flags = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
         self.back_links = np.zeros(0, np.uint32)
-        # By slot, where the mark has CUT: the reward of the episode's last step, if that is not stored. It is
+        # By slot, where the flags have CUT: the reward of the episode's last step, if that is not stored. It is
         # empty until there is one.
         self.final_rewards = np.zeros(0, np.float32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
@@ -33,10 +34,10 @@ class Boundaries(Streams):
         """As `Column.grow`."""
         arrays = {
             name: circular.grown(array, capacity, count)
-            for name in ("marks", "links", "back_links", "final_rewards")
+            for name in ("flags", "links", "back_links", "final_rewards")
             if len(array := getattr(self, name))
         }
-        vars(self).update(arrays, _capacity=len(arrays["marks"]))
+        vars(self).update(arrays, _capacity=len(arrays["flags"]))
 
     def prepare(self, first: int, streams: np.ndarray) -> None:
         """Allocate the links that these transitions will need, without changing any episode."""
@@ -64,7 +65,7 @@ class Boundaries(Streams):
         if self._keeps_final_rewards(rewards):
             lasts = self.newest[streams]
             slots = lasts % self._capacity
-            is_running = (lasts >= max(count - self._capacity, 0)) & (self.marks[slots] & ENDS == 0)
+            is_running = (lasts >= max(count - self._capacity, 0)) & (self.flags[slots] & ENDS == 0)
             self.final_rewards[slots[is_running]] = 0 if rewards is None else rewards[is_running]
 
     def reward_rows(self, first: int, size: int, rewards: np.ndarray | None) -> None:
@@ -77,7 +78,7 @@ class Boundaries(Streams):
         if not len(self.final_rewards):
             return np.zeros(len(numbers), np.float32)
         slots = numbers % self._capacity
-        return np.where(self.marks[slots] & CUT, self.final_rewards[slots], np.float32(0))
+        return np.where(self.flags[slots] & CUT, self.final_rewards[slots], np.float32(0))
 
     def read_ends(self, ends_at: EndsAt, start: int, count: int) -> None:
         """Take over the ends of the transitions from `start` on, in a ring whose streams step together."""
@@ -85,28 +86,29 @@ class Boundaries(Streams):
         is_all = count - start >= min(count, capacity)
         slots = slice(count) if is_all else np.arange(start, count) % capacity
         ends = ends_at(slots)
-        if len(at := np.flatnonzero(ends != self.marks[slots] & DONE)):
+        if len(at := np.flatnonzero(ends != self.flags[slots] & DONE)):
             run_to_completion(self._set_ends, at if isinstance(slots, slice) else slots[at], ends[at], count)
 
     def _set_ends(self, slots: np.ndarray, ends: np.ndarray, count: int) -> None:
-        self.overwrite(slots, self.marks[slots] & ~np.uint8(DONE) | ends)
+        self.overwrite(slots, self.flags[slots] & ~np.uint8(DONE) | ends)
         slots = slots[(count - 1 - slots) % self._capacity >= self.n_envs]  # those with a step after them
         following = (slots + self.n_envs) % self._capacity
-        firsts = (self.marks[slots] & ENDS != 0) * np.uint8(FIRST)
-        self.marks[following] = self.marks[following] & ~np.uint8(FIRST) | firsts
+        firsts = (self.flags[slots] & ENDS != 0) * np.uint8(FIRST)
+        self.flags[following] = self.flags[following] & ~np.uint8(FIRST) | firsts
 
     def link_back(self, oldest: int, count: int) -> None:
         """Make `back_links`, which are like `links` but to the transition before. They are then kept up."""
         if len(self.links) and not len(self.back_links):
-            back, numbers = np.zeros(self._capacity, np.uint32), np.arange(oldest, count)
+            back = np.zeros(self._capacity, np.uint32)
+            numbers = np.arange(oldest, count)
             steps = self.links[numbers % self._capacity]
             linked = (steps > 0) & (numbers + steps < count)
             back[(numbers + steps)[linked] % self._capacity] = steps[linked]
             self.back_links = back
 
-    def overwrite(self, slots: np.ndarray | slice, marks: np.ndarray) -> None:
+    def overwrite(self, slots: np.ndarray | slice, flags: np.ndarray) -> None:
         self.edits += 1
-        self.marks[slots] = marks
+        self.flags[slots] = flags
 
     def streams(self, oldest: int, count: int) -> np.ndarray:
         """The stream of every transition held. One that has been forgotten gets a number past the last."""
@@ -125,7 +127,7 @@ class Boundaries(Streams):
     def nbytes(self) -> int:
         return sum(
             array.nbytes
-            for array in (self.marks, self.links, self.back_links, self.final_rewards, *self._room)
+            for array in (self.flags, self.links, self.back_links, self.final_rewards, *self._room)
         )
 
     def slot_arrays(self) -> list[circular.SlotArray]:
@@ -133,25 +135,26 @@ class Boundaries(Streams):
         unsettled = self.newest[: len(self.everyone) + 1]
         return [
             circular.SlotArray(each, unsettled, self.edits)
-            for each in (self.marks, self.links, self.final_rewards)
+            for each in (self.flags, self.links, self.final_rewards)
             if len(each)
         ]
 
     def state(self, count: int) -> _saved.State:
         links = self.links[:count] if len(self.links) else None
-        state = {"marks": self.marks[:count], "links": links, "chained": self.chained} | self.streams_state()
+        state = {"marks": self.flags[:count], "links": links, "chained": self.chained} | self.streams_state()
         return state | {"final_rewards": self.final_rewards[:count]} if len(self.final_rewards) else state
 
     def restore(self, state: _saved.State, count: int) -> None:
-        n_envs, capacity = len(self.everyone), self._capacity
-        self.marks = circular.restored(state, "marks", self.marks, count)
+        n_envs = len(self.everyone)
+        capacity = self._capacity
+        self.flags = circular.restored(state, "marks", self.flags, count)
         if "final_rewards" in state:
             zeros = np.zeros(capacity, np.float32)
             self.final_rewards = circular.restored(state, "final_rewards", zeros, count)
         self.chained = _saved.field(state, "chained", bool)
         self.restore_streams(state, count)
         valid = (
-            self.marks[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED and self.newest.max() == count - 1
+            self.flags[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED and self.newest.max() == count - 1
         )
         if state["links"] is None:
             in_turn = np.maximum(count - 1 - (count - 1 - self.everyone) % n_envs, NONE)
