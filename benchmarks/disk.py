@@ -42,7 +42,7 @@ from benchmarks.full_size import peak_rise
 from benchmarks.measure import alternate, begin, resident, table
 from replaybank import Bank, CompressedReplayBuffer
 from replaybank.bank.internals import Internals
-from replaybank.buffers.replay import save_folder
+from replaybank.buffers.internals import save_folder
 
 PARTS = "large", "readers", "copies", "checkpoints", "scale"
 BATCH = 256

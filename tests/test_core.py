@@ -3,6 +3,7 @@
 import ast
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,19 @@ def test_most_steps_and_batches_run_through_four_files_at_most(space, is_sb3):
         samples.append(files_run_by(lambda: store.sample(32)) - {str(SOURCE / "storage" / "tracing.py")})
     for found in (adds, samples):
         assert len(sorted(found, key=len)[1800]) <= 4, sorted(found, key=len)[1800]
+
+
+@pytest.mark.parametrize("space", [VECTOR, STACK])
+@pytest.mark.parametrize("way", ["at an end", "view", "recorder"])
+def test_the_other_adds_run_through_one_file_more(space, way):
+    obs = stacks(space, 201)
+    zero = np.zeros(1, np.int64)
+    bank = Bank(100_000, space, spaces.Discrete(2), n_envs=1, autoreset="disabled")
+    target = bank.on("cpu") if way == "view" else bank.recorder(n_envs=1) if way == "recorder" else bank
+    ends = np.array([way == "at an end"])
+    adds = [partial(target.add, obs[step], zero, zero, obs[step + 1], ends, ends) for step in range(200)]
+    typical = sorted(map(files_run_by, adds), key=len)[100]
+    assert len(typical) <= 5, typical
 
 
 def test_other_threads_run_while_it_decodes():

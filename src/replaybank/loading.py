@@ -21,12 +21,10 @@ def _restored(state: _saved.State, device: th.device | str) -> Any:
         if state["kind"] == record.KIND:
             return records.restored(record, state)
     get_device = require("stable_baselines3.common.utils", "sb3").get_device
-    from replaybank.buffers.her import CompressedHerReplayBuffer
-    from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
+    from replaybank.buffers.internals import restorers
 
-    for cls in CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer:
-        if state["kind"] == cls.KIND:
-            return cls._restored(get_device(device), state)
+    if restore := restorers(get_device(device)).get(state["kind"]):
+        return restore(state)
     raise ValueError(f"The saved buffer is of an unknown kind, {state['kind']!r}.")
 
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 import replaybank
 from replaybank import Bank, CompressedReplayBuffer
-from replaybank.buffers.replay import save_folder
+from replaybank.buffers.internals import save_folder
 from tests.bank import twin
 from tests.bank.twin import World
 from tests.buffers.saved import GoalPlay

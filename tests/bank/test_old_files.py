@@ -93,3 +93,17 @@ def test_its_copy_on_disk_takes_new_actions_in_the_same_scale(tmp_path):
         writer.add_episode(np.eye(2, 1), [[1.5]], [0], terminated=True)
     for bank in (reader, Bank.open(folder)):
         assert actions(bank) == [2, -1, 0.5] * 6000 + [1.5]
+
+
+def test_pickled_views_recorders_and_observation_arrays_of_version_6_open():
+    parts = pickle.loads((DATA / "version6/parts.pkl").read_bytes())
+    obs = np.arange(30, dtype=np.uint8).reshape(10, 3)
+    for name in ("view", "on_cpu"):
+        assert parts[name].get(parts[name].ids).obs.tolist() == obs[4:7].tolist()
+        assert len(parts[name].copy()) == 3
+    assert parts["mixture"].sample(4).obs.shape == (4, 3)
+    assert parts["next_observations"][:3, 0].tolist() == obs[1:4].tolist()
+    assert parts["rollout_observations"][:, 0].tolist() == obs[:3].tolist()
+    parts["recorder"].add(obs[0], 1, 2.0, obs[1], True, False)
+    bank = parts["view"].copy()
+    assert bank.get(bank.add_chunk(parts["recorder"].take())).next_obs.tolist() == [obs[1].tolist()]

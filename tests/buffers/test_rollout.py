@@ -107,3 +107,26 @@ def test_compress_rollouts_swaps_only_what_it_knows():
         compress_rollouts(PPO("MlpPolicy", "CartPole-v1", rollout_buffer_class=Custom))
     with pytest.raises(ValueError, match="replay_buffer_class"):
         compress_rollouts(DQN("MlpPolicy", "CartPole-v1", buffer_size=1))
+
+
+@pytest.mark.parametrize("pos", [0, 2])
+def test_a_program_may_set_pos_back(pos):
+    play = Play(n_envs=2)
+    ours = play.build(CompressedRolloutBuffer, 5)
+    theirs = play.build(RolloutBuffer, 5)
+    roll(play, 4, ours, theirs)
+    ours.pos = theirs.pos = pos
+    roll(play, 5 - pos, ours, theirs)
+    assert_same(batches(ours, 4), batches(theirs, 4))
+
+
+def test_a_step_that_the_parent_refuses_stores_no_frames():
+    play = Play(n_envs=2)
+    ours = play.build(CompressedRolloutBuffer, 5)
+    theirs = play.build(RolloutBuffer, 5)
+    roll(play, 2, ours, theirs)
+    with pytest.raises(TypeError, match="action_masks"):
+        ours.add(*rollout_step(play), action_masks=None)
+    assert ours.pos == 2 and not ours.observations[2].any()
+    roll(play, 3, ours, theirs)
+    assert_same(batches(ours, 4), batches(theirs, 4))

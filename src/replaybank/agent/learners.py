@@ -25,8 +25,10 @@ from replaybank.schema.tree import mapped
 def build_networks(model: Any, env: VecEnv) -> None:
     """Finish a model made with `_init_setup_model=False`, on `env` if it has none."""
     if model.env is None:
-        model.env, model.n_envs = env, env.num_envs
-        model.observation_space, model.action_space = env.observation_space, env.action_space
+        model.env = env
+        model.n_envs = env.num_envs
+        model.observation_space = env.observation_space
+        model.action_space = env.action_space
     model._setup_model()
 
 

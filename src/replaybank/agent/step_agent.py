@@ -112,7 +112,8 @@ class StepAgent:
         actions = (
             self._explore(batch, n_envs, masks) if self.training else self._predict(batch, n_envs, masks)
         )
-        self._awaited, self._storing = n_envs, self.training
+        self._storing = self.training
+        self._awaited = n_envs
         actions = np.array(actions)  # the caller may write to it
         return actions[0] if size is None else actions
 
@@ -140,12 +141,14 @@ class StepAgent:
         space = self.model.observation_space
         outcome = read_outcome(next_obs, reward, terminated, truncated, info, space, self._awaited)
         if not (self.training and self._storing):
-            self._awaited, self._episode_starts = None, outcome.dones
+            self._episode_starts = outcome.dones
+            self._awaited = None
             self._cut()
             return False
         assert self._learner is not None
         self._check_normalization(outcome.rewards)
-        self._awaited, self._last = None, outcome
+        self._last = outcome
+        self._awaited = None
         self._needs_reset = np.flatnonzero(outcome.dones & self._resets_late(reward, info))
         self._stats.count(outcome)
         return self._learner.observe(outcome)

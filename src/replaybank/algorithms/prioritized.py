@@ -73,7 +73,8 @@ class Prioritized(OffPolicyAlgorithm):
             super()._setup_model()
         finally:
             # What was filled in is not saved with the model, so `load(path, n_steps=...)` reaches the buffer.
-            self.replay_buffer_kwargs, self.n_steps = given, n_steps
+            self.replay_buffer_kwargs = given
+            self.n_steps = n_steps
         self._suitable(self.replay_buffer)
 
     def _suitable(self, buffer: Any) -> CompressedReplayBuffer:

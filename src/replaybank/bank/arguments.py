@@ -27,7 +27,8 @@ _MODES = {
     AutoresetMode.DISABLED: DISABLED,
 }
 _FIRST_SLOTS = 64  # of a bank with no capacity
-_MAX_THREADS, _MOST_USEFUL_THREADS = 1024, 8  # beyond a few threads, the speed of memory is the limit
+_MAX_THREADS = 1024
+_MOST_USEFUL_THREADS = 8  # beyond a few threads, the speed of memory is the limit
 
 
 def thread_count(threads: int | None) -> int:

@@ -15,11 +15,9 @@ from replaybank.schema import action_scales
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.segments import Coded
 
-_MOST_ENCODED, _MOST_MOVED, _MOVED_BYTES = (
-    256,
-    1 << 16,
-    8 << 20,
-)  # at once: transitions, and their plain bytes
+_MOST_ENCODED = 256  # transitions at once
+_MOST_MOVED = 1 << 16
+_MOVED_BYTES = 8 << 20  # the plain bytes of those
 _DECODED_BYTES = 2 << 20  # so that they are still in the cache when they are encoded again
 
 

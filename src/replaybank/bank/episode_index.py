@@ -25,8 +25,8 @@ class EpisodeIndex(Streams):
         self.flags = np.zeros(self._capacity, np.uint8)
         self.links: np.ndarray = np.zeros(0, np.uint16)
         self.back_links = np.zeros(0, np.uint32)
-        # By slot, where the flags have CUT: the reward of the episode's last step, if that is not stored. It is
-        # empty until there is one.
+        # By slot, where the flags have CUT: the reward of the episode's last step, if that is not stored.
+        # It is empty until there is one.
         self.final_rewards = np.zeros(0, np.float32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
 

@@ -189,7 +189,8 @@ class Indexed:
             live = {ring: ring.live + int(gains[key]) for key, ring in self._rings.items() if key != _MAIN}
 
         def point_there() -> None:
-            self._ring_of[indices], self._slot_of[indices] = name, slots
+            self._ring_of[indices] = name
+            self._slot_of[indices] = slots
             for ring, number in live.items():
                 ring.live = number
 
@@ -233,7 +234,8 @@ class Indexed:
             new.append(old.owners[slots[at]], old.lanes[slots[at]], old.read_slots(slots[at]), lambda: None)
 
         def swap() -> None:
-            self._rings[_MAIN], self._slot_of[old.owners[slots]] = new, np.arange(len(slots))
+            self._rings[_MAIN] = new
+            self._slot_of[old.owners[slots]] = np.arange(len(slots))
 
         run_to_completion(swap)
 
@@ -274,7 +276,9 @@ class Indexed:
             owners = ring.owners[: ring.count]
             _saved.expect(((owners >= DEAD) & (owners < size)).all(), "it holds an index past its size")
             slots = np.flatnonzero(owners != DEAD)
-            indexed._ring_of[owners[slots]], indexed._slot_of[owners[slots]] = name, slots
-            ring.live, held = len(slots), held + len(slots)
+            indexed._ring_of[owners[slots]] = name
+            indexed._slot_of[owners[slots]] = slots
+            ring.live = len(slots)
+            held += len(slots)
         _saved.expect(np.count_nonzero(indexed._ring_of) == held, "it holds an index twice")
         return indexed

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core, _saved
-from replaybank.legacy.rows import flat_store
 from replaybank.schema.schema import MAX_ENVS
 from replaybank.storage import circular
 from replaybank.storage.base import NOWHERE, Geometry
 from replaybank.storage.observations import ObservationRing
 from replaybank.storage.outlet import HOST, Outlet
 
-_CALL_TRANSITIONS, _CALL_BYTES = 256, 2 << 20  # the most that a store should be given at once
+# The most that a store should be given at once.
+_CALL_TRANSITIONS = 256
+_CALL_BYTES = 2 << 20
 DEAD = -1  # in a saved ring, the owner of a transition that has been overwritten
 
 
@@ -102,18 +103,4 @@ class IndexedRing(ObservationRing):
         oldest = max(count - ring.capacity, 0)
         ring.restore_stores([_saved.field(state, "store", dict)], oldest, count)
         np.maximum.at(ring._newest, ring.lanes[ring.written()], np.arange(oldest, count))
-        return ring
-
-    @classmethod
-    def from_rows(
-        cls, state: _saved.State, written: int, form: tuple[int, int, tuple[int, ...], np.dtype, int]
-    ) -> IndexedRing:
-        """For reading only: a store of version 1 or 2, to which so many rows had been `written`.
-
-        `form` is its rows, lanes, shape, dtype and sides. A transition is in slot `row * lanes + lane`.
-        """
-        rows, lanes, shape, dtype, sides = form
-        ring = cls(Geometry(rows * lanes, lanes, shape, dtype, sides))
-        ring.count = count = written * lanes
-        ring.restore_stores([flat_store(state, ring.geometry)], max(count - ring.capacity, 0), count)
         return ring

@@ -111,7 +111,8 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
 
     def _forget_episodes(self) -> None:
         shape = self.buffer_size, self.n_envs
-        self.ep_start, self.ep_length = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        self.ep_start = np.zeros(shape, np.int64)
+        self.ep_length = np.zeros(shape, np.int64)
         self._current_ep_start = np.zeros(self.n_envs, np.int64)
         if self.copy_info_dict and self.buffer_size * self.n_envs > _MAX_INFOS:
             raise ValueError(f"copy_info_dict=True allows a buffer_size of at most {_MAX_INFOS:,}.")

@@ -5,7 +5,6 @@ import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -21,17 +20,15 @@ from replaybank._class_only import class_only
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
 from replaybank.bank.rows import GAMMA, Rows
-from replaybank.bank.writing.target import Recorded, Steps
+from replaybank.bank.writing.target import Steps
 from replaybank.buffers import calling_model, compat, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
 from replaybank.buffers.samples import PrioritizedSamples
 from replaybank.device import tensors
 from replaybank.disk import snapshot
-from replaybank.disk.writer import Writer
 from replaybank.legacy import states
 from replaybank.sampling import n_step
-from replaybank.sampling.chain import FIRST
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
 from replaybank.storage.base import NEXT, OBS
@@ -529,7 +526,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             CompressedReplayBuffer.from_bank(buffer.bank, directory="replay").bank.close()
             assert CompressedReplayBuffer.open("replay").size() == 100
         """
-        return continued(directory, {cls.KIND: cls}, get_device(device))
+        return Rows.open(directory, None, {cls.KIND: partial(cls._restored, get_device(device))})
 
     def __del__(self) -> None:
         if "_bank" in vars(self) and self._rows.writer:
@@ -583,40 +580,3 @@ class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # t
     """
 
     KIND = "dict_replay"
-
-
-def continued(
-    directory: str | os.PathLike[str],
-    classes: Mapping[str, type[CompressedReplayBuffer]],
-    device: th.device,
-    checkpoint: Path | None = None,
-) -> Any:
-    """Open the buffer on disk in `directory`, rolled back to a `checkpoint` from `save_folder` if given."""
-    return Rows.open(directory, checkpoint, {k: partial(cls._restored, device) for k, cls in classes.items()})
-
-
-def takes_coded(buffer: Any) -> bool:
-    """Whether `add_coded` stores what the buffer's own `add` would."""
-    is_ours = getattr(buffer.add, "__func__", None) is CompressedReplayBuffer.add
-    return is_ours and buffer.compression_method == "auto" and not buffer.optimize_memory_usage
-
-
-def add_coded(
-    buffer: CompressedReplayBuffer, sides: list[Any], flags: np.ndarray, columns: Sequence[np.ndarray]
-) -> None:
-    """Store whole steps from a chunk. `columns` are their actions, rewards, dones and timeouts."""
-    if buffer._claimed:
-        buffer._settle_claims()
-    action, reward, done, timeouts = columns
-    rows = buffer._arrays.steps(sides, action, reward, done, timeouts & buffer.handle_timeout_termination)
-    buffer._rows.add(rows._replace(flags=rows.flags | flags & FIRST, recorded=Recorded(infers=True)))
-
-
-def writer_of(buffer: CompressedReplayBuffer) -> Writer:
-    assert buffer._rows.writer is not None
-    return buffer._rows.writer
-
-
-def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[Path]) -> None:
-    """Save a buffer as a folder of pieces. Those that an `earlier` folder has are linked, not written."""
-    buffer._rows.save_folder(buffer._state, folder, earlier)

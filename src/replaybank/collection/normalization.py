@@ -45,4 +45,5 @@ def tapped(normalize: VecNormalize, tap: RawTap | None, update_statistics: bool)
     try:
         yield
     finally:
-        normalize.venv, normalize.training = venv, training
+        normalize.venv = venv
+        normalize.training = training

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
-from replaybank.buffers.replay import add_coded, takes_coded
+from replaybank.buffers.internals import add_coded, takes_coded
 from replaybank.collection.action_scale import check_actions, note_scale, takes_scaled
 from replaybank.collection.coded import CodedSteps, LazyStep, turned
 from replaybank.collection.sink import Sink, max_staged_steps

@@ -59,7 +59,7 @@ class Block(NamedTuple):
     size: int
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     """An array in a page."""
 
     at: int
@@ -87,7 +87,7 @@ class Backend(ABC):
 
     @abstractmethod
     def send(
-        self, page: Any, parts: Sequence[Part], launches: Sequence[Launch], kept: object = None
+        self, page: Any, parts: Sequence[PagePart], launches: Sequence[Launch], kept: object = None
     ) -> tuple[list[Any], list[list[Any]]]:
         """Copy a page to the device, and launch kernels on it in order, without waiting.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from replaybank.device.backend import Backend, Part, too_full
+from replaybank.device.backend import Backend, PagePart, too_full
 from replaybank.device.pages import Page
 from replaybank.schema.tree import mapped
 from replaybank.storage.base import Geometry, Order, Output, Pending, Store
@@ -22,13 +22,13 @@ class OnHost(NamedTuple):
     items: int
     sides: int
 
-    def reserve(self, page: Page, backend: Backend, lead: tuple[int, ...] | None) -> list[Part]:
+    def reserve(self, page: Page, backend: Backend, lead: tuple[int, ...] | None) -> list[PagePart]:
         """Room for each side."""
         shape = (*(lead or (self.items,)), *self.geometry.shape)
         dtype = backend.dtype_for(self.geometry.dtype)
-        return [Part(page.reserve(prod(shape) * dtype.itemsize), shape, dtype) for _ in range(self.sides)]
+        return [PagePart(page.reserve(prod(shape) * dtype.itemsize), shape, dtype) for _ in range(self.sides)]
 
-    def decode(self, page: np.ndarray, backend: Backend, parts: list[Part], threads: int) -> None:
+    def decode(self, page: np.ndarray, backend: Backend, parts: list[PagePart], threads: int) -> None:
         if parts[0].dtype == self.geometry.dtype:
             self.pending(threads, Output(page, parts[0].at, parts[-1].at - parts[0].at))
             return

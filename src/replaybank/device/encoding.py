@@ -122,7 +122,9 @@ class Encoder:
     @staticmethod
     def _steps(envs: np.ndarray, sides: Sequence[Remote]) -> np.ndarray:
         steps = np.zeros((len(envs), _STEP_COLUMNS), np.int64)
-        steps[:, 0], steps[:, 1], steps[:, 2] = envs, sides[0].addresses, sides[1].addresses
+        steps[:, 0] = envs
+        steps[:, 1] = sides[0].addresses
+        steps[:, 2] = sides[1].addresses
         return steps
 
     def compare(self, layout: Layout, envs: np.ndarray, sides: Sequence[Remote]) -> np.ndarray:
@@ -138,7 +140,9 @@ class Encoder:
         backend = self._backend
         steps = self._steps(envs, sides)
         counts = new.sum(axis=1)
-        steps[:, 3:5], steps[:, 5], steps[:, 6] = new, counts.cumsum() - counts, has_key
+        steps[:, 3:5] = new
+        steps[:, 5] = counts.cumsum() - counts
+        steps[:, 6] = has_key
         frames = int(counts.sum())
         padded = _padded(layout.frame_size)
         longest = padded * 10 // 8 + padded // GROUP + 8

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from replaybank.device.backend import BYTE, Backend, Block, Card, Form, Kernels, Launch, Part, too_full
+from replaybank.device.backend import BYTE, Backend, Block, Card, Form, Kernels, Launch, PagePart, too_full
 from replaybank.schema.values import survives
 from replaybank.storage.tracing import refuse_jax_tracing
 
@@ -32,7 +32,7 @@ def _launch(kernels: Kernels, launch: Launch, context: Any, outs: Any, page: Any
     kernels.launch(launch, context.stream, _address(page), [_address(each) for each in outs[:-1]])
 
 
-def _part(page: jax.Array, part: Part) -> jax.Array:
+def _part(page: jax.Array, part: PagePart) -> jax.Array:
     own = page[part.at : part.at + prod(part.shape) * part.dtype.itemsize]
     if part.dtype == bool:
         return (own != 0).reshape(part.shape)
@@ -42,7 +42,9 @@ def _part(page: jax.Array, part: Part) -> jax.Array:
 
 
 @lru_cache(maxsize=256)
-def _program(kernels: Kernels, parts: tuple[Part, ...], launches: tuple[Launch, ...]) -> Callable[..., Any]:
+def _program(
+    kernels: Kernels, parts: tuple[PagePart, ...], launches: tuple[Launch, ...]
+) -> Callable[..., Any]:
     """Each launch takes a `turn` from the one before it, so that JAX keeps them in order."""
     from jax.experimental.buffer_callback import buffer_callback
 
@@ -122,7 +124,7 @@ class JaxBackend(Backend):
         return page, page
 
     def send(
-        self, page: np.ndarray, parts: Sequence[Part], launches: Sequence[Launch], kept: object = None
+        self, page: np.ndarray, parts: Sequence[PagePart], launches: Sequence[Launch], kept: object = None
     ) -> tuple[list[Any], list[list[Any]]]:
         kernels: Any = self.kernels
         program = _program(kernels, tuple(parts), tuple(launches))

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core
-from replaybank.device.backend import Backend, Form, Launch, Part
+from replaybank.device.backend import Backend, Form, Launch, PagePart
 
 # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
 _ALIGNMENT = 256
 _MOVE_BLOCKS = 256
 _MOVE_THREADS = 128
 _MOVE_BYTES = 32 << 10  # the most for one block
-_RIDING_BYTES, _PAGE_BYTES = 1 << 20, 16 << 20  # of moves: that go in a batch's page, and in one of their own
+_RIDING_BYTES = 1 << 20  # of moves that go in a batch's page
+_PAGE_BYTES = 16 << 20  # of moves in a page of their own
 FROM, TO, SIZE, IS_FROM_HOST = range(4)  # the columns of a list of moves
 
 
@@ -35,7 +36,7 @@ class Page:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._size = 0
-        self._arrays: list[tuple[Part, np.ndarray]] = []
+        self._arrays: list[tuple[PagePart, np.ndarray]] = []
         self._moves: tuple[np.ndarray, int] | None = None
         self.launches: list[Launch] = []
 
@@ -44,9 +45,9 @@ class Page:
         self._size += -(-size // _ALIGNMENT) * _ALIGNMENT
         return at
 
-    def add(self, array: np.ndarray, dtype: np.dtype | None = None) -> Part:
+    def add(self, array: np.ndarray, dtype: np.dtype | None = None) -> PagePart:
         dtype = array.dtype if dtype is None else dtype
-        part = Part(self.reserve(array.size * dtype.itemsize), array.shape, dtype)
+        part = PagePart(self.reserve(array.size * dtype.itemsize), array.shape, dtype)
         self._arrays.append((part, array))
         return part
 
@@ -68,7 +69,8 @@ class Page:
             page.send((), kept)
 
     def _add_moves(self, moves: np.ndarray, size: int, job_at: int, outs: tuple[Form, ...]) -> None:
-        self._moves, self._job_at = (moves, self.reserve(24 * len(moves) + size)), job_at
+        self._moves = moves, self.reserve(24 * len(moves) + size)
+        self._job_at = job_at
         self.launches.insert(0, Launch("move", _MOVE_BLOCKS, _MOVE_THREADS, 0, job_at, outs))
 
     def open(self) -> np.ndarray:
@@ -82,5 +84,5 @@ class Page:
             _core.stage_moves(moves, page, at)
         return page
 
-    def send(self, parts: Sequence[Part], kept: object = None) -> tuple[list[Any], list[list[Any]]]:
+    def send(self, parts: Sequence[PagePart], kept: object = None) -> tuple[list[Any], list[list[Any]]]:
         return self._backend.send(self._handle, parts, self.launches, kept)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybank.device.backend import Backend, Block, Card, Form, Launch, Part, too_full
+from replaybank.device.backend import Backend, Block, Card, Form, Launch, PagePart, too_full
 from replaybank.storage.tracing import recorded
 
 # Only CUDA's allocator has an error class of its own.
@@ -102,7 +102,7 @@ class TorchBackend(Backend):
         self.kernels.launch(launch, stream, page.data_ptr(), [each.data_ptr() for each in outs])
         return outs
 
-    def _copy_out(self, page: torch.Tensor, part: Part) -> torch.Tensor:
+    def _copy_out(self, page: torch.Tensor, part: PagePart) -> torch.Tensor:
         """A slice would keep the whole page alive, and torch could neither share it nor record its stream."""
         own = page[part.at : part.at + prod(part.shape) * part.dtype.itemsize]
         return (
@@ -110,7 +110,7 @@ class TorchBackend(Backend):
         )
 
     def send(
-        self, page: torch.Tensor, parts: Sequence[Part], launches: Sequence[Launch], kept: object = None
+        self, page: torch.Tensor, parts: Sequence[PagePart], launches: Sequence[Launch], kept: object = None
     ) -> tuple[list[Any], list[list[Any]]]:
         results = []
         if launches:

@@ -29,7 +29,8 @@ from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
 from replaybank.storage.piece import Live
 
 NAMES = re.compile(r"[0-9]+\.(rows|spare)")
-_REREADS, _PAUSE = 100, 0.002  # another process may be in the middle of writing a row
+_REREADS = 100  # another process may be in the middle of writing a row
+_PAUSE = 0.002
 _MOST_IN_MEMORY = 64 << 20  # bytes of a field, while it is saved
 _NO_FILE = np.frombuffer(b"", np.uint8)
 _NONE = np.zeros(0, np.int64)
@@ -77,7 +78,8 @@ class FieldFile(Column):
         self._files = [_NO_FILE, _NO_FILE]
         # By slot, the file with its row: now, and in the manifest. Empty until the second file is needed.
         self._copies = self._flushed_copies = np.zeros(0, np.uint8)
-        self._flushed, self._moved = 0, list[np.ndarray]()  # the manifest's count, and the slots moved since
+        self._flushed = 0  # the manifest's count
+        self._moved: list[np.ndarray] = []  # the slots moved since
         self._unsynced: set[Path] = set()
         self._targets: np.ndarray | None = None  # the files that the prepared rows went to
         self._prepared = 0  # the first of them, if they are new
@@ -211,7 +213,8 @@ class FieldFile(Column):
         """The manifest now has this many transitions, and today's `copies`."""
         for slots in self._moved:
             self._flushed_copies[slots] = self._copies[slots]
-        self._flushed, self._moved = count, []
+        self._flushed = count
+        self._moved = []
 
     def _read(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The values as bytes, and each row's state unless all are sound."""

@@ -111,7 +111,8 @@ class PatchedArray:
         for chunk in stale:
             chunks[chunk] = put({"values": array[chunk * step : (chunk + 1) * step]})
         self._written = _Written(chunks, tuple(patches), recent, count, now.unsettled.copy(), now.version)
-        self._touched, self._touched_rows = [], 0
+        self._touched = []
+        self._touched_rows = 0
         return {
             PATCHED: list(map(chunks.get, range(-(-rows // step)))),
             "patches": [patch.name for patch in patches],

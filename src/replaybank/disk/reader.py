@@ -103,7 +103,8 @@ class Reader:
             try:
                 manifest = self._state_folder.manifest()
                 state = self._state_folder.read(manifest)
-                self._version, self._bare = _saved.check_version(state), {}
+                self._version = _saved.check_version(state)
+                self._bare = {}
                 _saved.field(state, "kind", str)
                 self._note(state)
                 self._signature = _signature(manifest) if "session" in state else None

@@ -29,7 +29,8 @@ _PIECE = "$piece"
 _CHUNKS = "$chunks"
 _MIN_CHUNK_BYTES = 16 << 10
 _MIN_CHUNKS = 64
-_ODD, _CUT_BELOW = np.uint64(0x9E3779B97F4A7C15), np.uint64(1 << 48)  # a hash that cuts at one word in 65,536
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_CUT_BELOW = np.uint64(1 << 48)  # so the hash cuts at one word in 65,536
 Place = tuple[str | int, ...]  # the keys that lead to a part of a state
 
 
@@ -244,7 +245,8 @@ class StateFolder:
                 array[at : at + len(chunk)].shape,
             )
             _saved.expect(fits, "the pieces of an array do not match")
-            array[at : at + len(chunk)], at = chunk, at + len(chunk)
+            array[at : at + len(chunk)] = chunk
+            at += len(chunk)
         _saved.expect(at == rows, "an array lacks some of its pieces")
         assert array is not None
         return array

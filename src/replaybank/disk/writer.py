@@ -138,7 +138,8 @@ class Writer(Reader):
         for each in self._fields.values():
             each.resume(ring.count)
         self._state_folder.settle(ring.slot_arrays(), ring.count)
-        self._flushed, self._is_unsure = ring.base + ring.count, self._version != _saved.VERSION
+        self._flushed = ring.base + ring.count
+        self._is_unsure = self._version != _saved.VERSION
         self._version = _saved.VERSION
         for position, bare in self._bare.items():  # the old files are the bank until the first flush
             field = self.column(position, ring.schema.capacity, ring.schema.n_envs, bare.shape, bare.dtype)

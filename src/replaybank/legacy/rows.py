@@ -106,7 +106,7 @@ def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
 
 
 def flat_ring(state: _saved.State) -> _saved.State:
-    """A replay buffer's ring as version 3 has it, but for the marks that `find_resets` adds."""
+    """A replay buffer's ring as version 3 has it, but for the flags that `find_resets` adds."""
     n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
     capacity = _saved.integer(state, "rows", 1, MAX_TRANSITIONS // n_envs) * n_envs
     count = _saved.integer(state, "count", 0, (1 << 60) // n_envs) * n_envs

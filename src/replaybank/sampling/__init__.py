@@ -1,1 +1,1 @@
-"""Which transitions make a batch. Samplers see numbers, rewards and marks, never observations."""
+"""Which transitions make a batch. Samplers see numbers, rewards and flags, never observations."""

@@ -1,4 +1,4 @@
-"""How transitions join into episodes. `cpp/sampling/chain.h` describes the marks and the links."""
+"""How transitions join into episodes. `cpp/sampling/chain.h` describes the flags and the links."""
 
 from typing import Any, Protocol
 

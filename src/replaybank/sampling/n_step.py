@@ -19,10 +19,10 @@ _MOST_AT_ONCE = 1 << 18  # steps of all the sums that are worked on together
 # - the discounted sum of its rewards, as a column
 # - 1.0 if its last step terminated, or else 0.0, as a column
 # - gamma to the power of its steps, as a column
-# - its last step's marks, without FIRST
+# - its last step's flags, without FIRST
 Outcomes = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 Normalize = Callable[[np.ndarray], np.ndarray]
-# Takes a chain, transitions, the marks that end a sum, and NO_LIMITS or the most steps for each. A sum also
+# Takes a chain, transitions, the flags that end a sum, and NO_LIMITS or the most steps for each. A sum also
 # ends at the newest step. A negative number stands for a slot that has not been written.
 Follower = Callable[[Chain, np.ndarray, int, np.ndarray], Outcomes]
 

@@ -13,7 +13,7 @@ from replaybank.sampling.chain import Chain
 MAX_OFFSET = 1 << 16
 
 
-class Plan(NamedTuple):
+class OffsetPlan(NamedTuple):
     """Some lists of offsets, of which the first is for observations."""
 
     table: np.ndarray  # a row for each offset, lowest first, as `walks::Offset` in the core
@@ -22,14 +22,16 @@ class Plan(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def plan(lists: Sequence[Sequence[int]]) -> Plan:
+def plan(lists: Sequence[Sequence[int]]) -> OffsetPlan:
     bounds = np.cumsum([0, *map(len, lists)]).tolist()
     rows = [
         (offset, before, len(each), place)
         for each, before in zip(lists, bounds, strict=False)
         for place, offset in enumerate(each)
     ]
-    return Plan(np.array(sorted(rows), np.int64).reshape(-1, 4), bounds, np.argsort(lists[0], kind="stable"))
+    return OffsetPlan(
+        np.array(sorted(rows), np.int64).reshape(-1, 4), bounds, np.argsort(lists[0], kind="stable")
+    )
 
 
 class Spread(NamedTuple):
@@ -41,7 +43,7 @@ class Spread(NamedTuple):
     is_terminal: np.ndarray  # for the first list
 
 
-def spread(numbers: np.ndarray, offsets: Plan, pads_with_zeros: bool, chain: Chain) -> Spread:
+def spread(numbers: np.ndarray, offsets: OffsetPlan, pads_with_zeros: bool, chain: Chain) -> Spread:
     """A negative offset needs the chain's `back_links`, if it has links."""
     size = len(numbers)
     found, slots, masks, is_terminal = _core.spread(

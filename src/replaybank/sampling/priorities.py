@@ -12,7 +12,8 @@ from replaybank.storage.circular import SlotArray
 
 _OUT_OF_RANGE = f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
 _PATIENCE = 1000  # batches
-_REMEMBERED, _MOST_REMEMBERED = 32, 4096  # updates, and the transitions in one
+_REMEMBERED = 32  # updates
+_MOST_REMEMBERED = 4096  # transitions in one
 
 
 def checked(priorities: np.ndarray) -> np.ndarray:

@@ -138,7 +138,12 @@ def test_prefetched_batches_are_whole_while_steps_are_added(sampler):
 def test_a_sample_decodes_its_own_steps_once_and_no_others(sampler, ndim, monkeypatch):
     buffer = Twins(96, ndim, 2, sampler=SAMPLERS[sampler]).play(40).ours
     decoded, fetch = [], FrameStore.fetch
-    monkeypatch.setattr(FrameStore, "fetch", lambda *args: decoded.append(len(args[1])) or fetch(*args))
+
+    def counting_fetch(store, places, *args):
+        decode = fetch(store, places, *args)  # It only finds the frames.
+        return lambda *args: decoded.append(len(places)) or decode(*args)
+
+    monkeypatch.setattr(FrameStore, "fetch", counting_fetch)
     batch = buffer.sample()
     assert decoded == [batch.numel()]
 

@@ -43,7 +43,8 @@ class RunEnv(gym.Env):
         super().reset(seed=seed)
         if seed is not None:  # After a lost life, a reset would go on with the same game.
             self._vector.close()
-            self._vector, self._first_obs = self._build(seed), None
+            self._vector = self._build(seed)
+            self._first_obs = None
         obs = self._first_obs
         self._first_obs = None
         return copy_row(self._vector.reset(), 0) if obs is None else obs, {}

@@ -117,7 +117,8 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         trained = self._agent.observe(
             self._observation(reached), self._reward(step["reward"]), terminated, timeout
         )
-        self._action, self._reached = None, reached
+        self._action = None
+        self._reached = reached
         self._trained_cycles += self._agent.training
         return trained
 
@@ -154,7 +155,8 @@ class WrPolicySB32MLPro(Wrapper, Policy):
         algorithm, archive, env, buffer = self.__dict__["sb3"]
         model = algorithm.load(io.BytesIO(archive), env=env)
         if buffer is not None:
-            model.replay_buffer, buffer.device = buffer, model.device
+            model.replay_buffer = buffer
+            buffer.device = model.device
             if isinstance(buffer, HerReplayBuffer):
                 buffer.set_env(model.get_env())
         self.sb3 = model

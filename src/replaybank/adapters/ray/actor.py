@@ -104,7 +104,8 @@ class Actor:
         self._set_statistics(statistics)
         policy = Explorer(self._model) if job.explores else self._model
         self._collector = Collector(self.env, policy, deterministic=job.deterministic)
-        self._job, self._version = job, -1
+        self._job = job
+        self._version = -1
         return True
 
     def _set_statistics(self, statistics: Any) -> None:

@@ -231,13 +231,15 @@ class Workers:
             explores=True,
             transposed=sink.transposed,
         )
-        put, weights = self._worker_pool.ray.put, None
+        put = self._worker_pool.ray.put
+        weights = None
 
         def newest_weights() -> Any:
             nonlocal weights, published_at
             has_learnt = model.num_timesteps > model.learning_starts
             if has_learnt and model.num_timesteps - published_at >= sync_interval:
-                weights, published_at = put(Weights.of(model)), model.num_timesteps
+                weights = put(Weights.of(model))
+                published_at = model.num_timesteps
             return weights
 
         goal = StepBudget(steps + -steps % self.num_envs)  # SB3 too finishes the last step of the vector

@@ -6,6 +6,17 @@ import numpy as np
 
 from replaybank._saved import check_version
 from replaybank.bank.indexed_ring import IndexedRing
+from replaybank.legacy.rows import flat_store
+from replaybank.storage.base import Geometry
+
+
+def _ring_of(state: dict[str, Any], written: int, form: tuple[Any, ...]) -> IndexedRing:
+    """For reading only: a store to which so many rows had been `written`."""
+    rows, lanes, shape, dtype, sides = form
+    ring = IndexedRing(Geometry(rows * lanes, lanes, shape, dtype, sides))
+    count = written * lanes
+    ring.restore_stores([flat_store(state, ring.geometry)], max(count - ring.capacity, 0), count)
+    return ring
 
 
 class Lanes:
@@ -17,11 +28,10 @@ class Lanes:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
         self._rows, self._lanes, self.shape, self.dtype, self.sides = form = state["ring"]
-        self._shared = IndexedRing.from_rows(state["shared"][0], state["shared"][1], form)
+        self._shared = _ring_of(state["shared"][0], state["shared"][1], form)
         own_form = self._rows, 1, self.shape, self.dtype, self.sides
         self._own = {
-            lane: IndexedRing.from_rows(store, written, own_form)
-            for lane, (store, written) in state["own"].items()
+            lane: _ring_of(store, written, own_form) for lane, (store, written) in state["own"].items()
         }
         self._places = state["maps"][0]
 

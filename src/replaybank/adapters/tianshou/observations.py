@@ -119,7 +119,8 @@ class Column(NDArrayOperatorsMixin):
         return self._part.stored.read(indices, self._side)[0][rest]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        (indices, rest), name = self._split(key), SIDES[self._side]
+        indices, rest = self._split(key)
+        name = SIDES[self._side]
         sides = self._part.stored.read(indices)
         array = numeric(name, value)
         sides[self._side][rest] = exactly(name, array, self.dtype)

@@ -12,10 +12,10 @@ from tensordict import TensorDict
 
 from replaybank import _saved
 from replaybank.adapters.torchrl.images import Images, array_dtype, as_array
-from replaybank.adapters.torchrl.layout import CPU, Key, Layout, label
+from replaybank.adapters.torchrl.layout import CPU, Key, StepLayout, label
 from replaybank.adapters.torchrl.lazy import Deferred, plain
 from replaybank.adapters.torchrl.positions import window
-from replaybank.adapters.torchrl.view import View
+from replaybank.adapters.torchrl.view import LazyImages
 from replaybank.bank.indexed import Indexed, last_of_each
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.interrupts import run_to_completion
@@ -25,7 +25,7 @@ from replaybank.storage.outlet import HOST, Outlet
 _MIN_IMAGE_BYTES = 256
 
 
-def _image_keys(layout: Layout) -> list[tuple[Key, ...]]:
+def _image_keys(layout: StepLayout) -> list[tuple[Key, ...]]:
     """Each key to compress, with its twin under "next" if that has the same shape and dtype."""
     forms = {
         key: (shape, dtype)
@@ -51,12 +51,13 @@ class Contents:
     """
 
     def __init__(
-        self, layout: Layout, rows: int, ndim: int, groups: list[tuple[Key, ...]] | None = None
+        self, layout: StepLayout, rows: int, ndim: int, groups: list[tuple[Key, ...]] | None = None
     ) -> None:
         self.layout = layout
         self.shape = (rows, *layout.batch)
         self._ndim = ndim
-        self._size, self._reached = prod(self.shape), 0  # no position from `_reached` on has been written
+        self._size = prod(self.shape)
+        self._reached = 0  # no position from here on has been written
         if self._size > MAX_TRANSITIONS:
             raise ValueError(f"The storage would hold {self._size:,} steps, over {MAX_TRANSITIONS:,}.")
         self.lock = new_lock()
@@ -75,7 +76,7 @@ class Contents:
         dtype = self.layout.dtypes[keys[0]]
         return Images(keys, dtype, Indexed(self._size, shape, array_dtype(dtype), len(keys), lock=self.lock))
 
-    def widen(self, layout: Layout) -> None:
+    def widen(self, layout: StepLayout) -> None:
         """Take on a layout that has more tensors. They are zeros in the steps that are held."""
         with self.lock:
             added = {
@@ -156,7 +157,7 @@ class Contents:
         }
         for images in self._images:
             shown = window(self.shape + images.shape, images.dtype)[:rows]
-            tensors.update({key: View(images, side, shown) for side, key in enumerate(images.keys)})
+            tensors.update({key: LazyImages(images, side, shown) for side, key in enumerate(images.keys)})
         return layout.build(tensors, shape, len(layout.batch))
 
     @property
@@ -180,7 +181,7 @@ class Contents:
 
     @classmethod
     def from_state(cls, state: _saved.State, ndim: int) -> Contents:
-        layout = Layout.from_state(_saved.field(state, "layout", dict))
+        layout = StepLayout.from_state(_saved.field(state, "layout", dict))
         _saved.expect(len(layout.batch) >= ndim - 1, "its items have too few dimensions")
         unclaimed = dict(enumerate(layout.dtypes))
         groups = []

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 import torch
 
-from replaybank.adapters.torchrl.lanes import Lanes, fingerprints
+from replaybank.adapters.torchrl.lanes import StreamFinder, fingerprints
 from replaybank.adapters.torchrl.layout import CPU, Key
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.indexed import Indexed
@@ -53,7 +53,7 @@ class Images:
         self.shape = stored.shape
         self.stored = stored
         self.image_nbytes = prod(self.shape) * dtype.itemsize
-        self._lanes = Lanes()
+        self._lanes = StreamFinder()
         self._owner = os.getpid()
         self._most_threads = thread_count(None)
 

@@ -27,7 +27,7 @@ def fingerprints(images: np.ndarray) -> list[int]:
     return (words @ _weights(words.shape[1])).tolist()
 
 
-class Lanes:
+class StreamFinder:
     """Each step has a `head` and a `tail`. It continues an earlier step whose tail equals its head.
 
     A step that continues none takes over the lane that has waited longest. If the step that was last in that

@@ -59,7 +59,7 @@ def _converted(key: Key, value: torch.Tensor, dtype: torch.dtype) -> torch.Tenso
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepLayout:
     """One item, which is an index of the storage's first dimension. It holds `prod(batch)` steps."""
 
     batch: tuple[int, ...]
@@ -68,7 +68,7 @@ class Layout:
     dtypes: dict[Key, torch.dtype]  # of the tensors
 
     @classmethod
-    def of(cls, data: TensorDictBase, skipped: int) -> Layout:
+    def of(cls, data: TensorDictBase, skipped: int) -> StepLayout:
         """The layout of `data` without its first `skipped` dimensions."""
         entries = dict(_entries(data))
         dtypes = {key: value.dtype for key, value in entries.items() if isinstance(value, torch.Tensor)}
@@ -77,8 +77,8 @@ class Layout:
         shapes = {key: tuple(value.shape[data.ndim :]) for key, value in entries.items()}
         return cls(tuple(data.shape[skipped:]), tuple(data.names[skipped:]), shapes, dtypes)
 
-    def with_tensor(self, key: Key, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
-        return Layout(self.batch, self.names, self.shapes | {key: shape}, self.dtypes | {key: dtype})
+    def with_tensor(self, key: Key, shape: tuple[int, ...], dtype: torch.dtype) -> StepLayout:
+        return StepLayout(self.batch, self.names, self.shapes | {key: shape}, self.dtypes | {key: dtype})
 
     def checked(
         self, data: TensorDictBase, batch: tuple[int, ...], is_whole: bool, ignored: Collection[Key] = ()
@@ -135,7 +135,7 @@ class Layout:
         return {"batch": list(self.batch), "names": list(self.names), "entries": entries}
 
     @classmethod
-    def from_state(cls, state: _saved.State) -> Layout:
+    def from_state(cls, state: _saved.State) -> StepLayout:
         def listed(part: Any, name: str, *kinds: type) -> tuple[Any, ...]:
             values = tuple(_saved.field(part, name, list))
             is_valid = all(type(x) in kinds and (type(x) is not int or x >= 0) for x in values)

@@ -20,7 +20,7 @@ from replaybank import _arguments, _saved
 from replaybank._saved import VERSION, check_version
 from replaybank.adapters.torchrl.contents import Contents
 from replaybank.adapters.torchrl.images import refuse_other_processes
-from replaybank.adapters.torchrl.layout import Key, Layout
+from replaybank.adapters.torchrl.layout import Key, StepLayout
 from replaybank.adapters.torchrl.positions import is_integer_array, positions
 from replaybank.bank import loading
 from replaybank.device.opening import open_outlet
@@ -86,7 +86,7 @@ class CompressedStorage(TensorStorage):
         """The memory that it holds, in bytes. Keys that are not images count as if it were full."""
         return self._contents.nbytes if self._contents else 0
 
-    def _layout(self, data: TensorDictBase, skipped: int) -> Layout:
+    def _layout(self, data: TensorDictBase, skipped: int) -> StepLayout:
         if self._contents:
             return self._contents.layout
         if data.ndim < skipped + self.ndim - 1:
@@ -94,9 +94,9 @@ class CompressedStorage(TensorStorage):
                 f"The TensorDict has batch size {tuple(data.shape)}, but with ndim={self.ndim} it needs "
                 f"{skipped + self.ndim - 1} batch dimensions. Set its batch_size, or change ndim."
             )
-        return Layout.of(data, skipped)
+        return StepLayout.of(data, skipped)
 
-    def _rows(self, layout: Layout) -> int:
+    def _rows(self, layout: StepLayout) -> int:
         return -(-self.max_size // prod(layout.batch[: self.ndim - 1]))
 
     def _max_size_along_dim0(self, *, single_data: Any = None, batched_data: Any = None) -> int:
@@ -116,7 +116,7 @@ class CompressedStorage(TensorStorage):
         writers = (getattr(each, "writer", None) for each in self._attached_entities)
         return any(isinstance(x, TensorDictRoundRobinWriter | TensorDictMaxValueWriter) for x in writers)
 
-    def _allowing_for_index(self, layout: Layout, data: TensorDictBase) -> tuple[Layout, list[Key]]:
+    def _allowing_for_index(self, layout: StepLayout, data: TensorDictBase) -> tuple[StepLayout, list[Key]]:
         """The layout to store `data` in, and the keys that it may lack.
 
         The writer's key "index" comes and goes: `TensorDictMaxValueWriter` sets it only in `add`.

@@ -37,7 +37,7 @@ def _shares_memory(result: Any, tensor: torch.Tensor) -> bool:
     return any(each.untyped_storage() is tensor.untyped_storage() for each in dense)
 
 
-class View(Lazy):
+class LazyImages(Lazy):
     """Some of the elements of one side of the images."""
 
     _images: Images
@@ -48,7 +48,9 @@ class View(Lazy):
         tensor: Any = torch.Tensor._make_wrapper_subclass(
             cls, shown.shape, shown.stride(), shown.storage_offset(), dtype=shown.dtype, device=CPU
         )
-        tensor._images, tensor._side, tensor._window = images, side, shown
+        tensor._images = images
+        tensor._side = side
+        tensor._window = shown
         return tensor
 
     def _steps(self) -> tuple[torch.Tensor, list[int]]:
@@ -113,7 +115,7 @@ class View(Lazy):
             return NotImplemented
         if any(self._images.image_nbytes % each.itemsize for each in tree_leaves(result)):
             raise RuntimeError("An element of this dtype would lie in two stored images. Call clone() first.")
-        return tree_map_only(torch.Tensor, lambda each: View(self._images, self._side, each), result)
+        return tree_map_only(torch.Tensor, lambda each: LazyImages(self._images, self._side, each), result)
 
     def shortcut(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name == "__getitem__" and gives_view(args[0]):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_MOST_RESETS, _MOST_BYTES = 1 << 16, 64 << 20  # that wait for their steps to be added
+_MOST_RESETS = 1 << 16  # that wait for their steps to be added
+_MOST_BYTES = 64 << 20
 
 
 class Reset(NamedTuple):

@@ -100,5 +100,6 @@ def all_or_none(target: Target, size: int) -> Iterator[Target]:
         target.add_prepared(stage.steps)
     except BaseException:
         if target.count == count:
-            loop.resets, loop.last_ending = resets, last_ending
+            loop.resets = resets
+            loop.last_ending = last_ending
         raise

@@ -4,29 +4,17 @@ It is a working copy, which runs ahead of the newest checkpoint. A checkpoint ha
 that it needs, so the folder can always be taken back to it, or made again from it.
 """
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.utils import get_device
-
 from replaybank.bank.rows import Rows
-from replaybank.buffers.her import CompressedHerReplayBuffer
-from replaybank.buffers.replay import (
-    CompressedDictReplayBuffer,
-    CompressedReplayBuffer,
-    continued,
-    save_folder,
-    writer_of,
-)
+from replaybank.buffers.internals import restorers, save_folder, writer_of
+from replaybank.buffers.replay import CompressedReplayBuffer
 from replaybank.disk.state_folder import MANIFEST
 from replaybank.runs import files
 from replaybank.runs.checkpoints import store
 
 _NOTE_VERSION = 1
-_CLASSES: dict[str, type[CompressedReplayBuffer]] = {
-    cls.KIND: cls for cls in (CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer)
-}
 
 
 def of(buffer: Any) -> Path | None:
@@ -35,15 +23,13 @@ def of(buffer: Any) -> Path | None:
 
 def mapped(snapshot: Path) -> Any:
     """A read-only buffer over a folder of pieces."""
-    return Rows.mapped(
-        snapshot, {kind: partial(cls._restored, get_device("cpu")) for kind, cls in _CLASSES.items()}
-    )
+    return Rows.mapped(snapshot, restorers("cpu"))
 
 
 def taken_back(built: Any, snapshot: Path) -> Any:
     """The buffer of a folder of pieces, in `built`'s directory. Another run's bank there is refused."""
     built.bank.close()  # It has the folder's lock if it has ever been added to.
-    return continued(built.bank.directory, _CLASSES, built.device, snapshot)
+    return Rows.open(built.bank.directory, snapshot, restorers(built.device))
 
 
 def filled(built: Any, contents: Any, checkpoints: Path) -> Any:

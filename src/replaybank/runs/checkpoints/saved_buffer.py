@@ -9,7 +9,8 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
 
 from replaybank.bank.internals import Internals
-from replaybank.buffers.replay import CompressedReplayBuffer, save_folder
+from replaybank.buffers.internals import save_folder
+from replaybank.buffers.replay import CompressedReplayBuffer
 from replaybank.collection import mark_gap
 from replaybank.loading import load
 from replaybank.runs.checkpoints import buffer_directory, store
