@@ -12,9 +12,10 @@ from replaybank import _core
 from replaybank.buffers.observations import Sb3Observations, leaves_observations
 from replaybank.device import tensors
 from replaybank.schema.tree import leaves, mapped
-from replaybank.storage.base import Store
-from replaybank.storage.outlet import HOST
+from replaybank.storage.base import Order, Store
+from replaybank.storage.outlet import HOST, Outlet
 
+_CPU = th.device("cpu")
 _ONE_ENV = np.zeros(0, np.int64)
 
 
@@ -53,6 +54,24 @@ def draw_envs(n_envs: int, batch_size: int) -> np.ndarray:
     return _ONE_ENV if n_envs == 1 else _randint(0, n_envs, batch_size)
 
 
+class _SharedWithTorch(Outlet):
+    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
+
+    device = _CPU
+
+    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
+        return [store.fetch(places, order) for store in stores]
+
+    def finish(
+        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
+    ) -> tuple[list[list[Any]], list[Any]]:
+        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
+        return sides, list(map(th.from_numpy, arrays))
+
+
+_ON_CPU = _SharedWithTorch()
+
+
 def begin(
     buffer: Any,
     stores: Sequence[Store],
@@ -70,7 +89,7 @@ def begin(
     """
     is_raw = env is None or leaves_observations(env)
     outlet = stored.outlet or (
-        tensors.ON_CPU if is_raw and buffer.device == tensors.CPU else tensors.default_outlet(buffer.device)
+        _ON_CPU if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
     )
     fetched = (outlet if is_raw else HOST).fetch(stores, places)
     has_discounts = len(arrays) > 3

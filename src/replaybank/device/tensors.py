@@ -1,41 +1,20 @@
 """Handing a batch to torch, on a buffer's device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch as th
 
 from replaybank.device.backend import too_full
 from replaybank.device.opening import copying_outlet
 from replaybank.device.torch_backend import find_device, is_out_of_memory
 from replaybank.schema.tree import mapped
-from replaybank.storage.base import Order, Store
 from replaybank.storage.outlet import Outlet
 
-CPU = th.device("cpu")
 _CURRENT_CARD = {"cuda", th.device("cuda")}
 _outlet = cache(copying_outlet)
-
-
-class _SharedWithTorch(Outlet):
-    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
-
-    device = CPU
-
-    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
-        return [store.fetch(places, order) for store in stores]
-
-    def finish(
-        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
-    ) -> tuple[list[list[Any]], list[Any]]:
-        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
-        return sides, list(map(th.from_numpy, arrays))
-
-
-ON_CPU = _SharedWithTorch()
 
 
 def default_outlet(device: th.device | str) -> Outlet:

@@ -44,8 +44,9 @@ def draw(
 ) -> np.ndarray:
     """The places of `batch_size` sequences. Every sequence that exists is equally likely.
 
-    `propose(n)` draws n transitions. If it does so by priority, the next argument gives those, and a closing
-    step has that of the transition before it. With `members`, which rise, no step is of another transition.
+    `propose(n)` draws n transitions. If it does so by priority, `scaled_priorities(numbers)` gives those,
+    and a closing step has that of the transition before it. With `members`, which rise, no step is of another
+    transition.
     """
     held = chain.count - chain.oldest
     starts = _fitting_starts(chain, length, cross, members) if length > held else None
