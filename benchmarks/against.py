@@ -1,7 +1,7 @@
 """Compare `add`, `sample` and bytes with an earlier commit: `python -m benchmarks.against COMMIT`.
 
 Each version runs in a process of its own, and the two take turns on the same recorded play. A figure is this
-checkout's divided by the commit's, so under 1 is better.
+checkout's divided by the commit's, so under 1 is better. The commit's core is compiled first, if it has one.
 """
 
 import argparse
@@ -20,7 +20,9 @@ from typing import Any
 from benchmarks.measure import begin, table
 
 ROOT = Path(__file__).parents[1]
-VECTORS, TURNS = "4 floats", 12
+OWN_SOURCE = (ROOT / "src").resolve()
+VECTORS = "4 floats"
+TURNS = 12
 
 
 class Subject:
@@ -34,17 +36,17 @@ class Subject:
         from benchmarks import streams
 
         if name == VECTORS:
-            shapes, obs = (
-                (spaces.Box(0, 1, (4,)), spaces.Discrete(2)),
-                np.random.rand(steps + 1, 1, 4).astype("f4"),
-            )
+            shapes = spaces.Box(0, 1, (4,)), spaces.Discrete(2)
+            obs = np.random.rand(steps + 1, 1, 4).astype("f4")
             rest = np.zeros(1, int), np.ones(1, np.float32), np.zeros(1, bool), [{}]
             self.steps = ((obs[t], obs[t + 1], *rest) for t in range(steps))
         else:
             stream = streams.load(name, steps)
             stack = 1 if name in streams.SCENES else streams.STACK
-            shapes, self.steps = stream.stacked_spaces(stack), stream.transitions(stack=stack)
-        self.turn, self.is_bank = steps // TURNS, kind == "Bank"
+            shapes = stream.stacked_spaces(stack)
+            self.steps = stream.transitions(stack=stack)
+        self.turn = steps // TURNS
+        self.is_bank = kind == "Bank"
         if self.is_bank:
             self.buffer: Any = replaybank.Bank(steps, *shapes, n_envs=1, autoreset="disabled", threads=1)
         else:
@@ -76,6 +78,8 @@ class Subject:
 
 def serve(source: Path, pipe: Any) -> None:
     sys.path.insert(0, str(source))
+    if source != OWN_SOURCE:  # An editable install has a finder of its own, which comes before sys.path.
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "replaybank" not in type(finder).__module__]
     import torch
 
     import replaybank
@@ -94,7 +98,7 @@ def ask(pipes: list[Any], *request: Any) -> list[Any]:
 
 
 def ratio(pipes: list[Any], *request: Any) -> float:
-    """The first turn, in which kernels may compile, is left out."""
+    """The first turn, in which an early commit compiles its kernels, is left out."""
     turns = [ask(pipes[::order], *request)[::order] for order in [1, -1] * (TURNS // 2)][1:]
     return median(ours / theirs for ours, theirs in turns)
 
@@ -109,6 +113,18 @@ def compare(pipes: list[Any], kind: str, names: list[str], steps: int) -> list[l
     return rows + [["geometric mean", *map(geometric_mean, list(zip(*rows, strict=True))[1:])]] * (
         len(rows) > 1
     )
+
+
+def installed(commit: str, folder: Path) -> Path:
+    """The folder that the commit's package can be imported from."""
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    if not (folder / "cpp").exists():
+        return folder / "src"
+    options = ["--quiet", "--no-deps", "--target", str(folder / "site")]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, folder], check=True)
+    return folder / "site"
 
 
 def main() -> None:
@@ -126,13 +142,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="the names of some games or scenes")
     args = parser.parse_args()
     begin()
-    archive = subprocess.run(
-        ["git", "archive", args.commit, "src"], cwd=ROOT, stdout=subprocess.PIPE, check=True
-    )
-    with TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-        context, pipes = multiprocessing.get_context("spawn"), []
-        for source in (ROOT / "src", Path(folder, "src")):
+    with TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("spawn")
+        pipes = []
+        for source in (OWN_SOURCE, installed(args.commit, Path(folder))):
             ours, theirs = context.Pipe()
             context.Process(target=serve, args=(source.resolve(), theirs), daemon=True).start()
             theirs.close()

@@ -1,46 +1,54 @@
-"""The first `add` and `sample` with no cached kernels: `python -m benchmarks.first_run`.
+"""What importing `Bank`, one `add` and one `sample` cost: `python -m benchmarks.first_run`.
 
-Each figure is the median of three fresh processes, each with an empty cache, from after the imports.
+Each figure is the median of five fresh processes, from after NumPy and Gymnasium have been imported. Python's
+bytecode is cached, as pip leaves it. Nothing else is kept between processes.
 """
 
 import os
 import subprocess
 import sys
 from statistics import median
-from tempfile import TemporaryDirectory
 
 from benchmarks.measure import begin, table
 
 PROGRAM = """
-import sys, time
-import numpy as np, psutil
+import mmap, sys, time
+import numpy as np
 from gymnasium import spaces
-from replaybank import CompressedReplayBuffer
 
-space = spaces.Box(0, 255, tuple(map(int, sys.argv[1].split("×"))), np.uint8)
-buffer, obs = CompressedReplayBuffer(1000, space, spaces.Discrete(2), "cpu"), space.sample()[None]
+def resident():
+    with open("/proc/self/statm") as pages:
+        return int(pages.read().split()[1]) * mmap.PAGESIZE
+
+space = spaces.Box(0, 255, tuple(map(int, sys.argv[1].split("×"))), np.uint8, seed=0)
+obs = space.sample()
+next_obs = space.sample()
+before = resident()
 start = time.perf_counter()
-buffer.add(obs, obs, np.zeros(1, int), np.zeros(1, np.float32), np.zeros(1, bool), [{}])
-buffer.sample(32)
-print(time.perf_counter() - start)
-psutil.wait_procs(psutil.Process().children())
-print(time.perf_counter() - start)
+
+from replaybank import Bank
+
+bank = Bank(1000, space, spaces.Discrete(2))
+bank.add(obs, 0, 0.0, next_obs, False, False)
+bank.sample(1)
+print(time.perf_counter() - start, (resident() - before) / 1e6)
 """
 
 
-def seconds(shape: str) -> list[float]:
-    with TemporaryDirectory() as cache:
-        command, settings = [sys.executable, "-c", PROGRAM, shape], os.environ | {"NUMBA_CACHE_DIR": cache}
-        return list(map(float, subprocess.check_output(command, env=settings).split()))
+def first_use(shape: str) -> list[float]:
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM, shape], env=environment)
+    return list(map(float, output.split()))
 
 
 def main() -> None:
     begin()
-    rows = [
-        [shape, *map(median, zip(*(seconds(shape) for _ in range(3)), strict=True))]
-        for shape in ("4×84×84", "3×64×64")
-    ]
-    table(["observation", "first add and sample, s", "until every kernel is cached, s"], rows)
+    first_use("1")  # which writes the bytecode of a checkout
+    rows = []
+    for shape in ("4×84×84", "3×64×64"):
+        runs = [first_use(shape) for _ in range(5)]
+        rows.append([shape, *map(median, zip(*runs, strict=True))])
+    table(["observation", "import, add and sample, s", "memory, MB"], rows)
 
 
 if __name__ == "__main__":

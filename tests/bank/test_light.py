@@ -1,33 +1,64 @@
-"""All of `Bank` works with only NumPy, zstandard, safetensors and Gymnasium.
+"""All of `Bank` works with only the packages that `pip install .` brings, and the rest names its extra.
 
-The test runs this file as a script, in a process where nothing else can be imported.
+The test runs this file as a script, in a process where nothing else can be imported. So does cibuildwheel.
 """
 
 import importlib
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-LIGHT = {"replaybank", "numpy", "zstandard", "safetensors", "gymnasium"}
-THEIR_NEEDS = {"cloudpickle", "farama_notifications", "typing_extensions"}
+DEPENDENCIES = {"gymnasium", "numpy", "safetensors", "tqdm", "typing_extensions", "zstandard"}
+PACKAGES = {"replaybank", *DEPENDENCIES, "cloudpickle", "farama_notifications"}
+MODULES_BY_EXTRA = {
+    "sb3": "agent algorithms.dqn buffers.replay envs.atari envs.factory envs.vector envs.workers",
+    "torch": "adapters.torch",
+    **{name: f"adapters.{name}" for name in ("minari", "mlpro", "ray", "tianshou", "torchrl")},
+}
 
 
 class OnlyLight:
-    @staticmethod
-    def find_spec(name, path=None, target=None):
+    """One of Python's finders, to which all other packages are missing."""
+
+    def __init__(self, finder):
+        self._finder = finder
+
+    def __getattr__(self, name):
+        return getattr(self._finder, name)
+
+    def find_spec(self, name, path=None, target=None):
         package = name.partition(".")[0]
-        standard = package in sys.stdlib_module_names or package.startswith("_sysconfigdata")
-        if not standard and package not in LIGHT | THEIR_NEEDS:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        is_standard = package in sys.stdlib_module_names or package.startswith("_sysconfigdata")
+        return self._finder.find_spec(name, path, target) if is_standard or package in PACKAGES else None
 
 
-def can_import(name):
+def assert_names_extra(extra, call):
     try:
-        importlib.import_module(name)
-    except ModuleNotFoundError:
-        return False
-    return True
+        call()
+    except ModuleNotFoundError as error:
+        assert f"replaybank[{extra}]" in str(error), (call, error)
+    else:
+        raise AssertionError(f"{call} needs no extra")
+
+
+def use_what_needs_an_extra():
+    import gymnasium as gym
+
+    import replaybank
+
+    for name in replaybank.__all__:
+        getattr(replaybank, name)
+    for extra, modules in (("sb3", replaybank._SB3_MODULES), ("contrib", replaybank._CONTRIB_MODULES)):
+        for name in (name for names in modules.values() for name in names):
+            assert_names_extra(extra, partial(getattr, replaybank, name))
+    for extra, modules in MODULES_BY_EXTRA.items():
+        for module in modules.split():
+            assert_names_extra(extra, partial(importlib.import_module, f"replaybank.{module}"))
+    bank = replaybank.Bank(1, gym.spaces.Discrete(2), gym.spaces.Discrete(2))
+    assert_names_extra("torch", partial(bank.on, "cpu"))
 
 
 def use_everything(folder):
@@ -135,13 +166,14 @@ def use_everything(folder):
     assert not unused, f"Add a use of {unused} to this test."
 
 
-def test_every_member_of_bank_works_in_the_light_install(tmp_path):
-    result = subprocess.run([sys.executable, __file__, tmp_path], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert (tmp_path / "saved").exists()
+def test_every_member_of_bank_works_in_the_light_install():
+    result = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "All of it works.\n"), result.stderr
 
 
 if __name__ == "__main__":
-    sys.meta_path.insert(0, OnlyLight)
-    assert not any(map(can_import, ["torch", "stable_baselines3", "ale_py", "cv2", "filelock", "tqdm"]))
-    use_everything(Path(sys.argv[1]))
+    sys.meta_path[:] = map(OnlyLight, sys.meta_path)
+    with TemporaryDirectory() as temporary:
+        use_everything(Path(temporary))
+    use_what_needs_an_extra()
+    print("All of it works.")

@@ -1,6 +1,7 @@
 """Threads that share a bank or a recorder. The core runs without the GIL, so ThreadSanitizer runs these."""
 
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -18,13 +19,21 @@ STEPS = 100
 SPLIT_BATCH = BYTES_PER_THREAD // np.prod(SHAPE) + 1  # With two sides each, they fill two threads.
 
 
+@pytest.fixture(autouse=True)
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
 def together(writers, readers):
     """Run each writer once, and each reader until they have finished."""
     has_finished = Event()
 
     def repeat(reader):
         reader()
-        while not has_finished.wait(0.002):
+        while not has_finished.wait(0.0005):
             reader()
 
     with ThreadPoolExecutor(len(writers) + len(readers)) as pool:
@@ -71,6 +80,18 @@ def test_two_writers_and_four_readers_of_a_bank(kind):
         ],
     )
     assert bank.ids[-1] + 1 == 8 + 2 * STEPS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_newest_frame_is_read_while_the_next_is_written(kind):
+    frames = film(kind, STEPS + 1, SHAPE)
+    bank = Bank(None, SPACE, spaces.Discrete(2), threads=1)
+    play(bank, frames, range(8))
+    batches = bank.batches(8)
+    together(
+        [lambda: play(bank, frames)],
+        [lambda: check(bank.get(bank.ids[-2:].repeat(16)), frames), lambda: check(next(batches), frames)],
+    )
 
 
 @pytest.mark.parametrize("kind", ["sprites", "scrolling"])
