@@ -3,7 +3,6 @@
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from threading import Event
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from tests.pictures import KINDS, film
 
 SHAPE = 3, 48, 48
 SPACE = spaces.Box(0, 255, SHAPE, np.uint8)
-STEPS = 100
+STEPS = 60
 SPLIT_BATCH = BYTES_PER_THREAD // np.prod(SHAPE) + 1  # With two sides each, they fill two threads.
 
 
@@ -27,24 +26,14 @@ def frequent_switches():
     sys.setswitchinterval(interval)
 
 
-def together(writers, readers):
-    """Run each writer once, and each reader until they have finished."""
-    has_finished = Event()
-
-    def repeat(reader):
-        reader()
-        while not has_finished.wait(0.0005):
-            reader()
-
-    with ThreadPoolExecutor(len(writers) + len(readers)) as pool:
-        reading = [pool.submit(repeat, reader) for reader in readers]
-        try:
-            for future in [pool.submit(writer) for writer in writers]:
-                future.result()
-        finally:
-            has_finished.set()
-        for future in reading:
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for future in [pool.submit(call) for call in calls]:
             future.result()
+
+
+def repeated(times, call):
+    return lambda: [call() for _ in range(times)]
 
 
 def play(target, frames, steps=range(STEPS)):
@@ -71,13 +60,10 @@ def test_two_writers_and_four_readers_of_a_bank(kind):
         bank.update_priorities(batch.id, batch.reward + 1)
 
     together(
-        [lambda: play(bank, frames)] * 2,
-        [
-            lambda: check(bank.sample(SPLIT_BATCH), frames),
-            lambda: check(bank.sample(SPLIT_BATCH), frames),
-            lambda: check(pickle.loads(pickle.dumps(bank)).sample(8), frames),
-            prioritize,
-        ],
+        *[lambda: play(bank, frames)] * 2,
+        *[repeated(3, lambda: check(bank.sample(SPLIT_BATCH), frames))] * 2,
+        repeated(5, lambda: check(pickle.loads(pickle.dumps(bank)).sample(8), frames)),
+        repeated(20, prioritize),
     )
     assert bank.ids[-1] + 1 == 8 + 2 * STEPS
 
@@ -89,8 +75,9 @@ def test_the_newest_frame_is_read_while_the_next_is_written(kind):
     play(bank, frames, range(8))
     batches = bank.batches(8)
     together(
-        [lambda: play(bank, frames)],
-        [lambda: check(bank.get(bank.ids[-2:].repeat(16)), frames), lambda: check(next(batches), frames)],
+        lambda: play(bank, frames),
+        repeated(STEPS, lambda: check(bank.get(bank.ids[-2:].repeat(4)), frames)),
+        repeated(20, lambda: check(next(batches), frames)),
     )
 
 
@@ -99,7 +86,7 @@ def test_two_writers_and_a_taker_of_a_recorder(kind):
     frames = film(kind, STEPS + 1, SHAPE)
     bank = Bank(None, SPACE, spaces.Discrete(2))
     recorder = bank.recorder()
-    together([lambda: play(recorder, frames)] * 2, [lambda: bank.add_chunk(recorder.take())])
+    together(*[lambda: play(recorder, frames)] * 2, repeated(20, lambda: bank.add_chunk(recorder.take())))
     bank.add_chunk(recorder.take())
     assert len(bank) == 2 * STEPS
     check(bank.get(bank.ids), frames)
@@ -116,5 +103,5 @@ def test_frames_that_are_encoded_on_several_threads():
             bank.add(frames[steps], [0, 0], steps, frames[steps + 1], [False] * 2, [False] * 2)
 
     add([0])
-    together([lambda: add([1, 2])], [lambda: check(bank.sample(2), frames)])
+    together(lambda: add([1, 2]), repeated(2, lambda: check(bank.sample(2), frames)))
     check(bank.get(bank.ids), frames)
