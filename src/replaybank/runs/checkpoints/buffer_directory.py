@@ -45,7 +45,8 @@ def begin(built: Any, checkpoints: Path) -> Any:
     A try that was killed before its first one has left steps in the directory. Its note of the bank's
     identity shows that they are this run's to discard.
     """
-    writer, note = writer_of(built), checkpoints / store.BUFFER_NOTE
+    writer = writer_of(built)
+    note = checkpoints / store.BUFFER_NOTE
     if note.exists() and not built.size() and (writer.folder / MANIFEST).exists():
         writer.identity = files.read_record(note, _NOTE_VERSION, identity=str)["identity"]
         return filled(built, built, checkpoints)

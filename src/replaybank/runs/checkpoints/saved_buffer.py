@@ -100,10 +100,8 @@ def _for_model(buffer: Any, model: Any) -> Any:
     buffer.device = built.device
     if isinstance(built, CompressedReplayBuffer):
         buffer.gamma = built.gamma  # With one-step returns it may have changed, and only the bank reads it.
-        buffer.storage_device, buffer.threads = (
-            built.storage_device,
-            Internals(built.bank).summary().asked_threads,
-        )
+        buffer.storage_device = built.storage_device
+        buffer.threads = Internals(built.bank).summary().asked_threads
     if isinstance(buffer, HerReplayBuffer) and buffer is not built:
         buffer.set_env(model.env)
     return buffer
@@ -120,7 +118,8 @@ def read(model: BaseAlgorithm, folder: Path, name: str | None) -> Any:
     # A pickle runs code, so it is opened only for a buffer that could not have been saved otherwise.
     ours = _is_ours(built)
     store.expect_same(folder, "the buffer's file", name, store.SNAPSHOT if ours else store.PICKLE)
-    snapshot, to_disk = folder / store.SNAPSHOT, buffer_directory.of(built) is not None
+    snapshot = folder / store.SNAPSHOT
+    to_disk = buffer_directory.of(built) is not None
     if not ours:
         saved = load_from_pkl(folder / store.PICKLE)
     else:
