@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -16,12 +17,15 @@
 namespace replaybank {
 namespace {
 
+// Waking a thread takes about this long, so a wait that is likely to be shorter is spent awake.
+constexpr std::chrono::microseconds WAKING_TIME{50};
+
 struct Job {
     const std::function<void(Index)>& work;
     Index parts;
     Index free_places;  // for threads of the pool
     std::atomic<Index> next_part = 0;
-    Index helpers = 0;  // that are working on it
+    std::atomic<Index> helpers = 0;  // that are working on it
     std::exception_ptr error = nullptr;
 };
 
@@ -39,10 +43,22 @@ public:
         work_on(job);
         lock.lock();
         std::erase(jobs_, &job);
-        helper_left_.wait(lock, [&] { return job.helpers == 0; });
+        lock.unlock();
+        wait_for_helpers(job);
     }
 
 private:
+    // Each is in the middle of its last part.
+    void wait_for_helpers(const Job& job) {
+        const auto deadline = std::chrono::steady_clock::now() + WAKING_TIME;
+        while (job.helpers > 0) {
+            if (std::chrono::steady_clock::now() > deadline) {
+                std::unique_lock lock(mutex_);
+                helper_left_.wait(lock, [&] { return job.helpers == 0; });
+            }
+        }
+    }
+
     void start_threads(Index wanted) {
         while (threads_ < wanted) {
             try {

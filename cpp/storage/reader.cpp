@@ -15,6 +15,11 @@ namespace {
 constexpr Index PARTS_PER_THREAD = 8;
 constexpr FrameLog NO_LOG{Codec::none, 1, 1, 0, 0, {}, {}};
 
+// About how long a byte takes to decode, beside the time of copying it.
+Index slowness(Codec codec) {
+    return codec == Codec::tiles || codec == Codec::raw ? 1 : 8;
+}
+
 void serve(Codec codec, const Request& request) {
     switch (codec) {
         case Codec::tiles:
@@ -48,6 +53,7 @@ void Reader::add_log(const FrameLog& log, const Layout* layout) {
         codecs_.push_back(log.codec);
     }
     largest_frame_ = std::max(largest_frame_, log.frame_size());
+    slowness_ = std::max(slowness_, slowness(log.codec));
 }
 
 bool Reader::holds(std::span<const Run> runs, Index size) const {
@@ -67,7 +73,7 @@ bool Reader::holds(std::span<const Run> runs, Index size) const {
 Decoding::Decoding(const Reader& reader, const Request& request, Index threads)
     : reader_(reader), unscaled_(request), scaled_(request) {
     const Index items = std::ssize(request.order);
-    const Index worth_it = items * request.sides * request.size / reader.bytes_per_thread_;
+    const Index worth_it = items * request.sides * request.size * reader.slowness_ / reader.bytes_per_thread_;
     threads_ = std::max<Index>(std::min({threads, items, worth_it}), 1);
     parts_ = threads_ > 1 ? std::min(threads_ * PARTS_PER_THREAD, items) : 1;
     unscaled_.logs = reader.unscaled_logs_;

@@ -9,7 +9,7 @@ namespace replaybank {
 // It reads the frames that its logs had when it was made, and needs no lock.
 class Reader {
 public:
-    // A batch is split only where each thread then has so many bytes to write.
+    // A batch is split only where each thread then has the work of copying so many bytes.
     explicit Reader(Index bytes_per_thread) : bytes_per_thread_(bytes_per_thread) {}
 
     // With no layout, the log's frames are given as they are.
@@ -27,6 +27,7 @@ private:
     std::vector<std::optional<Layout>> layouts_;  // where a stack is not its observation
     std::vector<Codec> codecs_;
     Index largest_frame_ = 0;
+    Index slowness_ = 1;     // of its slowest codec
     Index scaled_size_ = 0;  // of a stack with a scale, if there is one
     bool has_layouts_ = false;
     Index bytes_per_thread_;
