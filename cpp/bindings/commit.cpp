@@ -18,7 +18,7 @@ public:
           back_links_(member<"back_links">(owner)),
           newest_(member<"newest">(owner)),
           running_(member<"running">(owner)),
-          index{marks_,   links_of(links_, marks_.count()),  links_of(back_links_, marks_.count()), newest_,
+          index{marks_,   links_of(links_, marks_.count()), links_of(back_links_, marks_.count()), newest_,
                 running_, whole_member<"n_envs">(owner)} {
         expect(marks_.count() > 0 && newest_.size() == running_.size() && index.n_envs > 0,
                "The index is not valid.");
@@ -50,8 +50,8 @@ public:
 };
 
 // Gives false, with nothing changed, if a column or the links must be widened first.
-bool commit_steps(nb::handle owner, const nb::list& columns, nb::handle tree, Index first,
-                  nb::handle steps, nb::handle given_follows, bool infers_first, nb::handle given_masses) {
+bool commit_steps(nb::handle owner, const nb::list& columns, nb::handle tree, Index first, nb::handle steps,
+                  nb::handle given_follows, bool infers_first, nb::handle given_masses) {
     const Episodes episodes(owner);
     const Array<const Index> streams(member<"streams">(steps));
     const Array<const Byte> marks(member<"flags">(steps));

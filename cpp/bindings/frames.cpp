@@ -55,19 +55,19 @@ struct Waiting {
     }
 };
 
-nb::object append(Writer& writer, nb::handle given_envs, nb::handle given_sides, nb::handle given_latest,
+nb::object append(Writer& writer, nb::handle given_envs, nb::handle given_sides, LatestStacks& latest,
                   nb::handle given_follows, nb::handle given_ends, Index row) {
     const Layout& layout = writer.layout();
     const Array<const Index> envs(given_envs);
-    const Array<Byte> latest(given_latest);
     const Array<bool> follows(given_follows);
     const Array<std::uint16_t> ends(given_ends);
     const Index sides = static_cast<Index>(nb::len(given_sides));
     const Index width = ends.array.length(1);
     expect(sides >= 1 && sides <= 2 && width >= sides && width <= sides + 2,
            "A transition has one side or two.");
-    expect(all_below(envs, writer.envs()) && latest.count() == writer.envs() * layout.stack_size() &&
-               follows.size() == envs.size() && row >= 0 && row + envs.count() <= ends.array.length(0),
+    expect(all_below(envs, writer.envs()) && latest.envs() == writer.envs() &&
+               latest.stack_size() == layout.stack_size() && follows.size() == envs.size() && row >= 0 &&
+               row + envs.count() <= ends.array.length(0),
            "The observations do not match their segment.");
     nb::object arrays[2] = {nb::none(), nb::none()};
     const Byte* pointers[2] = {};
@@ -240,20 +240,20 @@ void bind_reader(nb::module_& module) {
         });
 }
 
-nb::object split(const Layout& layout, nb::handle given) {
+void set_latest(LatestStacks& latest, const Layout& layout, nb::handle given) {
     const AnyArray observations = AnyArray::in_c_order(given);
-    const Index count = observations.length(0);
     const auto from = observations.bytes();
-    expect(std::ssize(from) == count * layout.observation_size(), "The observations have the wrong size.");
-    const auto stacks = Array<Byte>::empty({count, layout.stack_size()});
-    const Scratch<Byte> spare(layout.stack_size());
-    without_gil(stacks.count(), [&] {
-        for (Index row = 0; row < count; ++row) {
-            layout.split(&from[row * layout.observation_size()], &stacks[row * layout.stack_size()],
-                         spare.data());
+    expect(std::ssize(from) == latest.envs() * layout.observation_size() &&
+               latest.stack_size() == layout.stack_size(),
+           "The observations have the wrong size.");
+    const Scratch<Byte> stack(2 * layout.stack_size());
+    without_gil(std::ssize(from), [&] {
+        for (Index env = 0; env < latest.envs(); ++env) {
+            layout.split(&from[env * layout.observation_size()], stack.data(),
+                         stack.data() + layout.stack_size());
+            latest.advance(env, stack.data(), layout.depth);
         }
     });
-    return stacks.array.object;
 }
 
 void bind_layout(nb::module_& module) {
@@ -275,8 +275,11 @@ void bind_layout(nb::module_& module) {
         });
     nb::class_<Layout>(module, "Layout")
         .def(nb::init<Index, Index, Index, std::optional<Scale>>(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg().none())
-        .def("split", split);
+             nb::arg().none());
+    nb::class_<LatestStacks>(module, "LatestStacks")
+        .def(nb::init<Index, Index, Index>())
+        .def("set", set_latest)
+        .def_prop_ro("nbytes", &LatestStacks::nbytes);
     module.def("slides", [](nb::handle given_before, nb::handle given_after, Index span, Index shift) {
         const Array<const Byte> before(given_before);
         const Array<const Byte> after(given_after);

@@ -50,8 +50,8 @@ void SegmentWriter::find_new_frames(const NewObservations& observations, Track& 
             return;
         }
         const auto ends = observations.ends.subspan(item * observations.ends_width, observations.ends_width);
-        Byte* const latest = &observations.latest[env * size];
-        const Byte* before = latest;
+        const Index old_top = top;
+        const Byte* before = nullptr;
         for (Index side = 0; side < sides; ++side) {
             const Byte* stack = observations.sides[side] + item * layout_.observation_size();
             if (!layout_.is_verbatim()) {
@@ -59,14 +59,18 @@ void SegmentWriter::find_new_frames(const NewObservations& observations, Track& 
                 layout_.split(stack, split, spare);
                 stack = split;
             }
-            const bool is_same = same_bytes(before, stack, size);
+            const auto begins_with_newest = [&](Index count) {
+                return side == 0 ? observations.latest.leads_into(env, stack, count)
+                                 : same_bytes(before + size - count * frame_size, stack, count * frame_size);
+            };
+            const bool is_same = begins_with_newest(layout_.depth);
             if (side == 0) {
                 observations.follows[item] = is_same;
             }
             Index known = 0;
             if (top > 0 && is_same) {
                 known = layout_.depth;
-            } else if (top > 0 && same_bytes(before + frame_size, stack, size - frame_size)) {
+            } else if (top > 0 && begins_with_newest(layout_.depth - 1)) {
                 known = layout_.depth - 1;
             }
             for (Index frame = known; frame < layout_.depth; ++frame) {
@@ -80,7 +84,7 @@ void SegmentWriter::find_new_frames(const NewObservations& observations, Track& 
         for (Index column = sides; column < observations.ends_width; ++column) {
             ends[column] = static_cast<std::uint16_t>(place[column - sides]);
         }
-        copy_bytes(latest, before, size);
+        observations.latest.advance(env, before, std::min(top - old_top, layout_.depth));
     }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codec/log.h"
+#include "storage/latest.h"
 #include "storage/layout.h"
 
 namespace replaybank {
@@ -12,8 +13,8 @@ constexpr Index MAX_LANE_FRAMES = 0xFFFF;
 struct NewObservations {
     std::span<const Index> envs;
     std::span<const Byte* const> sides;  // the observations, and perhaps the next ones
-    std::span<Byte> latest;              // each environment's last observation, as a stack
-    std::span<bool> follows;             // whether an observation equals its environment's last
+    LatestStacks& latest;
+    std::span<bool> follows;  // whether an observation equals its environment's last
     // A row for each: the frame after each side's last; then, as far as there are columns, its lane and
     // track.
     std::span<std::uint16_t> ends;

@@ -13,6 +13,11 @@ struct Entry {
     Word last;
 
     bool operator==(const Entry&) const = default;
+
+    Word hash() const {
+        const Word mixed = (first ^ (first >> 31)) * 0x9E3779B97F4A7C15 + last;
+        return (mixed ^ (mixed >> 31)) * 0x2545F4914F6CDD1D;
+    }
 };
 
 // The hash table is a large part of an open log's memory, so it is nearly full and its slots are packed bit
@@ -46,6 +51,9 @@ public:
         return {load<Word>(bytes), load<Word>(bytes + entry_size_ - 8)};
     }
 
+    // Start loading what a search for this entry begins with.
+    void expect(Entry entry) const { prefetch(address_of(&table_[first_bit(entry.hash()) >> 3])); }
+
     // The entry's id. It is added if it is new, so there must be room.
     Index id_of(Entry entry) {
         if (entry == Entry{}) {
@@ -68,12 +76,15 @@ private:
     static constexpr Index TAG_BITS = 4;
     static constexpr std::uint32_t TAG_MASK = (1 << TAG_BITS) - 1;
 
+    Index first_bit(Word hash) const {
+        return slot_bits_ * static_cast<Index>(((hash >> 32) * static_cast<Word>(slots_)) >> 32);
+    }
+
     // The entry's id. If it is not in the table, `new_id` is put there for it.
     Index search(Entry entry, Index new_id) {
-        Word hash = (entry.first ^ (entry.first >> 31)) * 0x9E3779B97F4A7C15 + entry.last;
-        hash = (hash ^ (hash >> 31)) * 0x2545F4914F6CDD1D;
+        const Word hash = entry.hash();
         const std::uint32_t tag = (hash >> 28) & TAG_MASK;
-        Index bit = slot_bits_ * static_cast<Index>(((hash >> 32) * static_cast<Word>(slots_)) >> 32);
+        Index bit = first_bit(hash);
         while (true) {
             Byte* bytes = &table_[bit >> 3];
             const auto bits = load<std::uint32_t>(bytes);

@@ -14,13 +14,55 @@ constexpr Index FREE_REPLAY = 64;
 constexpr Index NO_KEY_YET = Index{1} << 40;  // a replay so long that the next frame must be a key frame
 constexpr std::uint32_t NO_BLOCK = 0xFFFFFFFF;
 constexpr Word LOW_HALF = 0xFFFFFFFF;
+constexpr Index BLOCKS_AT_ONCE = 32;
 
-bool block_differs(const Byte* left, const Byte* right, Index width) {
-    Word bits = 0;
+// The bits that differ between two frames, over the rows of a block, in so many columns as a `Chunk` has.
+template <class Chunk>
+Chunk column_differences(const Byte* left, const Byte* right, Index width) {
+    Chunk bits{};
     for (Index row = 0; row < SIDE; ++row) {
-        bits |= load<Word>(left + row * width) ^ load<Word>(right + row * width);
+        bits |= load<Chunk>(left + row * width) ^ load<Chunk>(right + row * width);
     }
-    return bits != 0;
+    return bits;
+}
+
+// List the places at which two frames differ, and give their number. It has no branch to mispredict.
+Index changed_places(const Log& log, const Byte* left, const Byte* right, std::uint32_t* places) {
+    const Index width = log.width;
+    Index count = 0;
+    std::uint32_t place = 0;
+    const auto note = [&](Word bits) {
+        places[count] = place++;
+        count += static_cast<Index>(bits != 0);
+    };
+    for (Index top = 0; top < log.height; top += SIDE) {
+        const Index row = std::min(top, log.height - SIDE) * width;
+        Index column = 0;
+        for (; column + simd::WIDTH <= width; column += simd::WIDTH) {
+            const auto bits =
+                column_differences<simd::Words>(left + row + column, right + row + column, width);
+            for (Index block = 0; block < simd::WIDTH / SIDE; ++block) {
+                note(bits[block]);
+            }
+        }
+        for (; column < width; column += SIDE) {
+            const Index origin = row + std::min(column, width - SIDE);
+            note(column_differences<Word>(left + origin, right + origin, width));
+        }
+    }
+    return count;
+}
+
+// The two tiles that lie side by side from `pixels` on.
+std::array<Entry, 2> tiles_at(const Byte* pixels, Index width) {
+    Word rows[4];
+    for (Index row = 0; row < 4; ++row) {
+        rows[row] = load<Word>(pixels + row * width);
+    }
+    return {{
+        {(rows[0] & LOW_HALF) | rows[1] << 32, (rows[2] & LOW_HALF) | rows[3] << 32},
+        {rows[0] >> 32 | (rows[1] & ~LOW_HALF), rows[2] >> 32 | (rows[3] & ~LOW_HALF)},
+    }};
 }
 
 // Bring the grid `wanted` to the frame whose turn it is.
@@ -64,11 +106,13 @@ void Encoder::attach(const Log& log, Usage& usage) {
     blocks_.attach(log.blocks, log.widths.block_size(), &usage.blocks);
     grids_.resize(log.lanes * log.places());
     replays_.resize(log.lanes, NO_KEY_YET);
+    changed_.resize(log.places());
 }
 
 Index Encoder::nbytes() const {
     const Index tables = tiles_.nbytes() + blocks_.nbytes();
-    return tables + held_bytes(last_frames_) + held_bytes(grids_) + held_bytes(replays_);
+    return tables + held_bytes(last_frames_) + held_bytes(grids_) + held_bytes(replays_) +
+           held_bytes(changed_);
 }
 
 std::span<std::uint32_t> Encoder::grid(Index lane) {
@@ -132,33 +176,53 @@ void Encoder::end_record(Record& record) {
     ++counts[record.lane];
 }
 
-Index Encoder::block_id(const TileIds& ids) {
+Entry Encoder::block_of(const TileIds& ids) const {
     const Index bits = log_.widths.tile_bits;
     const Word top = ids[0] | ids[1] << bits;
     const Word bottom = ids[2] | ids[3] << bits;
-    return blocks_.id_of({top | bottom << 2 * bits, top >> (4 * bits - 64) | bottom << (64 - 2 * bits)});
+    return {top | bottom << 2 * bits, top >> (4 * bits - 64) | bottom << (64 - 2 * bits)};
 }
 
+// Each stage is done for all the places before the next, so that their searches wait for memory together.
 // Often a tile is the one in its place in the last frame, and needs no search.
-Index Encoder::encode_block(const Byte* pixels, Index old_block) {
-    TileIds ids = read_block(log_.blocks.data(), log_.widths, old_block);
-    for (Index half = 0; half < 2; ++half) {
-        Word rows[4];
-        for (Index row = 0; row < 4; ++row) {
-            rows[row] = load<Word>(pixels + (4 * half + row) * log_.width);
-        }
-        const Entry pair[2] = {
-            {(rows[0] & LOW_HALF) | rows[1] << 32, (rows[2] & LOW_HALF) | rows[3] << 32},
-            {rows[0] >> 32 | (rows[1] & ~LOW_HALF), rows[2] >> 32 | (rows[3] & ~LOW_HALF)},
-        };
-        for (Index column = 0; column < 2; ++column) {
-            Word& id = ids[2 * half + column];
-            if (tiles_.at(static_cast<Index>(id)) != pair[column]) {
-                id = tiles_.id_of(pair[column]);
+void Encoder::encode_blocks(const NewFrame& frame, std::span<const std::uint32_t> places, Record& record) {
+    struct NewTile {
+        Entry entry;
+        Word* id;
+    };
+    NewTile new_tiles[4 * BLOCKS_AT_ONCE];
+    TileIds ids[BLOCKS_AT_ONCE];
+    const Byte* last = &last_frames_[frame.lane * log_.frame_size()];
+    const auto blocks = grid(frame.lane);
+    const Index width = log_.width;
+    std::size_t count = 0;
+    for (std::size_t at = 0; at < places.size(); ++at) {
+        ids[at] = read_block(log_.blocks.data(), log_.widths, blocks[places[at]]);
+        for (Index half = 0; half < 2; ++half) {
+            const Index origin = log_.origins[places[at]] + 4 * half * width;
+            const auto now = tiles_at(frame.pixels + origin, width);
+            const auto before = tiles_at(last + origin, width);
+            for (Index column = 0; column < 2; ++column) {
+                new_tiles[count] = {now[column], &ids[at][2 * half + column]};
+                const Word bits =
+                    (now[column].first ^ before[column].first) | (now[column].last ^ before[column].last);
+                count += static_cast<std::size_t>(bits != 0);
             }
         }
     }
-    return block_id(ids);
+    for (const NewTile& tile : std::span(new_tiles, count)) {
+        tiles_.expect(tile.entry);
+    }
+    for (const NewTile& tile : std::span(new_tiles, count)) {
+        *tile.id = tiles_.id_of(tile.entry);
+    }
+    for (std::size_t at = 0; at < places.size(); ++at) {
+        blocks_.expect(block_of(ids[at]));
+    }
+    for (std::size_t at = 0; at < places.size(); ++at) {
+        blocks[places[at]] = static_cast<std::uint32_t>(blocks_.id_of(block_of(ids[at])));
+        add_change(record, places[at], blocks[places[at]]);
+    }
 }
 
 void Encoder::encode_frame(const NewFrame& frame) {
@@ -169,15 +233,10 @@ void Encoder::encode_frame(const NewFrame& frame) {
         return;
     }
     Byte* last = &last_frames_[frame.lane * size];
-    const auto blocks = grid(frame.lane);
-    const auto origins = log_.origins;
-    const Index width = log_.width;
-    for (Index place = 0; place < std::ssize(origins); ++place) {
-        const Index origin = origins[place];
-        if (block_differs(frame.pixels + origin, last + origin, width)) {
-            blocks[place] = static_cast<std::uint32_t>(encode_block(frame.pixels + origin, blocks[place]));
-            add_change(record, place, blocks[place]);
-        }
+    const Index count = changed_places(log_, frame.pixels, last, changed_.data());
+    for (Index done = 0; done < count; done += BLOCKS_AT_ONCE) {
+        encode_blocks(frame, std::span(changed_).subspan(done, std::min(BLOCKS_AT_ONCE, count - done)),
+                      record);
     }
     copy_bytes(last, frame.pixels, size);
     end_record(record);
@@ -204,7 +263,7 @@ Index Encoder::translated(Graft& graft, Index block) {
             }
             id = graft.tile_ids[id] - 1;
         }
-        graft.block_ids[block] = static_cast<std::uint32_t>(block_id(ids) + 1);
+        graft.block_ids[block] = static_cast<std::uint32_t>(blocks_.id_of(block_of(ids)) + 1);
     }
     return graft.block_ids[block] - 1;
 }

@@ -56,8 +56,8 @@ private:
     void end_record(Record& record);
     std::span<std::uint32_t> grid(Index lane);
 
-    Index block_id(const TileIds& ids);
-    Index encode_block(const Byte* pixels, Index old_block);
+    Entry block_of(const TileIds& ids) const;
+    void encode_blocks(const NewFrame& frame, std::span<const std::uint32_t> places, Record& record);
     void encode_frame(const NewFrame& frame);
 
     Index translated(Graft& graft, Index block);
@@ -71,6 +71,7 @@ private:
     std::vector<Byte> last_frames_;
     std::vector<std::uint32_t> grids_;
     std::vector<Index> replays_;
+    std::vector<std::uint32_t> changed_;  // room for a list of places
 };
 
 }  // namespace replaybank::tiles

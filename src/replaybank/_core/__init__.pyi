@@ -121,7 +121,12 @@ class Scale:
 
 class Layout:
     def __init__(self, depth: int, frame_size: int, unit: int, scale: Scale | None, /) -> None: ...
-    def split(self, observations: np.ndarray, /) -> np.ndarray: ...
+
+class LatestStacks:
+    def __init__(self, envs: int, depth: int, frame_size: int, /) -> None: ...
+    def set(self, layout: Layout, observations: np.ndarray, /) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
 
 class WaitingFrames:
     @property
@@ -138,7 +143,7 @@ class SegmentWriter:
         self,
         envs: np.ndarray,
         sides: Sequence[np.ndarray],
-        latest: np.ndarray,
+        latest: LatestStacks,
         follows: np.ndarray,
         ends: np.ndarray,
         row: int,

@@ -37,7 +37,7 @@ from replaybank.schema.tree import Tree
 from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Store
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column, Rewards
-from replaybank.storage.frames import FrameStore
+from replaybank.storage.frames import FrameStore, rows_at_once
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.observations import ObservationRing
 from replaybank.storage.piece import detached
@@ -128,6 +128,7 @@ class Ring(ObservationRing):
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
         self.most_held = schema.held - schema.n_envs * one_array
         self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
+        self.most_at_once = min(rows_at_once(self.observation.nbytes), most // 8)
         self._grows_past = capacity if schema.grows else _NEVER  # a count
 
     def _add_columns(self, tree: Tree, disk: Reader | None) -> slice:

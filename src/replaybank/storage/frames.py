@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank._core import Misfit, as_bytes
+from replaybank._core import LatestStacks, Misfit, as_bytes
 from replaybank.codec.log import FrameLog, roomy
 from replaybank.codec.rice import RiceLog
 from replaybank.codec.threads import BYTES_PER_THREAD
@@ -28,7 +28,8 @@ _REWRITE_BYTES = 8 << 20  # when the plan changes, an open segment no larger tha
 _SEGMENTS_PER_DOUBLING = 4096  # past this many, segments grow: a process can map only so many files
 _MOST_GROWTH = 2  # a generous guess at the most that a codec takes for a byte of a frame
 _MOST_GROUPS = 16
-_PART_ROWS, _PART_BYTES = 256, 2 << 20  # the most that is encoded at once for one lane
+_PART_ROWS = 256
+_PART_BYTES = 2 << 20
 _WHOLE_ROWS, _WHOLE_BYTES = 1 << 14, 2 << 20  # so much of another store's segment stays a segment of its own
 _CHECKED_STEPS, _CHECKED_ENVS = (
     2,
@@ -36,6 +37,11 @@ _CHECKED_STEPS, _CHECKED_ENVS = (
 )  # of what a device encodes first, so much is compared with the host's result
 _UNKNOWN = -1
 _NO_ENVS = np.zeros(0, np.int64)
+
+
+def rows_at_once(obs_bytes: int) -> int:
+    """The most transitions of one environment to encode in one call."""
+    return min(max(_PART_BYTES // max(obs_bytes, 1), 1), _PART_ROWS)
 
 
 class FrameStore(Store):
@@ -65,7 +71,7 @@ class FrameStore(Store):
     def _forget(self) -> None:
         self._end = _UNKNOWN  # the count for which `segments` and `_latest` are right
         # Each environment's last observation, split into frames. The key True is for foreign transitions.
-        self._latest: dict[bool, np.ndarray] = {}
+        self._latest: dict[bool, LatestStacks] = {}
         self._encoder: Encoder | None = None  # which then has them in its place
         self._ahead: Segments | None = None  # where the transitions from `_prepared` to `_end` came from
 
@@ -229,7 +235,7 @@ class FrameStore(Store):
         segment: OpenSegment,
         envs: np.ndarray,
         sides: Sequence[np.ndarray],
-        latest: np.ndarray,
+        latest: LatestStacks,
         follows: np.ndarray,
         alone: bool,
     ) -> bool:
@@ -245,24 +251,21 @@ class FrameStore(Store):
         segment.rows += len(envs)
         return True
 
-    def _last(self, first: int, newest: np.ndarray, alone: bool) -> np.ndarray:
+    def _last(self, first: int, newest: np.ndarray, alone: bool) -> LatestStacks:
         if (latest := self._latest.get(alone)) is None:
             layout = self._review.plan.layout
-            if alone:
-                latest = np.zeros((1, layout.stack_size), np.uint8)
-            else:
-                shown = Segments(
-                    self.geometry,
-                    self.segments,
-                    self._open.shown() if self._open and self._open.rows else None,
-                )
+            latest = LatestStacks(1 if alone else self.geometry.n_envs, layout.depth, layout.frame_size)
+            if not alone:
+                newest_rows = self._open.shown() if self._open and self._open.rows else None
+                shown = Segments(self.geometry, self.segments, newest_rows)
                 found = shown.fetch(self.last_places(first, newest)[:, None])(self.threads)[0]
-                latest = layout.compiled.split(found)
+                latest.set(layout.compiled, found)
             self._latest[alone] = latest
         return latest
 
     def _encode_alone(self, first: int, size: int, sides: Callable[[slice], Sequence[np.ndarray]]) -> None:
-        most, done = min(max(_PART_BYTES // self.geometry.obs_bytes, 1), _PART_ROWS), 0
+        most = rows_at_once(self.geometry.obs_bytes)
+        done = 0
         while done < size:
             rows = min(most, size - done, max(self._review.due - first - done, 1))
             self._encode(

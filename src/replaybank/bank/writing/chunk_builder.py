@@ -83,6 +83,7 @@ class ChunkBuilder(ObservationRing):
     """
 
     stores: list[Any]
+    most_at_once = 0
 
     def __init__(self, schema: Schema, is_prioritized: bool, on_disk: bool, threads: int) -> None:
         self.schema = schema

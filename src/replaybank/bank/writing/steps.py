@@ -1,5 +1,6 @@
 """`add`, `extend` and `add_episode`: each turns its arguments into `Steps`, for a bank or a recorder."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -16,6 +17,7 @@ from replaybank.bank.writing.target import Recorded, Steps, Target
 from replaybank.sampling import priorities
 from replaybank.sampling.chain import FIRST, NONE, TRUNCATED
 from replaybank.schema import values
+from replaybank.schema.remote import Remote
 from replaybank.schema.schema import SAME_STEP
 
 
@@ -70,7 +72,7 @@ def _refuse_final_obs(target: Target) -> None:
 
 
 def _store(target: Target, rows: Steps, has_ends: bool, games: np.ndarray, later: int = 0) -> Any:
-    """Store one step, and give its ids. The environment has since taken `later` more. Hold `writing`."""
+    """Store steps, and give their ids. The environment has since taken `later` more. Hold `writing`."""
     size = len(rows.streams)
     real = None
     streams = target.index
@@ -87,7 +89,7 @@ def _store(target: Target, rows: Steps, has_ends: bool, games: np.ndarray, later
         loop.forget_resets(step)
     if has_ends and step >= 0:
         loop.last_ending = step
-    if not target.schema.is_vector:
+    if size == 1 and not target.schema.is_vector:
         return first if real is None else NONE
     return _core.count_from(first, size) if real is None else np.where(real, first - 1 + real.cumsum(), NONE)
 
@@ -192,26 +194,34 @@ def extend(
         lasts = resets.last_observations(target, "final_obs", final_obs, lead, ended)
         if not resets.has_one_each(final_obs):
             reuse.refuse_overwritten_batch(target, "final_obs", final_obs, next_obs)
-    ids = np.empty(lead, np.int64)
-    bounds = ended.searchsorted(np.arange(0, prod(lead) + 1, len(envs))).tolist()
-    with target.writing, all_or_none(target, prod(lead)) as stage:
-        for step in range(lead[0]):
-            at = slice(step * len(envs), (step + 1) * len(envs))
-            ends = slice(bounds[step], bounds[step + 1])
+    n_envs = len(envs)
+    ids = np.empty(prod(lead), np.int64)
+    is_remote = any(type(array) is Remote for array in before)
+    most = 1 if is_remote else max(target.most_at_once // n_envs, 1)
+    streams = np.tile(envs, most)
+    ending_steps = [*(ended // n_envs).tolist(), lead[0]]  # for each of `ended`, and then a bound
+    with target.writing, all_or_none(target, len(ids)) as stage:
+        step = 0
+        while step < lead[0]:
+            ends = slice(bisect_left(ending_steps, step), bisect_right(ending_steps, step))
             has_ends = ends.stop > ends.start
+            # Steps go in together while no episode ends or begins.
+            is_single = has_ends or stage.loop.resets or len(stage.index.resetting)
+            stop = step + 1 if is_single else min(step + most, ending_steps[ends.start])
+            at = slice(step * n_envs, stop * n_envs)
             following = [array[at] for array in after]
             if has_ends and lasts:
                 following = resets.patched(following, ended[ends] - at.start, [last[ends] for last in lasts])
-            sides = [(array[at], next_array) for array, next_array in zip(before, following, strict=True)]
             rows = Steps(
-                envs,
-                sides,
+                streams[: at.stop - at.start],
+                [(array[at], next_array) for array, next_array in zip(before, following, strict=True)],
                 [column[at] for column in columns],
                 flags[at],
                 priorities=None if given is None else given[at],
             )
-            ids[step] = _store(stage, rows, has_ends, NOBODY, lead[0] - 1 - step)
-    return ids
+            ids[at] = _store(stage, rows, has_ends, NOBODY, lead[0] - stop)
+            step = stop
+    return ids.reshape(lead)
 
 
 def add_episode(

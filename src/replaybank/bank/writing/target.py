@@ -51,6 +51,7 @@ class Target(Protocol):
     form: StepForm
     writing: threading.RLock
     loop: Loop
+    most_at_once: int  # rows of one `Steps`, if that is to have several steps of an environment
 
     @property
     def count(self) -> int: ...
