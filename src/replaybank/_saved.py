@@ -13,7 +13,7 @@ VERSION = 7  # of snapshots, pickles and folders. docs/formats.md says what each
 
 def expect(condition: object, problem: str) -> None:
     if not condition:
-        raise ValueError(f"The saved buffer is damaged: {problem}.")
+        raise ValueError(f"The saved data is damaged: {problem}.")
 
 
 def field(state: object, name: str, kind: type) -> Any:

@@ -136,7 +136,7 @@ class PackedLog(RecordLog):
                 _contexts.decompressor.decompress(record[1:])
         except zstandard.ZstdError as error:
             raise ValueError(
-                f"The saved buffer is damaged: a zstd record cannot be read ({error})."
+                f"The saved data is damaged: a zstd record cannot be read ({error})."
             ) from error
 
 

@@ -92,7 +92,7 @@ def _unpack(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Any:
     try:
         return json.loads(metadata[_MANIFEST], object_hook=fetch)
     except (json.JSONDecodeError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"The saved buffer is damaged: its manifest cannot be read ({error!r}).") from error
+        raise ValueError(f"The saved data is damaged: its manifest cannot be read ({error!r}).") from error
 
 
 class _Place(NamedTuple):

@@ -293,7 +293,7 @@ class StateFolder:
             state = resolved(manifest, ())
         except (RecursionError, TypeError) as error:
             raise ValueError(
-                f"The saved buffer is damaged: its manifest cannot be read ({error!r})."
+                f"The saved data is damaged: its manifest cannot be read ({error!r})."
             ) from error
         self._verified = verified
         self._places = places

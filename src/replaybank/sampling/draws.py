@@ -88,7 +88,7 @@ class Draws:
         try:
             draws._bits.state = _saved.field(state, "generator", dict)
         except (TypeError, KeyError, OverflowError, IndexError) as error:
-            raise ValueError("The saved buffer is damaged: its random generator is not valid.") from error
+            raise ValueError("The saved data is damaged: its random generator is not valid.") from error
         draws._copies = _saved.integer(state, "copies", 0, 1 << 60)
         return draws
 

@@ -24,7 +24,7 @@ def spans(chain: Chain, oldest: int = 0) -> Spans:
     capacity = len(flags)
     found = _core.episode_spans(chain, oldest)
     if len(found) > np.count_nonzero(flags[: chain.count] & ENDS) + len(chain.index.newest):
-        raise ValueError("The saved buffer is damaged: its transitions do not join into episodes.")
+        raise ValueError("The saved data is damaged: its transitions do not join into episodes.")
     firsts, lasts, lengths = found.T.copy()
     endings = flags[lasts % capacity]
     ended = (endings & ENDS != 0) & (endings & UNFINISHED == 0)

@@ -61,7 +61,7 @@ def _leaf(state: _saved.State) -> spaces.Space:
             return spaces.Discrete(a.item(), start=b.item(), **options)
         return spaces.MultiDiscrete(a, a.dtype.type, start=b)
     except (AssertionError, TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"The saved buffer is damaged: its {kind} space is not valid ({error}).") from error
+        raise ValueError(f"The saved data is damaged: its {kind} space is not valid ({error}).") from error
 
 
 def _children(state: _saved.State) -> list[_saved.State] | None:

@@ -51,7 +51,7 @@ def unpacked(packed: np.ndarray, empty: Any, size: int) -> list[np.ndarray]:
         _saved.expect(fits, "a prefetched batch has the wrong size")
         data = np.frombuffer(zstandard.decompress(packed.data), np.uint8)
     except zstandard.ZstdError as error:
-        raise ValueError(f"The saved buffer is damaged: a batch is not valid ({error}).") from error
+        raise ValueError(f"The saved data is damaged: a batch is not valid ({error}).") from error
     parts = zip(np.split(data, np.cumsum(lengths)[:-1]), forms, strict=True)
     return [part.copy().view(form.dtype).reshape(size, *form.shape[1:]) for part, form in parts]
 
