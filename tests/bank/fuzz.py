@@ -24,6 +24,7 @@ from gymnasium.vector.utils import batch_space
 from replaybank import Bank, Chunk, _saved
 from replaybank.codec.registry import CODECS
 from replaybank.disk import snapshot
+from replaybank.storage.columns import Overwritten
 from tests.bank.actors import Actor
 from tests.bank.mutations import mutate, places
 from tests.bank.twin import World
@@ -117,7 +118,7 @@ def use(bank):
         lambda: add_steps(bank),
         lambda: bank.sample(8, n_steps=2),
     ):
-        with suppress(ValueError):
+        with suppress(ValueError, Overwritten):
             call()
 
 
