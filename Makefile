@@ -86,6 +86,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.gpu --host-only
 	$(BIN)/python -m benchmarks.options
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.learner
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.tianshou_buffer
 	$(BIN)/python -m benchmarks.torchrl_storage

@@ -16,7 +16,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from benchmarks import streams
 from benchmarks.measure import alternate, begin, table
-from replaybank import CompressedReplayBuffer, CompressedRolloutBuffer
+from replaybank import Bank, CompressedReplayBuffer, CompressedRolloutBuffer
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(4)
 Rows = Iterator[list[Any]]
@@ -82,15 +82,29 @@ def noise() -> Rows:
 def vectors(size: int) -> Rows:
     space, rng = spaces.Box(-1, 1, (17,)), np.random.default_rng(0)
     step = *rng.random((3, 1, 17), np.float32), np.zeros(1, np.float32), np.zeros(1, bool), [{}]
-    buffers = {cls.__name__: cls(size, space, space, "cpu") for cls in (CompressedReplayBuffer, ReplayBuffer)}
-    for buffer in buffers.values():
+    obs, next_obs, action, reward, done, _ = step
+    theirs = ReplayBuffer(size, space, space, "cpu")
+    ours = CompressedReplayBuffer(size, space, space, "cpu")
+    bank = Bank(size, space, space, n_envs=1, autoreset="disabled")
+    single = Bank(size, space, space)
+    adds = {
+        "SB3's class": partial(ours.add, *step),
+        "Bank": partial(bank.add, obs, action, reward, next_obs, done, done),
+        "Bank with no n_envs": partial(single.add, obs[0], action[0], 0.0, next_obs[0], False, False),
+        "SB3": partial(theirs.add, *step),
+    }
+    for add in adds.values():
         for _ in range(size):
-            buffer.add(*step)
-    yield ["17 floats, add, µs", *alternate({n: partial(b.add, *step) for n, b in buffers.items()}).values()]
-    yield [
-        "17 floats, sample(256), µs",
-        *alternate({n: partial(b.sample, 256) for n, b in buffers.items()}).values(),
-    ]
+            add()
+    samples = {"SB3's class": ours.sample, "Bank": bank.sample, "SB3": theirs.sample}
+    for title, calls in {
+        "add": adds,
+        "sample(256)": {n: partial(x, 256) for n, x in samples.items()},
+    }.items():
+        times = alternate(calls)
+        peer = times.pop("SB3")
+        for name, time in times.items():
+            yield [f"17 floats, {title} in {name}, µs", time, peer]
 
 
 def priorities(size: int) -> Rows:

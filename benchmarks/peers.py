@@ -15,20 +15,21 @@ from benchmarks.streams import STACK
 from replaybank import Bank, CompressedReplayBuffer
 
 
-def ours(size: int, spaces: Any, n_envs: int = 1) -> Any:
-    return CompressedReplayBuffer(size, *spaces, "cpu", n_envs, threads=1)
+def ours(size: int, spaces: Any, n_envs: int = 1, **options: Any) -> Any:
+    return CompressedReplayBuffer(size, *spaces, "cpu", n_envs, threads=1, **options)
 
 
 class OurBank:
-    def __init__(self, size: int, spaces: Any, n_envs: int = 1) -> None:
-        self.bank = Bank(size, *spaces, n_envs=n_envs, autoreset="disabled", threads=1)
+    def __init__(self, size: int, spaces: Any, n_envs: int = 1, n_steps: int = 1, **options: Any) -> None:
+        self.bank = Bank(size, *spaces, n_envs=n_envs, autoreset="disabled", threads=1, **options)
+        self.n_steps = n_steps
         self.truncated = np.zeros(n_envs, bool)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         self.bank.add(obs, action, reward, next_obs, done, self.truncated)
 
     def sample(self, batch_size: int) -> Any:
-        return [torch.from_numpy(array) for array in self.bank.sample(batch_size)[:5]]
+        return [torch.from_numpy(array) for array in self.bank.sample(batch_size, n_steps=self.n_steps)[:5]]
 
 
 def sb3(size: int, spaces: Any, n_envs: int = 1) -> Any:

@@ -6,6 +6,7 @@ fresh pages and we pay for freeing; it is a mean over 100 steps, so that our occ
 """
 
 import argparse
+import warnings
 from collections import defaultdict
 from functools import partial
 from itertools import islice
@@ -27,9 +28,11 @@ VECTORISED = (OURS, "Bank", "SB3", "sb3-extra-buffers")
 Figures = dict[str, dict[str, float]]  # by measure, then by peer
 
 
-def filled(name: str, stream: streams.Stream, n_envs: int = 1, size: int | None = None) -> Any:
+def filled(
+    name: str, stream: streams.Stream, n_envs: int = 1, size: int | None = None, **options: Any
+) -> Any:
     size = size or len(stream.dones)
-    buffer = PEERS[name](size, stream.spaces, *([n_envs] if n_envs > 1 else []))
+    buffer = PEERS[name](size, stream.spaces, *([n_envs] if n_envs > 1 else []), **options)
     for step in islice(stream.transitions(n_envs), size // n_envs):
         buffer.add(*step)
     return buffer
@@ -42,10 +45,8 @@ def add_times(buffers: dict[str, Any], steps: Any) -> dict[str, float]:
         for name, buffer in buffers.items() if turn else ():
             spent = 0.0
             for obs, next_obs, *rest in turn:
-                obs, next_obs = (
-                    obs.copy(),
-                    next_obs.copy(),
-                )  # in cache, as when an environment has just made them
+                obs = obs.copy()  # so both are in the cache, as when an environment has just made them
+                next_obs = next_obs.copy()
                 start = perf_counter()
                 buffer.add(obs, next_obs, *rest)
                 spent += perf_counter() - start
@@ -57,7 +58,7 @@ def run(stream: streams.Stream, names: list[str]) -> Figures:
     figures: Figures = defaultdict(dict)
     buffers, steps = {}, len(stream.dones)
     for name in names:
-        filled(name, stream, size=300).sample(32)  # imports and compiles
+        filled(name, stream, size=300).sample(32)  # imports
         before = resident()
         buffers[name] = filled(name, stream)
         figures["bytes"][name] = (resident() - before) / steps
@@ -73,6 +74,11 @@ def run(stream: streams.Stream, names: list[str]) -> Figures:
         calls[THREADED] = partial(threaded.sample, size)
         calls[FILL] = lambda size=size: np.empty(2 * size * space.low.nbytes, np.uint8).fill(1)
         figures[f"sample({size})"] = alternate(calls, rounds=9)
+    calls = {"SB3": partial(buffers["SB3"].sample, 32)}
+    for name in (OURS, "Bank"):
+        calls[name] = partial(filled(name, stream, prioritized=True, n_steps=3).sample, 32)
+    with warnings.catch_warnings(action="ignore"):  # that no priority is updated
+        figures["sample(32), ours with priorities and three steps,"] = alternate(calls, rounds=9)
     figures["add"] = add_times(buffers, stream.transitions())
     buffers = {name: filled(name, stream, 8, min(steps, 4000)) for name in VECTORISED if name in names}
     figures["add, 8 environments"] = add_times(buffers, islice(stream.transitions(8), 1000))

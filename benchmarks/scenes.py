@@ -7,6 +7,7 @@ that the plain arrays do not fit in the cache. Times are in microseconds, on one
 
 import argparse
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -99,6 +100,10 @@ def beside_peers(name: str) -> dict[str, Row]:
     alone = ours(steps, forms)  # so that it is not charged for the empty rows of a larger buffer
     fill(alone, islice(stream.transitions(stack=stack), steps))
     sizes[OURS] = bytes_each(OURS, alone, steps)
+    if not is_doom:
+        sizes["one deflate stream"] = (
+            len(zlib.compress(stream.frames.transpose(0, 2, 3, 1).tobytes())) / steps
+        )
     samples = alternate(
         {peer: partial(each.sample, BATCH) for peer, each in buffers.items()}, rounds=1 if is_doom else 5
     )
@@ -114,7 +119,15 @@ def beside_peers(name: str) -> dict[str, Row]:
         calls[f"sequences {threads}"] = partial(bank.sample_sequences, *SEQUENCES, cross_episodes=True)
         calls[f"batch {threads}"] = partial(bank.sample, BATCH)
     times = alternate(calls, rounds=3 if is_doom else 9)
+    buffers[OURS].threads = banks[1].threads = None
+    by_default = {}
+    for batch in (32, BATCH):
+        samplers = {"SB3": buffers["SB3"], "SB3's class": buffers[OURS], "Bank": banks[1]}
+        found = alternate({name: partial(each.sample, batch) for name, each in samplers.items()}, rounds=9)
+        theirs = found.pop("SB3")
+        by_default |= {f"{name}, {batch}": time / theirs for name, time in found.items()}
     return {
+        "sample with the default threads, time ÷ SB3's": by_default,
         "bytes a transition": sizes,
         f"sample({BATCH})": samples | {"ours ÷ SB3's": samples[OURS] / samples["SB3"]},
         "16 × 64 steps": {
@@ -222,8 +235,6 @@ def main() -> None:
     )
     args = parser.parse_args()
     begin()
-    first = load(streams.SCENES[0])
-    fill(ours(9, first.stacked_spaces(1)), islice(first.transitions(stack=1), 9))  # compiles
     for measure, names in map(PARTS.get, args.parts):
         results = {name: measure(name) for name in names if name in (args.only or names)}
         for title, columns in next(iter(results.values()), {}).items():

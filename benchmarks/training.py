@@ -65,11 +65,6 @@ def clock(buffer: Any, spent: list[float]) -> None:
 
 
 def train(algo: str, ours: bool, game: str, steps: int) -> dict[str, Any]:
-    if ours:  # the kernels load once, in a fraction of a second; a real run does not notice
-        warm = replaybank.make_env(f"{game}NoFrameskip-v4", 1, backend="ale")
-        buffer = replaybank.CompressedReplayBuffer(9, warm.observation_space, warm.action_space)
-        replaybank.warm_up(buffer, 1, warm, None, warmup_steps=9)
-        buffer.sample(1)
     (model, buffer), spent = build(algo, ours, game, steps), []
     clock(buffer, spent)
     start = perf_counter()

@@ -4,6 +4,7 @@ import argparse
 import pickle
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import cycle, islice
 from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
@@ -39,8 +40,8 @@ def new_bank(shapes: Any, capacity: int = STEPS, n_envs: int = 1, **options: Any
 
 def chunks() -> None:
     """Three actors, each with a third of the play, send in turn. The peer adds all the steps itself."""
-    rows, warm = [], streams.TEN_GAMES[:1]
-    for game in (*warm, *streams.TEN_GAMES):
+    rows = []
+    for game in streams.TEN_GAMES:
         stream = streams.load(game, STEPS)
         added = new_bank(stream.spaces)
         adding, row = sum(timed(added.add, *step) for step in steps_of(stream)), [game]
@@ -61,10 +62,31 @@ def chunks() -> None:
                 taking += timed(bank.add_chunk, chunk)
             row += [1e6 * checking / STEPS, 1e6 * taking / STEPS, adding / taking, bank.nbytes / added.nbytes]
         rows.append(row)
-    rows = rows[len(warm) :]
     columns = ["unpickle, µs a step", "add_chunk, µs a step", "add ÷ that", "bytes ÷ add's"]
     rows.append(["geometric mean", *map(geometric_mean, list(zip(*rows, strict=True))[1:])])
     table(["game", *(f"{size}: {name}" for size in ("1,000 steps", "256") for name in columns)], rows)
+
+
+def many_steps() -> None:
+    """`extend` beside `add_episode`, each given whole episodes. `extend` gets `obs` and `next_obs` apart."""
+    rows = []
+    for game in streams.TEN_GAMES:
+        stream = streams.load(game, STEPS)
+        extended = Bank(STEPS, *stream.spaces)
+        whole = Bank(STEPS, *stream.spaces)
+        seconds = np.zeros(2)
+        episode = []
+        for step in islice(steps_of(stream), STEPS // 2):
+            episode.append(step)
+            if step[4][0]:
+                arrays = [np.concatenate(column) for column in zip(*episode, strict=True)]
+                seconds[0] += timed(extended.extend, *arrays)
+                obs = np.concatenate([*(each[0] for each in episode), step[3]])
+                seconds[1] += timed(partial(whole.add_episode, terminated=True), obs, *arrays[1:3])
+                episode = []
+        rows.append([game, *(1e6 * seconds / len(whole)), seconds[0] / seconds[1]])
+    rows.append(["geometric mean", *map(geometric_mean, list(zip(*rows, strict=True))[1:])])
+    table(["µs a step", "extend", "add_episode", "ratio"], rows)
 
 
 def copies() -> None:
@@ -191,7 +213,7 @@ def flushes() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (chunks, copies, vectors, pauses, flushes)}
+    parts = {part.__name__: part for part in (chunks, many_steps, copies, vectors, pauses, flushes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of {list(parts)}")
     names = parser.parse_args().parts or parts
