@@ -175,20 +175,20 @@ void bind_tile_encoder(nb::module_& module) {
         .def_ro("blocks", &tiles::Usage::blocks)
         .def_ro("has_base", &tiles::Usage::has_base);
 
-    using Graft = Owning<tiles::Graft>;
-    nb::class_<Graft>(module, "TileGraft")
+    using Merge = Owning<tiles::Merge>;
+    nb::class_<Merge>(module, "TileMerge")
         .def("__init__",
-             [](Graft* self, nb::handle view, nb::handle given_lanes, nb::handle given_frames) {
+             [](Merge* self, nb::handle view, nb::handle given_lanes, nb::handle given_frames) {
                  const auto& source = nb::cast<const View<tiles::Log>&>(view);
                  const Array<const Index> lanes(given_lanes);
                  const Array<const Index> frames(given_frames);
                  expect(lanes.size() == frames.size() && all_below(lanes, source.lanes) &&
                             all_below(frames, source.index_width - 1),
                         "The log does not have these frames.");
-                 new (self) Graft{{source, lanes, frames},
+                 new (self) Merge{{source, lanes, frames},
                                   nb::make_tuple(view, lanes.array.object, frames.array.object)};
              })
-        .def_prop_ro("done", [](const Graft& graft) { return graft.done; });
+        .def_prop_ro("done", [](const Merge& merge) { return merge.done; });
 
     using Own = Owning<tiles::Encoder>;
     nb::class_<Own, Encoder>(module, "TileEncoder")
@@ -199,9 +199,9 @@ void bind_tile_encoder(nb::module_& module) {
                  tiles::Usage* usage = pointer_to<tiles::Usage, "usage">(log);
                  encoder.attach(view, *usage);
              })
-        .def("graft", [](Own& encoder, Graft& graft) {
+        .def("merge", [](Own& encoder, Merge& merge) {
             bool is_finished = false;
-            without_gil([&] { is_finished = encoder.graft(graft); });
+            without_gil([&] { is_finished = encoder.merge(merge); });
             return is_finished;
         });
 }
@@ -210,7 +210,7 @@ void bind_match_encoder(nb::module_& module) {
     nb::class_<matches::Usage>(module, "MatchUsage")
         .def(nb::init<>())
         .def_rw("pictures", &matches::Usage::pictures)
-        .def_ro("spread_bytes", &matches::Usage::spread_bytes);
+        .def_ro("amortized_bytes", &matches::Usage::amortized_bytes);
 
     using Own = Owning<matches::Encoder>;
     nb::class_<Own, Encoder>(module, "MatchEncoder")

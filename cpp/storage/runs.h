@@ -1,4 +1,4 @@
-// Listing the frames that some rows of a segment need, so that they can be grafted into one lane.
+// Listing the frames that some rows of a segment need, so that they can be merged into one lane.
 #pragma once
 
 #include <algorithm>

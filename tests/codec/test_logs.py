@@ -213,7 +213,7 @@ def test_the_pool_works_after_a_fork_and_python_exits_while_a_daemon_reads():
 
 
 @every_codec
-def test_runs_of_other_logs_are_grafted_whole(codec):
+def test_runs_of_other_logs_are_merged_whole(codec):
     rng, target, expected = np.random.default_rng(0), None, []
     for seed in range(6):
         frames = film(600, seed) * (np.arange(600) < 20 + 580 * (seed != 3))[:, None].astype(np.uint8)
@@ -226,7 +226,7 @@ def test_runs_of_other_logs_are_grafted_whole(codec):
             ]
             + [[1, 0, 300]]
         )
-        assert target.graft(source, runs)
+        assert target.merge(source, runs)
         expected += [frames[lane::2][start:stop] for lane, start, stop in runs]
     loaded = codec(1, *SHAPE)
     loaded.restore(target.closed()[0].state())

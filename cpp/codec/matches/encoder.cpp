@@ -83,7 +83,7 @@ Index Encoder::add_picture(const Byte* picture, Lane& lane, Canvases& canvases, 
     log.links[number] = link;
     usage->pictures = number + 1;
     const auto share_of_raw = static_cast<Index>(static_cast<double>(regret) / PATIENCE);
-    usage->spread_bytes += std::min(length + share_of_raw, size) + static_cast<Index>(sizeof(Link));
+    usage->amortized_bytes += std::min(length + share_of_raw, size) + static_cast<Index>(sizeof(Link));
     return number;
 }
 

@@ -11,8 +11,8 @@ namespace replaybank::matches {
 
 // How much of a log's arrays is in use.
 struct Usage {
-    Index pictures = 1;      // with picture 0
-    Index spread_bytes = 0;  // the payload, with each raw picture's cost spread over those that it serves
+    Index pictures = 1;         // with picture 0
+    Index amortized_bytes = 0;  // the payload, with each raw picture's cost spread over those that it serves
 };
 
 class Encoder : public replaybank::Encoder {

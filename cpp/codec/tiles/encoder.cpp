@@ -66,29 +66,29 @@ std::array<Entry, 2> tiles_at(const Byte* pixels, Index width) {
 }
 
 // Bring the grid `wanted` to the frame whose turn it is.
-void replay(Graft& graft) {
-    const Log& log = graft.source;
-    const Index turn = graft.done;
-    const Index lane = graft.lanes[turn];
-    const Index frame = graft.frames[turn];
+void replay(Merge& merge) {
+    const Log& log = merge.source;
+    const Index turn = merge.done;
+    const Index lane = merge.lanes[turn];
+    const Index frame = merge.frames[turn];
     const auto entries = log.entries(lane);
     const Index back = back_of(entries[frame + 1]);
     const bool goes_on =
-        back > 0 && turn > 0 && graft.lanes[turn - 1] == lane && graft.frames[turn - 1] == frame - 1;
+        back > 0 && turn > 0 && merge.lanes[turn - 1] == lane && merge.frames[turn - 1] == frame - 1;
     if (!goes_on) {
-        std::copy(log.base.begin(), log.base.end(), graft.wanted.begin());
+        std::copy(log.base.begin(), log.base.end(), merge.wanted.begin());
     }
     const Index stop = offset_of(entries[frame + 1]);
     Index offset = offset_of(entries[goes_on ? frame : frame - back]);
     for (; offset < stop; offset += log.widths.change_size) {
         const Change change = read_change(log.changes(lane) + offset, log.widths);
-        graft.wanted[change.place] = change.block;
+        merge.wanted[change.place] = change.block;
     }
 }
 
 }  // namespace
 
-Graft::Graft(const Log& source, std::span<const Index> lanes, std::span<const Index> frames)
+Merge::Merge(const Log& source, std::span<const Index> lanes, std::span<const Index> frames)
     : source(source),
       lanes(lanes),
       frames(frames),
@@ -252,42 +252,42 @@ Index Encoder::encode(std::span<const NewFrame> frames) {
 }
 
 // This log's id for a block of the source.
-Index Encoder::translated(Graft& graft, Index block) {
-    if (graft.block_ids[block] == 0) {
-        TileIds ids = read_block(graft.source.blocks.data(), graft.source.widths, block);
+Index Encoder::translated(Merge& merge, Index block) {
+    if (merge.block_ids[block] == 0) {
+        TileIds ids = read_block(merge.source.blocks.data(), merge.source.widths, block);
         for (Word& id : ids) {
-            if (graft.tile_ids[id] == 0) {
-                const Byte* tile = &graft.source.tiles[id * TILE_BYTES];
+            if (merge.tile_ids[id] == 0) {
+                const Byte* tile = &merge.source.tiles[id * TILE_BYTES];
                 const Index own = tiles_.id_of({load<Word>(tile), load<Word>(tile + 8)});
-                graft.tile_ids[id] = static_cast<std::uint32_t>(own + 1);
+                merge.tile_ids[id] = static_cast<std::uint32_t>(own + 1);
             }
-            id = graft.tile_ids[id] - 1;
+            id = merge.tile_ids[id] - 1;
         }
-        graft.block_ids[block] = static_cast<std::uint32_t>(blocks_.id_of(block_of(ids)) + 1);
+        merge.block_ids[block] = static_cast<std::uint32_t>(blocks_.id_of(block_of(ids)) + 1);
     }
-    return graft.block_ids[block] - 1;
+    return merge.block_ids[block] - 1;
 }
 
-void Encoder::graft_frame(Graft& graft) {
-    replay(graft);
+void Encoder::merge_frame(Merge& merge) {
+    replay(merge);
     Record record = begin_record(0);
     const auto blocks = grid(0);
-    if ((graft.source.entries(graft.lanes[graft.done])[graft.frames[graft.done] + 1] & BLANK) != 0) {
+    if ((merge.source.entries(merge.lanes[merge.done])[merge.frames[merge.done] + 1] & BLANK) != 0) {
         if (record.back <= MAX_BACK) {
             end_blank(record);
             return;
         }
         std::fill(blocks.begin(), blocks.end(), 0);  // It has to be a key frame.
-        std::fill_n(graft.shown.begin(), log_.places(), NO_BLOCK);
+        std::fill_n(merge.shown.begin(), log_.places(), NO_BLOCK);
         end_record(record);
         return;
     }
     for (Index first = 0; first < log_.places(); first += GRID_STEP) {
-        Word differing = simd::differences(&graft.wanted[first], &graft.shown[first]);
+        Word differing = simd::differences(&merge.wanted[first], &merge.shown[first]);
         for (; differing != 0; differing &= differing - 1) {
             const Index place = first + std::countr_zero(differing);
-            const auto block = static_cast<std::uint32_t>(translated(graft, graft.wanted[place]));
-            graft.shown[place] = graft.wanted[place];
+            const auto block = static_cast<std::uint32_t>(translated(merge, merge.wanted[place]));
+            merge.shown[place] = merge.wanted[place];
             if (block != blocks[place]) {
                 blocks[place] = block;
                 add_change(record, place, block);
@@ -297,12 +297,12 @@ void Encoder::graft_frame(Graft& graft) {
     end_record(record);
 }
 
-bool Encoder::graft(Graft& graft) {
-    for (; graft.done < std::ssize(graft.frames); ++graft.done) {
+bool Encoder::merge(Merge& merge) {
+    for (; merge.done < std::ssize(merge.frames); ++merge.done) {
         if (!has_room(0)) {
             return false;
         }
-        graft_frame(graft);
+        merge_frame(merge);
     }
     return true;
 }

@@ -14,8 +14,8 @@ struct Usage {
 };
 
 // Frames of a closed log that are on their way into lane 0 of another.
-struct Graft {
-    Graft(const Log& source, std::span<const Index> lanes, std::span<const Index> frames);
+struct Merge {
+    Merge(const Log& source, std::span<const Index> lanes, std::span<const Index> frames);
 
     const Log& source;
     std::span<const Index> lanes;
@@ -38,7 +38,7 @@ public:
     Index nbytes() const override;
 
     // Gives whether it is finished. If not, the log needs more room.
-    bool graft(Graft& graft);
+    bool merge(Merge& merge);
 
 private:
     // The record that is being written.
@@ -60,8 +60,8 @@ private:
     void encode_blocks(const NewFrame& frame, std::span<const std::uint32_t> places, Record& record);
     void encode_frame(const NewFrame& frame);
 
-    Index translated(Graft& graft, Index block);
-    void graft_frame(Graft& graft);
+    Index translated(Merge& merge, Index block);
+    void merge_frame(Merge& merge);
 
     Log log_{};
     Usage* usage_ = nullptr;

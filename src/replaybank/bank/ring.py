@@ -270,7 +270,7 @@ class Ring(ObservationRing):
             elif recorded is None or recorded.by_environment:
                 self._append(rows.streams, rows.sides, self.index.newest, rows)
             else:
-                self._append_foreign(rows.sides, rows.flags & FIRST == 0, rows, skipped)
+                self._append_recorded(rows.sides, rows.flags & FIRST == 0, rows, skipped)
             return self.base + first
 
     def make_way(self, size: int) -> None:

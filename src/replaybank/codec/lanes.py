@@ -45,10 +45,12 @@ class LaneLog(FrameLog):
     def closed(self: Log, first: np.ndarray | None = None) -> tuple[Log, np.ndarray]:
         lost = np.zeros_like(self.counts) if first is None else self._entry_points(first)
         log = type(self)(len(self.counts), self.height, self.width, pixels=self.pixels)
-        log.counts, log.index = self.counts - lost, self._index_from(lost)
+        log.counts = self.counts - lost
+        log.index = self._index_from(lost)
         log.index[:, 1:] -= self.offsets(lost).astype(np.uint32)[:, None] * log._written()
         log.starts = np.concatenate([[0], np.cumsum(log.offsets(log.counts))])
-        log.data, (addresses, sizes) = np.empty(log.starts[-1] + self.PADDING, np.uint8), self._pieces(lost)
+        log.data = np.empty(log.starts[-1] + self.PADDING, np.uint8)
+        addresses, sizes = self._pieces(lost)
         log.data[log.starts[-1] :] = 0
         gather(log.data, np.cumsum(sizes) - sizes, addresses, sizes)
         return log, lost

@@ -9,9 +9,8 @@ import numpy as np
 from replaybank import _core, _saved
 
 Log = TypeVar("Log", bound="FrameLog")
-Extent = tuple[
-    bytes, Any
-]  # from a log's view: its `counts`, and how much of its codec's own arrays is in use
+# From a log's view: its `counts`, and how much of its codec's own arrays is in use.
+Extent = tuple[bytes, Any]
 SPARE = 24  # size against the time of `add`: an array grows by this fraction, 1 / SPARE, at a time
 
 
@@ -44,7 +43,7 @@ def resized(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
 
 
 def frames_of(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lane and the number of each frame in the runs of a `graft`."""
+    """The lane and the number of each frame in the runs of a `merge`."""
     lanes, starts, stops = runs.T
     ends = np.cumsum(stops - starts)
     return lanes.repeat(stops - starts), np.arange(ends[-1]) + (stops - ends).repeat(stops - starts)
@@ -66,11 +65,14 @@ class FrameLog(ABC):
     SEGMENT_BYTES: ClassVar[int] = 4 << 20  # the payload worth closing at; it bounds the copy that this makes
     SPARE_ENTRIES: ClassVar[int] = 256  # of the index, over all lanes, when it grows
     SHARES: ClassVar[bool] = True  # whether a frame costs less after others like it
-    # Whether a frame may be coded against others, of any lane, which `graft` then brings along.
+    # Whether a frame may be coded against others, of any lane, which `merge` then brings along.
     HAS_REFERENCES: ClassVar[bool] = False
 
     def __init__(self, lanes: int, height: int, width: int, *, pixels: Pixels = BYTES) -> None:
-        self.height, self.width, self.frame_size, self.pixels = height, width, height * width, pixels
+        self.height = height
+        self.width = width
+        self.frame_size = height * width
+        self.pixels = pixels
         self.counts = np.zeros(lanes, np.int64)
         self.index = np.zeros((lanes, 1), np.uint32)
         self.data = np.zeros(self.PADDING, np.uint8)
@@ -114,7 +116,7 @@ class FrameLog(ABC):
         """Make room for the first of those frames at least."""
 
     @abstractmethod
-    def graft(self: Log, source: Log, runs: np.ndarray) -> bool:
+    def merge(self: Log, source: Log, runs: np.ndarray) -> bool:
         """Add frames of a closed log of the same `kind` to lane 0, without decoding them. False means full.
 
         Each row of `runs` is a lane, its first frame to take, and the frame after its last.
@@ -126,7 +128,7 @@ class FrameLog(ABC):
         return type(self), self.height, self.width
 
     def empty(self: Log) -> Log:
-        """A log of this kind with one lane, for `graft` alone."""
+        """A log of this kind with one lane, for `merge` alone."""
         return type(self)(1, self.height, self.width)
 
     @abstractmethod
@@ -153,7 +155,7 @@ class FrameLog(ABC):
         """The bytes that the frames take, without spare room."""
 
     @property
-    def outlay(self) -> int:
+    def amortized_bytes(self) -> int:
         """The payload of an open log, with any large and rare cost spread over the frames that it serves."""
         return self.payload
 

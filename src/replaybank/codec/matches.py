@@ -87,7 +87,7 @@ class MatchLog(FrameLog):
         log.form = self.form
         return log
 
-    def graft(self, source: "MatchLog", runs: np.ndarray) -> bool:
+    def merge(self, source: "MatchLog", runs: np.ndarray) -> bool:
         lanes, frames = frames_of(runs)
         index, links, data = source._pictures(source.index[lanes, frames + 1])
         first = self.usage.pictures
@@ -127,8 +127,8 @@ class MatchLog(FrameLog):
         return self._record_bytes + self.links[1 : self.usage.pictures].nbytes
 
     @property
-    def outlay(self) -> int:
-        return self.usage.spread_bytes
+    def amortized_bytes(self) -> int:
+        return self.usage.amortized_bytes
 
     def _pictures(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The index, links and data of a closed log with only the pictures that these entries need."""
@@ -142,8 +142,10 @@ class MatchLog(FrameLog):
         addresses = (
             self.addresses[: len(links)] if len(self.addresses) else address_of(self.data) + ends - sizes
         )
-        ends, links = np.cumsum(sizes[kept]), links[kept]
-        links[:, END], links[:, :END] = ends, numbers[links[:, :END]]
+        ends = np.cumsum(sizes[kept])
+        links = links[kept]
+        links[:, END] = ends
+        links[:, :END] = numbers[links[:, :END]]
         data = np.zeros(ends[-1] + self.PADDING, np.uint8)
         gather(data, ends - sizes[kept], addresses[kept], sizes[kept])
         return numbers[index], links, data
@@ -151,7 +153,8 @@ class MatchLog(FrameLog):
     def closed(self, first: np.ndarray | None = None) -> tuple["MatchLog", np.ndarray]:
         lost = np.zeros_like(self.counts) if first is None else first
         log = MatchLog(len(lost), self.height, self.width, pixels=self.pixels)
-        log.form, log.counts = self.form, self.counts - lost
+        log.form = self.form
+        log.counts = self.counts - lost
         log.index, log.links, log.data = self._pictures(self._index_from(lost))
         log.usage.pictures = len(log.links)
         return log, lost
@@ -167,7 +170,8 @@ class MatchLog(FrameLog):
         }
 
     def _check(self, state: _saved.State) -> None:
-        pixel, planar = _saved.integer(state, "pixel", 1, MAX_PIXEL), _saved.field(state, "planar", bool)
+        pixel = _saved.integer(state, "pixel", 1, MAX_PIXEL)
+        planar = _saved.field(state, "planar", bool)
         fits = (pixel == 3 and self.height % 3 == 0) if planar else self.width % pixel == 0
         _saved.expect(fits, "a frame does not divide into its pixels")
         self._set_form(pixel, planar)

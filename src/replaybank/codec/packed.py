@@ -63,13 +63,15 @@ class PackedLog(RecordLog):
         self, lanes: int, height: int, width: int, level: int = _CHOSEN_LEVEL, *, pixels: Pixels = BYTES
     ) -> None:
         super().__init__(lanes, height, width, pixels=pixels)
-        self._level, self._filter, self._until_refilter = level, FILTER_PLAIN, 0
+        self._level = level
+        self._filter = FILTER_PLAIN
+        self._until_refilter = 0
         self._unpainted = 0  # the colour frames that were written with no palette
 
     def cost(self, bytes_per_frame: float) -> float:
         """Its time grows with its records. It is the slowest to read, unless a pixel is one whole value."""
         if self.pixels.is_wide:
-            return 1.15 * bytes_per_frame
+            return 1.1 * bytes_per_frame
         if self.pixels.size == 1:
             return bytes_per_frame + self.frame_size / 5
         # A palette leaves a third to decode. If even a few frames have too many colours, more will follow.
@@ -135,9 +137,7 @@ class PackedLog(RecordLog):
             for record in self._packed_records():
                 _contexts.decompressor.decompress(record[1:])
         except zstandard.ZstdError as error:
-            raise ValueError(
-                f"The saved data is damaged: a zstd record cannot be read ({error})."
-            ) from error
+            raise ValueError(f"The saved data is damaged: a zstd record cannot be read ({error}).") from error
 
 
 def _unpack_groups(frames: _core.PackedFrames, first: int) -> None:

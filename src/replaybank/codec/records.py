@@ -60,7 +60,7 @@ class RecordLog(LaneLog):
         gather(data, np.cumsum(sizes) - sizes, address_of(self.data) + self.starts[lanes] + begins, sizes)
         return data, sizes
 
-    def graft(self, source: "RecordLog", runs: np.ndarray) -> bool:
+    def merge(self, source: "RecordLog", runs: np.ndarray) -> bool:
         data, sizes = source.records(runs)
         return self.extend(np.zeros(len(sizes), np.int64), address_of(data) + sizes.cumsum() - sizes, sizes)
 

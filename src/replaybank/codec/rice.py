@@ -56,7 +56,7 @@ class RiceLog(RecordLog):
             return False
         return super()._grow(waiting)
 
-    def graft(self, source: "RiceLog", runs: np.ndarray) -> bool:  # type: ignore[override]
+    def merge(self, source: "RiceLog", runs: np.ndarray) -> bool:  # type: ignore[override]
         data, sizes = source.records(runs)
         keys = source._renumber_keys(data, sizes, self.key_count)
         return self.add_keys(
@@ -65,7 +65,8 @@ class RiceLog(RecordLog):
 
     def add_keys(self, addresses: np.ndarray, sizes: np.ndarray) -> bool:
         """Add keys that were made elsewhere, and that will guide no frame of `append`. False means full."""
-        first, stop = self.key_count, self.key_count + len(sizes)
+        first = self.key_count
+        stop = self.key_count + len(sizes)
         ends = int(self.key_ends[first]) + sizes.cumsum()
         if not self._make_key_room(stop, int(ends.max(initial=0))):
             return False
@@ -98,7 +99,8 @@ class RiceLog(RecordLog):
 
     def _renumber_keys(self, data: np.ndarray, sizes: np.ndarray, first: int) -> list[np.ndarray]:
         """The keys that some records of this log use. The records are changed to count them from `first`."""
-        places, ends = _key_places(sizes), self.key_ends
+        places = _key_places(sizes)
+        ends = self.key_ends
         kept, numbers = np.unique(data[places].view("<u2").ravel(), return_inverse=True)
         data[places] = (first + numbers).astype("<u2")[:, None].view(np.uint8)
         return [self.keys[ends[key] : ends[key + 1]] for key in kept.tolist()]
@@ -123,7 +125,8 @@ class RiceLog(RecordLog):
             _saved.array(state, "keys", np.uint8, None, written=False),
             _saved.array(state, "key_ends", np.uint32, None),
         )
-        ends, sizes = self.key_ends.astype(np.int64), self._sizes()
+        ends = self.key_ends.astype(np.int64)
+        sizes = self._sizes()
         joined = len(ends) and ends[0] == 0 and (np.diff(ends) > 0).all() and ends[-1] == len(self.keys)
         _saved.expect(joined, "key offsets do not match the key data")
         kinds = np.unique(self.keys[ends[:-1]]).tolist()

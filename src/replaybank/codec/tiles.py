@@ -27,7 +27,8 @@ from replaybank.codec.tile_ids import (
 
 # Stopping to grow takes as long as five adds. So a young log gets this much room for changes and for entries
 # at least, and at each stop every part grows that has used half of its spare room.
-_LEAST_BYTES, _LEAST_ENTRIES = 4096, 512
+_LEAST_BYTES = 4096
+_LEAST_ENTRIES = 512
 
 
 def _spare(used: int, least: int) -> int:
@@ -73,6 +74,8 @@ class TileLog(LaneLog):
     suits = staticmethod(can_tile)
 
     def cost(self, bytes_per_frame: float) -> float:
+        if self.pixels.is_wide:  # Few of its tiles recur, and each also takes room in a hash table.
+            return 1.6 * bytes_per_frame
         return bytes_per_frame + (self.frame_size / 256 if self.pixels.size == 3 else 0)
 
     def _new_view(self) -> _core.LogView:
@@ -81,11 +84,11 @@ class TileLog(LaneLog):
     def _new_encoder(self) -> _core.Encoder:
         return _core.TileEncoder()
 
-    def graft(self, source: "TileLog", runs: np.ndarray) -> bool:
+    def merge(self, source: "TileLog", runs: np.ndarray) -> bool:
         lanes, frames = frames_of(runs)
-        graft = _core.TileGraft(source.view, lanes, frames)
-        while not self.encoder.graft(graft):
-            left = len(frames) - graft.done
+        merge = _core.TileMerge(source.view, lanes, frames)
+        while not self.encoder.merge(merge):
+            left = len(frames) - merge.done
             self._widen_index(np.zeros(left, np.int64))
             coming = int(left / int(source.counts.sum()) * len(source.data))
             if not self._grow(np.zeros(1, np.int64), coming):
@@ -108,14 +111,13 @@ class TileLog(LaneLog):
             self._move(widths=widths, blocks=pack_blocks(unpack_blocks(self.blocks, self.widths), widths))
         if blocks + places > 1 << self.widths.block_bits and not self._widen_changes():
             return False
-        used, record = self.offsets(self.counts), places * self.widths.change_size + 1
+        used = self.offsets(self.counts)
+        record = places * self.widths.change_size + 1
         if (most := int(used.max())) + record > OFFSET_MASK:
             return False
         self._widen_index(waiting)
-        frames, spare = (
-            np.bincount(waiting, minlength=len(used)),
-            _spare(most, _LEAST_BYTES // len(used)) + coming,
-        )
+        frames = np.bincount(waiting, minlength=len(used))
+        spare = _spare(most, _LEAST_BYTES // len(used)) + coming
         if (used + frames * record + spare // 2 > np.diff(self.starts)).any():  # this copies every lane
             starts = np.concatenate([[0], np.cumsum(used + spare + (np.maximum(frames, 1) + 1) * record)])
             data = np.zeros(starts[-1] + self.PADDING, np.uint8)
@@ -129,10 +131,12 @@ class TileLog(LaneLog):
 
     def _widen_changes(self) -> bool:
         """Give every change a fourth byte, unless starting new dictionaries would cost less."""
-        widths, used = Widths.fitting(len(self.origins), 4, self.widths.tile_bits), self.offsets(self.counts)
+        widths = Widths.fitting(len(self.origins), 4, self.widths.tile_bits)
+        used = self.offsets(self.counts)
         if widths == self.widths or 3 * used.sum() > self.payload or 2 * used.max() > OFFSET_MASK:
             return False
-        starts, data = np.concatenate([[0], np.cumsum(used)]), np.empty(used.sum(), np.uint8)
+        starts = np.concatenate([[0], np.cumsum(used)])
+        data = np.empty(used.sum(), np.uint8)
         gather(data, starts, *self._pieces(np.zeros_like(used)))
         data = resized(
             pack_changes(*unpack_changes(data, self.widths), widths), len(data) // 3 * 4 + self.PADDING
@@ -200,13 +204,16 @@ class TileLog(LaneLog):
     def _saved_widths(self, state: _saved.State) -> Widths:
         if "change_size" not in state:  # before version 4
             return self.widths._replace(block_bits=NARROW_BITS)
-        size, tile_bits = _saved.integer(state, "change_size", 3, 4), _saved.field(state, "tile_bits", int)
+        size = _saved.integer(state, "change_size", 3, 4)
+        tile_bits = _saved.field(state, "tile_bits", int)
         _saved.expect(tile_bits in (NARROW_BITS, WIDE_BITS), f"a tile id cannot have {tile_bits} bits")
         return Widths(size, _saved.integer(state, "block_bits", NARROW_BITS, WIDE_BITS), tile_bits)
 
     def _check(self, state: _saved.State) -> None:
         super()._check(state)
-        widths, written, sizes = self._saved_widths(state), self._written(), self._sizes()
+        widths = self._saved_widths(state)
+        written = self._written()
+        sizes = self._sizes()
         base = _saved.array(state, "base", np.uint16, len(self.origins)).astype(np.uint32)
         tiles = _saved.array(state, "tiles", np.uint8, None, TILE_BYTES, written=False)
         blocks = _saved.array(state, "blocks", np.uint16, None, widths.tile_bits // 4, written=False).view(

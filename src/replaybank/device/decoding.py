@@ -22,7 +22,9 @@ from replaybank.storage.lookup import Lookup
 from replaybank.storage.segment import Shown
 
 _IN_PAGE = -2
-_TILE_THREADS, _THREADS, _MOST_BLOCKS = 128, 256, 1 << 20
+_TILE_THREADS = 128
+_THREADS = 256
+_MOST_BLOCKS = 1 << 20
 
 
 class _OnDevice(NamedTuple):
@@ -59,7 +61,9 @@ class DecodingOutlet(CopyingOutlet):
 
     def __init__(self, backend: Backend, reopen: Reopening) -> None:
         super().__init__(backend, reopen)
-        self.may_prefetch, self._lock, self._checked = False, new_lock(), set[object]()
+        self.may_prefetch = False
+        self._lock = new_lock()
+        self._checked = set[object]()
         self._encoders: weakref.WeakKeyDictionary[Store, Encoder] = weakref.WeakKeyDictionary()
         self._forget()
 
@@ -126,7 +130,8 @@ class DecodingOutlet(CopyingOutlet):
         if (table := self._tables.get(wanted.lookup)) is None:
             table = self._tables[wanted.lookup] = _Table(self._backend, wanted.lookup, self._checked)
         segments = [wanted.newest] if table.is_filled else [*wanted.lookup.segments[:-1], wanted.newest]
-        number, changed = len(table.rows) - sum([len(each.tracks) for each in segments]), []
+        number = len(table.rows) - sum([len(each.tracks) for each in segments])
+        changed = []
         for segment in segments:
             for track, view, extent in zip(segment.tracks, segment.views, segment.extents, strict=True):
                 if not table.is_for_host[number]:
@@ -152,21 +157,21 @@ class DecodingOutlet(CopyingOutlet):
     def _send(
         self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
     ) -> tuple[list[list[Any]], list[Any]]:
-        backend, page = self._backend, Page(self._backend)
+        backend = self._backend
+        page = Page(self._backend)
         assert backend.kernels is not None
         # What has the same size in every batch comes first, so that JAX compiles once.
-        moves_at, parts = page.reserve(16), [page.add(backend.fitted(each)) for each in arrays]
+        moves_at = page.reserve(16)
+        parts = [page.add(backend.fitted(each)) for each in arrays]
         on_host = [(each, each.reserve(page, backend, lead)) for each in fetched if isinstance(each, OnHost)]
         moves: list[np.ndarray] = []
         kept: list[object] = []
         jobs = []
         for wanted in fetched:
             if isinstance(wanted, _OnDevice):
-                table, runs, geometry = (
-                    self._catch_up(wanted, moves, kept),
-                    wanted.runs,
-                    wanted.lookup.geometry,
-                )
+                table = self._catch_up(wanted, moves, kept)
+                runs = wanted.runs
+                geometry = wanted.lookup.geometry
                 job = np.array(
                     [
                         table.block.address,
@@ -178,8 +183,10 @@ class DecodingOutlet(CopyingOutlet):
                         table.work_bytes,
                     ]
                 )
-                job_at, runs_part = page.add(job).at, page.add(runs, np.dtype(np.int32))
-                job[1], form = runs_part.at, ((*(lead or runs.shape[:1]), *geometry.shape), geometry.dtype)
+                job_at = page.add(job).at
+                runs_part = page.add(runs, np.dtype(np.int32))
+                job[1] = runs_part.at
+                form = ((*(lead or runs.shape[:1]), *geometry.shape), geometry.dtype)
                 blocks = min(runs.size // 3 * table.depth, _MOST_BLOCKS)
                 launch = Launch("decode", blocks, table.threads, 0, job_at, (form,) * runs.shape[1])
                 page.launches.append(working(backend.kernels, launch, table.work_bytes))
@@ -194,7 +201,9 @@ class DecodingOutlet(CopyingOutlet):
             decode(memory, threads)
         sent, outs = page.send(parts + [part for _, places in on_host for part in places], kept)
 
-        decoded, plain, found = iter(outs[len(outs) - len(jobs) :]), iter(sent[len(parts) :]), []
+        decoded = iter(outs[len(outs) - len(jobs) :])
+        plain = iter(sent[len(parts) :])
+        found = []
         for each in fetched:
             if isinstance(each, OnHost):
                 found.append([next(plain) for _ in range(each.sides)])
@@ -217,7 +226,8 @@ class DecodingOutlet(CopyingOutlet):
         def decode(memory: np.ndarray, threads: int) -> None:
             if count:
                 sent = np.ndarray(runs_part.shape, runs_part.dtype, memory, runs_part.at)
-                sent[theirs, 0], sent[theirs, 2] = _IN_PAGE, np.arange(count)
+                sent[theirs, 0] = _IN_PAGE
+                sent[theirs, 2] = np.arange(count)
                 wanted.lookup.read(runs[theirs][:, None], None, threads, Output(memory, at, 0))
 
         return decode

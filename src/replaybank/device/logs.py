@@ -14,7 +14,8 @@ from replaybank.storage.segment import Track
 
 CODECS = "tiles", "matches", "rice", "raw"  # as decode.cu numbers them
 COLUMNS = 17  # of its `Log`
-_ARRAYS, _LEAST_ROOM = 4, 4096  # the codec's three, and the scale's values
+_ARRAYS = 4  # the codec's three, and the scale's values
+_LEAST_ROOM = 4096
 _NO_VALUES = np.zeros(0, np.int64)
 
 
@@ -25,7 +26,9 @@ def stack_of(layout: Layout, height: int, width: int, values: int) -> list[int]:
 
 def work_bytes(track: Track) -> int:
     """The working memory that decode.cu needs for one frame."""
-    log, size, needed = track.log, track.log.frame_size, 0
+    log = track.log
+    size = track.log.frame_size
+    needed = 0
     if log.NAME == "tiles":
         needed = 20 * -(-log.height // 8) * -(-log.width // 8)
     elif log.NAME == "matches":
@@ -81,14 +84,19 @@ class LogCopy:
     """`row` is its `Log`. It is a new list whenever the copy has moved, as is `block`."""
 
     def __init__(self, backend: Backend, track: Track, is_open: bool) -> None:
-        self._backend, self._layout, self._is_open = backend, track.layout, is_open
+        self._backend = backend
+        self._layout = track.layout
+        self._is_open = is_open
         self._values = (
             values_of(track.layout.scale, track.layout.itemsize) if track.layout.scale else _NO_VALUES
         )
         self._room: _Room | None = None
-        self._counts, self._sizes = np.zeros(len(track.log.counts), np.int64), np.zeros(0, np.int64)
+        self._counts = np.zeros(len(track.log.counts), np.int64)
+        self._sizes = np.zeros(0, np.int64)
         self._extent: Extent | None = None
-        self._contents, self._pictures, self._frames = _Contents((), []), 0, -1
+        self._contents = _Contents((), [])
+        self._pictures = 0
+        self._frames = -1
         self.row: list[int] = []
 
     @property
@@ -112,7 +120,10 @@ class LogCopy:
         sizes = _core.record_bytes(view, counts, pictures)
         if contents.numbers != self._contents.numbers:  # its ids have grown wider, so all of it has changed
             kept.append(self._room)
-            self._room, self._counts, self._pictures, self._frames = None, 0 * counts, 0, 0
+            self._room = None
+            self._counts = 0 * counts
+            self._pictures = 0
+            self._frames = 0
             self._contents = _Contents((), [(0, 0)] * _ARRAYS)
         room = self._room
         if room is None or not self._fits(room, counts, sizes, contents):
@@ -134,8 +145,12 @@ class LogCopy:
         ):
             if size > sent:
                 moves.append(np.array([[address + sent, at + sent, size - sent, 1]]))
-        self._extent, self._counts, self._sizes, self._frames = extent, counts, sizes, frames
-        self._contents, self._pictures = contents, pictures
+        self._extent = extent
+        self._counts = counts
+        self._sizes = sizes
+        self._frames = frames
+        self._contents = contents
+        self._pictures = pictures
 
     @staticmethod
     def _fits(room: _Room, counts: np.ndarray, sizes: np.ndarray, contents: _Contents) -> bool:
@@ -154,7 +169,9 @@ class LogCopy:
         kept: list[object],
     ) -> _Room:
         """Take a new block, which for an open log has room to grow, and list the moves from the old one."""
-        lanes, width, arrays = len(sizes), int(counts.max()) + 1, [size for _, size in contents.arrays]
+        lanes = len(sizes)
+        width = int(counts.max()) + 1
+        arrays = [size for _, size in contents.arrays]
         if self._is_open:
             width += width // 2 + max(_LEAST_ROOM // 4 // len(counts), 8)
             sizes = sizes + sizes.max() // 2 + _LEAST_ROOM // lanes
@@ -164,16 +181,16 @@ class LogCopy:
         offsets = (-(-parts // 16) * 16).cumsum()
         block = self._backend.allocate(offsets.item(-1))
         starts_at, index_at, data_at, *arrays_at = (block.address + offsets).tolist()
-        room, old = _Room(block, index_at, width, data_at + starts, sizes, arrays_at), self._room
+        room = _Room(block, index_at, width, data_at + starts, sizes, arrays_at)
+        old = self._room
         kept += old, starts
         moves.append(np.array([[address_of(starts), starts_at, starts.nbytes, 1]]))
         if old is not None:
-            rows, sent = 4 * np.arange(len(counts)), [size for _, size in self._contents.arrays]
+            rows = 4 * np.arange(len(counts))
+            sent = [size for _, size in self._contents.arrays]
             sources = old.index_at + rows * old.index_width, old.lanes_at[:-1], old.arrays_at[:-1]
-            targets, used = (
-                (index_at + rows * width, room.lanes_at[:-1], arrays_at[:-1]),
-                ((4 * self._counts + 4) * (self._counts > 0), self._sizes, sent),
-            )
+            targets = (index_at + rows * width, room.lanes_at[:-1], arrays_at[:-1])
+            used = ((4 * self._counts + 4) * (self._counts > 0), self._sizes, sent)
             columns = [np.concatenate(each) for each in (sources, targets, used)]
             moves.append(np.stack([*columns, 0 * columns[0]], axis=1))
         stack = stack_of(self._layout, log.height, log.width, arrays_at[3])

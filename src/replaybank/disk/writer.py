@@ -165,7 +165,7 @@ class Writer(Reader):
         """`describe` is a method of the ring's owner, and gives the state to write."""
         for store in ring.stores:
             if isinstance(store, FrameStore):
-                store.shelve = self._shelve
+                store.write_piece = self._shelve
             elif store.geometry.obs_bytes >= ON_DISK_BYTES:
                 raise ValueError("Only compressed observations of up to 64 MB can be kept in a directory.")
         self._slack = slack(
@@ -191,7 +191,7 @@ class Writer(Reader):
 
     def _shelve(self, piece: Piece) -> Piece:
         with self._writing():
-            return self._state_folder.shelve(piece)
+            return self._state_folder.write_piece(piece)
 
     def refuse_changes(self, quickly: bool = False) -> None:
         if self._lock is None and self._ring is not None:
@@ -279,7 +279,7 @@ class Writer(Reader):
         return {"identity": self.identity, "history": self.history.state(ring.base + ring.oldest)}
 
     def flush(self, describe: Callable[[], _saved.State] | None = None, last: bool = False) -> None:
-        """The `last` flush writes the open segment whole, in place of its instalments."""
+        """The `last` flush writes the open segment whole, in place of its increments."""
         if (ring := self._ring) is None:
             return self.refuse_changes()
         with ring.writing:
@@ -288,7 +288,7 @@ class Writer(Reader):
                 return
             for store in ring.stores:
                 if isinstance(store, FrameStore):
-                    store.seal() if last else store.shelve_newest(ring.count)
+                    store.seal() if last else store.write_newest(ring.count)
             with ring.lock, self._writing():
                 was_unsure = self._is_unsure
                 self._is_unsure = True

@@ -96,7 +96,8 @@ class MaxAndSkipEnv(gym.Wrapper, RecordConstructorArgs):
 
     def step(self, action: Any) -> Step:
         frame, reward, terminated, truncated, info = self.env.step(action)
-        total, previous = float(reward), frame
+        total = float(reward)
+        previous = frame
         for _ in range(self._skip - 1):
             if terminated or truncated:
                 break

@@ -96,7 +96,8 @@ class AleEmulator:
         self._max_steps = settings.max_steps
         self._steps = np.zeros(n_envs, dtype=np.int64)
         actions = self._env.ale.get_action_set()
-        self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
+        self.n_actions = len(actions)
+        self.fires = ale_py.Action.FIRE in actions[1:2]
 
     def reset(self, seeds: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
         frames: Any
@@ -115,14 +116,16 @@ class AleEmulator:
 
     def receive(self) -> Step:
         frames, rewards, terminated, truncated, info = self._env.recv()
-        lives, last_frames = info["lives"], info.get("final_obs", frames)
+        lives = info["lives"]
+        last_frames = info.get("final_obs", frames)
         self._steps += 1
         if last_frames is not frames:
             self._steps[terminated | truncated] = 0
         if self._max_steps in self._steps.tolist():
             last_frames = last_frames.copy()
             for index in np.flatnonzero(self._steps == self._max_steps).tolist():
-                truncated[index], last_frames[index] = True, frames[index]
+                truncated[index] = True
+                last_frames[index] = frames[index]
                 frames[index], lives[index] = self.reset_one(index)
         return Step(frames, rewards, terminated, truncated, lives, last_frames)
 
@@ -171,7 +174,8 @@ class EnvPoolEmulator:
         # Ask ale-py: EnvPool does not name its actions, and aborts the process if a game lacks a mode.
         probe = load_rom(settings.game, settings.mode, settings.difficulty)
         actions = probe.getLegalActionSet() if settings.full_action_space else probe.getMinimalActionSet()
-        self.n_actions, self.fires = len(actions), ale_py.Action.FIRE in actions[1:2]
+        self.n_actions = len(actions)
+        self.fires = ale_py.Action.FIRE in actions[1:2]
 
     def reset(self, seeds: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
         if seeds is not None:
@@ -188,7 +192,8 @@ class EnvPoolEmulator:
 
     def receive(self) -> Step:
         frames, rewards, terminated, truncated, info = self._pool.recv()
-        last_frames, lives = frames, info["lives"]
+        last_frames = frames
+        lives = info["lives"]
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
             # Otherwise EnvPool would use the next step for the reset, and report it as a transition.

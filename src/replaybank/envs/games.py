@@ -23,7 +23,8 @@ def ale() -> ModuleType:
 
 
 def require_recent_ale(feature: str) -> None:
-    installed, needed = ale().__version__, ".".join(map(str, RECENT_ALE))
+    installed = ale().__version__
+    needed = ".".join(map(str, RECENT_ALE))
     if tuple(map(int, re.findall(r"\d+", installed)[:3])) < RECENT_ALE:
         raise ImportError(
             f"{feature} needs ale-py {needed} or later, but {installed} is installed. "

@@ -69,7 +69,8 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         frames, lives = self._emulator.reset(seeds or None)
         self._reset_seeds()
         self._lives = lives.tolist()
-        self._must_fire, self._stale = [], {}
+        self._must_fire = []
+        self._stale = {}
         self._scores.clear()
         for index in range(self.num_envs):
             self._begin_episode(index, frames[index])
@@ -104,7 +105,8 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         self._waiting = False
         frames, rewards, terminated, truncated, lives, last_frames = self._emulator.receive()
         self._scores.add(rewards, self._step_length)
-        before, self._lives = self._lives, lives.tolist()
+        before = self._lives
+        self._lives = lives.tolist()
         infos: list[dict[str, Any]] = [{"lives": n, "TimeLimit.truncated": False} for n in self._lives]
         dones = terminated | truncated
         game_over = dones.tolist()

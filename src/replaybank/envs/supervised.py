@@ -91,7 +91,9 @@ class Link:
     """
 
     def __init__(self, pipe: Connection, process: BaseProcess, links: list["Link"]) -> None:
-        self.pipe, self.process, self.links = pipe, process, links
+        self.pipe = pipe
+        self.process = process
+        self.links = links
         self.index = len(links)
         links.append(self)
 

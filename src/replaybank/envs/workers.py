@@ -86,7 +86,8 @@ class _WorkerEnv(gym.Wrapper, RecordConstructorArgs):
             self.action_space.seed(seed)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        seed, self._first_seed = self._first_seed if seed is None else seed, None
+        seed = self._first_seed if seed is None else seed
+        self._first_seed = None
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:

@@ -82,7 +82,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def prepare_foreign(self, first: int, size: int, sides: Any) -> None:
+    def prepare_recorded(self, first: int, size: int, sides: Any) -> None:
         """The same for `size` transitions that continue none of the environments' own."""
 
     @abstractmethod

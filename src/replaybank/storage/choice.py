@@ -13,9 +13,12 @@ from replaybank.codec.reader import read_frames, read_lane
 from replaybank.codec.registry import CODECS
 from replaybank.storage.layout import Layout
 
-_TRIAL_FRAMES, _TRIAL_BYTES = 32, 1 << 20
-_SPREAD_FRAMES, _SPREAD_OVER = 8, 256
-_STRIPS_BYTES, _STRIP_ROWS = 128 << 10, 16
+_TRIAL_FRAMES = 32
+_TRIAL_BYTES = 1 << 20
+_SPREAD_FRAMES = 8
+_SPREAD_OVER = 256
+_STRIPS_BYTES = 128 << 10
+_STRIP_ROWS = 16
 _WORTH_CHANGING = 0.9  # of the cost of the codec in use
 _ALIKE = 0.6  # the least ratio between two levels of data that is alike
 _MOST_REST = 16  # reviews between two trials, while the data stays alike
@@ -82,7 +85,8 @@ def _newest_frames(log: FrameLog, lane: int) -> list[np.ndarray]:
 
 def _spread_frames(log: FrameLog) -> np.ndarray:
     """A few frames from all over the recent past, for codecs that take each frame on its own."""
-    used, turns = np.flatnonzero(log.counts), min(_SPREAD_FRAMES, max(_TRIAL_BYTES // log.frame_size, 2))
+    used = np.flatnonzero(log.counts)
+    turns = min(_SPREAD_FRAMES, max(_TRIAL_BYTES // log.frame_size, 2))
     lanes = used[np.arange(turns) * len(used) // turns]
     spans = np.minimum(log.counts[lanes], max(_SPREAD_OVER // len(used), turns))
     frames = read_frames(log, lanes, log.counts[lanes] - 1 - np.arange(turns) * spans // turns)
@@ -91,10 +95,12 @@ def _spread_frames(log: FrameLog) -> np.ndarray:
 
 def _strips(layout: Layout) -> np.ndarray:
     """The rows of a frame to try codecs on. Of a large one, a trial of all would hold up its `add`."""
-    (height, width), planes = layout.matrix, 3 if layout.pixels.planar else 1
+    height, width = layout.matrix
+    planes = 3 if layout.pixels.planar else 1
     if layout.frame_size <= 2 * _STRIPS_BYTES:
         return np.arange(height)
-    count, rows = max(_STRIPS_BYTES // (planes * _STRIP_ROWS * width), 1), height // planes
+    count = max(_STRIPS_BYTES // (planes * _STRIP_ROWS * width), 1)
+    rows = height // planes
     tops = rows * (2 * np.arange(count) + 1) // (2 * count) // _STRIP_ROWS * _STRIP_ROWS
     chosen = np.unique(np.minimum(tops[:, None] + np.arange(_STRIP_ROWS), rows - 1))
     return (rows * np.arange(planes)[:, None] + chosen).ravel()
@@ -102,16 +108,18 @@ def _strips(layout: Layout) -> np.ndarray:
 
 def _trial(plan: Plan, films: list[np.ndarray]) -> tuple[FrameLog, float]:
     """A log, and the bytes of a whole frame. The first half of each film warms it; the second is measured."""
-    (height, width), rows = plan.layout.matrix, _strips(plan.layout)
+    height, width = plan.layout.matrix
+    rows = _strips(plan.layout)
     log = plan.codec(len(films), len(rows), width, pixels=plan.layout.pixels)
     if len(rows) < height:
         films = [film.reshape(-1, height, width).take(rows, 1).reshape(len(film), -1) for film in films]
     halves = [(film[: len(film) // 2], film[len(film) // 2 :]) for film in films]
     for parts in zip(*halves, strict=True) if log.SHARES else [(films[0][-_SPREAD_FRAMES:],)]:
-        before, lanes = log.outlay, np.arange(len(parts)).repeat([len(part) for part in parts])
+        before = log.amortized_bytes
+        lanes = np.arange(len(parts)).repeat([len(part) for part in parts])
         if not log.append(np.concatenate(parts), lanes):
             return log, inf
-    return log, (log.outlay - before) / len(lanes) * (height / len(rows))
+    return log, (log.amortized_bytes - before) / len(lanes) * (height / len(rows))
 
 
 def _level(log: FrameLog, lane: int, bytes_per_frame: float) -> float:
@@ -141,7 +149,8 @@ def better_codec(
     plan: Plan, log: FrameLog, lane: int, bytes_per_frame: float, barred: Container[type[FrameLog]]
 ) -> Plan:
     """Try the `rivals` on the newest frames of a lane."""
-    goal, others = _goal(log, bytes_per_frame), rivals(plan, log, bytes_per_frame, barred)
+    goal = _goal(log, bytes_per_frame)
+    others = rivals(plan, log, bytes_per_frame, barred)
     is_urgent = bytes_per_frame > log.frame_size / 2
     if not others or (log.counts.sum() < _TRIAL_FRAMES and not is_urgent):  # a few frames prove little
         return replace(plan, in_doubt=False)
@@ -153,7 +162,8 @@ def better_codec(
         return plan
 
     # The newest frames may be easier than most, as when a camera stands still. Rivals pay the difference.
-    handicap, costs = max(bytes_per_frame - _trial(plan, films)[1], 0), {}
+    handicap = max(bytes_per_frame - _trial(plan, films)[1], 0)
+    costs = {}
     spread = _spread_frames(log) if any(not codec.SHARES for codec in others) else np.empty(0)
     for codec in others:
         is_spread = not codec.SHARES and len(spread) > 0

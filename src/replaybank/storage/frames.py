@@ -30,11 +30,12 @@ _MOST_GROWTH = 2  # a generous guess at the most that a codec takes for a byte o
 _MOST_GROUPS = 16
 _PART_ROWS = 256
 _PART_BYTES = 2 << 20
-_WHOLE_ROWS, _WHOLE_BYTES = 1 << 14, 2 << 20  # so much of another store's segment stays a segment of its own
-_CHECKED_STEPS, _CHECKED_ENVS = (
-    2,
-    8,
-)  # of what a device encodes first, so much is compared with the host's result
+# So much of another store's segment stays a segment of its own.
+_WHOLE_ROWS = 1 << 14
+_WHOLE_BYTES = 2 << 20
+# Of what a device encodes first, so much is compared with the host's result.
+_CHECKED_STEPS = 2
+_CHECKED_ENVS = 8
 _UNKNOWN = -1
 _NO_ENVS = np.zeros(0, np.int64)
 
@@ -57,7 +58,7 @@ class FrameStore(Store):
         super().__init__(geometry)
         self._review = Review(geometry, zstd_level)
         # For a store on disk: writes a closed segment to a file, and gives the piece that maps that file.
-        self.shelve: Callable[[Piece], Piece] | None = None
+        self.write_piece: Callable[[Piece], Piece] | None = None
         self._sized = 0  # the open segment's size when its payload was last added up
         self.clear()
 
@@ -70,14 +71,14 @@ class FrameStore(Store):
 
     def _forget(self) -> None:
         self._end = _UNKNOWN  # the count for which `segments` and `_latest` are right
-        # Each environment's last observation, split into frames. The key True is for foreign transitions.
+        # Each environment's last observation, split into frames. The key True is for recorded transitions.
         self._latest: dict[bool, LatestStacks] = {}
         self._encoder: Encoder | None = None  # which then has them in its place
         self._ahead: Segments | None = None  # where the transitions from `_prepared` to `_end` came from
 
     def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
-        # Before these counts, the open segment cannot be ripe, and the oldest has nothing to free.
-        self._ripe_from = self._free_from = 0
+        # Before these counts, the open segment cannot be full, and the oldest has nothing to free.
+        self._full_from = self._free_from = 0
         self._has_moved = True  # whether an array of the segments has been replaced since readers saw them
         self.segments = segments
         self._open = segments[-1] if segments and isinstance(segments[-1], OpenSegment) else None
@@ -90,7 +91,7 @@ class FrameStore(Store):
     def _resume(self, first: int) -> None:
         """The transitions from `first` on were not committed, or this is the first add."""
         self._forget()
-        self._replace(self._closed(first, shelve=True))
+        self._replace(self._closed(first, to_file=True))
 
     def prepare(
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
@@ -114,7 +115,9 @@ class FrameStore(Store):
             self._resume(first)
             found = Segments(self.geometry, self.segments).fetch(self.last_places(first, newest)[:, None])
             encoder.load(as_bytes(found(self.threads)[0]))
-            self._encoder, self._end, self._checks_left = encoder, first, _CHECKED_STEPS
+            self._encoder = encoder
+            self._end = first
+            self._checks_left = _CHECKED_STEPS
 
     def avoid(self, codec: type[FrameLog]) -> None:
         """From the next review on, write no frames in this codec, unless it was asked for. Needs no lock."""
@@ -139,7 +142,8 @@ class FrameStore(Store):
         if not self.encodes_remotely:
             return None
         self._attach(first, sides[0].encoder, newest)
-        self._end, segment = _UNKNOWN, self._open
+        self._end = _UNKNOWN
+        segment = self._open
         if segment is not None and first >= review.due:
             review.changes_plan(segment, layout_only=True)
             if not self.encodes_remotely:
@@ -147,7 +151,7 @@ class FrameStore(Store):
         if (
             segment is None
             or segment.layout != review.plan.layout
-            or (first >= self._ripe_from and self._is_ripe(segment))
+            or (first >= self._full_from and self._is_full(segment))
         ):
             segment = self._start(first)
         flags = sides[0].encoder.compare(segment.layout, envs, sides)
@@ -178,9 +182,10 @@ class FrameStore(Store):
                 )
         self._checks_left -= 1
 
-    def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray] | Coded) -> None:
+    def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray] | Coded) -> None:
         if not isinstance(sides, Coded):
-            ahead, stop = None, first + size
+            ahead = None
+            stop = first + size
         elif (ahead := sides.source) is self._ahead and (stop := first + len(sides.numbers)) == self._end:
             self._prepared = first + size
             return
@@ -193,8 +198,10 @@ class FrameStore(Store):
         if isinstance(sides, Coded):
             self._take_in(first, sides)
         else:
-            self._encode_alone(first, size, lambda part: [side[part] for side in sides])
-        self._ahead, self._prepared, self._end = ahead, first + size, stop
+            self._encode_recorded(first, size, lambda part: [side[part] for side in sides])
+        self._ahead = ahead
+        self._prepared = first + size
+        self._end = stop
 
     def _encode(
         self,
@@ -205,21 +212,16 @@ class FrameStore(Store):
         follows: np.ndarray,
     ) -> None:
         """With no `newest`, the transitions are of none of the environments."""
-        segment, alone = self._open, newest is _NO_ENVS
-        if segment is None or not segment.encoded:
-            self._review.begin(first, sides)
+        segment = self._open
+        is_recorded = newest is _NO_ENVS
         try:
-            if segment is None or (not segment.encoded and segment.layout != self._review.plan.layout):
-                segment = self._start(first)
-            elif (ripe := first >= self._ripe_from and self._is_ripe(segment)) or first >= self._review.due:
-                changed = self._review.changes_plan(segment)
-                if not (changed and self._rewrite(segment, newest, alone)) and (changed or ripe):
-                    self._start(first)
-                segment = self._open or segment
+            is_due = first >= self._full_from or first >= self._review.due
+            if is_due or segment is None or not segment.encoded:
+                segment = self._segment_for(first, sides, newest)
             while True:
-                if (latest := self._latest.get(alone)) is None:
-                    latest = self._last(first, newest, alone)
-                if self._append(segment, envs, sides, latest, follows, alone):
+                if (latest := self._latest.get(is_recorded)) is None:
+                    latest = self._last(first, newest, is_recorded)
+                if self._append(segment, envs, sides, latest, follows, is_recorded):
                     return
                 self._review.note_full(segment)
                 self._latest = {}
@@ -230,6 +232,20 @@ class FrameStore(Store):
             self._start(first)
             self._encode(first, envs, sides, newest, follows)
 
+    def _segment_for(self, first: int, sides: Sequence[np.ndarray], newest: np.ndarray) -> OpenSegment:
+        """The open segment, or a new one if that is full or a review changes the plan."""
+        segment = self._open
+        review = self._review
+        if segment is None or not segment.encoded:
+            review.begin(first, sides)
+        if segment is None or (not segment.encoded and segment.layout != review.plan.layout):
+            return self._start(first)
+        is_full = first >= self._full_from and self._is_full(segment)
+        has_new_plan = (is_full or first >= review.due) and review.changes_plan(segment)
+        if has_new_plan and self._rewrite(segment, newest, newest is _NO_ENVS):
+            return self._open or segment
+        return self._start(first) if has_new_plan or is_full else segment
+
     def _append(
         self,
         segment: OpenSegment,
@@ -237,33 +253,33 @@ class FrameStore(Store):
         sides: Sequence[np.ndarray],
         latest: LatestStacks,
         follows: np.ndarray,
-        alone: bool,
+        is_recorded: bool,
     ) -> bool:
         """Encode a transition for each of `envs`, and update `latest` and `follows`. False means full."""
-        writer = segment.writers.get(alone)
+        writer = segment.writers.get(is_recorded)
         if writer is None or segment.rows + len(envs) > len(segment.ends):
             self._has_moved = True
-            writer = segment.make_room(len(envs), alone)
+            writer = segment.make_room(len(envs), is_recorded)
         if (waiting := writer.append(envs, sides, latest, follows, segment.ends, segment.rows)) is not None:
             self._has_moved = True
-            if not segment.finish(waiting, alone):
+            if not segment.finish(waiting, is_recorded):
                 return False
         segment.rows += len(envs)
         return True
 
-    def _last(self, first: int, newest: np.ndarray, alone: bool) -> LatestStacks:
-        if (latest := self._latest.get(alone)) is None:
+    def _last(self, first: int, newest: np.ndarray, is_recorded: bool) -> LatestStacks:
+        if (latest := self._latest.get(is_recorded)) is None:
             layout = self._review.plan.layout
-            latest = LatestStacks(1 if alone else self.geometry.n_envs, layout.depth, layout.frame_size)
-            if not alone:
+            latest = LatestStacks(1 if is_recorded else self.geometry.n_envs, layout.depth, layout.frame_size)
+            if not is_recorded:
                 newest_rows = self._open.shown() if self._open and self._open.rows else None
                 shown = Segments(self.geometry, self.segments, newest_rows)
                 found = shown.fetch(self.last_places(first, newest)[:, None])(self.threads)[0]
                 latest.set(layout.compiled, found)
-            self._latest[alone] = latest
+            self._latest[is_recorded] = latest
         return latest
 
-    def _encode_alone(self, first: int, size: int, sides: Callable[[slice], Sequence[np.ndarray]]) -> None:
+    def _encode_recorded(self, first: int, size: int, sides: Callable[[slice], Sequence[np.ndarray]]) -> None:
         most = rows_at_once(self.geometry.obs_bytes)
         done = 0
         while done < size:
@@ -287,7 +303,7 @@ class FrameStore(Store):
         is_range = rows[-1] - rows[0] == len(rows) - 1 and bool((rows[1:] > rows[:-1]).all())
         referring = [log for _, log in source.tracks if log.HAS_REFERENCES]
         if not is_range and any(len(log.counts) > 1 for log in referring):
-            return self._encode_again(first, source, rows)  # a graft would bring most of the other lanes
+            return self._encode_again(first, source, rows)  # a merge would bring most of the other lanes
         stays_whole = is_range and self._stays_whole(source, len(rows))
         if is_copy and (stays_whole or referring):
             if (part := excerpt(source, rows)) is None:
@@ -295,9 +311,9 @@ class FrameStore(Store):
             source = part
             rows = np.arange(len(rows))
         if not stays_whole:
-            return self._graft(first, source, rows)
+            return self._merge(first, source, rows)
         whole = source.closed(rows.item(0), rows.item(-1) + 1, first)
-        self._replace((*self._closed(first, shelve=True), self._kept(whole)))
+        self._replace((*self._closed(first, to_file=True), self._kept(whole)))
 
     def _stays_whole(self, source: Segment, rows: int) -> bool:
         """Whether so many consecutive rows of another store's segment make a segment of their own."""
@@ -319,25 +335,25 @@ class FrameStore(Store):
 
     def _encode_again(self, first: int, source: Segment, rows: np.ndarray) -> None:
         owner = Segments(self.geometry, (source,))
-        self._encode_alone(first, len(rows), lambda part: owner.decoded(source.first + rows[part]))
+        self._encode_recorded(first, len(rows), lambda part: owner.decoded(source.first + rows[part]))
 
-    def _graft(self, first: int, source: Segment, rows: np.ndarray) -> None:
+    def _merge(self, first: int, source: Segment, rows: np.ndarray) -> None:
         step_bytes = self._step_bytes(source.tracks)
         share = self._share(source.tracks, step_bytes) * len(rows) / source.rows
         if len(rows) > _WHOLE_ROWS or (share > 1 and len(rows) > 1):
-            return self._in_halves(first, source, rows, self._graft)
+            return self._in_halves(first, source, rows, self._merge)
         segment = self._open
         if segment is not None and segment.rows:
             has_room = (
                 segment.rows + len(rows) <= self.geometry.capacity
-                and self._share(segment.grafted, step_bytes) + share <= 1
-                and not (segment.encoded and self._is_ripe(segment))
+                and self._share(segment.merged, step_bytes) + share <= 1
+                and not (segment.encoded and self._is_full(segment))
             )
-            if has_room and segment.graft(source, rows):
+            if has_room and segment.merge(source, rows):
                 return
-        if not self._start(first).graft(source, rows):
+        if not self._start(first).merge(source, rows):
             self._start(first)
-            self._in_halves(first, source, rows, self._graft)
+            self._in_halves(first, source, rows, self._merge)
 
     def _step_bytes(self, tracks: Sequence[Track]) -> int:
         """Those of one step, here or where these tracks were written, whichever are more."""
@@ -356,22 +372,26 @@ class FrameStore(Store):
         limit = max(limit, min(8 * step_bytes, plain_bytes // 4))
         return limit << len(self.segments) // _SEGMENTS_PER_DOUBLING
 
-    def _is_ripe(self, segment: OpenSegment) -> bool:
-        geometry, logs, size = self.geometry, [track.log for track in segment.tracks], segment.size
+    def _is_full(self, segment: OpenSegment) -> bool:
+        geometry = self.geometry
+        logs = [track.log for track in segment.tracks]
+        size = segment.size
         wanted = sum([log.SEGMENT_BYTES for log in logs])
         limit = self._limit(wanted, geometry.n_envs * segment.layout.stack_size)
         room = limit - size
         if size != self._sized:  # the payload is worth adding up only after it has grown
-            self._sized, room = size, limit - sum([log.payload for log in logs])
+            self._sized = size
+            room = limit - sum([log.payload for log in logs])
             if room <= 0:
                 self._sized = 0
                 return segment.rows > 0
         rows = segment.rows + room // (_MOST_GROWTH * geometry.sides * segment.layout.stack_size)
-        self._ripe_from = segment.first + min(rows, geometry.capacity)
+        self._full_from = segment.first + min(rows, geometry.capacity)
         return segment.rows >= geometry.capacity
 
     def _opened(self, first: int) -> OpenSegment:
-        n_envs, layout = self.geometry.n_envs, self._review.plan.layout
+        n_envs = self.geometry.n_envs
+        layout = self._review.plan.layout
         count = max(
             min(self.threads, _MOST_GROUPS, n_envs, n_envs * layout.frame_size // BYTES_PER_THREAD), 1
         )
@@ -383,31 +403,33 @@ class FrameStore(Store):
     def _start(self, first: int) -> OpenSegment:
         """Close the open segment at transition `first`, and open another there."""
         segment = self._opened(first)
-        self._replace((*self._closed(first, shelve=True), segment))
+        self._replace((*self._closed(first, to_file=True), segment))
         return segment
 
     def _kept(self, closed: Segment) -> Segment | Unread:
-        return Unread.of(self.shelve(closed.piece)) if self.shelve else closed
+        return Unread.of(self.write_piece(closed.piece)) if self.write_piece else closed
 
-    def _closed(self, count: int, shelve: bool) -> tuple[Segment | Unread, ...]:
+    def _closed(self, count: int, to_file: bool) -> tuple[Segment | Unread, ...]:
         """The segments of the first `count` transitions, all closed."""
         kept = [segment for segment in self.segments if segment.first < count and segment.rows]
         if kept and ((last := kept[-1]).is_open or last.first + last.rows > count):
             closed = last.read(self.geometry).closed(0, min(count - last.first, last.rows))
-            kept[-1] = self._kept(closed) if shelve else closed
+            kept[-1] = self._kept(closed) if to_file else closed
         return tuple(kept)
 
-    def _rewrite(self, old: OpenSegment, newest: np.ndarray, alone: bool) -> bool:
+    def _rewrite(self, old: OpenSegment, newest: np.ndarray, is_recorded: bool) -> bool:
         """Encode the open segment again under the new plan, if it is small and simple, and fits."""
         small = old.rows * old.sides * self.geometry.obs_bytes <= _REWRITE_BYTES
-        if not (small and len(old.tracks) == 1 and old.is_alone == alone):
+        if not (small and len(old.tracks) == 1 and old.has_recorded == is_recorded):
             return False
-        rows, new = np.arange(old.rows), self._opened(old.first)
+        rows = np.arange(old.rows)
+        new = self._opened(old.first)
         found = Segments(self.geometry, (old,), old.shown()).decoded(old.first + rows)
-        latest, self._latest = self._last(old.first + old.rows, newest, alone), {}
-        if not self._append(new, old.lanes(rows), found, latest, np.empty(old.rows, bool), alone):
+        latest = self._last(old.first + old.rows, newest, is_recorded)
+        self._latest = {}
+        if not self._append(new, old.lanes(rows), found, latest, np.empty(old.rows, bool), is_recorded):
             return False
-        self._latest = {alone: latest}
+        self._latest = {is_recorded: latest}
         self._replace((*self.segments[:-1], new))
         return True
 
@@ -433,8 +455,10 @@ class FrameStore(Store):
         self._has_moved = False
 
     def _free(self) -> None:
-        geometry, oldest = self.geometry, self.segments[0]
-        dead, worth_freeing = self._count - geometry.capacity - oldest.first, oldest.rows
+        geometry = self.geometry
+        oldest = self.segments[0]
+        dead = self._count - geometry.capacity - oldest.first
+        worth_freeing = oldest.rows
         if isinstance(oldest, Segment) and not (oldest.is_open or oldest.is_mapped):
             costly = -(-geometry.plain_bytes * oldest.rows // (200 * oldest.size))
             worth_freeing = min(worth_freeing, costly, -(-geometry.capacity // 8))
@@ -455,7 +479,7 @@ class FrameStore(Store):
 
     def frozen(self, count: int) -> Segments:
         """The first `count` transitions, in closed segments that later adds do not change."""
-        return Segments(self.geometry, self._closed(count, shelve=False))
+        return Segments(self.geometry, self._closed(count, to_file=False))
 
     def take(self, first: int, count: int) -> Segments:
         """Closed copies of the transitions from `first` to `count`, numbered from 0. `drop` forgets them."""
@@ -477,16 +501,16 @@ class FrameStore(Store):
         self._replace((*earlier, *self.segments))
         self._show()
 
-    def shelve_newest(self, count: int) -> None:
-        """Write the open segment's new rows as an instalment, merged with earlier ones no larger."""
-        if self.shelve and (segment := self._open) and segment.first < count:
-            kept = list(segment.instalments)
+    def write_newest(self, count: int) -> None:
+        """Write the open segment's new rows as an increment, merged with earlier ones no larger."""
+        if self.write_piece and (segment := self._open) and segment.first < count:
+            kept = list(segment.increments)
             start = kept[-1].first + kept[-1].rows if kept else segment.first
             if start < count:
                 while kept and kept[-1].rows <= count - start:
                     start = kept.pop().first
                 piece = segment.closed(start - segment.first, count - segment.first).piece
-                segment.instalments = (*kept, Unread.of(self.shelve(piece)))
+                segment.increments = (*kept, Unread.of(self.write_piece(piece)))
 
     def locate(self, places: np.ndarray) -> tuple[Lookup, np.ndarray, np.ndarray | None] | None:
         """What reads these places, their runs and their order; or None if they need no segment.
@@ -510,10 +534,10 @@ class FrameStore(Store):
         return parts
 
     def state(self, count: int) -> _saved.State:
-        parts = self.segments[-1].instalments if self.segments else ()
+        parts = self.segments[-1].increments if self.segments else ()
         if parts and parts[-1].first + parts[-1].rows == count:
             return {"segments": [segment.piece for segment in (*self.segments[:-1], *parts)]}
-        segments = self._closed(count, shelve=False)
+        segments = self._closed(count, to_file=False)
         if segments and not any(each is segments[-1] for each in self.segments):
             segments[-1].piece.is_growing = True
         return {"segments": [segment.piece for segment in segments]}

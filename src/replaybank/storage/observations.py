@@ -92,7 +92,7 @@ class ObservationRing:
                 self._commit(first, sides, follows, rest)
                 raise
 
-    def _append_foreign(
+    def _append_recorded(
         self, sides: Sequence[Sequence[np.ndarray] | Coded], follows: np.ndarray, rest: Any, skipped: int = 0
     ) -> None:
         """The same for transitions that continue no environment's. `skipped` more before them only count."""
@@ -102,7 +102,7 @@ class ObservationRing:
         for store, each in zip(self.stores, sides, strict=True):
             if isinstance(each, Coded) and not isinstance(store, FrameStore):
                 each = each.source.decoded(each.numbers[:size])
-            store.prepare_foreign(first, size, each)
+            store.prepare_recorded(first, size, each)
             usable.append(each)
         with self.lock:
             run_to_completion(self._commit, first, usable, follows, rest)

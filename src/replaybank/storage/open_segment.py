@@ -1,4 +1,4 @@
-"""The segment that is being written. Frames come into it encoded from pixels, or grafted from other logs."""
+"""The segment that is being written. Frames come into it encoded from pixels, or merged from other logs."""
 
 from collections.abc import Callable, Hashable, Sequence
 
@@ -32,45 +32,48 @@ class OpenSegment(Segment):
         groups: Sequence[range],
     ) -> None:
         super().__init__(first, (), np.zeros((0, sides), np.uint16), sides)
-        self.layout, self._new_log, self._ranges = layout, new_log, groups
-        self.encoded: list[int] = []  # the tracks that were not grafted
+        self.layout = layout
+        self._new_log = new_log
+        self._ranges = groups
+        self.encoded: list[int] = []  # the tracks that were not merged
         # The key True is for transitions of none of the environments.
         self.writers: dict[bool, _core.SegmentWriter] = {}
         self._written: dict[bool, list[FrameLog]] = {}
         self._remote: tuple[int, RemoteTrack] | None = None
-        self._grafts: dict[Hashable, int] = {}
+        self._merges: dict[Hashable, int] = {}
 
     @property
-    def is_alone(self) -> bool:
+    def has_recorded(self) -> bool:
         """Whether it has encoded transitions of none of the environments."""
         return True in self.writers
 
     @property
-    def grafted(self) -> list[Track]:
-        return [self.tracks[number] for number in self._grafts.values()]
+    def merged(self) -> list[Track]:
+        return [self.tracks[number] for number in self._merges.values()]
 
     def _add_track(self, track: Track) -> int:
         width = self.sides + (2 if self.tracks else len(track.log.counts) > 1)
-        self.ends, self.tracks = resized(self.ends, width, axis=1), (*self.tracks, track)
+        self.ends = resized(self.ends, width, axis=1)
+        self.tracks = (*self.tracks, track)
         return len(self.tracks) - 1
 
-    def make_room(self, rows: int, alone: bool) -> _core.SegmentWriter:
-        """Get ready for so many more rows, and give what writes them. Those `alone` are all in one lane."""
-        if alone not in self.writers:
+    def make_room(self, rows: int, is_recorded: bool) -> _core.SegmentWriter:
+        """Get ready for so many more rows, and give what writes them. Recorded ones are all in one lane."""
+        if is_recorded not in self.writers:
             writer = _core.SegmentWriter(self.layout.compiled)
-            logs = [self._new_log(len(envs)) for envs in ([range(1)] if alone else self._ranges)]
+            logs = [self._new_log(len(envs)) for envs in ([range(1)] if is_recorded else self._ranges)]
             for log in logs:
                 self.encoded.append(self._add_track(Track(self.layout, log)))
                 writer.add_track(self.encoded[-1], len(log.counts), log.encoder)
-            self._written[alone] = logs
-            self.writers[alone] = writer
+            self._written[is_recorded] = logs
+            self.writers[is_recorded] = writer
         if self.rows + rows > len(self.ends):
             self.ends = resized(self.ends, roomy(self.rows + rows) + 16)
-        return self.writers[alone]
+        return self.writers[is_recorded]
 
-    def finish(self, waiting: _core.WaitingFrames, alone: bool) -> bool:
+    def finish(self, waiting: _core.WaitingFrames, is_recorded: bool) -> bool:
         """Encode the frames that a writer has left, because a log needs more room or is Python's to write."""
-        logs = self._written[alone]
+        logs = self._written[is_recorded]
         if logs[0].encoder is None and not waiting.is_full:
 
             def append(track: int) -> bool:
@@ -82,7 +85,7 @@ class OpenSegment(Segment):
             for track, log in enumerate(logs):
                 if len(lanes := waiting.lanes(track)) and not log.make_room(lanes):
                     return False
-            self.writers[alone].resume(waiting)
+            self.writers[is_recorded].resume(waiting)
         return not waiting.is_full
 
     def append_remote(self, envs: np.ndarray, sides: Sequence[Remote], flags: np.ndarray) -> bool:
@@ -102,9 +105,11 @@ class OpenSegment(Segment):
         self.ends[self.rows : stop] = ends[:, : self.ends.shape[1]]
         self.rows = stop
 
-    def graft(self, source: Segment, rows: np.ndarray) -> bool:
+    def merge(self, source: Segment, rows: np.ndarray) -> bool:
         """Add these rows of a closed segment, without decoding them."""
-        lanes, owners, sides = source.lanes(rows), source.track_numbers(rows), self.sides
+        lanes = source.lanes(rows)
+        owners = source.track_numbers(rows)
+        sides = self.sides
         new = np.zeros((len(rows), sides + 2), np.uint16)
         for number, (layout, log) in enumerate(source.tracks):
             at: slice | np.ndarray = (
@@ -112,15 +117,16 @@ class OpenSegment(Segment):
             )
             if not len(ends := source.ends[rows[at], :sides].astype(np.int64)):
                 continue
-            if (key := (layout, log.kind)) not in self._grafts:
+            if (key := (layout, log.kind)) not in self._merges:
                 if len(self.tracks) + len(self._ranges) + 1 >= MAX_TRACKS:
                     return False
-                self._grafts[key] = self._add_track(Track(layout, log.empty()))
-            target = self.tracks[self._grafts[key]].log
+                self._merges[key] = self._add_track(Track(layout, log.empty()))
+            target = self.tracks[self._merges[key]].log
             runs = _core.needed_runs(lanes[at], layout.depth, ends)
             ends += target.counts[0]
-            if ends.max() > MAX_LANE_FRAMES or not target.graft(log, runs):
+            if ends.max() > MAX_LANE_FRAMES or not target.merge(log, runs):
                 return False
-            new[at, :sides], new[at, -1] = ends, self._grafts[key]
+            new[at, :sides] = ends
+            new[at, -1] = self._merges[key]
         self._extend(new)
         return True

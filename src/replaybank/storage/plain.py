@@ -68,7 +68,7 @@ class PlainStore(Store):
         self._end = first + len(envs)
         return follows
 
-    def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
+    def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
         self._end = first + size if self._end == first else -1
 
     def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:

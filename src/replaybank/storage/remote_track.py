@@ -11,12 +11,11 @@ from replaybank.codec.rice import RiceLog
 from replaybank.schema.remote import Remote
 from replaybank.storage.layout import Layout
 
-OBS_DIFFERS, OBS_IS_NEW, NEXT_DIFFERS, NEXT_IS_NEW = (
-    1,
-    2,
-    4,
-    8,
-)  # "new": not the one before with one more frame
+# "New" is not the observation before with one more frame.
+OBS_DIFFERS = 1
+OBS_IS_NEW = 2
+NEXT_DIFFERS = 4
+NEXT_IS_NEW = 8
 
 
 class Codes(NamedTuple):
@@ -48,14 +47,17 @@ def colours_of(layout: Layout) -> int:
 
 class RemoteTrack:
     def __init__(self, layout: Layout, n_envs: int) -> None:
-        self.layout, self.log = layout, RiceLog(n_envs, *layout.matrix, pixels=layout.pixels)
+        self.layout = layout
+        self.log = RiceLog(n_envs, *layout.matrix, pixels=layout.pixels)
         self._keys = np.full(n_envs, -1)  # each environment's last
 
     def append(
         self, envs: np.ndarray, sides: Sequence[Remote], flags: np.ndarray, most: int
     ) -> np.ndarray | None:
         """Gives the `ends` of these steps, or None if a lane would pass `most` frames or the log is full."""
-        log, depth, tops = self.log, self.layout.depth, self.log.counts[envs]
+        log = self.log
+        depth = self.layout.depth
+        tops = self.log.counts[envs]
         is_new = np.stack([(flags & OBS_IS_NEW != 0) | (tops == 0), flags & NEXT_IS_NEW != 0], axis=1)
         differs = np.stack([(flags & OBS_DIFFERS != 0) | (tops == 0), flags & NEXT_DIFFERS != 0], axis=1)
         new = np.where(is_new, depth, 1) * differs
@@ -65,7 +67,8 @@ class RemoteTrack:
         data, starts, sizes, is_key = sides[0].encoder.encode(
             self.layout, envs, sides, new, self._keys[envs] >= 0
         )
-        lanes, frames = envs.repeat(new.sum(axis=1)), np.arange(len(sizes))
+        lanes = envs.repeat(new.sum(axis=1))
+        frames = np.arange(len(sizes))
 
         # A frame's key is the last one of its lane, from this step or an earlier one.
         last_key = np.maximum.accumulate(np.where(is_key, frames, -1)) if len(frames) else frames
@@ -75,7 +78,8 @@ class RemoteTrack:
         if not log.add_keys(address_of(data) + starts[is_key] - 1, sizes[is_key] + 1):
             return None
         coded = sizes > 0
-        data[starts[coded] - 2], data[starts[coded] - 1] = keys[coded] & 255, keys[coded] >> 8
+        data[starts[coded] - 2] = keys[coded] & 255
+        data[starts[coded] - 1] = keys[coded] >> 8
         if not log.extend(lanes, address_of(data) + starts - 2, (np.where(is_key, 0, sizes) + 2) * coded):
             return None
         self._keys[lanes] = keys

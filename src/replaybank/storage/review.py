@@ -20,24 +20,25 @@ from replaybank.storage.segments import Segments
 
 _PERIOD = 256  # transitions between reviews
 _LOOK_BACK = 4  # steps of one environment
-_FEWEST_STEPS = (
-    8  # that a log must hold. Each segment starts with whole stacks, so shorter ones share little.
-)
+# A log must hold so many. Each segment starts with whole stacks, so shorter ones share little.
+_FEWEST_STEPS = 8
 
 
 class Review:
     """Owns the plan: the layout and codec of the next segment. `zstd_level` forces zstd."""
 
     def __init__(self, geometry: Geometry, zstd_level: int | None) -> None:
-        self._geometry, self._zstd_level = geometry, zstd_level
+        self._geometry = geometry
+        self._zstd_level = zstd_level
         self._period = max(_PERIOD, 8 * geometry.n_envs)
         self._turn = 0
-        self._seen = -1, 0, 0, 0  # a segment's `first`, and its outlay, frames and rows at its last review
+        self._seen = -1, 0, 0, 0  # a segment's `first`, and its bytes, frames and rows at its last review
         self._may_scale = geometry.dtype in FLOATS
         self._unscaled_until = self._unscaled_for = 0  # counted in transitions
         self._barred: set[type[FrameLog]] = set()  # codecs whose logs filled too soon
         self._avoided: set[type[FrameLog]] = set()  # and those that stay barred
-        self._barred_until, self._barred_for = 0, 4 * self._period
+        self._barred_until = 0
+        self._barred_for = 4 * self._period
         self._has_begun = False
         self.plan = self._first_plan(Layout(geometry.shape, geometry.dtype.itemsize))
         self.restart(0)
@@ -49,7 +50,8 @@ class Review:
 
     def restart(self, count: int) -> None:
         """A new plan is reviewed after 1, 2, 4, ... steps, and then once a period."""
-        self._since, self.due = count, count + self._geometry.n_envs
+        self._since = count
+        self.due = count + self._geometry.n_envs
 
     def begin(self, count: int, sides: Sequence[np.ndarray]) -> None:
         """Before the first step that this store takes: learn what that step shows."""
@@ -60,7 +62,8 @@ class Review:
 
     def log_maker(self) -> Callable[[int], FrameLog]:
         """What makes an empty log of so many lanes under today's plan."""
-        plan, level = self.plan, self._zstd_level
+        plan = self.plan
+        level = self._zstd_level
         return plan.new_log if level is None else lambda lanes: PackedLog(lanes, *plan.layout.matrix, level)
 
     def note_full(self, segment: OpenSegment) -> None:
@@ -68,7 +71,8 @@ class Review:
         if segment.rows < _FEWEST_STEPS * self._geometry.n_envs:
             count = segment.first + segment.rows
             self._barred.add(self.plan.codec)
-            self._barred_until, self._barred_for = count + self._barred_for, 2 * self._barred_for
+            self._barred_until = count + self._barred_for
+            self._barred_for = 2 * self._barred_for
             self.plan = self._first_plan(self.plan.layout)
             self.restart(count)
 
@@ -86,7 +90,8 @@ class Review:
 
     def resume(self, track: Track) -> None:
         """Go on as this saved track did."""
-        layout, codec = track.layout, type(track.log)
+        layout = track.layout
+        codec = type(track.log)
         usable = self._zstd_level is None and codec.suits(*layout.matrix)
         self.plan = Plan(layout, codec) if usable else self._first_plan(layout)
 
@@ -100,20 +105,26 @@ class Review:
 
     def changes_plan(self, segment: OpenSegment, layout_only: bool = False) -> bool:
         """Check the plan against the newest steps of one environment in the open segment."""
-        geometry, count = self._geometry, segment.first + segment.rows
+        geometry = self._geometry
+        count = segment.first + segment.rows
         if not (segment.rows and segment.encoded):
             return False
-        self.due, self._turn = count + min(count - self._since, self._period), self._turn + 1
+        self.due = count + min(count - self._since, self._period)
+        self._turn = self._turn + 1
         self._barred = self._avoided | (self._barred if count < self._barred_until else set())
         if self.plan.codec in self._avoided and self._zstd_level is None:
-            self.plan, self._seen = self._first_plan(self.plan.layout), (-1, 0, 0, 0)
+            self.plan = self._first_plan(self.plan.layout)
+            self._seen = (-1, 0, 0, 0)
             self.restart(count)
             return True
         before = self._seen if self._seen[0] == segment.first else (0, 0, 0, 0)
-        logs, old = [segment.tracks[number].log for number in segment.encoded], self.plan
-        outlay, frames = sum([each.outlay for each in logs]), sum([int(each.counts.sum()) for each in logs])
-        self._seen = segment.first, outlay, frames, segment.rows
-        new_bytes, new_frames = outlay - before[1], frames - before[2]
+        logs = [segment.tracks[number].log for number in segment.encoded]
+        old = self.plan
+        amortized_bytes = sum([each.amortized_bytes for each in logs])
+        frames = sum([int(each.counts.sum()) for each in logs])
+        self._seen = segment.first, amortized_bytes, frames, segment.rows
+        new_bytes = amortized_bytes - before[1]
+        new_frames = frames - before[2]
         # A stack that slides by about a frame a step cannot be bettered, unless its floats have a scale.
         is_settled = (
             old.layout.depth > 1
@@ -129,11 +140,13 @@ class Review:
             return False
 
         rows = np.arange(max(segment.rows - _LOOK_BACK * geometry.n_envs, 0), segment.rows)
-        lanes, owners = segment.lanes(rows), segment.track_numbers(rows)
+        lanes = segment.lanes(rows)
+        owners = segment.track_numbers(rows)
         if not len(own := np.flatnonzero((owners[:, None] == segment.encoded).any(axis=1))):
             return False
         chosen = own[self._turn % len(own)]
-        lane, log = int(lanes[chosen]), segment.tracks[owners[chosen]].log
+        lane = int(lanes[chosen])
+        log = segment.tracks[owners[chosen]].log
         numbers = segment.first + rows[(lanes == lane) & (owners == owners[chosen])][-_LOOK_BACK:]
         found = Segments(geometry, (segment,), segment.shown()).decoded(numbers)
         layout = self._better_layout(count, [as_bytes(side) for side in found])

@@ -18,7 +18,8 @@ from replaybank.storage.layout import MAX_DEPTH, Layout
 from replaybank.storage.piece import Piece
 from replaybank.storage.scaling import FLOATS, SCALES
 
-MAX_TRACKS, _MAX_LANES = 64, 1 << 16
+MAX_TRACKS = 64
+_MAX_LANES = 1 << 16
 _OBJECT_BYTES = 3000  # the Python objects around a track's arrays
 
 
@@ -50,7 +51,8 @@ class Track(NamedTuple):
         height, width = (_saved.integer(state, name, 1, layout.frame_size) for name in ("height", "width"))
         _saved.expect(height * width == layout.frame_size, "a frame's size does not match its observation")
 
-        name, lanes = _saved.field(state, "codec", str), _saved.field(state, "counts", np.ndarray).size
+        name = _saved.field(state, "codec", str)
+        lanes = _saved.field(state, "counts", np.ndarray).size
         codecs = {codec.NAME: codec for codec in CODECS if codec.suits(height, width)}
         _saved.expect(name in codecs, f"{name!r} is not a codec for these frames")
         _saved.expect(0 < lanes <= _MAX_LANES, f"a log has {lanes:,} lanes")
@@ -85,10 +87,14 @@ class Segment:
     """
 
     is_open = False
-    instalments: tuple[Unread, ...] = ()  # while it is open: its first rows, as files
+    increments: tuple[Unread, ...] = ()  # while it is open: its first rows, as files
 
     def __init__(self, first: int, tracks: tuple[Track, ...], ends: np.ndarray, sides: int) -> None:
-        self.first, self.tracks, self.ends, self.sides, self.rows = first, tracks, ends, sides, len(ends)
+        self.first = first
+        self.tracks = tracks
+        self.ends = ends
+        self.sides = sides
+        self.rows = len(ends)
 
     def shown(self) -> Shown:
         views = [track.log.view for track in self.tracks]
@@ -118,14 +124,15 @@ class Segment:
 
         With `first`, its transitions are numbered from that.
         """
-        rows, sides, first = (
-            np.arange(start, stop),
-            self.sides,
-            self.first + start if first is None else first,
-        )
-        lanes, owners, tracks = self.lanes(rows), self.track_numbers(rows), list[Track]()
+        rows = np.arange(start, stop)
+        sides = self.sides
+        first = self.first + start if first is None else first
+        lanes = self.lanes(rows)
+        owners = self.track_numbers(rows)
+        tracks = list[Track]()
         ends = np.zeros((len(rows), sides + 2), np.uint16)
-        ends[:, :sides], ends[:, sides] = self.ends[start:stop, :sides], lanes
+        ends[:, :sides] = self.ends[start:stop, :sides]
+        ends[:, sides] = lanes
         for number, (layout, log) in enumerate(self.tracks):
             at: slice | np.ndarray = np.flatnonzero(owners == number) if len(self.tracks) > 1 else slice(None)
             if not len(lanes[at]):
@@ -164,24 +171,25 @@ class Segment:
 
     @classmethod
     def from_state(cls, state: _saved.State, geometry: Geometry) -> Segment:
-        ends, sides = _saved.array(state, "ends", np.uint16, None, None, written=False), geometry.sides
+        ends = _saved.array(state, "ends", np.uint16, None, None, written=False)
+        sides = geometry.sides
         saved = _saved.field(state, "tracks", list) if "tracks" in state else [state]
         _saved.expect(0 < len(saved) <= MAX_TRACKS, f"a segment has {len(saved)} tracks")
         widths = (sides + 2,) if len(saved) > 1 else (sides, sides + 1)
         _saved.expect(len(ends) and ends.shape[1] in widths, f"'ends' has the shape {ends.shape}")
         tracks = tuple(Track.from_state(each, geometry) for each in saved)
-        segment, rows = (
-            cls(_saved.integer(state, "first", 0, 1 << 61), tracks, ends, sides),
-            np.arange(len(ends)),
-        )
-        lanes, owners = segment.lanes(rows), segment.track_numbers(rows)
+        segment = cls(_saved.integer(state, "first", 0, 1 << 61), tracks, ends, sides)
+        rows = np.arange(len(ends))
+        lanes = segment.lanes(rows)
+        owners = segment.track_numbers(rows)
         _saved.expect(owners.max() < len(tracks), "a transition is in a track that does not exist")
         for number, (layout, log) in enumerate(tracks):
             at = np.flatnonzero(owners == number) if len(tracks) > 1 else slice(None)
             _saved.expect(
                 lanes[at].max(initial=0) < len(log.counts), "a transition is in a lane that does not exist"
             )
-            obs, last = ends[at, 0], ends[at, sides - 1]
+            obs = ends[at, 0]
+            last = ends[at, sides - 1]
             valid = (obs >= layout.depth) & (obs <= last) & (last <= log.counts[lanes[at]])
             _saved.expect(valid.all(), "an observation refers to frames that do not exist")
         return segment
@@ -195,14 +203,14 @@ class Unread:
     first: int
     rows: int
     segment: Segment | None = None
-    is_open, is_mapped, instalments = False, True, ()
+    is_open = False
+    is_mapped = True
+    increments = ()
 
     @classmethod
     def of(cls, piece: Piece) -> Unread:
-        first, rows = (
-            _saved.integer(piece.label, "first", 0, 1 << 61),
-            _saved.integer(piece.label, "rows", 1, 1 << 32),
-        )
+        first = _saved.integer(piece.label, "first", 0, 1 << 61)
+        rows = _saved.integer(piece.label, "rows", 1, 1 << 32)
         return cls(piece, first, rows)
 
     def memory(self) -> Counter[str]:
@@ -217,5 +225,6 @@ class Unread:
                 _saved.expect(same, "it holds other transitions")
             except ValueError as error:
                 raise ValueError(f"Cannot read {self.piece.path}. {error}") from error
-            segment.piece, self.segment = self.piece, segment
+            segment.piece = self.piece
+            self.segment = segment
         return self.segment

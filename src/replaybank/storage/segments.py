@@ -24,7 +24,9 @@ class Segments:
     def __init__(
         self, geometry: Geometry, each: tuple[Segment | Unread, ...], newest: Shown | None = None
     ) -> None:
-        self.geometry, self.each, self.newest = geometry, each, newest
+        self.geometry = geometry
+        self.each = each
+        self.newest = newest
         last = newest or (each[-1] if each else None)
         self.count = 0 if last is None else last.first + last.rows
         self.extents = newest.extents if newest else []
@@ -66,7 +68,8 @@ class Segments:
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         if lookup := self.lookup(places):
             return partial(lookup.read, *lookup.locate(places, order, self.count))
-        shape, dtype = (len(places), *self.geometry.shape), self.geometry.dtype
+        shape = (len(places), *self.geometry.shape)
+        dtype = self.geometry.dtype
         return partial(copied_into, [np.zeros(shape, dtype) for _ in range(places.shape[1])])
 
     def decoded(self, numbers: np.ndarray) -> list[np.ndarray]:

@@ -57,10 +57,10 @@ class _PlainRows:
     def prepare(
         self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: object
     ) -> np.ndarray:
-        self.prepare_foreign(first, len(envs), sides)
+        self.prepare_recorded(first, len(envs), sides)
         return np.ones(len(envs), bool)
 
-    def prepare_foreign(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
+    def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
         self._prepared = [side.copy() for side in sides]
 
     def commit(self, first: int, sides: object) -> None:
@@ -162,7 +162,7 @@ class ChunkBuilder(ObservationRing):
             elif rows.recorded is None:
                 self._append(rows.streams, rows.sides, self._nothing, rest)
             else:
-                self._append_foreign(rows.sides, flags & FIRST == 0, rest)
+                self._append_recorded(rows.sides, flags & FIRST == 0, rest)
             return first
 
     def _record(self, first: int, follows: np.ndarray, rest: tuple[int, Steps, _Entry, int]) -> None:
