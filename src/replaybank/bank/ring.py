@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from replaybank import _core, _saved
 from replaybank._arguments import fraction, whole_number
@@ -494,7 +495,8 @@ class Ring(ObservationRing):
         action_scale = _saved.field(state["schema"], "action_scale", str)
         # This comes before any array of that size is allocated.
         _saved.array(state["episodes"], "marks", np.uint8, min(count, schema.capacity))
-        _saved.expect(action_scale in action_scales.SCALES, "the scale of its actions is not valid")
+        scales = action_scales.SCALES if isinstance(schema.action_space, spaces.Box) else [action_scales.ENV]
+        _saved.expect(action_scale in scales, "the scale of its actions is not valid")
         _saved.expect(count <= schema.capacity or not schema.grows, "it has more transitions than slots")
         if one_array:
             in_rows = schema.autoreset == DISABLED and schema.capacity % schema.n_envs == 0
