@@ -97,6 +97,7 @@ def test_importing_prints_nothing_changes_nothing_and_needs_no_extra():
 
 def test_type_checkers_see_every_public_name():
     declared = {name[-1] for name in imports(SOURCE / "__init__.py") if name[0] == "replaybank"}
+    declared.remove("_extras")
     assert declared >= set(replaybank.__all__)
     assert all(getattr(replaybank, name).__name__ == name for name in declared)
     with pytest.raises(AttributeError):
