@@ -149,7 +149,7 @@ class StateFolder:
             piece = self._mapped[checksum] = Piece(partial(_contents, path, data), label, checksum, path)
         return piece
 
-    def shelve(self, piece: Piece) -> Piece:
+    def write_piece(self, piece: Piece) -> Piece:
         """Write a piece, and give one that maps the file."""
         try:
             return self._get(self._put(piece), piece.label)
