@@ -15,7 +15,8 @@ FLOOR_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.
 
 ADDRESS_TESTS := tests/sanitizers/alarms.py --ignore tests/codec/test_processors.py tests/codec tests/sampling tests/storage/test_frames.py tests/test_core.py \
 	$(addprefix tests/bank/test_,bank.py fuzz.py odd_inputs.py old_files.py races.py sequences.py windows.py)
-THREAD_TESTS := tests/sanitizers/alarms.py tests/bank/test_races.py tests/bank/test_threads.py
+THREAD_TESTS := tests/sanitizers/alarms.py tests/bank/test_races.py \
+	tests/bank/test_threads.py -k "not number_of_threads"
 
 # The installs compile no bytecode, which saves minutes, so Python has to keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE

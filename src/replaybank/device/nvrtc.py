@@ -8,14 +8,14 @@ import ctypes
 import sys
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 _LIBRARIES = "libnvrtc.so.*", "nvrtc64_*_0.dll"
 _BUILTINS = "libnvrtc-builtins.so.*", "nvrtc-builtins64_*.dll"
 
 
 def source(names: tuple[str, ...] = ("platform", "common", "decode", "encode")) -> str:
-    folder = files(__package__) / "source"
+    folder = Path(__file__).with_name("source")
     return "\n".join((folder / f"{name}.cu").read_text("utf-8") for name in names)
 
 
