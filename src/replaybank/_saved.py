@@ -37,6 +37,8 @@ def array(state: object, name: str, dtype: DTypeLike, *shape: int | None, writte
     value: np.ndarray = field(state, name, np.ndarray)
     fits = value.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, value.shape, strict=True))
     expect(value.dtype == dtype and fits, f"{name!r} is {value.dtype} of shape {value.shape}")
+    if value.dtype == bool:  # To the core, any other byte is undefined.
+        expect(value.view(np.uint8).max(initial=0) <= 1, f"{name!r} has a flag that is neither 0 nor 1")
     return np.require(value, requirements=["C", "A", "W"] if written else ["C", "A"])
 
 
