@@ -130,6 +130,7 @@ void bind_ring(nb::module_& module) {
     for (const auto& [name, mark] : {std::pair{"FIRST", FIRST},
                                      {"TERMINATED", TERMINATED},
                                      {"TRUNCATED", TRUNCATED},
+                                     {"NO_FINAL", NO_FINAL},
                                      {"CUT", CUT},
                                      {"BROKEN", BROKEN},
                                      {"UNFINISHED", UNFINISHED},

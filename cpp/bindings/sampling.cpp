@@ -116,7 +116,32 @@ nb::tuple follow(nb::handle given_powers, nb::handle ring, nb::handle given_numb
                           discounts.array.object, endings.array.object);
 }
 
-// A `Batch`'s `terminated`, `truncated` and `discount`, and weights of 1.
+nb::tuple sum_to_end(nb::handle ring, nb::handle given_numbers, double gamma) {
+    const Held held(ring);
+    const Array<const Index> numbers(given_numbers);
+    const nb::object rewards = member<"array">(member<"rewards">(ring));
+    const Array<const float> finals(member<"final_rewards">(member<"index">(ring)));
+    const Index capacity = std::ssize(held.chain.marks);
+    expect(static_cast<Index>(nb::len(rewards)) >= capacity &&
+               (finals.count() == 0 || finals.count() >= capacity),
+           "The rewards do not match the ring.");
+    const auto sums = Array<double>::empty({numbers.count()});
+    const auto lasts = Array<Index>::empty({numbers.count()});
+    Index walked = 0;
+    const auto run = [&]<class Reward>(const Array<const Reward>& values) {
+        without_gil([&] {
+            walked = n_step::sum_to_end<Reward>(held.chain, values, finals, numbers, gamma, {sums, lasts});
+        });
+    };
+    if (AnyArray(rewards).type().size == 1) {
+        run(Array<const std::int8_t>(rewards));
+    } else {
+        run(Array<const float>(rewards));
+    }
+    return nb::make_tuple(sums.array.object, lasts.array.object, walked);
+}
+
+// A `Batch`'s `terminated`, `truncated` and `discount`, and weights of 1, or 0 for a dead end.
 nb::list outcomes(nb::handle given_endings, nb::handle given_discounts) {
     const Array<const Byte> endings(given_endings);
     const Array<const float> powers(given_discounts);
@@ -124,14 +149,14 @@ nb::list outcomes(nb::handle given_endings, nb::handle given_discounts) {
     const auto terminated = Array<bool>::empty({endings.count()});
     const auto truncated = Array<bool>::empty({endings.count()});
     const auto discounts = Array<float>::empty({endings.count()});
-    const auto ones = Array<float>::empty({endings.count()});
+    const auto weights = Array<float>::empty({endings.count()});
     for (Index at = 0; at < endings.count(); ++at) {
         terminated[at] = (endings[at] & TERMINATED) != 0;
         truncated[at] = (endings[at] & (ENDS & ~TERMINATED)) != 0;
-        discounts[at] = terminated[at] ? 0 : powers[at];
-        ones[at] = 1;
+        discounts[at] = (endings[at] & (TERMINATED | NO_FINAL)) != 0 ? 0 : powers[at];
+        weights[at] = is_dead_end(endings[at]) ? 0 : 1;
     }
-    return as_list(std::array{terminated.array, truncated.array, discounts.array, ones.array});
+    return as_list(std::array{terminated.array, truncated.array, discounts.array, weights.array});
 }
 
 nb::tuple spread(nb::handle ring, nb::handle given_numbers, nb::handle given_offsets, Index observed,
@@ -302,6 +327,7 @@ void bind_sampling(nb::module_& module) {
     module.def("randint", integers<draw_below_as_randint>);
     module.def("numbers_at", numbers_at);
     module.def("follow", follow);
+    module.def("sum_to_end", sum_to_end);
     module.def("outcomes", outcomes);
     module.def("spread", spread);
     module.def("episode_starts", episode_starts);

@@ -12,8 +12,14 @@ constexpr Byte TRUNCATED = 4;
 constexpr Byte CUT = 8;          // the caller said that what follows is unrelated
 constexpr Byte BROKEN = 16;      // the environment's next observation was not this transition's `next_obs`
 constexpr Byte UNFINISHED = 32;  // with CUT: it was cut when it was copied, so its episode is not whole
+constexpr Byte NO_FINAL = 64;    // with DONE: there is no final observation, and `next_obs` repeats `obs`
 constexpr Byte DONE = TERMINATED | TRUNCATED;
 constexpr Byte ENDS = DONE | CUT | BROKEN;
+
+// Whether the episode went on from this transition to an observation that is not known.
+constexpr bool is_dead_end(Byte mark) {
+    return (mark & (NO_FINAL | TERMINATED)) == NO_FINAL;
+}
 
 // For each slot, the distance to another transition of the same stream, or 0 for none. There are no links
 // while the environments have all stepped together: the distance is then their number.

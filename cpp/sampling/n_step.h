@@ -23,7 +23,8 @@ struct Outcomes {
     std::span<Byte> endings;     // its last step's marks, without FIRST
 };
 
-// A sum also stops at the newest step. A negative number stands for a slot that has not been written.
+// A sum also stops at the newest step, and before a dead end. A negative number stands for a slot that has
+// not been written.
 template <class Reward>
 void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const Index> numbers,
             const Rule& rule, const Outcomes& out) {
@@ -42,8 +43,12 @@ void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const
             if (next == NONE) {
                 break;
             }
+            const Index next_slot = chain.slot(next);
+            if (is_dead_end(chain.marks[next_slot])) {
+                break;
+            }
             number = next;
-            slot = chain.slot(next);
+            slot = next_slot;
         }
         std::fill(taken.begin() + steps, taken.end(), 0.0F);
         out.places[2 * item + 1] = std::max(2 * number + 1, NONE);
@@ -51,6 +56,51 @@ void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const
         out.discounts[item] = rule.powers[steps];
         out.endings[item] = chain.marks[slot] & ~FIRST;
     }
+}
+
+// Each has an entry for each transition.
+struct Returns {
+    std::span<double> sums;
+    std::span<Index> lasts;  // the last transition of its episode that is held
+};
+
+// Sum the rewards from each of `numbers`, which rise, to its episode's end. Gives the steps that it walked: a
+// walk that meets a later one of `numbers` takes over its answer. `final_rewards` is by slot, or empty.
+template <class Reward>
+Index sum_to_end(const Chain& chain, std::span<const Reward> rewards, std::span<const float> final_rewards,
+                 std::span<const Index> numbers, double gamma, const Returns& out) {
+    constexpr double NEGLIGIBLE = 1e-200;  // Denormal numbers are slow.
+    Index walked = 0;
+    for (Index item = std::ssize(numbers) - 1; item >= 0; --item) {
+        auto known = numbers.begin() + item + 1;
+        Index number = numbers[item];
+        double sum = 0;
+        double discount = 1;
+        while (true) {
+            if (known != numbers.end() && *known < number) {
+                known = std::lower_bound(known, numbers.end(), number);
+            }
+            if (known != numbers.end() && *known == number) {
+                sum += discount * out.sums[known - numbers.begin()];
+                number = out.lasts[known - numbers.begin()];
+                break;
+            }
+            const Index slot = chain.slot(number);
+            sum += discount * rewards[slot];
+            discount = discount < NEGLIGIBLE ? 0 : discount * gamma;
+            ++walked;
+            const Index next = (chain.marks[slot] & ENDS) != 0 ? NONE : chain.successor(number, slot);
+            if (next == NONE) {
+                const bool has_final = !final_rewards.empty() && (chain.marks[slot] & CUT) != 0;
+                sum += has_final ? discount * final_rewards[slot] : 0;
+                break;
+            }
+            number = next;
+        }
+        out.sums[item] = sum;
+        out.lasts[item] = number;
+    }
+    return walked;
 }
 
 }  // namespace replaybank::n_step

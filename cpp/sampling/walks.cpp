@@ -22,15 +22,19 @@ struct Cursor {
     }
 };
 
+bool has_closing_step(Byte mark) {
+    return (mark & ENDS) != 0 && (mark & NO_FINAL) == 0;
+}
+
 Index next_step(const Chain& chain, const SequenceRule& rule, Index place) {
     const Index number = place >> 1;
     const bool is_closing = (place & 1) != 0;
     const Index slot = chain.slot(number);
-    if (!is_closing && (chain.marks[slot] & ENDS) != 0) {
+    if (!is_closing && has_closing_step(chain.marks[slot])) {
         return place + 1;
     }
     const Index next = chain.successor(number, slot);
-    if (next == NONE || !is_closing) {
+    if (next == NONE || (chain.marks[slot] & ENDS) == 0) {
         return std::max(2 * next, NONE);
     }
     const bool may_cross =
@@ -40,7 +44,7 @@ Index next_step(const Chain& chain, const SequenceRule& rule, Index place) {
 }
 
 bool is_step(const Chain& chain, Index place) {
-    return (place & 1) == 0 || (chain.mark(place >> 1) & ENDS) != 0;
+    return (place & 1) == 0 || has_closing_step(chain.mark(place >> 1));
 }
 
 }  // namespace
@@ -66,10 +70,12 @@ void spread(const Chain& chain, std::span<const Index> numbers, std::span<const 
                 out.masks[at] = beyond == 0;
                 continue;
             }
-            out.masks[at] = beyond == 0 || beyond == 1;
+            const Byte mark = chain.marks[out.slots[at]];
+            const bool is_final = beyond > 0 && (mark & NO_FINAL) == 0;
+            out.masks[at] = beyond == 0 || (beyond == 1 && is_final);
             const bool is_shown = out.masks[at] || !pads_with_zeros;
-            out.numbers[at] = is_shown ? 2 * cursor.number + static_cast<Index>(beyond > 0) : NONE;
-            out.is_terminal[at] = is_shown && beyond > 0 && (chain.marks[out.slots[at]] & TERMINATED) != 0;
+            out.numbers[at] = is_shown ? 2 * cursor.number + static_cast<Index>(is_final) : NONE;
+            out.is_terminal[at] = is_shown && is_final && (mark & TERMINATED) != 0;
         }
     }
 }
@@ -111,6 +117,9 @@ Index wrapped_future(const Chain& chain, Index number, Index steps) {
             }
             slot += next - cursor.number;
             slot = slot < capacity ? slot : slot % capacity;  // A division would take most of the time.
+            if (is_dead_end(chain.marks[slot])) {
+                break;
+            }
             cursor = {next, cursor.offset + 1};
         }
         return cursor;

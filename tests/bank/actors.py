@@ -8,21 +8,23 @@ from replaybank import Chunk
 from tests.bank.twin import World, stack
 
 
-def whole_episode(world, steps, meta=None, terminated=True):
+def whole_episode(world, steps, meta=None, terminated=True, has_final_obs=True):
     """The arguments of `add_episode`, and a function that gives the episode to a twin."""
-    obs = [world.observe(99, step + steps, steps) for step in range(steps + 1)]
+    obs = [world.observe(99, step + steps, steps) for step in range(steps + has_final_obs)]
     actions, rewards = [world.action_space.sample() for _ in range(steps)], np.arange(steps) + 1.0
     fields = [{name: space.sample() for name, space in world.fields.items()} for _ in range(steps)]
 
     def tell(twin, stream):
         for t in range(steps):
             flags = (terminated, not terminated) if t == steps - 1 else (False, False)
-            twin.add(stream, obs[t], actions[t], rewards[t], obs[t + 1], *flags, **fields[t])
+            next_obs = obs[min(t + 1, len(obs) - 1)]
+            twin.add(stream, obs[t], actions[t], rewards[t], next_obs, *flags, **fields[t])
         twin.all[-1].meta = meta or {}
+        twin.all[-1].has_next_obs = has_final_obs
 
     stacked = {name: stack(space, [each[name] for each in fields]) for name, space in world.fields.items()}
     arguments = stack(world.space, obs), stack(world.action_space, actions), rewards
-    return arguments, stacked | {"terminated": terminated, "meta": meta}, tell
+    return arguments, stacked | {"terminated": terminated, "meta": meta, "has_final_obs": has_final_obs}, tell
 
 
 class Actor:
@@ -46,8 +48,8 @@ class Actor:
         self.recorder.end_episode([env] if self.world.n_envs else None)
         self.events.append(((env,), None))
 
-    def play_episode(self, steps, meta=None):
-        arguments, options, tell = whole_episode(self.world, steps, meta)
+    def play_episode(self, steps, meta=None, **ending):
+        arguments, options, tell = whole_episode(self.world, steps, meta, **ending)
         self.recorder.add_episode(*arguments, **options)
         self.events.append(tell)
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from replaybank import CompressedReplayBuffer
-from tests.bank.actors import Actor
+from tests.bank.actors import Actor, whole_episode
 from tests.bank.twin import World
 
 
@@ -52,6 +52,19 @@ def growing(**options):
     return world
 
 
+def without_finals():
+    """Its own episodes and its one chunk's have no final observation."""
+    world = World(40, fields=["mode"])
+    actor = Actor(world.bank, None, None, "stack", ["mode"], 1)
+    for terminated in (False, True):
+        actor.play_episode(3, terminated=terminated, has_final_obs=False)
+    world.chunks = [actor.send(world.bank, world.twin)]
+    arguments, options, tell = whole_episode(world, 4, {"own": True}, False, False)
+    world.bank.add_episode(*arguments, **options)
+    tell(world.twin, "episodes")
+    return world
+
+
 def scaled(**options):
     """An SB3 buffer whose actions are SB3's scaled ones, of an environment that took 2, -1 and 0.5."""
     spaces = gym.spaces.Box(0, 9, (1,)), gym.spaces.Box(-2, 2, (1,))
@@ -68,8 +81,10 @@ if __name__ == "__main__":
     if name == "chunks":
         for number, chunk in enumerate(with_actors().chunks):
             (folder / f"{number}.chunk").write_bytes(chunk.to_bytes())
-    elif name == "with_actors":
-        with_actors().bank.save(folder / f"{name}.snapshot")
+    elif name == "chunk_without_finals":
+        (folder / "without_finals.chunk").write_bytes(without_finals().chunks[0].to_bytes())
+    elif name in ("with_actors", "without_finals"):
+        globals()[name]().bank.save(folder / f"{name}.snapshot")
     else:
         (world := globals()[name](directory=folder / name)).bank.close()
         (folder / name / "writer.lock").unlink()

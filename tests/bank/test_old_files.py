@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from replaybank import Bank, CompressedReplayBuffer
+from replaybank import Bank, Chunk, CompressedReplayBuffer
 from tests.bank import saved, twin
 from tests.bank.twin import World
 
@@ -41,7 +41,11 @@ def test_folders(tmp_path, name, build):
 
 @pytest.mark.parametrize(
     ("name", "build"),
-    [("version4/bank", saved.small), *((f"version{v}/with_actors", saved.with_actors) for v in (6, 7))],
+    [
+        ("version4/bank", saved.small),
+        *((f"version{v}/with_actors", saved.with_actors) for v in (6, 7)),
+        ("version8/without_finals", saved.without_finals),
+    ],
 )
 def test_snapshots(name, build):
     world = build()
@@ -51,6 +55,12 @@ def test_snapshots(name, build):
     twin.assert_episodes(world.bank, world.twin.episodes())
     twin.assert_holds(world.bank, world.twin)
     twin.assert_holds(world.play(30).bank, world.twin)
+
+
+def test_a_chunk_of_version_3_holds_episodes_with_no_final_observation():
+    bank = World(40, fields=["mode"]).bank
+    bank.add_chunk(Chunk.from_bytes((DATA / "chunks3" / "without_finals.chunk").read_bytes()))
+    twin.assert_episodes(bank, saved.without_finals().twin.episodes()[:2])
 
 
 def test_an_episode_pickled_in_version_4():

@@ -41,6 +41,11 @@ class Transition:
     before: "Transition | None" = field(default=None, repr=False)
     meta: dict = field(default_factory=dict)
     final_reward: float = 0.0
+    has_next_obs: bool = True
+
+    @property
+    def is_dead_end(self):
+        return not (self.has_next_obs or self.terminated)
 
     @property
     def is_last(self):
@@ -83,6 +88,16 @@ class Twin:
             steps.append(steps[-1].following)
         return steps
 
+    def summed(self, id, n_steps):
+        """The steps of an n-step sum."""
+        first, *others = self.window(id, n_steps)
+        return [first, *(each for each in others if not each.is_dead_end)]
+
+    def return_to_go(self, id, gamma):
+        steps = self.window(id, np.inf)
+        rewards = [each.reward for each in steps] + [steps[-1].final_reward]
+        return sum(reward * gamma**k for k, reward in enumerate(rewards))
+
     def episode_of(self, id):
         """What is held of its episode."""
         first = self.all[id]
@@ -106,10 +121,14 @@ class Twin:
             steps = []
             for each in self.held:
                 if each.env == env:
-                    steps += [(each.id, False)] + [(each.id, True)] * each.is_last
+                    steps += [(each.id, False)] + [(each.id, True)] * (each.is_last and each.has_next_obs)
             runs = [tuple(steps[at : at + length]) for at in range(len(steps) - length + 1)]
-            found += [run for run in runs if cross_episodes or not any(closing for _, closing in run[:-1])]
+            found += [run for run in runs if cross_episodes or not any(map(self._ends, run[:-1]))]
         return found
+
+    def _ends(self, step):
+        id, is_closing = step
+        return is_closing or not self.all[id].has_next_obs
 
 
 def assert_tree(found, space, expected):
@@ -120,7 +139,7 @@ def assert_tree(found, space, expected):
 
 
 def assert_batch(bank, batch, twin, n_steps=1, gamma=0.99):
-    windows = [twin.window(id, n_steps) for id in batch.id]
+    windows = [twin.summed(id, n_steps) for id in batch.id]
     assert set(batch.id) <= {each.id for each in twin.held}
     assert_tree(batch.obs, bank.observation_space, [w[0].obs for w in windows])
     assert_tree(batch.next_obs, bank.observation_space, [w[-1].next_obs for w in windows])
@@ -132,9 +151,9 @@ def assert_batch(bank, batch, twin, n_steps=1, gamma=0.99):
     assert batch.truncated.tolist() == [w[-1].truncated for w in windows]
     sums = [sum(each.reward * gamma**k for k, each in enumerate(w)) for w in windows]
     np.testing.assert_allclose(batch.reward, sums, 1e-5)
-    np.testing.assert_allclose(
-        batch.discount, [gamma ** len(w) * (not w[-1].terminated) for w in windows], 1e-5
-    )
+    discounts = [gamma ** len(w) * (w[-1].has_next_obs and not w[-1].terminated) for w in windows]
+    np.testing.assert_allclose(batch.discount, discounts, 1e-5)
+    assert (batch.weight == 0).tolist() == [w[0].is_dead_end for w in windows]
     kinds = [
         (x.dtype.name, x.shape)
         for x in (batch.reward, batch.discount, batch.weight, batch.terminated, batch.id)
@@ -150,9 +169,9 @@ def assert_episodes(bank, expected, ids=True):
         assert episode.meta == steps[-1].meta
         assert episode.reward.tolist() == [each.reward for each in steps]
         assert episode.total_reward == sum(each.reward + each.final_reward for each in steps)
-        assert_tree(
-            episode.obs[:], bank.observation_space, [each.obs for each in steps] + [steps[-1].next_obs]
-        )
+        assert episode.has_final_obs == steps[-1].has_next_obs
+        final = [steps[-1].next_obs] * steps[-1].has_next_obs
+        assert_tree(episode.obs[:], bank.observation_space, [each.obs for each in steps] + final)
         assert_tree(episode.action, bank.action_space, [each.action for each in steps])
         for name, space in bank.fields.items():
             assert_tree(episode.fields[name], space, [each.fields[name] for each in steps])

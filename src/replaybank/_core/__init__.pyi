@@ -237,6 +237,7 @@ TRUNCATED: int
 CUT: int
 BROKEN: int
 UNFINISHED: int
+NO_FINAL: int
 DONE: int
 ENDS: int
 
@@ -292,6 +293,7 @@ def numbers_at(
 def follow(
     powers: np.ndarray, chain: object, numbers: np.ndarray, stops: int, limits: np.ndarray, /
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
+def sum_to_end(ring: Any, numbers: np.ndarray, gamma: float, /) -> tuple[np.ndarray, np.ndarray, int]: ...
 def outcomes(endings: np.ndarray, discounts: np.ndarray, /) -> list[np.ndarray]: ...
 def spread(
     chain: object, numbers: np.ndarray, offsets: np.ndarray, observed: int, pads_with_zeros: bool, /

@@ -33,11 +33,11 @@ class Batch(NamedTuple, Generic[Array]):
     truncated: Array
     """Whether the episode was cut short there, by a time limit or a reset."""
     discount: Array
-    """`gamma ** steps_taken`, or 0 if the episode terminated."""
+    """`gamma ** steps_taken`, or 0 if the episode terminated or there is no next observation."""
     id: np.ndarray
     """Names each transition for `get`, `update` and `update_priorities`. No id is used twice."""
     weight: Array
-    """The importance weight; 1 without priorities."""
+    """The importance weight; 1 without priorities. `get` gives 0 to a step that `sample` never draws."""
     fields: dict[str, Any]
     """The values of the bank's fields, by name."""
 
@@ -47,7 +47,7 @@ class Sequences(NamedTuple, Generic[Array]):
 
     The layout is that of RLDS. A step holds an observation, the action taken there and the reward that it
     earned. An episode ends with a closing step, which holds its last observation, zeros for the action,
-    reward and fields, and the id -1.
+    reward and fields, and the id -1. One with no final observation has no closing step.
 
     Example::
 

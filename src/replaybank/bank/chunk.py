@@ -12,7 +12,7 @@ from replaybank import _saved
 from replaybank._arguments import whole_number
 from replaybank.bank import metas
 from replaybank.disk import snapshot
-from replaybank.sampling.chain import CUT, DONE, FIRST
+from replaybank.sampling.chain import CUT, DONE, FIRST, NO_FINAL
 from replaybank.sampling.priorities import HIGHEST
 from replaybank.schema.schema import MAX_ENVS, Schema
 from replaybank.storage import segments
@@ -22,7 +22,7 @@ from replaybank.storage.piece import Piece
 from replaybank.storage.segments import Segments
 
 _KIND = "chunk"
-_VERSION = 2
+_VERSION = 3
 _MAX_BYTES = 1 << 30
 _MAX_HEADER = 4 << 20
 _DTYPES = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
@@ -126,7 +126,8 @@ def _checked(state: _saved.State) -> ChunkContents:
     flags = _saved.array(state, "marks", np.uint8, None)
     steps = len(flags)
     priorities = None
-    _saved.expect(flags.max(initial=0) <= FIRST | DONE | CUT, "a mark is not valid")
+    others = np.where(flags & DONE, flags & ~np.uint8(NO_FINAL), flags)
+    _saved.expect(others.max(initial=0) <= FIRST | DONE | CUT, "a mark is not valid")
     if state.get("priorities") is not None:
         priorities = _saved.array(state, "priorities", np.float64, steps)
         _saved.expect(not ((priorities < 0) | (priorities > HIGHEST)).any(), "a priority is out of range")

@@ -9,7 +9,7 @@ import numpy as np
 from replaybank.bank.ring import Ring
 from replaybank.bank.writing.target import Recorded, Steps
 from replaybank.sampling import episodes
-from replaybank.sampling.chain import CUT, ENDS, UNFINISHED
+from replaybank.sampling.chain import CUT, ENDS, UNFINISHED, is_dead_end
 from replaybank.sampling.priorities import rescaled
 from replaybank.schema import action_scales
 from replaybank.storage.frames import FrameStore
@@ -67,17 +67,45 @@ def end_to_end(ring: Ring, firsts: np.ndarray, lengths: np.ndarray) -> Route:
     return Route(numbers, np.zeros(len(numbers), np.uint16), flags)
 
 
+def count_dead_ends(ring: Ring) -> int:
+    with ring.lock:
+        if not ring.index.lacks_finals:
+            return 0
+        return int(np.count_nonzero(ring.index.dead_ends(np.arange(ring.oldest, ring.count))))
+
+
+def only(route: Route, kept: np.ndarray) -> Route:
+    """Part of a route from `end_to_end`. An episode is cut off before each transition that is left out."""
+    flags = route.flags.copy()
+    _close(flags, np.flatnonzero(kept[:-1] & ~kept[1:]))
+    return Route(route.numbers[kept], route.streams[kept], flags[kept])
+
+
+def _without_dead_ends(ring: Ring, most: int) -> tuple[Route, np.ndarray]:
+    """The newest transitions that have a next observation, end to end; and the length of each episode."""
+    numbers = np.arange(ring.oldest, ring.count)
+    usable = numbers[~ring.index.dead_ends(numbers)]
+    firsts, lengths = newest_spans(ring, ring.count - usable.item(-most) if most else 0)
+    route = end_to_end(ring, firsts, lengths)
+    is_dead = is_dead_end(route.flags)
+    route.flags[:-1][is_dead[1:] & (route.flags[:-1] & ENDS == 0)] |= CUT  # These episodes stay whole.
+    return only(route, ~is_dead), lengths - is_dead[lengths.cumsum() - 1]
+
+
 def in_rows(ring: Ring, rows: int, n_envs: int) -> Route:
     """The newest `rows * n_envs` transitions, with all the environments stepping together.
 
     Each episode goes to the environment that has the fewest steps so far. One that does not fit is continued
-    in another, so fewer than `n_envs` episodes are split.
+    in another, so fewer than `n_envs` episodes are split. Dead ends are left out.
     """
     with ring.lock:
-        if n_envs == ring.schema.n_envs and not len(ring.index.links) and ring.count % n_envs == 0:
+        if count_dead_ends(ring):
+            route, lengths = _without_dead_ends(ring, rows * n_envs)
+        elif n_envs == ring.schema.n_envs and not len(ring.index.links) and ring.count % n_envs == 0:
             return as_played(ring, rows * n_envs)
-        firsts, lengths = newest_spans(ring, rows * n_envs)
-        route = end_to_end(ring, firsts, lengths)
+        else:
+            firsts, lengths = newest_spans(ring, rows * n_envs)
+            route = end_to_end(ring, firsts, lengths)
     order = np.empty((rows, n_envs), np.int64)
     filled = [(0, env) for env in range(n_envs)]
     at = 0

@@ -15,7 +15,7 @@ from replaybank.bank.reading import following
 from replaybank.bank.reading.selection import actions_and_fields
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
-from replaybank.sampling.chain import TERMINATED
+from replaybank.sampling.chain import NO_FINAL, TERMINATED
 from replaybank.schema.schema import Schema
 from replaybank.schema.tree import Tree
 
@@ -48,7 +48,17 @@ class Observations:
     For a Dict space, a key gives that part alone, still not decoded.
     """
 
-    def __init__(self, ring: Ring, ids: np.ndarray, space: spaces.Space, path: tuple[Any, ...] = ()) -> None:
+    _has_final = True  # for pickles of format version 4
+
+    def __init__(
+        self,
+        ring: Ring,
+        ids: np.ndarray,
+        space: spaces.Space,
+        path: tuple[Any, ...] = (),
+        has_final: bool = True,
+    ) -> None:
+        self._has_final = has_final
         self._ring = ring
         self._ids = ids
         self._space = space
@@ -56,7 +66,7 @@ class Observations:
         following.hold_back(ring, self)
 
     def __len__(self) -> int:
-        return len(self._ids) + 1
+        return len(self._ids) + self._has_final
 
     def __iter__(self) -> Iterator[Any]:
         return (self[step] for step in range(len(self)))
@@ -74,7 +84,7 @@ class Observations:
             route = copying.end_to_end(source, self._ids[:1] - source.base, np.array([steps]))
         copying.transfer(source, route, ring)
         ring.metas.clear()
-        return Observations, (ring, np.arange(steps), self._space, self._path)
+        return Observations, (ring, np.arange(steps), self._space, self._path, self._has_final)
 
     def __repr__(self) -> str:
         return f"<{len(self)} observations of {self._space}>"
@@ -98,7 +108,7 @@ class Observations:
         if isinstance(key, str):
             if not isinstance(self._space, spaces.Dict):
                 raise KeyError(f"{key!r}: these observations are not a dict. Index them by step.")
-            return Observations(ring, self._ids, self._space[key], (*self._path, key))
+            return Observations(ring, self._ids, self._space[key], (*self._path, key), self._has_final)
         steps, *rest = key if isinstance(key, tuple) else (key,)
         if steps is Ellipsis and rest:
             steps = slice(None)
@@ -136,7 +146,7 @@ class Episode:
     """
 
     obs: Observations
-    """T + 1 observations, decoded when indexed: `obs[0]`, `obs[10:20]`, `obs[:]`."""
+    """T + 1 observations, decoded when indexed: `obs[0]`, `obs[10:20]`, `obs[:]`; T without a final one."""
     action: Any
     """The T actions."""
     reward: np.ndarray
@@ -151,6 +161,8 @@ class Episode:
     """What `add_episode` was given, or an empty dict. It is read-only, at every depth."""
     final_reward: float = 0.0
     """Under `"no_final_obs"`, the reward of a last step that reached a time limit, and so is not stored."""
+    has_final_obs: bool = True
+    """False if `add_episode` was given no observation after its last step."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, meta=metas.read_only(state.get("meta", {})))
@@ -222,13 +234,14 @@ class Episodes(Sequence[Episode]):
             ids = numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.given_columns()]
             terminated = bool(ring.index.flags[slots[-1]] & TERMINATED)
+            has_final_obs = not ring.index.flags[slots[-1]] & NO_FINAL
             meta = ring.metas.of(numbers[-1:])
             final_reward = ring.index.final_rewards_of(numbers[-1:]).item()
         for array in (*taken, ids):
             array.flags.writeable = False
         action, fields = actions_and_fields(ring, taken)
         return Episode(
-            Observations(ring, ids, ring.observation.space),
+            Observations(ring, ids, ring.observation.space, (), has_final_obs),
             action,
             taken[0],
             ids,
@@ -236,6 +249,7 @@ class Episodes(Sequence[Episode]):
             terminated,
             metas.read_only(metas.decoded(meta[0][1]) if meta else {}),
             final_reward,
+            has_final_obs,
         )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from replaybank import _core, _saved
 from replaybank.bank.streams import NOBODY, Streams
-from replaybank.sampling.chain import CUT, DONE, ENDS, FIRST, NONE, UNFINISHED
+from replaybank.sampling.chain import CUT, DONE, ENDS, FIRST, NO_FINAL, NONE, UNFINISHED, is_dead_end
 from replaybank.storage import circular
 from replaybank.storage.interrupts import run_to_completion
 
@@ -29,6 +29,7 @@ class EpisodeIndex(Streams):
         # It is empty until there is one.
         self.final_rewards = np.zeros(0, np.float32)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
+        self.lacks_finals = False  # whether any transition may have NO_FINAL
 
     def grow(self, capacity: int, count: int) -> None:
         """As `Column.grow`."""
@@ -80,6 +81,10 @@ class EpisodeIndex(Streams):
         slots = numbers % self._capacity
         return np.where(self.flags[slots] & CUT, self.final_rewards[slots], np.float32(0))
 
+    def dead_ends(self, numbers: np.ndarray) -> np.ndarray:
+        """A mask of those of these transitions that nothing may bootstrap from."""
+        return is_dead_end(self.flags[numbers % self._capacity])
+
     def read_ends(self, ends_at: EndsAt, start: int, count: int) -> None:
         """Take over the ends of the transitions from `start` on, in a ring whose streams step together."""
         capacity = self._capacity
@@ -90,7 +95,7 @@ class EpisodeIndex(Streams):
             run_to_completion(self._set_ends, at if isinstance(slots, slice) else slots[at], ends[at], count)
 
     def _set_ends(self, slots: np.ndarray, ends: np.ndarray, count: int) -> None:
-        self.overwrite(slots, self.flags[slots] & ~np.uint8(DONE) | ends)
+        self.overwrite(slots, self.flags[slots] & ~np.uint8(DONE | NO_FINAL) | ends)
         slots = slots[(count - 1 - slots) % self._capacity >= self.n_envs]  # those with a step after them
         following = (slots + self.n_envs) % self._capacity
         firsts = (self.flags[slots] & ENDS != 0) * np.uint8(FIRST)
@@ -153,9 +158,9 @@ class EpisodeIndex(Streams):
             self.final_rewards = circular.restored(state, "final_rewards", zeros, count)
         self.chained = _saved.field(state, "chained", bool)
         self.restore_streams(state, count)
-        valid = (
-            self.flags[:count].max(initial=0) <= FIRST | ENDS | UNFINISHED and self.newest.max() == count - 1
-        )
+        highest = int(self.flags[:count].max(initial=0))
+        self.lacks_finals = highest >= NO_FINAL
+        valid = highest <= FIRST | ENDS | UNFINISHED | NO_FINAL and self.newest.max() == count - 1
         if state["links"] is None:
             in_turn = np.maximum(count - 1 - (count - 1 - self.everyone) % n_envs, NONE)
             valid = valid and (self.newest[:n_envs] == in_turn).all() and (self.newest[n_envs:] == NONE).all()

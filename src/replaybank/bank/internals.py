@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import adopting
+from replaybank.bank import adopting, copying
 from replaybank.bank.bank import Bank
 from replaybank.bank.chunk import Chunk, ChunkContents
 from replaybank.bank.episode import Episode, Episodes
@@ -38,6 +38,7 @@ class Summary(NamedTuple):
     owner_options: dict[str, Any]
     memory: Counter[str]
     plain_bytes: int  # of the observations, as plain arrays with `schema.capacity` slots
+    dead_ends: int  # last steps that did not terminate, and have no next observation
 
     @property
     def is_prioritized(self) -> bool:
@@ -72,6 +73,7 @@ def _summary(ring: Ring) -> Summary:
         dict(ring.owner_options),
         ring.memory(),
         2 * ring.schema.capacity * ring.observation.nbytes,
+        copying.count_dead_ends(ring),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from replaybank.bank.chunk import Chunk
-from replaybank.bank.writing import handover, steps
+from replaybank.bank.writing import episodes, handover, steps
 from replaybank.bank.writing.chunk_builder import ChunkBuilder
 from replaybank.legacy import states
 from replaybank.schema.schema import Schema
@@ -114,10 +114,13 @@ class Recorder:
         priority: Any = None,
         meta: Any = None,
         truncated: Any = False,
+        has_final_obs: bool = True,
         **fields: Any,
     ) -> None:
         """Record a whole episode. It has the arguments and errors of `Bank.add_episode`."""
-        steps.add_episode(self._builder, obs, action, reward, terminated, truncated, priority, meta, fields)
+        episodes.add_episode(
+            self._builder, obs, action, reward, terminated, truncated, has_final_obs, priority, meta, fields
+        )
 
     def end_episode(self, env_ids: Any = None) -> None:
         """Say that the loop has reset environments. It has the arguments and errors of `Bank.end_episode`.

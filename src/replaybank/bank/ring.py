@@ -28,7 +28,7 @@ from replaybank.bank.writing.loop import Loop
 from replaybank.bank.writing.target import Steps
 from replaybank.disk.reader import Reader
 from replaybank.legacy import states
-from replaybank.sampling.chain import BROKEN, CUT, FIRST, NONE
+from replaybank.sampling.chain import BROKEN, CUT, FIRST, NO_FINAL, NONE
 from replaybank.sampling.draws import Draws
 from replaybank.sampling.priorities import Priorities
 from replaybank.schema import action_scales, values
@@ -327,6 +327,7 @@ class Ring(ObservationRing):
         if recorded is not None:
             follows = rows.flags & FIRST == 0
             scaled_priorities = recorded.scaled_priorities
+            index.lacks_finals |= bool(rows.flags.max(initial=0) >= NO_FINAL)
         if self.priorities is not None:
             tree = self.priorities.tree
             scaled_priorities = (

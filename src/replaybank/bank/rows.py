@@ -130,7 +130,7 @@ class Rows:
         if self.actions.array.dtype.kind != "f":
             self.actions.keep_as(np.promote_types(source.columns[1].array.dtype, self.actions.array.dtype), 0)
         n_envs = self.schema.n_envs
-        held = min(source.count - source.oldest, self.schema.capacity)
+        held = min(source.count - source.oldest - copying.count_dead_ends(source), self.schema.capacity)
         copying.encode_again(source, copying.in_rows(source, held // n_envs, n_envs), self._ring, convert)
 
     def has_flag(self, flag: int) -> np.ndarray:

@@ -95,7 +95,13 @@ def converter(source: Summary, target: Rows, handles_timeouts: bool) -> Callable
     turned = _to_transpose(source, target)
     space = source.schema.action_space
     n_envs = target.schema.n_envs
-    held = min(len(source.ids), target.schema.capacity)
+    held = min(len(source.ids) - source.dead_ends, target.schema.capacity)
+    if source.dead_ends:
+        warnings.warn(
+            f"{source.dead_ends:,} episodes have no final observation and did not terminate. SB3 would "
+            "bootstrap from their last steps, so those are left out, with the episodes' meta.",
+            stacklevel=7,
+        )
     if held % n_envs:
         warnings.warn(
             f"{held:,} transitions do not divide among {n_envs} environments, so the oldest {held % n_envs} "

@@ -2,9 +2,14 @@
 
 from typing import Any, Protocol
 
-from replaybank._core import BROKEN, CUT, DONE, ENDS, FIRST, TERMINATED, TRUNCATED, UNFINISHED
+import numpy as np
 
-__all__ = ["BROKEN", "CUT", "DONE", "ENDS", "FIRST", "NONE", "TERMINATED", "TRUNCATED", "UNFINISHED", "Chain"]
+from replaybank._core import BROKEN, CUT, DONE, ENDS, FIRST, NO_FINAL, TERMINATED, TRUNCATED, UNFINISHED
+
+__all__ = [
+    "BROKEN", "CUT", "DONE", "ENDS", "FIRST", "NONE", "NO_FINAL", "TERMINATED", "TRUNCATED", "UNFINISHED",
+    "Chain", "is_dead_end",
+]  # fmt: skip
 
 NONE = -1
 
@@ -19,3 +24,8 @@ class Chain(Protocol):
 
     @property
     def oldest(self) -> int: ...
+
+
+def is_dead_end(flags: np.ndarray) -> np.ndarray:
+    """Whether the episode went on from each transition to an observation that is not known."""
+    return flags & (NO_FINAL | TERMINATED) == NO_FINAL

@@ -33,6 +33,9 @@ def export_dataset(
     Episodes go environment by environment, oldest first. One that breaks off is marked as truncated. A bank's
     fields become infos, and an episode's `meta` its metadata. If the export fails, no dataset is left behind.
 
+    Minari needs a final observation. An episode that has none repeats its last one if it terminated, and
+    otherwise loses its last action and reward. A warning says how many there were.
+
     :param buffer: a `Bank`, a `View` of one, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back
@@ -87,8 +90,14 @@ def _episodes(
 ) -> Iterator[Any]:
     """The partial episodes too, which `bank.episodes` leaves out. It notes the meta of each in `metas`."""
     order = np.argsort(held.streams[held.spans.firsts], kind="stable").tolist()
+    repeated = shortened = 0
     for number in tqdm(order, "Exporting", leave=False, disable=None, unit="episode"):
         episode = held.episodes[number]
+        if not episode.has_final_obs:
+            repeated += episode.terminated
+            shortened += not episode.terminated
+            if not (episode.terminated or len(episode) > 1):
+                continue
         metas.append(episode.meta)
         positions = episode.id - held.first_id
         infos = episode.fields | row(copied, positions)
@@ -98,6 +107,12 @@ def _episodes(
             infos[EXACT_ACTIONS] = actions
             actions = action_scales.to_env(actions, bank.action_space)
         yield _for_minari(bank, episode, actions, infos)
+    if repeated or shortened:
+        warnings.warn(
+            f"Minari has no place for an episode with no final observation. {repeated:,} that terminated "
+            f"repeat their last observation, and {shortened:,} that did not have lost their last step.",
+            stacklevel=1,
+        )
 
 
 def _after_reset(values: np.ndarray) -> np.ndarray:
@@ -106,13 +121,19 @@ def _after_reset(values: np.ndarray) -> np.ndarray:
 
 
 def _for_minari(bank: Readable, episode: Episode, actions: Any, infos: dict[str, Any]) -> Any:
-    terminations, truncations = np.zeros((2, len(episode)), bool)
+    observations = episode.obs[:]
+    rewards = episode.reward
+    if not episode.has_final_obs and episode.terminated:
+        observations = mapped(lambda each: np.concatenate([each, each[-1:]]), observations)
+    elif not episode.has_final_obs:
+        actions, rewards, infos = mapped(lambda each: each[:-1], (actions, rewards, infos))
+    terminations, truncations = np.zeros((2, len(rewards)), bool)
     terminations[-1] = episode.terminated
     truncations[-1] = not episode.terminated or bank.get(episode.id[-1:]).truncated[0]  # it may be both
     return minari.data_collector.EpisodeBuffer(
-        observations=episode.obs[:],
+        observations=observations,
         actions=actions,
-        rewards=episode.reward,
+        rewards=rewards,
         terminations=terminations,
         truncations=truncations,
         infos=mapped(_after_reset, infos),

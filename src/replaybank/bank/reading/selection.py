@@ -12,7 +12,7 @@ import numpy as np
 from replaybank import _core
 from replaybank._arguments import fraction, whole_number
 from replaybank.bank.batches import Batch
-from replaybank.bank.reading import mixed_ids
+from replaybank.bank.reading import dead_ends, mixed_ids
 from replaybank.bank.ring import Ring
 from replaybank.sampling import n_step, offsets
 from replaybank.sampling.chain import ENDS
@@ -190,6 +190,8 @@ def sample(
         batch_size = ring.batch_size(batch_size)
     with ring.lock:
         numbers, weights = draw(ring, lens, batch_size, beta, normalize)
+        if ring.index.lacks_finals:
+            numbers, weights = dead_ends.redrawn(ring, lens.scope, numbers, weights, beta, normalize)
         return _transitions(ring, lens, numbers, weights, follow)
 
 

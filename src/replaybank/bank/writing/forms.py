@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core
+from replaybank.sampling import priorities
 from replaybank.schema import values
 from replaybank.schema.tree import Leaf, Tree
 
@@ -20,6 +21,22 @@ def per_transition(name: str, value: Any, lead: tuple[int, ...]) -> np.ndarray:
         wanted = "one value for each transition" if lead else "a single value"
         raise ValueError(f"{name} has shape {array.shape}, but needs {lead}: {wanted}.")
     return array.reshape(-1)
+
+
+def length(reward: Any) -> int:
+    if not (shape := values.numeric("reward", reward).shape):
+        raise ValueError("reward is a single value, but needs a first axis with an entry for each step.")
+    return shape[0]
+
+
+def given_priorities(is_prioritized: bool, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
+    if priority is None:
+        return None
+    if not is_prioritized:
+        raise ValueError("There are no priorities to give. Build the bank with prioritized=True.")
+    array = values.numeric("priority", priority)
+    array = per_transition("priority", array if array.ndim else np.broadcast_to(array, lead), lead)
+    return priorities.checked(array.astype(np.float64))
 
 
 def _rewards(reward: Any, lead: tuple[int, ...]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`add`, `extend` and `add_episode`: each turns its arguments into `Steps`, for a bank or a recorder."""
+"""`add` and `extend`: each turns its arguments into `Steps`, for a bank or a recorder."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
@@ -9,13 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaybank import _core
-from replaybank.bank import metas
 from replaybank.bank.streams import NOBODY
 from replaybank.bank.writing import forms, resets, reuse
+from replaybank.bank.writing.episodes import add_episode
 from replaybank.bank.writing.staging import all_or_none
-from replaybank.bank.writing.target import Recorded, Steps, Target
-from replaybank.sampling import priorities
-from replaybank.sampling.chain import FIRST, NONE, TRUNCATED
+from replaybank.bank.writing.target import Steps, Target
+from replaybank.sampling.chain import NONE
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
 from replaybank.schema.schema import SAME_STEP
@@ -34,16 +33,6 @@ def _checked(
     sides, columns, may_share = form.check(given, lead)
     flags, has_ends = _core.end_marks(columns.pop(-2), columns.pop())
     return sides, columns, flags, has_ends, may_share
-
-
-def _priorities(target: Target, priority: Any, lead: tuple[int, ...]) -> np.ndarray | None:
-    if priority is None:
-        return None
-    if not target.is_prioritized:
-        raise ValueError("There are no priorities to give. Build the bank with prioritized=True.")
-    array = values.numeric("priority", priority)
-    array = forms.per_transition("priority", array if array.ndim else np.broadcast_to(array, lead), lead)
-    return priorities.checked(array.astype(np.float64))
 
 
 def _env_ids(target: Target, env_ids: Any) -> np.ndarray:
@@ -123,7 +112,7 @@ def add(
     sides, columns, flags, has_ends, may_share = _checked(
         target, lead, obs, action, reward, next_obs, terminated, truncated, fields
     )
-    given = None if priority is None else _priorities(target, priority, lead)
+    given = None if priority is None else forms.given_priorities(target.is_prioritized, priority, lead)
     shared = reuse.shared_leaves(target.observation, obs, next_obs) if may_share else ()
     with target.writing:
         if info is None and (has_ends or len(target.index.resetting)):
@@ -167,25 +156,19 @@ def end_episode(target: Target, env_ids: Any) -> None:
     end_episodes(target, target.index.everyone if env_ids is None else _env_ids(target, env_ids))
 
 
-def _length(reward: Any) -> int:
-    if not (shape := values.numeric("reward", reward).shape):
-        raise ValueError("reward is a single value, but needs a first axis with an entry for each step.")
-    return shape[0]
-
-
 def extend(
     target: Target, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
     final_obs: Any, priority: Any, fields: dict[str, Any],
 ) -> np.ndarray:  # fmt: skip
     schema = target.schema
     envs = target.index.everyone
-    lead = (_length(reward), *[schema.n_envs] * schema.is_vector)
+    lead = (forms.length(reward), *[schema.n_envs] * schema.is_vector)
     pairs, columns, flags, _, _ = _checked(
         target, lead, obs, action, reward, next_obs, terminated, truncated, fields
     )
     before, after = zip(*pairs, strict=True)
     reuse.refuse_overwritten_steps(target.observation, obs, next_obs)
-    given = _priorities(target, priority, lead)
+    given = forms.given_priorities(target.is_prioritized, priority, lead)
     ended = np.flatnonzero(flags)
     lasts = []
     if final_obs is not None:
@@ -222,46 +205,6 @@ def extend(
             ids[at] = _store(stage, rows, has_ends, NOBODY, lead[0] - stop)
             step = stop
     return ids.reshape(lead)
-
-
-def add_episode(
-    target: Target,
-    obs: Any,
-    action: Any,
-    reward: Any,
-    terminated: Any,
-    truncated: Any,
-    priority: Any,
-    meta: Any,
-    fields: dict[str, Any],
-) -> np.ndarray:
-    if not (steps := _length(reward)):
-        raise ValueError("An episode needs at least one step, but reward is empty.")
-    try:
-        arrays = target.observation.check("obs", obs, (steps + 1,))
-        columns = target.form.columns(reward, action, fields, (steps,))
-    except ValueError as error:
-        raise ValueError(
-            f"{error} An episode with {steps:,} rewards has {steps + 1:,} observations, and {steps:,} of "
-            f"all else."
-        ) from None
-    reuse.refuse_overwritten_episode(target.observation, obs)
-    flags = np.zeros(steps, np.uint8)
-    ending, _ = _core.end_marks(
-        forms.flags("terminated", terminated, ()), forms.flags("truncated", truncated, ())
-    )
-    flags[-1] = ending[0] or TRUNCATED
-    flags[0] |= FIRST
-    text = b"{}" if meta is None else metas.encoded(meta)
-    rows = Steps(
-        np.full(steps, target.schema.n_envs),
-        [(array[:-1], array[1:]) for array in arrays],
-        columns,
-        flags,
-        priorities=_priorities(target, priority, (steps,)),
-        recorded=Recorded(metas=[(steps - 1, text)] * (text != b"{}")),
-    )
-    return target.add(rows) + np.arange(steps)
 
 
 class Writable:
@@ -378,6 +321,7 @@ class Writable:
         priority: ArrayLike | None = None,
         meta: dict[str, Any] | None = None,
         truncated: Any = False,
+        has_final_obs: bool = True,
         **fields: Any,
     ) -> np.ndarray:
         """Store one whole episode of T steps, or none of it. Episodes in progress are not disturbed.
@@ -389,6 +333,8 @@ class Writable:
         :param priority: one for each step, or one for all
         :param meta: a dict of JSON values, of up to 64 kB as text. It comes back as `Episode.meta`.
         :param truncated: for an episode that terminated, whether it also reached a time limit
+        :param has_final_obs: with False, there are only T observations. Unless the last step terminated,
+            `sample` then never draws it, an n-step sum stops before it, and `get` gives it the weight 0.
         :param fields: T values for each field of the bank
         :returns: the T ids
         :raises ValueError: as `add` does, if the lengths disagree, or if `meta` is not JSON or is too large
@@ -399,7 +345,9 @@ class Writable:
             bank.add_episode(states, [0, 1], [1.0, 1.0], terminated=True, meta={"seed": 7}, value=[0, 0])
             assert bank.episodes[-1].meta == {"seed": 7}
         """
-        return add_episode(self._target, obs, action, reward, terminated, truncated, priority, meta, fields)
+        return add_episode(
+            self._target, obs, action, reward, terminated, truncated, has_final_obs, priority, meta, fields
+        )
 
     def end_episode(self, env_ids: ArrayLike | None = None) -> None:
         """Say that the loop has reset some environments itself.
