@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from replaybank.bank.bank import Bank as Bank
     from replaybank.bank.batches import Batch as Batch
     from replaybank.bank.batches import Sequences as Sequences
+    from replaybank.bank.batches import Stats as Stats
     from replaybank.bank.batches import Windows as Windows
     from replaybank.bank.chunk import Chunk as Chunk
     from replaybank.bank.episode import Episode as Episode
@@ -59,7 +60,7 @@ _MODULES = {
     "bank.recorder": ["Recorder"],
     "bank.episode": ["Episode"],
     "bank.mixture": ["Mixture"],
-    "bank.batches": ["Batch", "Sequences", "Windows"],
+    "bank.batches": ["Batch", "Sequences", "Stats", "Windows"],
     "bank.view": ["View"],
     "loading": ["load"],
     "records": ["BaseRecordBuffer", "DummyRecordBuffer", "FramelessRecordBuffer", "RecordBuffer"],

@@ -41,7 +41,10 @@ class AgainstTwin(RuleBasedStateMachine):
         self.prioritized = options["prioritized"]
         self.priorities = []  # by id
         self.gamma = 0.99
-        self.actor = Actor(self.world.bank, *actor, options["obs"], options["fields"], 1, options["action"])
+        self.new_actor = lambda fields, seed: Actor(
+            self.world.bank, *actor, options["obs"], fields, seed, options["action"]
+        )
+        self.actor = self.new_actor(options["fields"], 1)
         while not self.world.twin.all:
             self.add(2)
 
@@ -88,15 +91,61 @@ class AgainstTwin(RuleBasedStateMachine):
                 world.bank.add(*arguments, **fields)
             world.record(real)
 
-    @rule(steps=st.sampled_from([1, 70]))
-    def add_episode(self, steps):
-        arguments, options, tell = whole_episode(self.world, steps, {"steps": steps})
+    @rule(steps=st.sampled_from([1, 3, 70]), terminated=st.booleans(), has_final_obs=st.booleans())
+    def add_episode(self, steps, **ending):
+        arguments, options, tell = whole_episode(self.world, steps, {"steps": steps}, **ending)
         self.world.bank.add_episode(*arguments, **options)
         tell(self.world.twin, "episodes")
 
     @rule(steps=st.sampled_from([1, 2, 40]), arrives=st.sampled_from([True, True, False]))
     def send_a_chunk(self, steps, arrives):
         self.actor.play(steps).send(self.world.bank, self.world.twin, arrives)
+
+    @rule(terminated=st.booleans())
+    def send_an_episode_with_no_final_obs(self, terminated):
+        self.actor.play_episode(2, terminated=terminated, has_final_obs=False)
+        self.actor.send(self.world.bank, self.world.twin)
+
+    @precondition(lambda self: not self.world.fields)
+    @rule()
+    def add_fields(self):
+        """The actor goes on with a new recorder, so its episodes in progress are left."""
+        world = self.world
+        for name, fill in (("latent", 0.5), ("mode", 2)):
+            space = world.fields[name] = twin.FIELDS[name]
+            space.seed(0)
+            world.bank.add_field(name, space, fill=fill)
+            for each in world.twin.all:
+                each.fields[name] = np.full(space.shape, fill, space.dtype)
+        self.actor = self.new_actor(tuple(world.fields), 2)
+
+    @rule(gamma=st.sampled_from([None, 1]))
+    def returns_and_metas(self, gamma):
+        bank = self.world.bank
+        plain = self.world.twin
+        ids = np.random.default_rng(0).choice(bank.ids, 12)
+        expected = [plain.return_to_go(id, self.gamma if gamma is None else gamma) for id in ids]
+        for _ in range(2):  # The second time, they may come from a table.
+            np.testing.assert_allclose(bank.returns_to_go(ids, gamma=gamma), expected, 1e-5)
+        assert bank.meta(ids) == [plain.window(id, np.inf)[-1].meta for id in ids]
+
+    @rule(step=st.integers(1, 3))
+    def view_some_ids(self, step):
+        plain = self.world.twin
+        steps = plain.held[::step]
+        ids = [each.id for each in steps]
+        view = self.world.bank.view(ids=ids)
+        twin.assert_stats(view, steps)
+        twin.assert_batch(view, view.get(ids, n_steps=3, gamma=0.5), plain, 3, 0.5)
+        twin.assert_episodes(view, [x for x in plain.episodes() if {each.id for each in x} <= set(ids)])
+        assert set(view.sample_windows(9).id) <= set(ids) and len(view.copy()) == len(ids)
+
+    @rule(length=st.sampled_from([1, 3]), cross=st.booleans())
+    def sample_sequences(self, length, cross):
+        if possible := self.world.twin.sequences(length, cross):
+            found = self.world.bank.sample_sequences(9, length, cross_episodes=cross)
+            expected = {tuple(-1 if is_closing else id for id, is_closing in run) for run in possible}
+            assert set(map(tuple, found.id.tolist())) <= expected
 
     @rule(env=st.integers(0, 3))
     def end_an_actors_episode(self, env):
@@ -145,7 +194,8 @@ class AgainstTwin(RuleBasedStateMachine):
         bank, ids = self.world.bank, np.arange(len(self.world.twin.all))
         chosen = bank.ids[at % len(bank)]
         bank.update_priorities(ids, np.where(ids == chosen, 1e9, 0))
-        assert set(bank.sample(20).id) == {chosen}
+        assert set(bank.sample_windows(20).id) == {chosen}
+        assert self.world.twin.all[chosen].is_dead_end or set(bank.sample(20).id) == {chosen}
         bank.update_priorities(ids, self.priorities)
 
     @rule(as_pickle=st.booleans())
@@ -156,12 +206,18 @@ class AgainstTwin(RuleBasedStateMachine):
             self.world.bank = (
                 pickle.loads(pickle.dumps(old)) if as_pickle else Bank.load(Path(folder) / "bank")
             )
-        assert self.world.bank.sample(9).id.tolist() == old.sample(9).id.tolist()
+        if self.can_sample():
+            assert self.world.bank.sample(9).id.tolist() == old.sample(9).id.tolist()
 
+    def can_sample(self):
+        return not all(each.is_dead_end for each in self.world.twin.held)
+
+    @precondition(can_sample)
     @rule(n_steps=st.sampled_from([1, 2, 50]), gamma=st.sampled_from([None, 0.5, 1]))
     def sample(self, n_steps, gamma):
         bank = self.world.bank
         batch = bank.sample(10, n_steps=n_steps, gamma=gamma)
+        assert batch.weight.all()
         twin.assert_batch(bank, batch, self.world.twin, n_steps, self.gamma if gamma is None else gamma)
 
     @rule()
@@ -179,7 +235,7 @@ class AgainstTwin(RuleBasedStateMachine):
         bank, plain = self.world.bank, self.world.twin
         highest = max(self.priorities[-(plain.capacity or 0) :], default=1)
         self.priorities += [highest] * (len(plain.all) - len(self.priorities))
-        if self.prioritized:
+        if self.prioritized and self.can_sample():
             scaled_priorities, batch = (
                 np.array(self.priorities) ** 0.6,
                 bank.sample(30, beta=1, normalize="buffer"),

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from replaybank import Bank
+from replaybank.schema.tree import mapped
 
 
 def stack(space, values):
@@ -175,6 +176,31 @@ def assert_episodes(bank, expected, ids=True):
         assert_tree(episode.action, bank.action_space, [each.action for each in steps])
         for name, space in bank.fields.items():
             assert_tree(episode.fields[name], space, [each.fields[name] for each in steps])
+
+
+def assert_stats(readable, steps):
+    found = readable.stats()
+    assert list(found["fields"]) == list(readable.fields)
+    parts = [
+        (found["obs"], readable.observation_space, [each.obs for each in steps]),
+        (found["action"], readable.action_space, [each.action for each in steps]),
+        (found["reward"], spaces.Box(0, 1, ()), [each.reward for each in steps]),
+    ]
+    for name, space in readable.fields.items():
+        parts.append((found["fields"][name], space, [each.fields[name] for each in steps]))
+    for stats, space, values in parts:
+        mapped(assert_stats_of, stack(space, values), stats)
+
+
+def assert_stats_of(array, stats):
+    if array.shape[1:] == IMAGE.shape:
+        assert stats is None
+        return
+    x = array.astype(np.float64)
+    expected = x.mean(0), x.std(0), x.min(0), x.max(0), *np.quantile(x, [0.01, 0.99], axis=0)
+    for a, b in zip(stats, expected, strict=True):
+        assert (a.dtype, a.shape) == (np.float64, x.shape[1:])
+        np.testing.assert_allclose(a, b, 1e-9, 1e-12)
 
 
 def assert_holds(bank, twin):

@@ -1,6 +1,6 @@
 """A bank as a PyTorch `Dataset`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from replaybank.bank.batches import Batch, Windows
 from replaybank.bank.internals import Internals
 from replaybank.bank.origin import Origin
 from replaybank.bank.view import View
-from replaybank.schema.tree import mapped
+from replaybank.schema.tree import leaves, mapped
 
 if TYPE_CHECKING:
     from torch.utils import data
@@ -26,11 +26,12 @@ __all__ = ["Transitions"]
 class _Rows(Sequence[Any]):
     """A decoded batch that reads as a list of transitions, which is what any `collate_fn` expects."""
 
-    def __init__(self, batch: Batch | Windows) -> None:
+    def __init__(self, batch: Any, length: int) -> None:
         self.batch = batch
+        self._length = length
 
     def __len__(self) -> int:
-        return len(self.batch.id)
+        return self._length
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -52,6 +53,9 @@ class Transitions(data.Dataset[Batch]):
     :param n_steps: sum up to this many rewards, as `Bank.sample` does
     :param gamma: the discount for each step; by default, the bank's
     :param windows: give `Windows` in place of a `Batch`, with these arguments of `Bank.get_windows`
+    :param keys: the entries of a `Dict` observation to give; the others are not decoded
+    :param transform: a function from a batch of NumPy arrays to a batch with as many rows, as for
+        normalising or augmenting. It runs in the workers, and may give any nesting of dicts and tuples.
     :raises ValueError: if an argument is out of range
     :raises KeyError: on reading a transition that newer ones have since pushed out of the bank
 
@@ -65,6 +69,8 @@ class Transitions(data.Dataset[Batch]):
     _ids: np.ndarray | None = None  # for a view; a bank's are consecutive
     _windows: dict[str, Any] | None = None
     _origin: Origin | None = None
+    _keys: Collection[Any] | None = None
+    _transform: Callable[[Any], Any] | None = None
 
     def __init__(
         self,
@@ -73,7 +79,15 @@ class Transitions(data.Dataset[Batch]):
         n_steps: int = 1,
         gamma: float | None = None,
         windows: Mapping[str, Any] | None = None,
+        keys: Collection[Any] | None = None,
+        transform: Callable[[Any], Any] | None = None,
     ) -> None:
+        if not (transform is None or callable(transform)):
+            raise ValueError(f"transform must be a function of a batch, not a {type(transform).__name__}.")
+        if keys is not None and windows is not None and windows.get("keys") is not None:
+            raise ValueError("keys is given twice, on its own and in windows. Leave one out.")
+        self._keys = keys
+        self._transform = transform
         ids = Internals(bank).summary().ids
         self._first_id = ids.start
         self._length = len(ids)
@@ -87,6 +101,8 @@ class Transitions(data.Dataset[Batch]):
                 'n_steps does not apply to windows. Ask for the rewards: windows={"reward": range(n)}.'
             )
         self._windows = None if windows is None else dict(windows)
+        if self._windows is not None and keys is not None:
+            self._windows["keys"] = keys
         self._bank = Internals(bank).bank
         self._n_steps = n_steps
         self._gamma = bank.gamma if gamma is None else gamma
@@ -98,7 +114,7 @@ class Transitions(data.Dataset[Batch]):
 
     def _get(self, ids: np.ndarray) -> Batch | Windows:
         if self._windows is None:
-            return self._bank.get(ids, n_steps=self._n_steps, gamma=self._gamma)
+            return self._bank.get(ids, n_steps=self._n_steps, gamma=self._gamma, keys=self._keys)
         return self._bank.get_windows(ids, **self._windows)
 
     def __len__(self) -> int:
@@ -129,12 +145,20 @@ class Transitions(data.Dataset[Batch]):
             Internals(self._bank).check_origin(origin)
         items = places.astype(np.int64) % max(length, 1)
         try:
-            return _Rows(self._get(self._first_id + items if self._ids is None else self._ids[items]))
+            batch = self._get(self._first_id + items if self._ids is None else self._ids[items])
         except KeyError as error:
             raise KeyError(
                 f"Item {items.min()} has been pushed out of the bank since this dataset was "
                 "made. Make a new Transitions after adding, or give it bank.copy()."
             ) from error
+        if self._transform is not None:
+            batch = self._transform(batch)
+            if not all(hasattr(x, "shape") and x.shape[:1] == items.shape for x in leaves(batch)):
+                raise ValueError(
+                    f"transform must return a batch: arrays or tensors with {len(items):,} rows each, as it "
+                    "was given, in any nesting of dicts and tuples."
+                )
+        return _Rows(batch, len(items))
 
     @staticmethod
     def collate(items: Sequence[Batch]) -> Batch:

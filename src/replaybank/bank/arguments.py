@@ -57,7 +57,7 @@ def _autoreset(mode: Any, n_envs: int | None) -> str:
     return names[mode]
 
 
-def _fields(fields: Any) -> dict[str, spaces.Space]:
+def checked_fields(fields: Any) -> dict[str, spaces.Space]:
     if not isinstance(fields, Mapping | spaces.Dict | None):
         raise ValueError(
             f"fields must map each name to a Gymnasium space, and not be a {type(fields).__name__}."
@@ -91,7 +91,7 @@ def schema(
         count,
         n_envs is not None,
         mode,
-        _fields(fields),
+        checked_fields(fields),
         grows=grows,
     )
 

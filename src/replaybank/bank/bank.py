@@ -18,15 +18,14 @@ from replaybank._arguments import fraction, whole_number
 from replaybank._class_only import class_only
 from replaybank.bank import adopting, arguments, derived, loading
 from replaybank.bank.chunk import Chunk
-from replaybank.bank.episode import Episode, Episodes, chosen
+from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.keywords import ForCopy, ForEnv, Path
 from replaybank.bank.readable import Readable
-from replaybank.bank.reading import selection
 from replaybank.bank.recorder import Recorder
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.scope import PLAIN, Lens
 from replaybank.bank.view import View
-from replaybank.bank.writing import chunks, watching
+from replaybank.bank.writing import chunks, new_field, watching
 from replaybank.bank.writing.steps import Writable
 from replaybank.device.opening import open_outlet
 from replaybank.disk import snapshot
@@ -203,6 +202,26 @@ class Bank(Writable, Readable[np.ndarray]):
             self._refuse_changes()
         return chunks.add_chunk(self._held, chunk._contents)
 
+    def add_field(self, name: str, space: spaces.Space, *, fill: Any = 0) -> None:
+        """Give the bank one more field, such as labels or embeddings. `update` then fills it.
+
+        Every later `add` needs a value for it, so make recorders anew: chunks without it are refused.
+
+        :param name: as in `Bank`'s `fields`
+        :param space: the space of one step's value
+        :param fill: the value for the transitions held: one number for every entry, or a value of the space
+        :raises ValueError: if the name is taken or reserved, the space cannot hold `fill`, or the bank is
+            read-only
+        :raises OSError: if the disk is full; the bank is then as it was
+
+        Example::
+
+            labelled = bank.copy()
+            labelled.add_field("to_go", gym.spaces.Box(-np.inf, np.inf, ()))
+            labelled.update(labelled.ids, to_go=labelled.returns_to_go(labelled.ids))
+        """
+        new_field.add_field(self._changeable_ring(), name, space, fill)
+
     @property
     def episodes(self) -> Sequence[Episode]:
         """The episodes that are held from their first step to their last, in the order that they began."""
@@ -213,38 +232,17 @@ class Bank(Writable, Readable[np.ndarray]):
                 self._episodes = key, Episodes.of(ring)
             return self._episodes[1]
 
-    def locate(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-        """Find where transitions lie in their episodes.
-
-        :param ids: of any shape
-        :returns: the id of the oldest held transition of each one's episode, and the steps from that one
-        :raises KeyError: if one of them is not held
-
-        Example::
-
-            firsts, steps = bank.locate(bank.episodes[1].id)
-            assert (firsts == bank.episodes[1].id[0]).all() and steps[3] == 3
-        """
-        return self._read(selection.locate, ids)
-
-    def future(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
-        """For each transition, draw one of its episode from itself on. Its `next_obs` is a hindsight goal.
-
-        :param ids: of any shape. Episodes in progress count.
-        :param gamma: draw with weights `gamma ** distance`; by default, uniformly
-        :returns: an id for each
-        :raises KeyError: if one of them is not held
-
-        Example::
-
-            goals = bank.get(bank.future(bank.sample(32).id)).next_obs
-        """
-        return self._read(selection.future, ids, gamma)
-
-    def view(self, episodes: Iterable[Episode] | Callable[[Episode], Any]) -> View[np.ndarray]:
-        """Make a `View` of some episodes. It copies no transition.
+    def view(
+        self,
+        episodes: Iterable[Episode] | Callable[[Episode], Any] | None = None,
+        *,
+        ids: ArrayLike | None = None,
+    ) -> View[np.ndarray]:
+        """Make a `View` of some episodes, or of some transitions. It copies none.
 
         :param episodes: some of `Bank.episodes`, or a function that tests one
+        :param ids: in place of `episodes`, the transitions to draw. Their windows, sequences and n-step sums
+            still read their neighbours.
         :returns: the view
         :raises ValueError: if there are none, or they are another bank's
         :raises KeyError: if one is no longer held
@@ -253,7 +251,7 @@ class Bank(Writable, Readable[np.ndarray]):
 
             good = bank.view(lambda episode: episode.total_reward > 20)
         """
-        return self._read(lambda ring, _: View._of_episodes(self, ring, *chosen(ring, episodes)))
+        return self._read(partial(View._narrowed, self), episodes, ids)
 
     def split(self, fraction: float, *, seed: int | None = None) -> tuple[View[np.ndarray], View[np.ndarray]]:
         """Share out the whole episodes at random between two views.
@@ -267,7 +265,7 @@ class Bank(Writable, Readable[np.ndarray]):
 
             training, validation = bank.split(0.25, seed=0)
         """
-        return self._read(lambda ring, _: View._split(self, ring, fraction, seed))
+        return self._read(partial(View._split, self), fraction, seed)
 
     @overload
     def on(self, device: str | torch.device) -> View[torch.Tensor]: ...
@@ -346,7 +344,10 @@ class Bank(Writable, Readable[np.ndarray]):
 
             best = bank.select(lambda episode: episode.total_reward > 20)
         """
-        return self._derived([self], lambda rings: derived.select(rings[0], keep, options))
+        return self._select(PLAIN, keep, options)
+
+    def _select(self, lens: Lens, keep: Callable[[Episode], Any], options: Mapping[str, Any]) -> Bank:
+        return self._derived([self], lambda rings: derived.select(rings[0], lens.scope, keep, options))
 
     @class_only
     def concatenate(cls, banks: Iterable[Bank | View], **options: Unpack[ForCopy]) -> Bank:

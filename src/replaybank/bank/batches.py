@@ -1,4 +1,4 @@
-"""The kinds of batch."""
+"""The kinds of batch, and `Stats`."""
 
 from typing import Any, Generic
 
@@ -95,10 +95,10 @@ class Windows(NamedTuple, Generic[Array]):
     """The rewards."""
     fields: dict[str, Any]
     """The values of the bank's fields, by name."""
-    is_terminal: Array
+    is_terminal: Any
     """Goes with `obs`, and is set on the last observation of an episode that terminated."""
-    obs_mask: Array
-    """The mask of `obs`."""
+    obs_mask: Any
+    """The mask of `obs`. With offsets for each key, this and `is_terminal` are dicts by key."""
     action_mask: Array
     """The mask of `action`."""
     reward_mask: Array
@@ -109,3 +109,26 @@ class Windows(NamedTuple, Generic[Array]):
     """The id of the transition at offset 0, of shape `(batch_size,)`."""
     weight: Array
     """Its importance weight; 1 without priorities."""
+
+
+class Stats(NamedTuple):
+    """The statistics of one array over many transitions. Each is in float64, with that array's shape.
+
+    Example::
+
+        stats = bank.stats()["obs"]
+        normalized = (bank.sample(32).obs - stats.mean) / stats.std
+    """
+
+    mean: np.ndarray
+    """The mean."""
+    std: np.ndarray
+    """The standard deviation, as `np.std` gives it. It is 0 where nothing varies."""
+    min: np.ndarray
+    """The least value."""
+    max: np.ndarray
+    """The greatest value."""
+    q01: np.ndarray
+    """The quantile at 0.01, as `np.quantile` gives it."""
+    q99: np.ndarray
+    """The quantile at 0.99."""

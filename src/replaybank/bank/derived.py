@@ -9,7 +9,7 @@ from replaybank.bank import arguments, copying, keywords
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.known_recorders import KnownRecorder
 from replaybank.bank.ring import Ring
-from replaybank.bank.scope import Scope, Subset
+from replaybank.bank.scope import Picked, Scope, Subset
 from replaybank.bank.writing import handover
 from replaybank.schema import action_scales
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
@@ -114,19 +114,24 @@ def copy(source: Ring, scope: Scope, options: Mapping[str, Any]) -> Recipe:
         with source.lock:
             most = source.count if isinstance(scope, Subset) else capacity
             firsts, lengths = copying.newest_spans(source, most)
-            inside = scope.has(source, firsts + source.base)
-            route = copying.end_to_end(source, firsts[inside], lengths[inside])
+            if isinstance(scope, Picked):
+                route = copying.end_to_end(source, firsts, lengths)
+                route = copying.only(route, scope.has(source, route.numbers + source.base))
+            else:
+                inside = scope.has(source, firsts + source.base)
+                route = copying.end_to_end(source, firsts[inside], lengths[inside])
         _fill_end_to_end(target, [source], [route.last(capacity)])
 
     return _like(source, _capacity(source), options, fill)
 
 
-def select(source: Ring, keep: Callable[[Episode], Any], options: Mapping[str, Any]) -> Recipe:
+def select(source: Ring, scope: Scope, keep: Callable[[Episode], Any], options: Mapping[str, Any]) -> Recipe:
     if not callable(keep):
         raise TypeError(
             "select takes a function of an episode, such as lambda episode: episode.total_reward > 0."
         )
-    kept = [(episode.id[0] - source.base, len(episode)) for episode in Episodes.of(source) if keep(episode)]
+    among = Episodes.inside(source, scope)
+    kept = [(episode.id[0] - source.base, len(episode)) for episode in among if keep(episode)]
     firsts, lengths = np.array(kept, np.int64).reshape(-1, 2).T
 
     def fill(target: Ring) -> None:

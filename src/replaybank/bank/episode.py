@@ -14,6 +14,7 @@ from replaybank.bank.origin import Origin
 from replaybank.bank.reading import following
 from replaybank.bank.reading.selection import actions_and_fields
 from replaybank.bank.ring import Ring
+from replaybank.bank.scope import Scope, Subset
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import NO_FINAL, TERMINATED
 from replaybank.schema.schema import Schema
@@ -192,6 +193,13 @@ class Episodes(Sequence[Episode]):
             whole = spans.began & spans.ended
             return cls(ring, spans.firsts[whole] + ring.base, spans.lengths[whole])
 
+    @classmethod
+    def inside(cls, ring: Ring, scope: Scope) -> Episodes:
+        if not isinstance(scope, Subset):
+            return cls.of(ring)
+        with ring.lock:
+            return cls(ring, *scope.held_episodes(ring))
+
     def __len__(self) -> int:
         return len(self._lengths)
 
@@ -233,13 +241,13 @@ class Episodes(Sequence[Episode]):
             slots = numbers % ring.schema.capacity
             ids = numbers + ring.base
             taken = [column.take(numbers, slots) for column in ring.given_columns()]
+            action, fields = actions_and_fields(ring, ring.fields, taken)
             terminated = bool(ring.index.flags[slots[-1]] & TERMINATED)
             has_final_obs = not ring.index.flags[slots[-1]] & NO_FINAL
             meta = ring.metas.of(numbers[-1:])
             final_reward = ring.index.final_rewards_of(numbers[-1:]).item()
         for array in (*taken, ids):
             array.flags.writeable = False
-        action, fields = actions_and_fields(ring, taken)
         return Episode(
             Observations(ring, ids, ring.observation.space, (), has_final_obs),
             action,
@@ -253,10 +261,10 @@ class Episodes(Sequence[Episode]):
         )
 
 
-def chosen(ring: Ring, given: Any) -> tuple[np.ndarray, np.ndarray]:
+def chosen(ring: Ring, scope: Scope, given: Any) -> tuple[np.ndarray, np.ndarray]:
     """The first ids and lengths of some episodes, given as such or as a test: each once, in order."""
     if callable(given):
-        given = filter(given, Episodes.of(ring))
+        given = filter(given, Episodes.inside(ring, scope))
     elif isinstance(given, Episode) or not np.iterable(given):
         raise TypeError(
             f"view takes a list of episodes or a function that tests one, not a {type(given).__name__}."
@@ -268,9 +276,14 @@ def chosen(ring: Ring, given: Any) -> tuple[np.ndarray, np.ndarray]:
         found = []
         for episode in given:
             if not isinstance(episode, Episode):
-                raise TypeError(f"view takes episodes from bank.episodes, not a {type(episode).__name__}.")
+                raise TypeError(
+                    f"view takes episodes from bank.episodes, not a {type(episode).__name__}. "
+                    "For transitions, pass ids=."
+                )
             found.append((episode.id[0], len(episode)))
             episode.obs.refuse_unless_of(ring)
         first_ids, lengths = np.array(found, np.int64).reshape(-1, 2).T
     first_ids, at = np.unique(first_ids, return_index=True)
+    if isinstance(scope, Subset) and not np.isin(first_ids, scope.first_ids).all():
+        raise KeyError("One of these episodes is outside the view. Take them from the view's episodes.")
     return first_ids, lengths[at]

@@ -17,7 +17,7 @@ from replaybank.bank.readable import Readable
 from replaybank.bank.recorder import Recorder
 from replaybank.bank.ring import Ring
 from replaybank.bank.rows import Rows
-from replaybank.bank.scope import Lens
+from replaybank.bank.scope import Lens, Picked
 from replaybank.bank.view import View
 from replaybank.bank.writing.target import Steps
 from replaybank.sampling import episodes
@@ -104,8 +104,10 @@ class Internals:
         return chunk._contents
 
     def on_host(self) -> Readable:
-        """The same transitions, as NumPy arrays."""
+        """The same transitions, as NumPy arrays. Those of a view of some ids are copied, to make episodes."""
         readable = self._readable
+        if isinstance(readable._lens.scope, Picked):
+            return self.bank._copy(readable._lens, {})
         return View._of(self.bank, Lens(readable._lens.scope)) if isinstance(readable, View) else readable
 
     def reader(self) -> Bank:
@@ -123,6 +125,8 @@ class Internals:
 
     def step_list(self, *, as_stored: bool = False) -> StepList:
         """With `as_stored`, `actions` are in the summary's `action_scale`."""
+        if isinstance(self._readable._lens.scope, Picked):
+            return Internals(self.on_host()).step_list(as_stored=as_stored)
 
         def read(ring: Ring, lens: Lens) -> StepList:
             with ring.lock:

@@ -33,24 +33,24 @@ class ForCopy(_NewBank, total=False):
     capacity: int | None
 
 
-class ForWeights(TypedDict, total=False):
+class ForDraws(TypedDict, total=False):
     beta: float
     normalize: str
+    keys: Collection[Any] | None
 
 
-class ForTransitions(ForWeights, total=False):
+class ForTransitions(ForDraws, total=False):
     n_steps: int
     gamma: float | None
 
 
-class ForSequences(ForWeights, total=False):
+class ForSequences(ForDraws, total=False):
     cross_episodes: bool
 
 
-class ForWindows(ForWeights, total=False):
-    obs: Offsets
+class ForWindows(ForDraws, total=False):
+    obs: Offsets | Mapping[Any, Offsets]
     action: Offsets
     reward: Offsets
     fields: Offsets
-    keys: Collection[Any] | None
     pad: str

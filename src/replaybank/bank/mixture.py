@@ -1,6 +1,6 @@
 """`Mixture`: batches with a fixed share from each of several banks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, overload
 
@@ -30,6 +30,12 @@ def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet
     """Decode each bank's part, and put the parts' rows, in turn, at `rows`."""
     parts = {place: finish() for place, finish in pending.items()}
     batches = [part._replace(id=mixed_ids.mixed(place, part.id)) for place, part in parts.items()]
+    for part in batches:
+        if part.fields.keys() != batches[0].fields.keys():
+            raise ValueError(
+                f"The banks of the mixture now have different fields: {list(batches[0].fields)} and "
+                f"{list(part.fields)}. Call add_field on each."
+            )
     return outlet.merge(batches, rows)
 
 
@@ -124,6 +130,7 @@ class Mixture(Generic[Array]):
         gamma: float | None = None,
         beta: float = 0.4,
         normalize: str = "batch",
+        keys: Collection[Any] | None = None,
     ) -> Batch[Array]:
         """Draw each bank's share of a batch of transitions.
 
@@ -132,11 +139,18 @@ class Mixture(Generic[Array]):
         :param gamma: by default the banks', which must then be the same
         :param beta: as in `Bank.sample`
         :param normalize: as in `Bank.sample`, for each bank's share on its own
+        :param keys: as in `Bank.sample`
         :returns: a `Batch`
         :raises ValueError: if a bank that has a share is empty
         """
         return self._begin(
-            selection.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+            selection.sample,
+            batch_size,
+            n_steps=n_steps,
+            gamma=gamma,
+            beta=beta,
+            normalize=normalize,
+            keys=keys,
         )()
 
     def sample_sequences(
@@ -147,6 +161,7 @@ class Mixture(Generic[Array]):
         cross_episodes: bool = False,
         beta: float = 0.4,
         normalize: str = "batch",
+        keys: Collection[Any] | None = None,
     ) -> Sequences[Array]:
         """Draw each bank's share of a batch of sequences. A sequence comes from one bank.
 
@@ -155,11 +170,12 @@ class Mixture(Generic[Array]):
         :param cross_episodes: as in `Bank.sample_sequences`
         :param beta: as in `Bank.sample_sequences`
         :param normalize: as in `sample`
+        :param keys: as in `sample`
         :returns: `Sequences`
         :raises ValueError: if a bank that has a share has no sequence of that length
         """
         options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta, "normalize": normalize}
-        return self._begin(sample_sequences, batch_size, length, **options)()
+        return self._begin(sample_sequences, batch_size, length, keys=keys, **options)()
 
     def sample_windows(self, batch_size: int, **options: Unpack[ForWindows]) -> Windows[Array]:
         """Draw each bank's share of a batch of windows.

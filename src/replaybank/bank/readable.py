@@ -13,9 +13,10 @@ from typing_extensions import Unpack
 from replaybank.bank import loading
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows, Offsets
-from replaybank.bank.reading import following, selection
+from replaybank.bank.reading import along, following, selection
 from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
 from replaybank.bank.reading.sequences import sample_sequences
+from replaybank.bank.reading.stats import stats
 from replaybank.bank.reading.windows import get_windows, sample_windows
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import PLAIN
@@ -102,6 +103,7 @@ class Readable(Generic[Array]):
         gamma: float | None = None,
         beta: float = 0.4,
         normalize: str = "batch",
+        keys: Collection[Any] | None = None,
     ) -> Batch[Array]:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
 
@@ -111,6 +113,7 @@ class Readable(Generic[Array]):
         :param beta: the exponent of the importance weights
         :param normalize: scale the weights so that the largest is 1 in the `"batch"`, or in the whole
             `"buffer"`
+        :param keys: the entries of a `Dict` observation to give; the others are not decoded
         :returns: a `Batch`, whose arrays are yours to change
         :raises ValueError: if the bank is empty, or an argument is out of range
 
@@ -119,23 +122,38 @@ class Readable(Generic[Array]):
             assert bank.sample(32, n_steps=3).obs.shape == (32, 4)
         """
         return self._read(
-            selection.sample, batch_size, n_steps=n_steps, gamma=gamma, beta=beta, normalize=normalize
+            selection.sample,
+            batch_size,
+            n_steps=n_steps,
+            gamma=gamma,
+            beta=beta,
+            normalize=normalize,
+            keys=keys,
         )()
 
-    def get(self, ids: ArrayLike, *, n_steps: int = 1, gamma: float | None = None) -> Batch[Array]:
+    def get(
+        self,
+        ids: ArrayLike,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        keys: Collection[Any] | None = None,
+    ) -> Batch[Array]:
         """Read the transitions with these ids.
 
         :param ids: a list of ids, from `Bank.ids` or from a batch
         :param n_steps: as in `sample`
         :param gamma: as in `sample`
-        :returns: a `Batch` in the order of `ids`, with every weight 1
+        :param keys: as in `sample`
+        :returns: a `Batch` in the order of `ids`. A weight is 1, or 0 for the last step of an episode that
+            has no final observation and did not terminate.
         :raises KeyError: if one of them is not held
 
         Example::
 
             newest = bank.get(bank.ids[-10:])
         """
-        return self._read(selection.get, ids, n_steps, gamma)()
+        return self._read(selection.get, ids, n_steps, gamma, keys)()
 
     def sample_sequences(
         self,
@@ -145,6 +163,7 @@ class Readable(Generic[Array]):
         cross_episodes: bool = False,
         beta: float = 0.4,
         normalize: str = "batch",
+        keys: Collection[Any] | None = None,
     ) -> Sequences[Array]:
         """Draw sequences of consecutive steps, each from one environment.
 
@@ -155,6 +174,7 @@ class Readable(Generic[Array]):
         :param cross_episodes: let a sequence continue from one episode into the next
         :param beta: the exponent of the importance weights
         :param normalize: as in `sample`
+        :param keys: as in `sample`
         :returns: `Sequences`
         :raises ValueError: if there is no sequence of that length; the message names the longest
 
@@ -169,13 +189,14 @@ class Readable(Generic[Array]):
             cross_episodes=cross_episodes,
             beta=beta,
             normalize=normalize,
+            keys=keys,
         )()
 
     def sample_windows(
         self,
         batch_size: int,
         *,
-        obs: Offsets = (0,),
+        obs: Offsets | Mapping[Any, Offsets] = (0,),
         action: Offsets = (0,),
         reward: Offsets = (0,),
         fields: Offsets = (0,),
@@ -189,11 +210,12 @@ class Readable(Generic[Array]):
 
         :param batch_size: the number of windows
         :param obs: the offsets of the observations, in steps and in any order: `(0, 1)` gives `obs` and
-            `next_obs`. A list has up to 4,096 offsets, each up to 65,536 either way.
+            `next_obs`. A list has up to 4,096 offsets, each up to 65,536 either way. For a `Dict`
+            observation, a dict gives the offsets of each key, and only those keys.
         :param action: the offsets of the actions
         :param reward: the offsets of the rewards
         :param fields: the offsets of the fields
-        :param keys: the entries of a `Dict` observation to give; the others are not decoded
+        :param keys: as in `sample`
         :param pad: outside the episode, give the nearest value inside (`"edge"`), or `"zero"`
         :param beta: as in `sample`
         :param normalize: as in `sample`
@@ -212,7 +234,7 @@ class Readable(Generic[Array]):
         self,
         ids: ArrayLike,
         *,
-        obs: Offsets = (0,),
+        obs: Offsets | Mapping[Any, Offsets] = (0,),
         action: Offsets = (0,),
         reward: Offsets = (0,),
         fields: Offsets = (0,),
@@ -287,6 +309,77 @@ class Readable(Generic[Array]):
         """
         source = BatchSource(self._read, self._ring.ahead, self._lens.outlet, self._lens.scope.name())
         return batches(source, batch_size, length, windows, prefetch, options)
+
+    def locate(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Find where transitions lie in their episodes.
+
+        :param ids: of any shape
+        :returns: the id of the oldest held transition of each one's episode, and the steps from that one
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            firsts, steps = bank.locate(bank.episodes[1].id)
+            assert (firsts == bank.episodes[1].id[0]).all() and steps[3] == 3
+        """
+        return self._read(along.locate, ids)
+
+    def future(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
+        """For each transition, draw one of its episode from itself on. Its `next_obs` is a hindsight goal.
+
+        :param ids: of any shape. Episodes in progress count. A later step with no next observation, which
+            did not terminate, is never drawn.
+        :param gamma: draw with weights `gamma ** distance`; by default, uniformly
+        :returns: an id for each
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            goals = bank.get(bank.future(bank.sample(32).id)).next_obs
+        """
+        return self._read(along.future, ids, gamma)
+
+    def returns_to_go(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
+        """Sum the discounted rewards from each transition to its episode's end, or to its newest step.
+
+        :param ids: of any shape
+        :param gamma: the discount for each step; by default, the bank's
+        :returns: a float32 for each, as a NumPy array
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            episode = bank.episodes[0]
+            assert bank.returns_to_go(episode.id, gamma=1)[0] == episode.total_reward
+        """
+        return self._read(along.returns_to_go, ids, gamma)
+
+    def meta(self, ids: ArrayLike) -> list[dict[str, Any]]:
+        """Look up the `Episode.meta` of each transition's episode, even if its start has been pushed out.
+
+        :param ids: a list of ids
+        :returns: a read-only dict for each, which is empty if its episode has no meta
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            tasks = [meta.get("task") for meta in bank.meta(bank.sample(32).id)]
+        """
+        return self._read(along.meta, ids)
+
+    def stats(self) -> dict[str, Any]:
+        """Measure every array over the transitions held, as for normalising. Other threads wait meanwhile.
+
+        :returns: `{"obs": ..., "action": ..., "reward": ..., "fields": ...}`, nested as in a `Batch`, with
+            `Stats` for each array. An image has None: a `Box` with two axes or more, if it is of uint8 or two
+            of them have at least 16 entries. Final observations do not count.
+        :raises ValueError: if there are no transitions
+
+        Example::
+
+            assert bank.stats()["obs"].mean.shape == (4,)
+        """
+        return self._read(stats)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:
         """Give new rewards, or new values of fields, to stored transitions.

@@ -31,11 +31,12 @@ from replaybank.legacy import states
 from replaybank.sampling.chain import BROKEN, CUT, FIRST, NO_FINAL, NONE
 from replaybank.sampling.draws import Draws
 from replaybank.sampling.priorities import Priorities
+from replaybank.sampling.returns import Returns
 from replaybank.schema import action_scales, values
 from replaybank.schema.remote import Remote
 from replaybank.schema.schema import DISABLED, MAX_TRANSITIONS, Schema
 from replaybank.schema.tree import Tree
-from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Store
+from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column, Rewards
 from replaybank.storage.frames import FrameStore, rows_at_once
@@ -116,6 +117,7 @@ class Ring(ObservationRing):
         self.set_threads(None)
         self.index = EpisodeIndex(capacity, schema.n_envs)
         self.metas = Metas()
+        self.returns = Returns()
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
         # The reward, then each array of the action, then each array of each field.
@@ -123,24 +125,41 @@ class Ring(ObservationRing):
         self.columns: list[Column] = [self.rewards]
         self.action_columns = self._add_columns(self.action, None)
         self.field_columns = {name: self._add_columns(tree, disk) for name, tree in self.fields.items()}
+        self._fit_to_columns()
+        self.most_held = schema.held - schema.n_envs * one_array
+        self.most_at_once = min(rows_at_once(self.observation.nbytes), most // 8)
+        self._grows_past = capacity if schema.grows else _NEVER  # a count
+
+    def _fit_to_columns(self) -> None:
         self.saved_columns = len(self.columns)
         self.form = StepForm(self.observation, self.action, self.fields)
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
-        self.most_held = schema.held - schema.n_envs * one_array
         self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
-        self.most_at_once = min(rows_at_once(self.observation.nbytes), most // 8)
-        self._grows_past = capacity if schema.grows else _NEVER  # a count
+
+    def new_columns(self, tree: Tree, disk: Reader | None) -> list[Column]:
+        """Empty ones, that are to follow `columns`."""
+        capacity = self.schema.capacity
+        found = []
+        for position, leaf in enumerate(tree.leaves, len(self.columns)):
+            on_disk = disk and disk.column(position, capacity, self.schema.n_envs, leaf.shape, leaf.dtype)
+            found.append(on_disk or Column(capacity, leaf.shape, leaf.dtype, leaf.narrowest))
+        return found
 
     def _add_columns(self, tree: Tree, disk: Reader | None) -> slice:
         start = len(self.columns)
-        for leaf in tree.leaves:
-            sizes = self.schema.capacity, self.schema.n_envs, leaf.shape, leaf.dtype
-            on_disk = disk and disk.column(len(self.columns), *sizes)
-            self.columns.append(
-                on_disk or Column(self.schema.capacity, leaf.shape, leaf.dtype, leaf.narrowest)
-            )
+        self.columns += self.new_columns(tree, disk)
         return slice(start, len(self.columns))
+
+    def take_field(self, name: str, tree: Tree, columns: list[Column]) -> None:
+        """Hold both locks. A repeat does nothing more. Batches being decoded keep the old `fields`."""
+        span = self.field_columns.setdefault(name, slice(len(self.columns), len(self.columns) + len(columns)))
+        self.columns[span.start :] = columns
+        self.fields = self.fields | {name: tree}
+        self.schema = replace(self.schema, fields={**self.schema.fields, name: tree.space})
+        self._fit_to_columns()
+        vars(self).pop("spaces_digest", None)
+        self.ahead.drop_all()
 
     def given_columns(self) -> list[Column]:
         """The reward's, the action's and the fields', as a `Bank` gives their values."""
@@ -373,6 +392,9 @@ class Ring(ObservationRing):
             changes = [(column, array[len(array) - 1 - from_the_end]) for column, array in changes]
             self.disk.before_update(numbers, changes)
 
+        if any(column is self.rewards for column, _ in changes):
+            self.returns.forget()
+
         def write() -> None:
             for column, array in changes:
                 column.update(numbers, array)
@@ -409,11 +431,10 @@ class Ring(ObservationRing):
             )
         return size
 
-    def window_batch_size(self, size: Any, stores: Sequence[Store], widths: Sequence[int]) -> int:
-        """The same for windows of these stores, with so many observations, actions, rewards and fields."""
+    def window_batch_size(self, size: Any, obs_bytes: int, widths: Sequence[int]) -> int:
+        """For windows of so many observations (`obs_bytes` in all), actions, rewards and fields."""
         size = whole_number("batch_size", size, 0)
-        obs_bytes = sum([each.geometry.obs_bytes for each in stores])
-        item = obs_bytes * widths[0] + self.action.nbytes * widths[1] + self._field_bytes * widths[3]
+        item = obs_bytes + self.action.nbytes * widths[1] + self._field_bytes * widths[3]
         if size * (item + _OFFSET_BYTES * sum(widths)) > _MAX_BATCH_BYTES or size > _MAX_BATCH:
             raise ValueError(
                 f"{size:,} such windows would take more than {_MAX_BATCH_BYTES >> 30} GiB. Draw several "
@@ -453,7 +474,7 @@ class Ring(ObservationRing):
         """The bytes held, by part."""
         with self.lock:
             sizes = [column.nbytes for column in self.columns]
-            parts = Counter(rewards=sizes[0], actions=sum(sizes[self.action_columns]))
+            parts = Counter(rewards=sizes[0] + self.returns.nbytes, actions=sum(sizes[self.action_columns]))
             parts["fields"] = sum(sizes[self.action_columns.stop : self.saved_columns])
             parts["episodes"] = self.index.nbytes + self.metas.nbytes + sum(sizes[self.saved_columns :])
             parts["priorities"] = self.priorities.nbytes if self.priorities else 0

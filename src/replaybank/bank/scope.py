@@ -28,6 +28,9 @@ class Subset(Scope):
             is_member = np.zeros(ring.count - ring.oldest, bool)
             is_member[numbers - ring.oldest] = True
             numbers = np.flatnonzero(is_member) + ring.oldest
+        self._hold(ring, numbers)
+
+    def _hold(self, ring: Ring, numbers: np.ndarray) -> None:
         self._ids = numbers + ring.base if ring.base else numbers
         self._origin = Origin.of(ring, self._ids.item(-1))
         self._forget_tree()
@@ -77,7 +80,7 @@ class Subset(Scope):
 
     def refuse_empty(self, ring: Ring) -> None:
         if self._ids.item(-1) < ring.base + ring.oldest:
-            raise ValueError("The view is empty: its bank has dropped all its episodes. Make a new one.")
+            raise ValueError("The view is empty: its bank has dropped all its transitions. Make a new one.")
 
     def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
         self._check_origin(ring)
@@ -122,6 +125,38 @@ class Subset(Scope):
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
         return self._current_tree(ring).weights(self._positions(numbers + ring.base), beta)
+
+
+class Picked(Subset):
+    """What the ring still holds of some transitions. Its episodes are the whole ones among those."""
+
+    def __init__(self, ring: Ring, numbers: np.ndarray) -> None:
+        """They are held, and rise."""
+        self._hold(ring, numbers)
+        spans = episodes.spans(ring)
+        whole = spans.began & spans.ended & (self._counts(ring, spans) == spans.lengths)
+        self.first_ids = spans.firsts[whole] + ring.base
+        self.lengths = spans.lengths[whole]
+
+    def _counts(self, ring: Ring, spans: episodes.Spans) -> np.ndarray:
+        """Its transitions in each of them."""
+        played = episodes.transitions(ring, spans.firsts, spans.lengths)
+        so_far = self.has(ring, played + ring.base).cumsum()
+        return np.diff(so_far[spans.lengths.cumsum() - 1], prepend=0)
+
+    def touched_episodes(self, ring: Ring) -> tuple[np.ndarray, np.ndarray]:
+        """The first id and the length of each whole episode that has any of its transitions."""
+        spans = episodes.spans(ring)
+        touched = spans.began & spans.ended & (self._counts(ring, spans) > 0)
+        return spans.firsts[touched] + ring.base, spans.lengths[touched]
+
+    def within(self, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> "Picked":
+        """Those of its transitions that lie in these episodes."""
+        numbers = episodes.transitions(ring, first_ids - ring.base, lengths)
+        return Picked(ring, np.sort(numbers[self.has(ring, numbers + ring.base)]))
+
+    def name(self) -> bytes:
+        return b"ids" + self._ids.tobytes()
 
 
 PLAIN = Lens()

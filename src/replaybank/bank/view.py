@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 from typing_extensions import Unpack
 
 from replaybank import _arguments
 from replaybank.bank.batches import Array
-from replaybank.bank.episode import Episode, Episodes, refuse_gone
-from replaybank.bank.keywords import ForCopy
+from replaybank.bank.episode import Episode, Episodes, chosen, refuse_gone
+from replaybank.bank.keywords import ForCopy, Path
 from replaybank.bank.readable import Readable
+from replaybank.bank.reading.selection import numbers_of
 from replaybank.bank.ring import Ring
-from replaybank.bank.scope import Lens, Subset
+from replaybank.bank.scope import Lens, Picked, Subset
 from replaybank.bank.writing import resets, reuse
 from replaybank.device.opening import open_outlet
 from replaybank.schema.schema import SAME_STEP
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class View(Readable[Array]):
-    """Some of a bank's episodes, or its batches on a device. `len(view)` is the number of its transitions.
+    """Some of a bank's episodes or transitions, or its batches on a device. `len(view)` counts transitions.
 
     Get one from `Bank.view`, `Bank.split` or `Bank.on`. It has the bank's ids, generator and samplers.
     What the bank drops leaves the view.
@@ -49,38 +52,89 @@ class View(Readable[Array]):
         return view
 
     @classmethod
-    def _of_episodes(cls, bank: Readable, ring: Ring, first_ids: np.ndarray, lengths: np.ndarray) -> View:
+    def _of_episodes(
+        cls, bank: Readable, ring: Ring, lens: Lens, first_ids: np.ndarray, lengths: np.ndarray
+    ) -> View:
         if not len(first_ids):
             raise ValueError(
                 "No episode was chosen, so the view would be empty. Choose at least one whole episode."
             )
         with ring.lock:
             refuse_gone(ring, first_ids[0])
-            return cls._of(bank, Lens(Subset(ring, first_ids, lengths)))
+            return cls._of(bank, lens._replace(scope=Subset(ring, first_ids, lengths)))
 
     @classmethod
-    def _split(cls, bank: Readable, ring: Ring, fraction: float, seed: int | None) -> tuple[View, View]:
+    def _narrowed(cls, bank: Readable, ring: Ring, lens: Lens, episodes: Any, ids: Any) -> View:
+        if (episodes is None) == (ids is None):
+            raise TypeError("view takes either episodes or ids=. Give one of them.")
+        if ids is None:
+            return cls._of_episodes(bank, ring, lens, *chosen(ring, lens.scope, episodes))
+        with ring.lock:
+            if not len(numbers := np.unique(numbers_of(ring, lens, ids, 32))):
+                raise ValueError("ids is empty, so the view would be too. Choose at least one transition.")
+            return cls._of(bank, lens._replace(scope=Picked(ring, numbers)))
+
+    @classmethod
+    def _split(
+        cls, bank: Readable, ring: Ring, lens: Lens, fraction: float, seed: int | None
+    ) -> tuple[View, View]:
         fraction = _arguments.fraction("fraction", fraction)
         rng = ring.rng if seed is None else np.random.default_rng(_arguments.whole_number("seed", seed, 0))
+        scope = lens.scope
         with ring.lock:
-            first_ids, lengths = Episodes.of(ring).spans()
+            if isinstance(scope, Picked):
+                first_ids, lengths = scope.touched_episodes(ring)
+            else:
+                first_ids, lengths = Episodes.inside(ring, scope).spans()
             if not 0 < (count := round(fraction * len(lengths))) < len(lengths):
                 raise ValueError(
                     f"A fraction of {fraction:g} of {len(lengths):,} whole episodes leaves one view empty. "
                     "Change the fraction, or add episodes."
                 )
+
+            def part(is_in: np.ndarray) -> View:
+                if isinstance(scope, Picked):
+                    return cls._of(
+                        bank, lens._replace(scope=scope.within(ring, first_ids[is_in], lengths[is_in]))
+                    )
+                return cls._of_episodes(bank, ring, lens, first_ids[is_in], lengths[is_in])
+
             is_second = rng.permutation(len(lengths)) < count
-            first = cls._of_episodes(bank, ring, first_ids[~is_second], lengths[~is_second])
-            return first, cls._of_episodes(bank, ring, first_ids[is_second], lengths[is_second])
+            return part(~is_second), part(is_second)
 
     @property
     def episodes(self) -> Sequence[Episode]:
         """Those of its episodes that are still held whole, in the order that they began."""
         if not isinstance(scope := self._lens.scope, Subset):
             return self._bank.episodes
-        ring = self._ring
-        with ring.lock:
-            return Episodes(ring, *scope.held_episodes(ring))
+        return Episodes.inside(self._ring, scope)
+
+    def view(
+        self,
+        episodes: Iterable[Episode] | Callable[[Episode], Any] | None = None,
+        *,
+        ids: ArrayLike | None = None,
+    ) -> View[Array]:
+        """Make a view of some of this one, on the same device. It has the arguments of `Bank.view`."""
+        return self._read(partial(View._narrowed, self._bank), episodes, ids)
+
+    def split(self, fraction: float, *, seed: int | None = None) -> tuple[View[Array], View[Array]]:
+        """Share out its episodes between two views. It has the arguments and errors of `Bank.split`.
+
+        A view of some ids shares out the whole episodes that they lie in, and gives views of those ids.
+        """
+        return self._read(partial(View._split, self._bank), fraction, seed)
+
+    def select(self, keep: Callable[[Episode], Any], **options: Unpack[ForCopy]) -> Bank:
+        """Copy those of its `episodes` that pass a test. It has the arguments and result of `Bank.select`."""
+        return self._bank._select(self._lens, keep, options)
+
+    def save(self, path: Path) -> None:
+        """Write a snapshot of its transitions. It has the arguments and errors of `Bank.save`.
+
+        A view of part of a bank is copied first, so the snapshot has new ids.
+        """
+        (self.copy() if isinstance(self._lens.scope, Subset) else self._bank).save(path)
 
     @overload
     def on(self, device: str | torch.device) -> View[torch.Tensor]: ...
@@ -97,7 +151,7 @@ class View(Readable[Array]):
         return View._of(self._bank, self._lens._replace(outlet=open_outlet(device)))
 
     def copy(self, **options: Unpack[ForCopy]) -> Bank:
-        """Copy its transitions, with new ids.
+        """Copy its transitions, with new ids. Where it leaves a step out, the episode is cut off.
 
         :param options: as in `Bank.copy`
         :returns: a new `Bank`

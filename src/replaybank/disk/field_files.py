@@ -129,6 +129,10 @@ class FieldFile(Column):
         self._unsynced.add(self._paths[which])
         self._map(which)
 
+    def delete(self) -> None:
+        for path in self._paths:
+            path.unlink(missing_ok=True)
+
     def _rows(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
         return _core.pack_field_rows(_core.as_bytes(np.asarray(values, self.dtype)), numbers, *self._seal)
 

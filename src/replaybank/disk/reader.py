@@ -7,6 +7,7 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -173,6 +174,10 @@ class Reader:
 
     def commit_fields(self, first: int, columns: Sequence[Any]) -> None:
         self.refuse_changes()
+
+    def new_files(self) -> AbstractContextManager[None]:
+        self.refuse_changes()
+        return nullcontext()
 
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         self.refuse_changes()

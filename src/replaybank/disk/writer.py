@@ -244,6 +244,20 @@ class Writer(Reader):
         for position, field in self._fields.items():
             field.commit(first, columns[position])
 
+    @contextmanager
+    def new_files(self) -> Iterator[None]:
+        """For making a new field's columns. If that fails, their files are deleted. Hold both locks."""
+        self.refuse_changes()
+        known = set(self._fields)
+        try:
+            with self._writing():
+                yield
+            self.note_change()
+        except BaseException:
+            for position in self._fields.keys() - known:
+                self._fields.pop(position).delete()
+            raise
+
     def before_update(self, numbers: np.ndarray, changes: Sequence[tuple[Column, np.ndarray]]) -> None:
         """Hold both of the ring's locks."""
         self.refuse_changes()

@@ -88,6 +88,12 @@ class Ahead:
     def drop_loaded(self) -> None:
         self._loaded = []
 
+    def drop_all(self) -> None:
+        """Batches have another form from now on."""
+        self.drop_loaded()
+        for queue in self._queues():
+            vars(queue).update(loaded=[], waiting=deque())
+
     def _queues(self) -> list[Queue]:
         """What was loaded and not taken is saved again, until the program has an iterator of another kind."""
         in_use = [queue for ref in self._in_use if (queue := ref()) is not None]

@@ -61,9 +61,10 @@ class Prefetcher(Iterator[T]):
             self._resume(queue)
         if self._pool is None and self._outlet.may_prefetch:
             self._pool = ThreadPoolExecutor(1, "replaybank-batches")
-        while len(queue.waiting) <= self._prefetch:
-            queue.waiting.append(Waiting(self._draw(self._size), self._pool))
-        return queue.waiting.popleft().batch()
+        waiting = queue.waiting  # Another thread may replace it.
+        while len(waiting) <= self._prefetch:
+            waiting.append(Waiting(self._draw(self._size), self._pool))
+        return waiting.popleft().batch()
 
     def _resume(self, queue: Queue) -> None:
         empty = self._draw(0)()
@@ -90,6 +91,8 @@ class Prefetcher(Iterator[T]):
 
 def _text(option: Any) -> str:
     """The same in every process, and for every way to write an option's value."""
+    if isinstance(option, Mapping):
+        return str(sorted((str(key), _text(each)) for key, each in option.items()))
     if isinstance(option, str) or not isinstance(option, Collection) or getattr(option, "ndim", 1) == 0:
         return str(option)
     entries = [str(entry) for entry in islice(option, _MOST_ENTRIES)]

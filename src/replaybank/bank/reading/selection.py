@@ -13,10 +13,12 @@ from replaybank import _core
 from replaybank._arguments import fraction, whole_number
 from replaybank.bank.batches import Batch
 from replaybank.bank.reading import dead_ends, mixed_ids
+from replaybank.bank.reading.keys import Keys
 from replaybank.bank.ring import Ring
-from replaybank.sampling import n_step, offsets
+from replaybank.sampling import n_step
 from replaybank.sampling.chain import ENDS
 from replaybank.schema import action_scales, values
+from replaybank.schema.tree import Tree
 from replaybank.storage.base import Order, Store
 from replaybank.storage.outlet import HOST, Outlet
 
@@ -91,10 +93,10 @@ class Selection(NamedTuple):
     others: list[np.ndarray]  # flags, masks and weights
 
 
-def actions_and_fields(ring: Ring, arrays: list[Any]) -> tuple[Any, dict[str, Any]]:
-    """Put together an array for each of the ring's columns."""
+def actions_and_fields(ring: Ring, trees: dict[str, Tree], arrays: list[Any]) -> tuple[Any, dict[str, Any]]:
+    """Put together an array for each of the ring's columns, as they were when `trees` were its fields."""
     fields = {}
-    for name, tree in ring.fields.items():
+    for name, tree in trees.items():
         fields[name] = tree.join(arrays[ring.field_columns[name]])
     return arrays[1] if ring.action.is_flat else ring.action.join(arrays[ring.action_columns]), fields
 
@@ -103,10 +105,11 @@ def gather(ring: Ring, outlet: Outlet, selection: Selection, build: Callable[...
     """Hold the ring's lock. `build` gets the stores' sides, the action, reward and fields, and the others."""
     stores, places, order, lead, columns, others = selection
     fetched = outlet.fetch(stores, places, order)
+    trees = ring.fields
 
     def finish() -> T:
         sides, sent = outlet.finish(fetched, lead, columns + others, ring.threads)
-        action, fields = actions_and_fields(ring, sent)
+        action, fields = actions_and_fields(ring, trees, sent)
         return build(sides, action, sent[0], fields, *sent[len(columns) :])
 
     return finish
@@ -143,7 +146,12 @@ def numbers_of(ring: Ring, lens: Lens, ids: Any, most_axes: int = 1) -> np.ndarr
 
 
 def _transitions(
-    ring: Ring, lens: Lens, numbers: np.ndarray, weights: np.ndarray | None, follow: n_step.Follower
+    ring: Ring,
+    lens: Lens,
+    numbers: np.ndarray,
+    weights: np.ndarray | None,
+    follow: n_step.Follower,
+    keys: Keys | None,
 ) -> Callable[[], Batch]:
     places, slots, rewards, _, discounts, endings = follow(ring, numbers, ENDS, n_step.NO_LIMITS)
     given = ring.given_columns() if ring.action_scale == action_scales.SB3 else ring.columns
@@ -152,6 +160,8 @@ def _transitions(
     if weights is not None:
         others[-1] = weights
     ids = numbers + ring.base if ring.base else numbers
+    tree = keys or ring.observation
+    stores = (keys or ring).stores
 
     def build(
         sides: Any,
@@ -163,10 +173,10 @@ def _transitions(
         discount: Any,
         weight: Any,
     ) -> Batch:
-        obs, next_obs = sides[0] if ring.observation.is_flat else ring.observation.sides(sides)
+        obs, next_obs = sides[0] if tree.is_flat else tree.sides(sides)
         return Batch(obs, action, reward, next_obs, terminated, truncated, discount, ids, weight, fields)
 
-    return gather(ring, lens.outlet, Selection(ring.stores, places, False, None, columns, others), build)
+    return gather(ring, lens.outlet, Selection(stores, places, False, None, columns, others), build)
 
 
 def _follower(ring: Ring, n_steps: Any, gamma: Any) -> n_step.Follower:
@@ -184,7 +194,9 @@ def sample(
     gamma: float | None = None,
     beta: float = 0.4,
     normalize: str = "batch",
+    keys: Any = None,
 ) -> Callable[[], Batch]:
+    chosen = None if keys is None else Keys(ring, keys)
     follow = _follower(ring, n_steps, gamma)
     if type(batch_size) is not int or not 0 <= batch_size <= ring.max_batch:
         batch_size = ring.batch_size(batch_size)
@@ -192,28 +204,15 @@ def sample(
         numbers, weights = draw(ring, lens, batch_size, beta, normalize)
         if ring.index.lacks_finals:
             numbers, weights = dead_ends.redrawn(ring, lens.scope, numbers, weights, beta, normalize)
-        return _transitions(ring, lens, numbers, weights, follow)
+        return _transitions(ring, lens, numbers, weights, follow, chosen)
 
 
-def get(ring: Ring, lens: Lens, ids: Any, n_steps: int, gamma: float | None) -> Callable[[], Batch]:
+def get(
+    ring: Ring, lens: Lens, ids: Any, n_steps: int, gamma: float | None, keys: Any
+) -> Callable[[], Batch]:
+    chosen = None if keys is None else Keys(ring, keys)
     ids = values.numeric("ids", ids)
     ring.batch_size(ids.size, "ids")
     with ring.lock:
         numbers = numbers_of(ring, lens, ids).ravel()
-        return _transitions(ring, lens, numbers, None, _follower(ring, n_steps, gamma))
-
-
-def locate(ring: Ring, lens: Lens, ids: Any) -> tuple[np.ndarray, np.ndarray]:
-    with ring.lock:
-        numbers = numbers_of(ring, lens, ids, 32)
-        ring.index.link_back(ring.oldest, ring.count)
-        firsts, distances = offsets.locate(numbers.ravel(), ring)
-        return (firsts + ring.base).reshape(numbers.shape), distances.reshape(numbers.shape)
-
-
-def future(ring: Ring, lens: Lens, ids: Any, gamma: float | None) -> np.ndarray:
-    gamma = 1.0 if gamma is None else fraction("gamma", gamma)
-    with ring.lock:
-        numbers = numbers_of(ring, lens, ids, 32)
-        found = offsets.future(numbers.ravel(), gamma, ring, ring.rng)
-        return (found + ring.base).reshape(numbers.shape)
+        return _transitions(ring, lens, numbers, None, _follower(ring, n_steps, gamma), chosen)

@@ -9,6 +9,7 @@ import numpy as np
 from replaybank import _core
 from replaybank._arguments import whole_number
 from replaybank.bank.batches import Sequences
+from replaybank.bank.reading.keys import Keys
 from replaybank.bank.reading.selection import Lens, Selection, gather, weighting
 from replaybank.bank.ring import Ring
 from replaybank.sampling import sequences
@@ -45,7 +46,9 @@ def sample_sequences(
     cross_episodes: bool = False,
     beta: float = 0.4,
     normalize: str = "batch",
+    keys: Any = None,
 ) -> Callable[[], Sequences]:
+    chosen = None if keys is None else Keys(ring, keys)
     length = whole_number("length", length)
     beta, within_batch = weighting(beta, normalize)
     size = ring.batch_size(batch_size, steps=min(length, 2 * ring.schema.capacity))
@@ -60,7 +63,7 @@ def sample_sequences(
         is_terminal: Any,
         weight: Any,
     ) -> Sequences:
-        (obs,) = ring.observation.sides(sides)
+        obs = (chosen or ring.observation).sides(sides)[0]
         return Sequences(obs, action, reward, is_first, is_last, is_terminal, ids, weight, fields)
 
     with ring.lock:
@@ -79,5 +82,7 @@ def sample_sequences(
             (flags & TERMINATED != 0) & is_closing,
             _weights(ring, lens, numbers[:, 0], beta, within_batch),
         ]
-        selection = Selection(ring.stores, places.reshape(-1, 1), True, (size, length), columns, others)
+        selection = Selection(
+            (chosen or ring).stores, places.reshape(-1, 1), True, (size, length), columns, others
+        )
         return gather(ring, lens.outlet, selection, build)

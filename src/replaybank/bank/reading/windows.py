@@ -1,13 +1,13 @@
 """Selecting the steps at given offsets from some transitions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from replaybank.bank.batches import Windows
+from replaybank.bank.reading.keys import Keys
 from replaybank.bank.reading.selection import Lens, Selection, draw, gather, numbers_of
 from replaybank.bank.ring import Ring
 from replaybank.sampling import offsets
@@ -36,71 +36,96 @@ def _offsets(name: str, given: Any) -> tuple[int, ...]:
     return whole
 
 
-def _keys(ring: Ring, keys: Any) -> list[Any]:
-    space = ring.observation.space
-    if not isinstance(space, spaces.Dict):
-        raise ValueError(f"keys is for a Dict observation, but this one is {space}. Leave it out.")
-    if isinstance(keys, str) or not np.iterable(keys):
-        raise ValueError(f"keys must be a list of some of {list(space.spaces)}, not {keys!r}.")
-    if unknown := [key for key in keys if key not in list(space.spaces)]:
-        raise ValueError(f"The observation has no key {unknown[0]!r}. Its keys are {list(space.spaces)}.")
-    return [key for key in space.spaces if key in keys]
+class _Observed(NamedTuple):
+    """Some of the observation's arrays, which have the same offsets."""
+
+    keys: Keys | None  # None for all
+    offsets: tuple[int, ...]
+
+
+def _observed(ring: Ring, obs: Any, keys: Any) -> list[_Observed]:
+    if not isinstance(obs, Mapping):
+        return [_Observed(None if keys is None else Keys(ring, keys), _offsets("obs", obs))]
+    if keys is not None or not obs:
+        raise ValueError("As a dict, obs names the keys to give. Name at least one, and leave keys out.")
+    names = Keys(ring, obs, "obs as a dict of offsets").keys
+    return [_Observed(Keys(ring, [key]), _offsets(f"obs[{key!r}]", obs[key])) for key in names]
+
+
+def _spread(
+    ring: Ring, numbers: np.ndarray, keys: Keys | None, lists: tuple[tuple[int, ...], ...], pad: str
+) -> tuple[offsets.Spread, Selection]:
+    """The selection has only the observations."""
+    plan = offsets.plan(lists)
+    width = plan.bounds[1]
+    if len(plan.table) and plan.table.item(0) < 0:
+        ring.index.link_back(ring.oldest, ring.count)
+    found = offsets.spread(numbers, plan, pad == "zero", ring)
+    order = (numbers.argsort()[:, None] * width + plan.rising).ravel()
+    places = found.numbers[_OBS].reshape(-1, 1)
+    return found, Selection((keys or ring).stores, places, order, (len(numbers), width), [], [])
+
+
+def _one_more_key(
+    ring: Ring, lens: Lens, numbers: np.ndarray, part: _Observed, pad: str
+) -> Callable[[Windows], None]:
+    """Gives the function that decodes it into windows whose `obs`, `is_terminal` and `obs_mask` are dicts."""
+    keys = part.keys
+    assert keys is not None
+    found, selection = _spread(ring, numbers, keys, (part.offsets,), pad)
+    fetched = lens.outlet.fetch(selection.stores, selection.places, selection.order)
+
+    def put(windows: Windows) -> None:
+        flags = [found.is_terminal, found.masks[_OBS]]
+        sides, (is_terminal, mask) = lens.outlet.finish(fetched, selection.lead, flags, ring.threads)
+        (key,) = keys.keys
+        windows.obs.update(keys.sides(sides)[0])
+        windows.is_terminal[key] = is_terminal
+        windows.obs_mask[key] = mask
+
+    return put
 
 
 def _windows(
     ring: Ring, lens: Lens, size: Any, choose: Callable[[int], Any], lists: Sequence[Any], keys: Any, pad: str
 ) -> Callable[[], Windows]:
-    plan = offsets.plan(tuple(map(_offsets, ("obs", "action", "reward", "fields"), lists)))
+    first, *later = parts = _observed(ring, lists[_OBS], keys)
+    by_key = isinstance(lists[_OBS], Mapping)
+    steps = tuple(map(_offsets, ("action", "reward", "fields"), lists[_ACTION:]))
     if type(pad) is not str or pad not in ("edge", "zero"):
         raise ValueError(f'pad must be "edge" or "zero", not {pad!r}.')
-    tree = ring.observation
-    stores = ring.stores
-    width = plan.bounds[1]
-    if keys is not None:
-        keys = _keys(ring, keys)
-        stores = [store for leaf, store in zip(tree.leaves, stores, strict=True) if leaf.path[0] in keys]
-    size = ring.window_batch_size(size, stores, list(map(len, lists)))
+    obs_width = obs_bytes = 0
+    for part in parts:
+        obs_width += len(part.offsets)
+        obs_bytes += len(part.offsets) * sum([x.geometry.obs_bytes for x in (part.keys or ring).stores])
+    size = ring.window_batch_size(size, obs_bytes, [obs_width, *map(len, steps)])
 
     def build(sides: Any, action: Any, reward: Any, fields: Any, *others: Any) -> Windows:
-        is_terminal, obs_mask, action_mask, reward_mask, fields_mask, weight = others
-        if keys is None:
-            (obs,) = tree.sides(sides)
-        else:
-            decoded = iter(sides)
-            whole = tree.join([next(decoded)[0] if leaf.path[0] in keys else None for leaf in tree.leaves])
-            obs = {key: whole[key] for key in keys}
-        return Windows(
-            obs,
-            action,
-            reward,
-            fields,
-            is_terminal,
-            obs_mask,
-            action_mask,
-            reward_mask,
-            fields_mask,
-            ids,
-            weight,
+        is_terminal, obs_mask, *masks, weight = others
+        obs = (first.keys or ring.observation).sides(sides)[0]
+        if by_key:
+            is_terminal = dict.fromkeys(obs, is_terminal)
+            obs_mask = dict.fromkeys(obs, obs_mask)
+        windows: Windows = Windows._make(
+            [obs, action, reward, fields, is_terminal, obs_mask, *masks, ids, weight]
         )
+        for put in other_keys:
+            put(windows)
+        return windows
 
     with ring.lock:
         numbers, weights = choose(size)
-        if len(plan.table) and plan.table.item(0) < 0:
-            ring.index.link_back(ring.oldest, ring.count)
-        found = offsets.spread(numbers, plan, pad == "zero", ring)
-        columns = []
+        found, selection = _spread(ring, numbers, first.keys, (first.offsets, *steps), pad)
         for number, column in enumerate(ring.given_columns()):
-            part = _REWARD if number == 0 else _ACTION if number < ring.action_columns.stop else _FIELDS
-            columns.append(column.take(found.numbers[part], found.slots[part]))
+            kind = _REWARD if number == 0 else _ACTION if number < ring.action_columns.stop else _FIELDS
+            selection.columns.append(column.take(found.numbers[kind], found.slots[kind]))
             if pad == "zero":
-                columns[-1][~found.masks[part]] = 0
+                selection.columns[-1][~found.masks[kind]] = 0
         ids = numbers + ring.base if ring.base else numbers
-        others = [found.is_terminal, *found.masks, np.ones(size, np.float32) if weights is None else weights]
-        order = (numbers.argsort()[:, None] * width + plan.rising).ravel()
-        places = found.numbers[_OBS].reshape(-1, 1)
-        return gather(
-            ring, lens.outlet, Selection(stores, places, order, (size, width), columns, others), build
-        )
+        weights = np.ones(size, np.float32) if weights is None else weights
+        selection.others.extend([found.is_terminal, *found.masks, weights])
+        other_keys = [_one_more_key(ring, lens, numbers, part, pad) for part in later]
+        return gather(ring, lens.outlet, selection, build)
 
 
 def sample_windows(

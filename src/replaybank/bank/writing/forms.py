@@ -87,7 +87,7 @@ class StepForm:
         if unknown := [name for name in given if name not in self._fields]:
             raise ValueError(
                 f"The bank has no field {unknown[0]!r}; its fields are {list(self._fields)}. "
-                f"Declare it when you build the bank: fields={{{unknown[0]!r}: space}}."
+                f"Declare it when you build the bank: fields={{{unknown[0]!r}: space}}. Or call add_field."
             )
 
     def _split_columns(self, reward: Any, action: Any, fields: Mapping[str, Any]) -> list[Any]:
