@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._class_only import class_only
-from replaybank.bank import adopting, arguments, derived, loading
+from replaybank.bank import adopting, arguments, building, derived, flat, loading
 from replaybank.bank.chunk import Chunk
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.keywords import ForCopy, ForEnv, Path
@@ -155,6 +155,82 @@ class Bank(Writable, Readable[np.ndarray]):
         if bank.n_envs == found.get("n_envs"):
             watching.watch(env, bank._held, bank.observation_space == found["observation_space"])
         return bank
+
+    @class_only
+    def from_episodes(
+        cls,
+        episodes: Iterable[Mapping[str, Any]],
+        *,
+        observation_space: spaces.Space | None = None,
+        action_space: spaces.Space | None = None,
+        **options: Any,
+    ) -> Bank:
+        """Make a bank of whole episodes, taken one at a time. If that fails, no bank is left on disk.
+
+        :param episodes: for each, a dict of the arguments of `add_episode`. The first one's other keys become
+            the fields.
+        :param observation_space: by default, a `Box` with the first episode's shape, dtype and nesting
+        :param action_space: by default, found in the same way
+        :param options: any other argument of `Bank`. By default there is no `capacity`.
+        :returns: a new bank
+        :raises ValueError: if there is no episode, one does not fit the spaces, or they exceed `capacity`
+
+        Example::
+
+            episode = {"obs": np.zeros((3, 4)), "action": [0, 1], "reward": [0, 1], "terminated": True}
+            assert len(Bank.from_episodes([episode, episode])) == 4
+        """
+        schema, fill = building.plan(episodes, observation_space, action_space, options)
+        bank = cls.__new__(cls)
+        return bank._build(schema, lambda ring: fill(bank), **options)
+
+    @class_only
+    def from_arrays(
+        cls,
+        obs: Any,
+        action: Any,
+        reward: Any = None,
+        *,
+        next_obs: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        episode_ends: Any = None,
+        fields: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Bank:
+        """Make a bank of flat arrays with a row for each step. They are read an episode at a time.
+
+        An episode ends at a flag, at an entry of `episode_ends`, where `next_obs` is not the next row's
+        `obs`, and at the last row.
+
+        :param obs: an array or a dict of them: NumPy's, memory-mapped, h5py's or zarr's
+        :param action: the same
+        :param reward: by default, zeros
+        :param next_obs: without it, episodes have no final observation
+        :param terminated: 0 or 1 for each step, of any dtype
+        :param truncated: the same
+        :param episode_ends: for each episode, one past its last row
+        :param fields: the array of each field, by name
+        :param options: as in `from_episodes`
+        :returns: a new bank
+        :raises ValueError: if the arrays differ in length, a flag is not 0 or 1, or an end is out of order
+
+        Example::
+
+            demos = Bank.from_arrays(np.zeros((10, 4)), np.zeros((10, 2)), episode_ends=[4, 10])
+            assert [len(episode) for episode in demos.episodes] == [4, 6]
+        """
+        episodes = flat.episodes(
+            obs,
+            action,
+            reward,
+            next_obs=next_obs,
+            terminated=terminated,
+            truncated=truncated,
+            episode_ends=episode_ends,
+            fields=fields,
+        )
+        return cls.from_episodes(episodes, **options)
 
     def recorder(
         self, *, n_envs: int | None = None, autoreset: str | AutoresetMode | None = None

@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Sequence
+from math import isfinite
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -21,6 +22,22 @@ def _python_number(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.kind in _NUMBER_TYPES:
         return _NUMBER_TYPES[value.dtype.kind](value)
     raise TypeError(f"it has a value of the type {type(value).__name__}")
+
+
+def as_json(value: Any) -> Any:
+    """A file's attributes as JSON values. One that JSON lacks, such as NaN, becomes text."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, dict):
+        return {str(key): as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return (
+        value
+        if isinstance(value, str | int | None) or (isinstance(value, float) and isfinite(value))
+        else str(value)
+    )
 
 
 def encoded(meta: Any) -> bytes:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from replaybank.adapters.minari import datasets, episodes
 from replaybank.adapters.minari.actions import EXACT_ACTIONS
 from replaybank.adapters.minari.datasets import minari
+from replaybank.bank.building import space_of
 
 # The kind of a value: an empty array of its dtype and shape, or a dict of kinds.
 Kind = Any
@@ -32,7 +33,7 @@ def info_spaces(
     if chosen is not None and found.keys() >= set(chosen):
         return found
     kinds, faults = _survey(dataset, observed, chosen, skipped={*found, EXACT_ACTIONS})
-    found |= {name: _space(kind) for name, kind in kinds.items()}
+    found |= {name: space_of(name, kind) for name, kind in kinds.items()}
     if faults:
         listed = "; ".join(f"{name!r} {fault}" for name, fault in faults.items())
         raise ValueError(
@@ -88,15 +89,3 @@ def _widened(kind: Kind, other: Kind) -> Kind:
     if isinstance(kind, dict) or isinstance(other, dict) or kind.shape != other.shape:
         raise ValueError("changes its shape")
     return np.concatenate([kind, other])
-
-
-def _space(kind: Kind) -> spaces.Space:
-    if isinstance(kind, dict):
-        return spaces.Dict([(key, _space(part)) for key, part in kind.items()])
-    shape = kind.shape[1:]
-    dtype = kind.dtype.newbyteorder("=")
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype)
-    if dtype.kind == "b":
-        return spaces.Box(0, 1, shape, dtype)
-    return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)

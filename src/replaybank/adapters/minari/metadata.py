@@ -2,10 +2,7 @@
 
 import json
 from collections.abc import Collection
-from math import isfinite
 from typing import Any
-
-import numpy as np
 
 from replaybank.bank import metas
 
@@ -18,25 +15,12 @@ def metadata_of(meta: dict[str, Any]) -> dict[str, Any]:
     return {_META: json.dumps(meta)} | ({"seed": seed} if type(seed) is int and 0 <= seed < 1 << 63 else {})
 
 
-def _as_json(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    if isinstance(value, dict):
-        return {str(key): _as_json(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(each) for each in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return (
-        value
-        if isinstance(value, str | int | None) or (isinstance(value, float) and isfinite(value))
-        else str(value)
-    )
-
-
 def meta_of(metadata: dict[str, Any], keys: Collection[str] | None) -> dict[str, Any]:
     """Without what Minari works out from the steps. A value that JSON lacks, such as NaN, becomes text."""
     own = json.loads(metadata.get(_META, "{}"))
-    meta = _as_json({key: value for key, value in metadata.items() if key not in (_META, *_DERIVED)}) | own
+    meta = (
+        metas.as_json({key: value for key, value in metadata.items() if key not in (_META, *_DERIVED)}) | own
+    )
     if keys is not None:
         meta = {key: value for key, value in meta.items() if key in keys}
     try:
