@@ -14,6 +14,7 @@ SOURCE = Path(replaybank.__file__).parent
 LAYERS = [
     "__init__ __main__",
     "cli",
+    "datasets",
     "adapters",
     "inspection",
     "runs",

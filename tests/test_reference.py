@@ -14,6 +14,7 @@ from tests.reference import ENTRIES, members, run_examples
 from tests.test_package import SOURCE, imports
 
 PUBLIC_MODULES = [
+    "replaybank.datasets",
     *(f"replaybank.envs.{name}" for name in ("atari", "factory", "supervised", "vector", "workers")),
     *(each.name for each in pkgutil.iter_modules(replaybank.adapters.__path__, "replaybank.adapters.")),
 ]

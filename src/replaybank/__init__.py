@@ -99,6 +99,8 @@ __all__ = sorted(name for names in _LISTED.values() for name in names)
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
+    if name == "datasets":
+        return import_module(f"{__name__}.datasets")
     for module, names in (_MODULES | _SB3_MODULES | _CONTRIB_MODULES).items():
         if name in names:
             if module in _SB3_MODULES:
