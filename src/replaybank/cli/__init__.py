@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import replaybank
-from replaybank.cli import collect, compare, evaluate, inspect, play, train
+from replaybank.cli import collect, compare, convert, evaluate, inspect, play, train
 from replaybank.cli.display import CommandError, printable, say, show_warning
 from replaybank.runs.config.settings import abridged
 from replaybank.runs.config.values import meant_as
@@ -18,7 +18,7 @@ from replaybank.runs.config.values import meant_as
 __all__ = ["main"]
 
 # Each has `add_parser(commands)`, which sets the default `run` to a function of the arguments.
-_COMMANDS = (train, evaluate, play, compare, collect, inspect)
+_COMMANDS = (train, evaluate, play, compare, collect, convert, inspect)
 _LONGEST_ERROR = 1500  # Other libraries quote the user's values whole.
 
 

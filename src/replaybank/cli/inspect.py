@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from replaybank.cli import display, options
+from replaybank.cli import convert, display, options
 from replaybank.cli.display import CommandError, counted, size, user_errors
 from replaybank.runs.reports.memory import MemoryUse
 
@@ -13,13 +13,18 @@ from replaybank.runs.reports.memory import MemoryUse
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
-        help="look inside a snapshot, a bank on disk or a run folder",
+        help="look inside a snapshot, a bank on disk, a run folder or a data set",
         description="Show a buffer's transitions, episodes and spaces, and where its bytes go.",
         epilog="Example: replaybank inspect runs/PongNoFrameskip-v4-dqn-1 --plot",
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("path", type=Path, metavar="PATH", help="a snapshot, a bank on disk, a run folder or its checkpoints")
+    add(
+        "path",
+        type=Path,
+        metavar="PATH",
+        help="a snapshot, a bank on disk, a run, its checkpoints or a data set",
+    )
     options.add_json(parser)
     add(
         "--plot",
@@ -31,6 +36,7 @@ def add_parser(commands: Any) -> None:
     )
     add("--episode", type=int, metavar="N", help="the episode to play; 0 is the oldest")
     add("--gif", type=Path, metavar="FILE", help="where to write that episode")
+    convert.add_reading_options(parser)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -40,9 +46,25 @@ def _check(arguments: argparse.Namespace) -> None:
     options.check_suffix("--gif", arguments.gif, ".gif")
     if not arguments.path.exists():
         raise CommandError(f"There is no file or folder {arguments.path}.")
-    if arguments.path.is_file():
-        with user_errors(), arguments.path.open("rb") as file:
-            _refuse_other_files(arguments.path, file.read(10))
+
+
+def _open(arguments: argparse.Namespace) -> Any:
+    from replaybank.datasets.reading import bytes_on_disk, formats_of, read
+    from replaybank.inspection.sources import Source, open_source
+
+    path = arguments.path
+    reading = convert.reading_options(arguments)
+    if any(value is not None for value in reading.values()) or formats_of(path):
+        with display.stdout_kept_for_json(arguments.json):
+            return Source(path, read(path, **reading), bytes_on_disk(path), is_dataset=True)
+    if path.is_file():
+        with path.open("rb") as file:
+            _refuse_other_files(path, file.read(10))
+    try:
+        return open_source(path)
+    except ModuleNotFoundError:  # A bank needs no SB3, but one of SB3's buffers does.
+        options.check_sb3_extra()
+        raise
 
 
 def _refuse_other_files(path: Path, opening: bytes) -> None:
@@ -58,7 +80,7 @@ def _refuse_other_files(path: Path, opening: bytes) -> None:
     if opening.startswith(b"PK\x03\x04"):
         raise CommandError(
             f"{path} is a zip file, such as an SB3 model, which holds no buffer and opens with the "
-            "algorithm's load(). Give a run folder or a snapshot."
+            "algorithm's load(). Give a run folder, a snapshot or a data set."
         )
 
 
@@ -66,16 +88,11 @@ def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
 
     from replaybank.inspection import gif, plot
-    from replaybank.inspection.sources import open_source
     from replaybank.inspection.summary import summarize
     from replaybank.inspection.timeline import timeline_of
 
     with user_errors(ValueError):
-        try:
-            source = open_source(arguments.path)
-        except ModuleNotFoundError:  # A bank needs no SB3, but one of SB3's buffers does.
-            options.check_sb3_extra()
-            raise
+        source = _open(arguments)
         timeline = None if source.buffer is None else timeline_of(source.buffer)
         summary = summarize(source, timeline)
         if arguments.plot or arguments.gif:
@@ -93,9 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
         if timeline is None:
             display.table([*rows, ("Buffer", f"none: {source.why_no_buffer}")])
         else:
-            display.table(
-                rows + _content_rows(summary, timeline.is_record) + _memory_rows(summary, timeline.is_record)
-            )
+            rows += _content_rows(summary, timeline.is_record)
+            display.table(rows + _memory_rows(summary, timeline.is_record, source.is_dataset))
     with display.stdout_kept_for_json(arguments.json):
         for path in filter(None, (arguments.plot, arguments.gif)):
             display.say(f"Wrote {display.printable(path)}")
@@ -143,8 +159,10 @@ def _content_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, s
     return rows + [(label, space) for label, space in spaces.items() if space]
 
 
-def _memory_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, str]]:
-    on_disk = ("Snapshot", f"{size(summary['snapshot_bytes'])} on disk")
+def _memory_rows(summary: dict[str, Any], is_record: bool, is_dataset: bool) -> list[tuple[str, str]]:
+    on_disk = ("Data set" if is_dataset else "Snapshot", f"{size(summary['snapshot_bytes'])} on disk")
+    if is_dataset:
+        return [on_disk, ("As a bank", f"{size(summary['nbytes_in_use'])} in memory")]
     if not summary["capacity"]:
         return [on_disk]
     nbytes = summary["nbytes"]

@@ -19,6 +19,7 @@ class Source:
     snapshot_bytes: int | None = None
     run: dict[str, Any] | None = None
     why_no_buffer: str = ""
+    is_dataset: bool = False
 
 
 def _folder_bytes(folder: Path) -> int:
