@@ -34,6 +34,12 @@ def test_convert(source, tmp_path, capsys, flags):
     assert_array_equal(obs["eef_pos"], files.states(10, 7))
 
 
+def test_a_terminal_gets_a_progress_bar(source, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["convert", str(source), str(tmp_path / "bank")]) == 0
+    assert "0/12" in capsys.readouterr().err
+
+
 def test_a_failed_conversion_leaves_nothing(source, tmp_path, capsys):
     source.write_bytes(source.read_bytes()[:5000])
     assert main(["convert", str(source), str(tmp_path / "bank")]) == 1

@@ -10,6 +10,8 @@ from typing import Any
 from replaybank.bank import flat, metas
 from replaybank.schema.schema import free_name
 
+EPISODES_IN_USE = 2  # One is added while the next is read. A reader may reuse the memory of older ones.
+
 
 class NotBytes(Exception):
     """An image of floats holds other values than 0 to 255, so the reading starts again and keeps them."""
@@ -45,7 +47,7 @@ class Request:
 
     def expect(self, episodes: int) -> None:
         """Give the progress bar its end."""
-        self.bar.total = episodes
+        self.bar.reset(episodes)
 
     def picked(self, obs: Any) -> Any:
         return obs if self.keys is None else _picked(obs, self.keys)
