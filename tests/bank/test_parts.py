@@ -121,3 +121,13 @@ def test_a_transform_changes_each_batch(world, collates):
     assert dataset[1] == {"twice": batch["twice"][1]}
     with pytest.raises(ValueError, match="must return a batch"):
         Transitions(bank, transform=lambda batch: None)[0]
+
+
+def test_minari_gets_only_the_steps_of_a_view_of_ids(tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    from replaybank.adapters.minari import export_dataset
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    view = World(20, obs="vector", end=0).play(9).bank.view(ids=[1, 2, 5])
+    episodes = export_dataset(view, "parts-v0")
+    assert [each.observations[:, 1].tolist() for each in episodes] == [[1, 2, 3], [5, 6]]

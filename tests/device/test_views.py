@@ -17,7 +17,7 @@ from replaybank.device.backend import Card
 from replaybank.device.torch_backend import TorchBackend
 from replaybank.schema.tree import leaves, mapped
 from tests.bank import twin
-from tests.bank.actors import Actor
+from tests.bank.actors import Actor, whole_episode
 from tests.bank.twin import World, stack
 from tests.device import cases
 from tests.device.cases import Film, assert_same, putter
@@ -295,3 +295,20 @@ def test_a_bank_that_is_decoded_on_a_device_stops_choosing_zstd(cuda):
         view = bank.on(cuda)
     assert codecs[0] == "zstd" != codecs[1]
     assert_same(view.get(bank.ids), bank.get(bank.ids))
+
+
+@on_all
+def test_keys_new_fields_and_episodes_with_no_final_observation(device):
+    world = World(60, obs="nested").play(20)
+    bank = world.bank
+    view = bank.on(device)
+    for terminated in (False, True):
+        arguments, options, _ = whole_episode(world, 4, None, terminated, has_final_obs=False)
+        bank.add_episode(*arguments, **options)
+    bank.add_field("label", spaces.Discrete(3), fill=2)
+    ids = bank.ids
+    for keys in (None, ["a"], ["b"]):
+        assert_same(view.get(ids, n_steps=3, keys=keys), bank.get(ids, n_steps=3, keys=keys))
+    for obs in ({"a": (-1, 1), "b": range(3)}, {"b": (0,)}):
+        assert_same(view.get_windows(ids, obs=obs, pad="zero"), bank.get_windows(ids, obs=obs, pad="zero"))
+    assert set(view.view(ids=[22, 23, 27]).sample(50).id) == {22, 27}
