@@ -15,6 +15,7 @@ constexpr Index NO_KEY_YET = Index{1} << 40;  // a replay so long that the next 
 constexpr std::uint32_t NO_BLOCK = 0xFFFFFFFF;
 constexpr Word LOW_HALF = 0xFFFFFFFF;
 constexpr Index BLOCKS_AT_ONCE = 32;
+constexpr Word TILES_AHEAD = 8;
 
 // The bits that differ between two frames, over the rows of a block, in so many columns as a `Chunk` has.
 template <class Chunk>
@@ -63,6 +64,11 @@ std::array<Entry, 2> tiles_at(const Byte* pixels, Index width) {
         {(rows[0] & LOW_HALF) | rows[1] << 32, (rows[2] & LOW_HALF) | rows[3] << 32},
         {rows[0] >> 32 | (rows[1] & ~LOW_HALF), rows[2] >> 32 | (rows[3] & ~LOW_HALF)},
     }};
+}
+
+Entry tile_of(const Log& log, Word id) {
+    const Byte* tile = &log.tiles[id * TILE_BYTES];
+    return {load<Word>(tile), load<Word>(tile + 8)};
 }
 
 // Bring the grid `wanted` to the frame whose turn it is.
@@ -257,8 +263,10 @@ Index Encoder::translated(Merge& merge, Index block) {
         TileIds ids = read_block(merge.source.blocks.data(), merge.source.widths, block);
         for (Word& id : ids) {
             if (merge.tile_ids[id] == 0) {
-                const Byte* tile = &merge.source.tiles[id * TILE_BYTES];
-                const Index own = tiles_.id_of({load<Word>(tile), load<Word>(tile + 8)});
+                // The source numbered its tiles as they came, so those after this one are soon wanted too.
+                tiles_.expect(
+                    tile_of(merge.source, std::min(id + TILES_AHEAD, Word{merge.tile_ids.size() - 1})));
+                const Index own = tiles_.id_of(tile_of(merge.source, id));
                 merge.tile_ids[id] = static_cast<std::uint32_t>(own + 1);
             }
             id = merge.tile_ids[id] - 1;

@@ -1,7 +1,10 @@
 """The interface of a codec: an append-only log of frames, in lanes."""
 
+import mmap
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from functools import cached_property
+from math import prod
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,7 +14,12 @@ from replaybank import _core, _saved
 Log = TypeVar("Log", bound="FrameLog")
 # From a log's view: its `counts`, and how much of its codec's own arrays is in use.
 Extent = tuple[bytes, Any]
+_LEAST_MAPPED = 64 << 10  # bytes
 SPARE = 24  # size against the time of `add`: an array grows by this fraction, 1 / SPARE, at a time
+
+
+class _Reserve(mmap.mmap):
+    """Private memory that an array can grow into."""
 
 
 class Pixels(NamedTuple):
@@ -39,6 +47,27 @@ def resized(array: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
     result = np.zeros((*array.shape[:axis], length, *array.shape[axis + 1 :]), array.dtype)
     common = (slice(None),) * axis + (slice(min(length, array.shape[axis])),)
     result[common] = array[common]
+    return result
+
+
+def extended(array: np.ndarray, length: int) -> np.ndarray:
+    """`array` with zeros after it. The two may share their memory.
+
+    A large one lies in a mapping of twice its size, whose pages take no memory until they are written. So it
+    is seldom copied.
+    """
+    shape = length, *array.shape[1:]
+    size = prod(shape) * array.itemsize
+    if size < _LEAST_MAPPED:
+        return resized(array, length)
+    if isinstance(array.base, _Reserve) and size <= len(array.base):
+        return np.ndarray(shape, array.dtype, array.base)
+    reserve = _Reserve(-1, 2 * size, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):  # A kernel with no huge pages refuses.
+            reserve.madvise(mmap.MADV_NOHUGEPAGE)
+    result = np.ndarray(shape, array.dtype, reserve)
+    result[: len(array)] = array
     return result
 
 

@@ -14,7 +14,7 @@ from replaybank._core import (
     gather,
 )
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, frames_of, resized
+from replaybank.codec.log import BYTES, SPARE, Pixels, extended, frames_of, resized
 from replaybank.codec.tile_ids import (
     Widths,
     block_origins,
@@ -39,7 +39,7 @@ def _grown(entries: np.ndarray, used: int, room: int, bits: int) -> np.ndarray:
     """A dictionary with room for so many more entries."""
     spare = _spare(used, max(room, _LEAST_ENTRIES))
     if len(entries) < min(used + room + spare // 2, 1 << bits):
-        return resized(entries, min(used + room + spare, 1 << bits))
+        return extended(entries, min(used + room + spare, 1 << bits))
     return entries
 
 
