@@ -41,8 +41,8 @@ bool is_transposed(const AnyArray& array) {
 
 Shape Shape::of_tuple(nb::handle tuple) {
     Shape shape;
-    for (const nb::handle each : nb::cast<nb::tuple>(tuple)) {
-        const auto length = nb::cast<Index>(each);
+    for (Index axis = 0; axis < static_cast<Index>(nb::len(tuple)); ++axis) {
+        const auto length = nb::cast<Index>(item(tuple, axis));
         shape.extend(std::span(&length, 1));
     }
     return shape;

@@ -122,9 +122,12 @@ struct Array : std::span<Item> {
     AnyArray array;
 
 private:
-    explicit Array(AnyArray typed)
-        : std::span<Item>(reinterpret_cast<Item*>(typed.bytes().data()), typed.bytes().size() / sizeof(Item)),
-          array(std::move(typed)) {}
+    explicit Array(AnyArray typed) : std::span<Item>(items_of(typed)), array(std::move(typed)) {}
+
+    static std::span<Item> items_of(const AnyArray& typed) {
+        const auto bytes = typed.bytes();
+        return {reinterpret_cast<Item*>(bytes.data()), bytes.size() / sizeof(Item)};
+    }
 };
 
 // A vector as an array, with a row for each item if that is a struct.

@@ -49,20 +49,26 @@ public:
     EpisodeIndex index;
 };
 
+// The members of a `Steps`, which is a named tuple.
+enum StepsMember : Byte { STREAMS, SIDES, COLUMNS, FLAGS, WAITING, CUTS, PRIORITIES, RECORDED };
+
 // Gives false, with nothing changed, if a column or the links must be widened first.
-bool commit_steps(nb::handle owner, const nb::list& columns, nb::handle tree, Index first, nb::handle steps,
-                  nb::handle given_follows, bool infers_first, nb::handle given_masses) {
-    const Episodes episodes(owner);
-    const Array<const Index> streams(member<"streams">(steps));
-    const Array<const Byte> marks(member<"flags">(steps));
-    const Array<const Index> cuts(member<"cuts">(steps));
+bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle given_follows, bool infers_first,
+                  nb::handle given_masses) {
+    const nb::object index = member<"index">(ring);
+    const Episodes episodes(index);
+    const auto columns = nb::cast<nb::list>(member<"columns">(ring));
+    const nb::object priorities = member<"priorities">(ring);
+    const nb::object tree = priorities.is_none() ? priorities : member<"tree">(priorities);
+    const Array<const Index> streams(item(steps, STREAMS));
+    const Array<const Byte> marks(item(steps, FLAGS));
+    const Array<const Index> cuts(item(steps, CUTS));
     const Array<const bool> follows(given_follows);
     const Index known_streams = std::ssize(episodes.index.newest);
     expect(marks.size() == streams.size() && follows.size() == streams.size() && first >= 0 &&
                all_below(streams, known_streams) && all_below(cuts, known_streams),
            "The steps do not match their streams.");
 
-    const nb::object given_values = member<"columns">(steps);
     std::vector<AnyArray> kept;
     std::vector<ColumnValues> writes;
     kept.reserve(2 * columns.size());
@@ -72,8 +78,7 @@ bool commit_steps(nb::handle owner, const nb::list& columns, nb::handle tree, In
         if (array.length(0) == 0) {
             continue;  // It is in a file.
         }
-        const auto position = static_cast<Py_ssize_t>(number);
-        kept.push_back(values_for(array, checked(PySequence_GetItem(given_values.ptr(), position))));
+        kept.push_back(values_for(array, item(item(steps, COLUMNS), static_cast<Index>(number))));
         writes.push_back({column_of(array), kept.back().numbers()});
         kept.push_back(array);
         const auto& [column, values] = writes.back();
@@ -99,7 +104,29 @@ bool commit_steps(nb::handle owner, const nb::list& columns, nb::handle tree, In
     return true;
 }
 
-// The same with no columns, for an index that has room.
+// Whether the steps or the ring have something that Python keeps.
+bool has_extras(nb::handle ring, nb::handle steps) {
+    return !item(steps, WAITING).is_none() || !item(steps, PRIORITIES).is_none() ||
+           !item(steps, RECORDED).is_none() || nb::len(item(steps, CUTS)) > 0 ||
+           !member<"disk">(ring).is_none() || nb::len(member<"blocks">(member<"metas">(ring))) > 0;
+}
+
+// `Ring._record`.
+void record_steps(nb::handle ring, nb::handle first, nb::handle follows, nb::handle given_steps) {
+    nb::object steps = nb::borrow(given_steps);
+    const bool is_extended = has_extras(ring, steps);
+    const nb::object terms = is_extended ? call_method<"_before_commit">(ring, first, follows, steps)
+                                         : nb::make_tuple(follows, true, nb::none());
+    while (!commit_steps(ring, nb::cast<Index>(first), steps, item(terms, 0), nb::cast<bool>(item(terms, 1)),
+                         item(terms, 2))) {
+        steps = call_method<"_with_room">(ring, first, steps);
+    }
+    if (is_extended) {
+        call_method<"_after_commit">(ring, first, steps);
+    }
+}
+
+// `commit_steps` with no columns, for an index that has room.
 void join_steps(nb::handle owner, Index first, nb::handle given_streams, nb::handle given_marks,
                 nb::handle given_follows, nb::handle given_cuts) {
     const Episodes episodes(owner);
@@ -117,9 +144,7 @@ void join_steps(nb::handle owner, Index first, nb::handle given_streams, nb::han
 }  // namespace
 
 void bind_ring(nb::module_& module) {
-    const auto any = nb::arg();
-    const auto or_none = nb::arg().none();
-    module.def("commit", commit_steps, any, any, or_none, any, any, any, any, or_none);
+    module.attr("record_steps") = nb::cpp_function(record_steps, nb::is_method());
     module.def("join_steps", join_steps);
     module.def("link_size_for", [](nb::handle owner, Index first, nb::handle given) {
         const Episodes episodes(owner);

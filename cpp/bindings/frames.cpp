@@ -193,12 +193,12 @@ nb::list read(nb::pointer_and_handle<OwningReader> reader, nb::handle item_shape
     const Index items = runs.array.length(0);
     const Index sides = runs.array.length(1);
     const Array<const Index> order = order_or_all(given_order, items);
-    const Shape item = Shape::of_tuple(item_shape);
-    const Index size = item.count() * type_of(dtype).size;
+    const Shape each = Shape::of_tuple(item_shape);
+    const Index size = each.count() * type_of(dtype).size;
     expect(sides > 0 && runs.count() == items * sides && reader.p->holds(runs, size),
            "A run is not in its log.");
 
-    const auto arrays = outputs(into, sides, Shape{items}.extend(item.lengths()), dtype);
+    const auto arrays = outputs(into, sides, Shape{items}.extend(each.lengths()), dtype);
     const nb::list result = as_list(arrays);
     Byte* out = arrays.front().writable_bytes().data();
     const Index stride = sides > 1 ? arrays[1].bytes().data() - out : 0;

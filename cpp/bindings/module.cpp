@@ -13,6 +13,7 @@ NB_MODULE(REPLAYBANK_MODULE, module) {
     bind_rows(module);
     bind_steps(module);
     bind_ring(module);
+    bind_append(module);
     bind_sampling(module);
     bind_device(module);
 }

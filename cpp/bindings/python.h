@@ -20,6 +20,7 @@ void bind_frames(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_steps(nb::module_& module);
 void bind_ring(nb::module_& module);
+void bind_append(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_device(nb::module_& module);
 
@@ -45,11 +46,16 @@ struct Name {
     constexpr Name(const char (&literal)[SIZE]) { std::copy_n(literal, SIZE, text); }
 };
 
-// `owner.NAME`, without making a string at each call.
+// It is made once, and not at each use.
+template <Name NAME>
+PyObject* interned() {
+    static PyObject* const name = PyUnicode_InternFromString(NAME.text);
+    return name;
+}
+
 template <Name NAME>
 nb::object member(nb::handle owner) {
-    static PyObject* const name = PyUnicode_InternFromString(NAME.text);
-    return checked(PyObject_GetAttr(owner.ptr(), name));
+    return checked(PyObject_GetAttr(owner.ptr(), interned<NAME>()));
 }
 
 template <Name NAME>
@@ -86,8 +92,24 @@ auto unless_exiting(const Call& call) {
 
 template <class... Handles>
 nb::object call(nb::handle function, const Handles&... arguments) {
+    PyObject* const given[] = {arguments.ptr()...};
     return checked(unless_exiting(
-        [&] { return PyObject_CallFunctionObjArgs(function.ptr(), arguments.ptr()..., nullptr); }));
+        [&] { return PyObject_Vectorcall(function.ptr(), given, std::size(given), nullptr); }));
+}
+
+template <Name NAME, class... Handles>
+nb::object call_method(nb::handle owner, const Handles&... arguments) {
+    PyObject* const given[] = {owner.ptr(), arguments.ptr()...};
+    return checked(unless_exiting(
+        [&] { return PyObject_VectorcallMethod(interned<NAME>(), given, std::size(given), nullptr); }));
+}
+
+// An item of a list or a tuple, which keeps it alive.
+inline nb::handle item(nb::handle items, Index position) {
+    PyObject* const sequence = items.ptr();
+    const bool is_sequence = PyList_Check(sequence) || PyTuple_Check(sequence);
+    expect(is_sequence && position < PySequence_Fast_GET_SIZE(sequence), "A list is too short, or is none.");
+    return PySequence_Fast_GET_ITEM(sequence, position);
 }
 
 template <class Work>

@@ -115,6 +115,58 @@ nb::object compare_latest(nb::handle given_latest, nb::handle given_envs, nb::ha
     return follows.array.object;
 }
 
+// Adds to a `PlainStore`'s arrays.
+class PlainWriter {
+public:
+    explicit PlainWriter(const nb::list& arrays, Index n_envs) : arrays_(arrays), n_envs_(n_envs) {}
+
+    nb::object prepare(Index first, nb::handle envs, nb::handle sides, nb::handle newest) {
+        const auto count = static_cast<Index>(nb::len(envs));
+        if (arrays_.size() < 2) {
+            return Array<bool>::zeros({count}).array.object;
+        }
+        if (end_ != first) {
+            load_latest(first, Array<const Index>(newest));
+        }
+        end_ = NONE;
+        const nb::object follows = compare_latest(latest_, envs, item(sides, 0), item(sides, 1));
+        end_ = first + count;
+        return follows;
+    }
+
+    void skip(Index first, Index count) { end_ = end_ == first ? first + count : NONE; }
+
+    void commit(Index first, nb::handle sides) const {
+        for (Index side = 0; side < static_cast<Index>(arrays_.size()); ++side) {
+            write_rows(item(arrays_, side), first, item(sides, side));
+        }
+    }
+
+    Index nbytes() const { return latest_.is_valid() ? std::ssize(AnyArray(latest_).bytes()) : 0; }
+
+private:
+    // A transition that is gone leaves zeros.
+    void load_latest(Index first, std::span<const Index> newest) {
+        const AnyArray next_obs(arrays_[1]);
+        const Index capacity = next_obs.length(0);
+        expect(capacity > 0 && std::ssize(newest) >= n_envs_, "The environments do not match their store.");
+        const Index size = std::ssize(next_obs.bytes()) / capacity;
+        const auto latest = Array<Byte>::zeros({n_envs_, size});
+        for (Index env = 0; env < n_envs_; ++env) {
+            if (newest[env] >= std::max<Index>(first - capacity, 0)) {
+                copy_bytes(latest.data() + env * size,
+                           next_obs.bytes().data() + newest[env] % capacity * size, size);
+            }
+        }
+        latest_ = latest.array.object;
+    }
+
+    nb::tuple arrays_;
+    Index n_envs_;
+    nb::object latest_;  // each environment's last observation
+    Index end_ = NONE;   // the count for which that is right
+};
+
 nb::object pack_field_rows(nb::handle given_values, nb::handle given_numbers, Index session, Index salt) {
     const Array<const Byte> values(given_values);
     const Array<const Index> numbers(given_numbers);
@@ -169,6 +221,12 @@ void bind_rows(nb::module_& module) {
     module.def("take_columns", take_columns);
     module.def("take_observations", take_observations);
     module.def("compare_latest", compare_latest, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+    nb::class_<PlainWriter>(module, "PlainWriter")
+        .def(nb::init<const nb::list&, Index>())
+        .def("prepare", &PlainWriter::prepare)
+        .def("skip", &PlainWriter::skip)
+        .def("commit", &PlainWriter::commit)
+        .def_prop_ro("nbytes", &PlainWriter::nbytes);
     module.def("pack_field_rows", pack_field_rows);
     module.def("unpack_field_rows", unpack_field_rows);
     module.attr("ROW_HEADER") = field_rows::HEADER;

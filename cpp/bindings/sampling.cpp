@@ -209,9 +209,8 @@ Index fill_sequences(nb::handle ring, nb::handle given_starts, bool crosses, nb:
     const Index length = steps.array.length(1);
     expect(length > 0 && starts.count() <= steps.array.length(0), "There are more starts than rows.");
     Index filled = 0;
-    without_gil(CACHE_LINE * steps.count(), [&] {
-        filled = walks::sequences(held.chain, {crosses, members}, starts, length, steps);
-    });
+    without_gil(CACHE_LINE * steps.count(),
+                [&] { filled = walks::sequences(held.chain, {crosses, members}, starts, length, steps); });
     return filled;
 }
 

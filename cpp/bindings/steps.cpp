@@ -108,31 +108,6 @@ bool may_be_one(nb::handle obs, nb::handle next_obs) {
     return !PyLong_Check(obs.ptr()) && !PyArray_IsScalar(obs.ptr(), Generic);
 }
 
-// The forms of `obs`'s arrays, of as many for `next_obs`, and of any number of others.
-struct StepForm {
-    Index observations;
-    std::vector<Form> forms;
-
-    // Gives a pair of arrays for each of the observation's, the other arrays, and whether a pair may be one.
-    nb::tuple check(const nb::list& values, const nb::tuple& lead_tuple) const {
-        expect(values.size() == forms.size(), "A step has the wrong number of arrays.");
-        const Shape lead = Shape::of_tuple(lead_tuple);
-        const auto checked_at = [&](Index at) { return forms[at].check(values[at], lead, lead_tuple); };
-        nb::list sides;
-        bool may_share = false;
-        for (Index at = 0; at < observations; ++at) {
-            const nb::object obs = checked_at(at);
-            sides.append(nb::make_tuple(obs, checked_at(observations + at)));
-            may_share = may_share || may_be_one(values[at], values[observations + at]);
-        }
-        nb::list others;
-        for (Index at = 2 * observations; at < std::ssize(forms); ++at) {
-            others.append(checked_at(at));
-        }
-        return nb::make_tuple(sides, others, may_share);
-    }
-};
-
 // Gives each step's marks, and whether any ends an episode.
 nb::tuple end_marks(nb::handle given_terminated, nb::handle given_truncated) {
     const Array<const bool> terminated(given_terminated);
@@ -149,6 +124,55 @@ nb::tuple end_marks(nb::handle given_terminated, nb::handle given_truncated) {
     return nb::make_tuple(marks.array.object, all != 0);
 }
 
+// The forms of `obs`'s arrays, of as many for `next_obs`, and of any number of others.
+struct StepForm {
+    Index observations;
+    std::vector<Form> forms;
+
+    // Gives a pair of arrays for each of the observation's, the other arrays, and whether a pair may be one.
+    nb::tuple check(const nb::list& values, const nb::tuple& lead) const {
+        const Checked found = checked_values(values, lead, 0);
+        return nb::make_tuple(found.sides, found.others, found.may_share);
+    }
+
+    // The same, where the last two are `terminated` and `truncated`. What `end_marks` makes of them comes
+    // last.
+    nb::tuple check_with_ends(const nb::list& values, const nb::tuple& lead) const {
+        const Checked found = checked_values(values, lead, 2);
+        const nb::tuple ends = end_marks(found.last[0], found.last[1]);
+        return nb::make_tuple(found.sides, found.others, found.may_share, item(ends, 0), item(ends, 1));
+    }
+
+    struct Checked {
+        nb::list sides;
+        nb::list others;
+        nb::object last[2];
+        bool may_share = false;
+    };
+
+    Checked checked_values(const nb::list& values, const nb::tuple& lead_tuple, Index apart) const {
+        const Index count = std::ssize(forms);
+        expect(values.size() == forms.size() && count >= 2 * observations + apart,
+               "A step has the wrong number of arrays.");
+        const Shape lead = Shape::of_tuple(lead_tuple);
+        const auto checked_at = [&](Index at) { return forms[at].check(item(values, at), lead, lead_tuple); };
+        Checked found;
+        for (Index at = 0; at < observations; ++at) {
+            const nb::object obs = checked_at(at);
+            found.sides.append(nb::make_tuple(obs, checked_at(observations + at)));
+            found.may_share =
+                found.may_share || may_be_one(item(values, at), item(values, observations + at));
+        }
+        for (Index at = 2 * observations; at < count - apart; ++at) {
+            found.others.append(checked_at(at));
+        }
+        for (Index at = 0; at < apart; ++at) {
+            found.last[at] = checked_at(count - apart + at);
+        }
+        return found;
+    }
+};
+
 }  // namespace
 
 void bind_steps(nb::module_& module) {
@@ -156,7 +180,8 @@ void bind_steps(nb::module_& module) {
         .def(nb::init<nb::handle, nb::handle, std::vector<Index>, std::vector<Index>, bool, nb::handle>());
     nb::class_<StepForm>(module, "StepForm")
         .def(nb::init<Index, std::vector<Form>>())
-        .def("check", &StepForm::check);
+        .def("check", &StepForm::check)
+        .def("check_with_ends", &StepForm::check_with_ends);
     module.def("end_marks", end_marks);
     module.def("count_from", [](Index first, Index count) {
         const auto numbers = Array<Index>::empty({count});

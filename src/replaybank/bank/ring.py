@@ -270,28 +270,35 @@ class Ring(ObservationRing):
         """Store all of them or none, even if KeyboardInterrupt arrives. Gives the first one's id."""
         with self.writing:
             first = self.count
-            recorded = rows.recorded
             size = len(rows.streams)
-            if first + size > self._grows_past:
-                self._grow(first + size)
-            if recorded is not None and size > self.schema.capacity:
-                rows = _newest(rows, self.schema.capacity)
-                recorded = rows.recorded
-            skipped = recorded.skipped if recorded else 0
-            if self.disk is not None:
-                self.disk.before_add(skipped + len(rows.streams))
-                self.disk.write_fields(skipped + len(rows.streams), [rows.columns])
-                if recorded is not None and recorded.chunk:
-                    arrays = [each.array for each in self.index.slot_arrays()]
-                    self.disk.touch(arrays, self.index.newest[recorded.chunk[1].span])
+            recorded = rows.recorded
+            if recorded is not None or self.disk is not None or first + size > self._grows_past:
+                rows = self._make_way_for(rows)
             if not size:
                 with self.lock:
                     run_to_completion(self._record, first, np.zeros(0, bool), rows)
             elif recorded is None or recorded.by_environment:
                 self._append(rows.streams, rows.sides, self.index.newest, rows)
             else:
+                skipped = (rows.recorded or recorded).skipped
                 self._append_recorded(rows.sides, rows.flags & FIRST == 0, rows, skipped)
             return self.base + first
+
+    def _make_way_for(self, rows: Steps) -> Steps:
+        """Grow, and write what goes to files. Gives those of the rows that will be held."""
+        if self.count + len(rows.streams) > self._grows_past:
+            self._grow(self.count + len(rows.streams))
+        if rows.recorded is not None and len(rows.streams) > self.schema.capacity:
+            rows = _newest(rows, self.schema.capacity)
+        if self.disk is not None:
+            recorded = rows.recorded
+            size = len(rows.streams) + (recorded.skipped if recorded else 0)
+            self.disk.before_add(size)
+            self.disk.write_fields(size, [rows.columns])
+            if recorded is not None and recorded.chunk:
+                arrays = [each.array for each in self.index.slot_arrays()]
+                self.disk.touch(arrays, self.index.newest[recorded.chunk[1].span])
+        return rows
 
     def make_way(self, size: int) -> None:
         """On disk: up to so many transitions are about to be prepared in the stores. Hold `writing`."""
@@ -336,33 +343,34 @@ class Ring(ObservationRing):
                     part.grow(capacity, self.count)
             vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
 
-    def _record(self, first: int, follows: np.ndarray, rows: Steps) -> None:
-        index = self.index
+    # The core commits the columns, the episode index and the priorities. It calls `_with_room` if those are
+    # too narrow, and the other two if the rows have more than a step's values, or the ring a disk or metas.
+    _record = _core.record_steps  # type: ignore[assignment]
+
+    def _before_commit(self, first: int, follows: np.ndarray, rows: Steps) -> tuple[np.ndarray, bool, Any]:
+        """Gives `follows`, whether FIRST is to be inferred from that, and any scaled priorities."""
         recorded = rows.recorded
+        scaled_priorities = None
         if len(rows.cuts):
-            index.reward_cuts(first, rows.cuts, rows.cut_rewards)
-        infers_first = recorded is None or recorded.infers
-        tree = scaled_priorities = None
+            self.index.reward_cuts(first, rows.cuts, rows.cut_rewards)
         if recorded is not None:
             follows = rows.flags & FIRST == 0
             scaled_priorities = recorded.scaled_priorities
-            index.lacks_finals |= bool(rows.flags.max(initial=0) >= NO_FINAL)
-        if self.priorities is not None:
-            tree = self.priorities.tree
-            scaled_priorities = (
-                scaled_priorities if rows.priorities is None else self.priorities.scaled(rows.priorities)
-            )
-        while not _core.commit(
-            index, self.columns, tree, first, rows, follows, infers_first, scaled_priorities
-        ):
-            rows = self._with_room(first, rows)
+            self.index.lacks_finals |= bool(rows.flags.max(initial=0) >= NO_FINAL)
+        if self.priorities is not None and rows.priorities is not None:
+            scaled_priorities = self.priorities.scaled(rows.priorities)
+        return follows, recorded is None or bool(recorded.infers), scaled_priorities
 
-        if self.disk is not None and len(follows):
+    def _after_commit(self, first: int, rows: Steps) -> None:
+        index = self.index
+        recorded = rows.recorded
+        size = len(rows.streams)
+        if self.disk is not None and size:
             self.disk.commit_fields(first, rows.columns)
-        if len(follows) and (self.metas.blocks or recorded):
+        if size and (self.metas.blocks or recorded):
             self._record_metas(first, rows)
         if recorded is not None:
-            index.reward_rows(first, len(follows), recorded.final_rewards)
+            index.reward_rows(first, size, recorded.final_rewards)
             if recorded.chunk:
                 index.note_chunk(*recorded.chunk)
         if rows.waiting is not None:

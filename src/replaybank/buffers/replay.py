@@ -20,7 +20,7 @@ from replaybank._class_only import class_only
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
 from replaybank.bank.rows import GAMMA, Rows
-from replaybank.bank.writing.target import Steps
+from replaybank.bank.writing.target import NO_EXTRAS, Steps, new_steps
 from replaybank.buffers import calling_model, compat, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
@@ -289,36 +289,32 @@ class CompressedReplayBuffer(ReplayBuffer):
             )
         self.reset()
 
-    def _timeouts(self, infos: Any) -> list[bool]:
-        """Whether each environment's episode was cut by a time limit."""
-        found = []
-        try:
-            for info in infos:
-                found.append(bool(info.get("TimeLimit.truncated")))
-        except (AttributeError, TypeError):
-            options.refuse_infos(infos, self.n_envs)
-        if len(found) != self.n_envs:
-            options.refuse_infos(infos, self.n_envs)
-        return found
-
     def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Steps:
         arrays = self._arrays
         stored = self._stored
+        n_envs = self.n_envs
         if self._claimed:
             self._settle_claims()
-        if not self._rows.count and self.scaled_actions is None and calling_model.adding():
+        if not self._rows.frames.count and self.scaled_actions is None and calling_model.adding():
             self.scaled_actions = True
         if stored.is_flat:
             given = [obs, next_obs, reward, action, done]
         else:
             given = [*stored.split("obs", obs), *stored.split("next_obs", next_obs), reward, action, done]
-        sides, columns, _ = arrays.check(given, (self.n_envs,))
-        timeouts = self._timeouts(infos) if self.handle_timeout_termination else arrays.no_timeouts
+        sides, columns, _ = arrays.check(given, (n_envs,))
+        timeouts = [] if self.handle_timeout_termination else arrays.no_timeouts
+        try:
+            for info in () if timeouts else infos:
+                timeouts.append(bool(info.get("TimeLimit.truncated")))
+        except (AttributeError, TypeError):
+            options.refuse_infos(infos, n_envs)
+        if len(timeouts) != n_envs:
+            options.refuse_infos(infos, n_envs)
         done = columns[-1]
         goes_on = done.tobytes() == arrays.none_done and True not in timeouts and not arrays.wide
         columns.append(timeouts)
         ends = arrays.no_ends if goes_on else arrays.ends(done, timeouts)
-        return Steps(self._rows.everyone, sides, columns, ends)
+        return new_steps((self._rows.everyone, sides, columns, ends) + NO_EXTRAS)  # noqa: RUF005
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
         """Store one step of every environment, whole or not at all. Each argument has `n_envs` entries.

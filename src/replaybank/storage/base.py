@@ -6,7 +6,7 @@ which number comes next. An observation is named by its *place*, which is `2 * n
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -66,28 +66,20 @@ class Store(ABC):
     """
 
     threads = 1  # the most that adding may use
+    # `prepare(first, envs, sides, newest)` gets ready to add a transition for each of `envs`, numbered from
+    # `first`. The caller has checked each side's shape and dtype. `newest` is the number of each
+    # environment's last transition, or -1. The result says, for each transition, whether its observation
+    # equals the one that ended that environment's transition before. With one side, it means nothing.
+    prepare: Callable[[int, np.ndarray, Sequence[np.ndarray], np.ndarray], np.ndarray]
+    # `commit(first, sides)` adds what was prepared, and lets go of the transitions that this pushes out.
+    commit: Callable[[int, Any], None]
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
 
     @abstractmethod
-    def prepare(
-        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
-    ) -> np.ndarray:
-        """Get ready to add a transition for each of `envs`, numbered from `first`.
-
-        The caller has checked each side's shape and dtype. `newest` is the number of each environment's last
-        transition, or -1. The result says, for each transition, whether its observation equals the one that
-        ended that environment's transition before. It means nothing in a store with one side.
-        """
-
-    @abstractmethod
     def prepare_recorded(self, first: int, size: int, sides: Any) -> None:
-        """The same for `size` transitions that continue none of the environments' own."""
-
-    @abstractmethod
-    def commit(self, first: int, sides: Any) -> None:
-        """Add what was prepared, and let go of the transitions that it pushes out."""
+        """`prepare` for `size` transitions that continue none of the environments' own."""
 
     @abstractmethod
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:

@@ -37,6 +37,7 @@ _WHOLE_BYTES = 2 << 20
 _CHECKED_STEPS = 2
 _CHECKED_ENVS = 8
 _UNKNOWN = -1
+_BOOL = np.dtype(bool)
 _NO_ENVS = np.zeros(0, np.int64)
 
 
@@ -104,7 +105,7 @@ class FrameStore(Store):
         if self._end != first or self._encoder is not None:
             self._resume(first)
         self._end = _UNKNOWN
-        follows = np.empty(len(envs), bool)
+        follows = np.empty(len(envs), _BOOL)
         self._encode(first, envs, sides, newest, follows)
         self._end = self._prepared = first + len(envs)
         return follows

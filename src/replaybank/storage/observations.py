@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _core, _saved
 from replaybank.schema.tree import Tree
 from replaybank.storage.base import NOWHERE, Geometry, Order, Pending, Store
 from replaybank.storage.frames import FrameStore
@@ -25,8 +25,6 @@ _MIN_SMALL_IMAGE_BYTES = 64
 _MIN_PLAIN_BYTES = 512 << 10
 MAX_BYTES = 64 << 20  # of a compressed observation: keeps offsets within a lane in 32 bits
 ON_DISK_BYTES = 256  # a bank on disk keeps any array in files whose entries are this large
-
-Sides = Sequence[Sequence[np.ndarray]]  # for each store: its observations, and perhaps its next observations
 
 
 def gains(geometry: Geometry, on_disk: bool) -> bool:
@@ -78,19 +76,10 @@ class ObservationRing:
         geometry = replace(geometry, capacity=self._slots or geometry.capacity)
         return OneArrayStore(geometry) if self.one_array else PlainStore(geometry)
 
-    def _append(self, envs: np.ndarray, sides: Sides, newest: np.ndarray, rest: Any) -> None:
-        """Add a transition for each of `envs`, or none, even if an interrupt arrives. Hold `writing`."""
-        first = self.count
-        stores = self.stores
-        follows = stores[0].prepare(first, envs, sides[0], newest)
-        for number in range(1, len(stores)):
-            follows &= stores[number].prepare(first, envs, sides[number], newest)
-        with self.lock:
-            try:
-                self._commit(first, sides, follows, rest)
-            except BaseException:  # as in `run_to_completion`, whose call would be a twentieth of a small add
-                self._commit(first, sides, follows, rest)
-                raise
+    # Adds a transition for each of some environments, or none, even if an interrupt arrives. Hold `writing`.
+    _append = _core.append_steps
+    # Its second stage: `_record`, each store's `commit`, and the new count. Hold `lock` too.
+    _commit = _core.commit_stores
 
     def _append_recorded(
         self, sides: Sequence[Sequence[np.ndarray] | Coded], follows: np.ndarray, rest: Any, skipped: int = 0
@@ -106,12 +95,6 @@ class ObservationRing:
             usable.append(each)
         with self.lock:
             run_to_completion(self._commit, first, usable, follows, rest)
-
-    def _commit(self, first: int, sides: Sides, follows: np.ndarray, rest: Any) -> None:
-        self._record(first, follows, rest)
-        for number, store in enumerate(self.stores):
-            store.commit(first, sides[number])
-        self.count = first + len(follows)
 
     def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
         """Store the `rest` of the transitions from `first` on. It must be safe to repeat.

@@ -31,6 +31,8 @@ def copied_into(found: list[np.ndarray], threads: int, into: Output | None = Non
 class PlainStore(Store):
     """One array for each side, indexed by a transition's number modulo the capacity."""
 
+    arrays: list[np.ndarray]
+    _writer: _core.PlainWriter
     is_lent = False  # whether a user holds `arrays`, and may write to them at any time
 
     def __init__(self, geometry: Geometry) -> None:
@@ -41,8 +43,8 @@ class PlainStore(Store):
         return np.zeros((self.geometry.capacity, *self.geometry.shape), self.geometry.dtype)
 
     def _hold(self, arrays: list[np.ndarray]) -> None:
-        self.arrays = arrays
-        self.seal()
+        writer = _core.PlainWriter(arrays, self.geometry.n_envs)
+        vars(self).update(arrays=arrays, _writer=writer, prepare=writer.prepare, commit=writer.commit)
 
     def clear(self) -> None:
         self._hold([self._zeros() for _ in range(self.geometry.sides)])
@@ -53,27 +55,10 @@ class PlainStore(Store):
         self.geometry = replace(self.geometry, capacity=len(arrays[OBS]))
 
     def seal(self) -> None:
-        self._end = -1  # the count for which `_latest` is right
-        self._latest = np.empty((0, 0), np.uint8)
-
-    def prepare(
-        self, first: int, envs: np.ndarray, sides: Sequence[np.ndarray], newest: np.ndarray
-    ) -> np.ndarray:
-        if len(sides) <= NEXT:
-            return np.zeros(len(envs), bool)
-        if self._end != first:
-            self._latest = as_bytes(self.read(self.last_places(first, newest))).copy()
-        self._end = -1
-        follows = _core.compare_latest(self._latest, envs, sides[OBS], sides[NEXT])
-        self._end = first + len(envs)
-        return follows
+        self._hold(self.arrays)
 
     def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
-        self._end = first + size if self._end == first else -1
-
-    def commit(self, first: int, sides: Sequence[np.ndarray]) -> None:
-        for side, array in enumerate(self.arrays):
-            _core.write_rows(array, first, sides[side])
+        self._writer.skip(first, size)
 
     def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
         return _core.take_observations(self.arrays, places)
@@ -83,7 +68,7 @@ class PlainStore(Store):
 
     def memory(self) -> Counter[str]:
         arrays = sum(array.nbytes for array in self.arrays)
-        return Counter({"plain observations": arrays, "working memory": self._latest.nbytes})
+        return Counter({"plain observations": arrays, "working memory": self._writer.nbytes})
 
     def slot_arrays(self, count: int) -> list[circular.SlotArray]:
         return [] if self.is_lent else list(map(circular.SlotArray, self.arrays))
@@ -102,6 +87,9 @@ class OneArrayStore(PlainStore):
 
     Every add must be one step of all the environments, and the oldest step's observations are overwritten.
     """
+
+    def _hold(self, arrays: list[np.ndarray]) -> None:
+        vars(self).update(arrays=arrays, _writer=_core.PlainWriter(arrays, self.geometry.n_envs))
 
     def clear(self) -> None:
         self._hold([self._zeros()])

@@ -67,7 +67,8 @@ def _single_form(dtype: np.dtype, convert: Callable[..., np.ndarray]) -> _core.F
 class StepForm:
     """`check` takes a step's arrays in the order of `split`, and the shape that each begins with.
 
-    It gives a pair for each array of the observation, the other arrays, and whether a pair may be one array.
+    It gives a pair for each array of the observation, the columns, whether a pair may be one array, the
+    episode flags, and whether an episode ends.
     """
 
     def __init__(self, observation: Tree, action: Tree, fields: dict[str, Tree]) -> None:
@@ -80,7 +81,7 @@ class StepForm:
         for name, tree in [("action", action), *fields.items()]:
             columns += [_leaf_form(name, leaf) for leaf in tree.leaves]
         ends = [_single_form(_BOOL, partial(flags, name)) for name in ("terminated", "truncated")]
-        self.check = _core.StepForm(len(observation.leaves), sides + columns + ends).check
+        self.check = _core.StepForm(len(observation.leaves), sides + columns + ends).check_with_ends
         self._check_columns = _core.StepForm(0, columns).check
 
     def refuse_unknown_fields(self, given: Mapping[str, Any]) -> None:
@@ -101,11 +102,11 @@ class StepForm:
         return found
 
     def split(
-        self, obs: Any, next_obs: Any, reward: Any, action: Any, fields: Mapping[str, Any]
+        self, obs: Any, next_obs: Any, reward: Any, action: Any, fields: Mapping[str, Any], *ends: Any
     ) -> list[Any]:
-        """`terminated` and `truncated` are to follow."""
+        """`ends` are `terminated` and `truncated`."""
         sides = self._observation.split("obs", obs) + self._observation.split("next_obs", next_obs)
-        return sides + self._split_columns(reward, action, fields)
+        return [*sides, *self._split_columns(reward, action, fields), *ends]
 
     def columns(
         self, reward: Any, action: Any, fields: Mapping[str, Any], lead: tuple[int, ...]

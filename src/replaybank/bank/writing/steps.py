@@ -13,26 +13,11 @@ from replaybank.bank.streams import NOBODY
 from replaybank.bank.writing import forms, resets, reuse
 from replaybank.bank.writing.episodes import add_episode
 from replaybank.bank.writing.staging import all_or_none
-from replaybank.bank.writing.target import Steps, Target
+from replaybank.bank.writing.target import NO_EXTRAS, Steps, Target, new_steps
 from replaybank.sampling.chain import NONE
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
 from replaybank.schema.schema import SAME_STEP
-
-
-def _checked(
-    target: Target, lead: tuple[int, ...], obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any,
-    truncated: Any, fields: Mapping[str, Any],
-) -> tuple[list[Any], list[np.ndarray], np.ndarray, bool, bool]:  # fmt: skip
-    """The sides, columns and flags of `Steps`; whether an episode ends; and whether two sides may be one."""
-    form = target.form
-    if form.is_flat and not fields:
-        given = [obs, next_obs, reward, action, terminated, truncated]
-    else:
-        given = [*form.split(obs, next_obs, reward, action, fields), terminated, truncated]
-    sides, columns, may_share = form.check(given, lead)
-    flags, has_ends = _core.end_marks(columns.pop(-2), columns.pop())
-    return sides, columns, flags, has_ends, may_share
 
 
 def _env_ids(target: Target, env_ids: Any) -> np.ndarray:
@@ -102,38 +87,56 @@ def add(
     target: Target, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
     info: Any, env_ids: Any, final_obs: Any, priority: Any, fields: dict[str, Any],
 ) -> Any:  # fmt: skip
-    schema = target.schema
-    envs = target.index.everyone
-    if not (env_ids is final_obs is priority is None):
-        envs = envs if env_ids is None else _env_ids(target, env_ids)
-        if final_obs is not None:
-            _refuse_final_obs(target)
-    lead = (len(envs),) if schema.is_vector else ()
-    sides, columns, flags, has_ends, may_share = _checked(
-        target, lead, obs, action, reward, next_obs, terminated, truncated, fields
-    )
-    given = None if priority is None else forms.given_priorities(target.is_prioritized, priority, lead)
-    shared = reuse.shared_leaves(target.observation, obs, next_obs) if may_share else ()
+    form = target.form
+    streams = target.index
+    envs = streams.everyone if env_ids is None else _env_ids(target, env_ids)
+    if final_obs is not None:
+        _refuse_final_obs(target)
+    lead = (len(envs),) if target.schema.is_vector else ()
+    if form.is_flat and not fields:
+        given = [obs, next_obs, reward, action, terminated, truncated]
+    else:
+        given = form.split(obs, next_obs, reward, action, fields, terminated, truncated)
+    sides, columns, may_share, flags, has_ends = form.check(given, lead)
+    rows = new_steps((envs, sides, columns, flags) + NO_EXTRAS)  # noqa: RUF005
+    if priority is not None:
+        rows = rows._replace(priorities=forms.given_priorities(target.is_prioritized, priority, lead))
+    shared = may_share and reuse.shared_leaves(target.observation, obs, next_obs)
     with target.writing:
-        if info is None and (has_ends or len(target.index.resetting)):
-            info = resets.seen_info(target, terminated)
-        games = resets.games(target, envs, info) if type(info) is dict and "frame_number" in info else NOBODY
-        if shared or target.loop.resets or has_ends:
-            before, after = map(list, zip(*sides, strict=True))
-            if shared:
-                before = reuse.true_obs(target, envs, obs, before, shared)
-            elif target.loop.resets:
-                reuse.refuse_converted(target, envs, before, after)
-            following = after
-            if has_ends and schema.autoreset == SAME_STEP:
-                ended = np.flatnonzero(flags)
-                if len(ended := ended[~resets.played_on(target, envs[ended], games)]):
-                    following = _with_last_observations(target, envs, ended, next_obs, after, info, final_obs)
-            sides = list(zip(before, following, strict=True))
-        ids = _store(target, Steps(envs, sides, columns, flags, None, NOBODY, given), has_ends, games)
+        has_games = streams.games is not NOBODY or (type(info) is dict and "frame_number" in info)
+        if has_ends or shared or has_games or target.loop.resets or len(streams.resetting):
+            return _add_with_resets(
+                target, rows, has_ends, shared, obs, next_obs, terminated, info, final_obs
+            )
+        first = target.add(rows)
+    return _core.count_from(first, lead[0]) if lead else first
+
+
+def _add_with_resets(
+    target: Target, rows: Steps, has_ends: bool, shared: Any, obs: Any, next_obs: Any, terminated: Any,
+    info: Any, final_obs: Any,
+) -> Any:  # fmt: skip
+    """The rest of `add`, where an episode may end or begin, or the step has overwritten `shared` arrays."""
+    envs = rows.streams
+    if info is None and (has_ends or len(target.index.resetting)):
+        info = resets.seen_info(target, terminated)
+    games = resets.games(target, envs, info)
+    if shared or target.loop.resets or (has_ends and target.schema.autoreset == SAME_STEP):
+        before, after = map(list, zip(*rows.sides, strict=True))
         if shared:
-            reuse.note_firsts(target, envs, flags, ids, after)
-        return ids
+            before = reuse.true_obs(target, envs, obs, before, shared)
+        elif target.loop.resets:
+            reuse.refuse_converted(target, envs, before, after)
+        following = after
+        if has_ends and target.schema.autoreset == SAME_STEP:
+            ended = np.flatnonzero(rows.flags)
+            if len(ended := ended[~resets.played_on(target, envs[ended], games)]):
+                following = _with_last_observations(target, envs, ended, next_obs, after, info, final_obs)
+        rows = rows._replace(sides=list(zip(before, following, strict=True)))
+    ids = _store(target, rows, has_ends, games)
+    if shared:
+        reuse.note_firsts(target, envs, rows.flags, ids, after)
+    return ids
 
 
 def end_episodes(target: Target, envs: np.ndarray) -> None:
@@ -163,9 +166,9 @@ def extend(
     schema = target.schema
     envs = target.index.everyone
     lead = (forms.length(reward), *[schema.n_envs] * schema.is_vector)
-    pairs, columns, flags, _, _ = _checked(
-        target, lead, obs, action, reward, next_obs, terminated, truncated, fields
-    )
+    form = target.form
+    arrays = form.split(obs, next_obs, reward, action, fields, terminated, truncated)
+    pairs, columns, _, flags, _ = form.check(arrays, lead)
     before, after = zip(*pairs, strict=True)
     reuse.refuse_overwritten_steps(target.observation, obs, next_obs)
     given = forms.given_priorities(target.is_prioritized, priority, lead)
@@ -255,20 +258,12 @@ class Writable:
             next_obs, reward, terminated, truncated, info = env.step(1)
             bank.add(obs, 1, reward, next_obs, terminated, truncated, info, value=0.5)
         """
+        if self._owner:
+            self._refuse_changes()
         return add(
-            self._target,
-            obs,
-            action,
-            reward,
-            next_obs,
-            terminated,
-            truncated,
-            info,
-            env_ids,
-            final_obs,
-            priority,
-            fields,
-        )
+            self._held, obs, action, reward, next_obs, terminated, truncated, info, env_ids, final_obs,
+            priority, fields,
+        )  # fmt: skip
 
     @property
     def _target(self) -> Any:

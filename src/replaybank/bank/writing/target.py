@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -41,6 +42,11 @@ class Steps(NamedTuple):
     cut_rewards: np.ndarray | None = (
         None  # for each of `cuts`, as `EpisodeIndex.final_rewards`; None for zeros
     )
+
+
+# `new_steps((streams, sides, columns, flags) + NO_EXTRAS)` takes a third of the time of `Steps(...)`.
+new_steps = partial(tuple.__new__, Steps)
+NO_EXTRAS = tuple(Steps._field_defaults.values())
 
 
 class Target(Protocol):
