@@ -98,7 +98,7 @@ def ask(pipes: list[Any], *request: Any) -> list[Any]:
 
 
 def ratio(pipes: list[Any], *request: Any) -> float:
-    """The first turn, in which an early commit compiles its kernels, is left out."""
+    """The first turn, in which a release before 0.4 compiles its kernels, is left out."""
     turns = [ask(pipes[::order], *request)[::order] for order in [1, -1] * (TURNS // 2)][1:]
     return median(ours / theirs for ours, theirs in turns)
 

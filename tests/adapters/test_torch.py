@@ -67,7 +67,6 @@ def test_a_batch_is_decoded_in_one_call_and_both_collations_agree(monkeypatch):
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_read_banks_in_memory_and_on_disk(tmp_path, start):
     bank, on_disk = filled(), filled(directory=tmp_path)
-    bank.get(bank.ids)  # so that the workers find the kernels compiled
     workers = {"num_workers": 2 if start == "fork" else 1, "multiprocessing_context": start}
     loader = data.DataLoader(Transitions(bank) + Transitions(on_disk), 20, **workers)
     for batch, ids in zip(loader, [*bank.ids.reshape(2, 20)] * 2, strict=True):

@@ -263,7 +263,7 @@ def test_small_vectors_take_less_than_in_sb3(options):
 def test_nbytes_is_what_the_buffer_has_allocated(kind, monkeypatch):
     monkeypatch.setattr("replaybank.codec.log._LEAST_MAPPED", 1 << 40)  # tracemalloc sees no mappings
     play = Play((1, 84, 84), kind=kind)
-    play.fill(600, play.build(CompressedReplayBuffer, 100, prioritized=True))  # loads the kernels
+    play.fill(600, play.build(CompressedReplayBuffer, 100, prioritized=True))  # fills any caches
     tracemalloc.start()
     buffer = play.build(CompressedReplayBuffer, 1500, prioritized=True)
     play.fill(2000, buffer)

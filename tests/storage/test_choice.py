@@ -1,4 +1,4 @@
-"""Colour layouts, scaled floats, and how often codecs are tried and kernels compiled."""
+"""Colour layouts, scaled floats, and how often codecs are tried."""
 
 import pickle
 

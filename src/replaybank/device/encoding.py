@@ -31,7 +31,7 @@ def _padded(size: int) -> int:
 
 
 class Encoder:
-    """A `remote_track.Encoder` for one store. The device has each environment's last observation and key."""
+    """A `RemoteEncoder` for one store. The device has each environment's last observation and key."""
 
     def __init__(self, backend: Backend, geometry: Geometry, lock: threading.RLock) -> None:
         self._backend = backend

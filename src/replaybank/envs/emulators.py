@@ -22,7 +22,7 @@ ENVPOOL_ROWS = 210
 
 
 @dataclass(frozen=True)
-class Settings:
+class EmulatorSettings:
     """A game and its preprocessing. `max_steps` is in steps of `frame_skip` frames."""
 
     game: str
@@ -39,7 +39,7 @@ class Settings:
     num_threads: int = 0
 
 
-class Step(NamedTuple):
+class EmulatorStep(NamedTuple):
     """One step of every environment. After a game over, `frames` and `lives` already show the restart."""
 
     frames: np.ndarray
@@ -63,7 +63,7 @@ class Emulator(Protocol):
 
     def send(self, actions: np.ndarray) -> None: ...
 
-    def receive(self) -> Step: ...
+    def receive(self) -> EmulatorStep: ...
 
 
 class AleEmulator:
@@ -73,7 +73,7 @@ class AleEmulator:
     values are bootstrapped from that frame.
     """
 
-    def __init__(self, settings: Settings, n_envs: int) -> None:
+    def __init__(self, settings: EmulatorSettings, n_envs: int) -> None:
         require_recent_ale("Unlike the 'sb3' back end, 'ale'")
         silence_emulator()
         self._env = ale_py.AtariVectorEnv(
@@ -114,7 +114,7 @@ class AleEmulator:
     def send(self, actions: np.ndarray) -> None:
         self._env.send(actions)
 
-    def receive(self) -> Step:
+    def receive(self) -> EmulatorStep:
         frames, rewards, terminated, truncated, info = self._env.recv()
         lives = info["lives"]
         last_frames = info.get("final_obs", frames)
@@ -127,10 +127,10 @@ class AleEmulator:
                 truncated[index] = True
                 last_frames[index] = frames[index]
                 frames[index], lives[index] = self.reset_one(index)
-        return Step(frames, rewards, terminated, truncated, lives, last_frames)
+        return EmulatorStep(frames, rewards, terminated, truncated, lives, last_frames)
 
 
-def envpool_fault(settings: Settings) -> str | None:
+def envpool_fault(settings: EmulatorSettings) -> str | None:
     """Why EnvPool cannot give the frames that `settings` ask for, if it cannot."""
     rows = load_rom(settings.game).getScreenDims()[0]
     if rows > ENVPOOL_ROWS:
@@ -145,7 +145,7 @@ def envpool_task(game: str) -> str:
     return "".join(word.capitalize() for word in game.split("_")) + "-v5"
 
 
-def envpool_arguments(settings: Settings) -> dict[str, Any]:
+def envpool_arguments(settings: EmulatorSettings) -> dict[str, Any]:
     """`settings` as arguments of `envpool.make`."""
     return {
         "num_threads": settings.num_threads,
@@ -166,7 +166,7 @@ def envpool_arguments(settings: Settings) -> dict[str, Any]:
 class EnvPoolEmulator:
     """EnvPool's Atari pool. Its seeds are fixed when it is built, so each seeded reset builds a new one."""
 
-    def __init__(self, settings: Settings, n_envs: int) -> None:
+    def __init__(self, settings: EmulatorSettings, n_envs: int) -> None:
         self._envpool = require("envpool", "envpool")
         self._task = envpool_task(settings.game)
         self._arguments = envpool_arguments(settings) | {"num_envs": n_envs}
@@ -190,7 +190,7 @@ class EnvPoolEmulator:
     def send(self, actions: np.ndarray) -> None:
         self._pool.send(actions)
 
-    def receive(self) -> Step:
+    def receive(self) -> EmulatorStep:
         frames, rewards, terminated, truncated, info = self._pool.recv()
         last_frames = frames
         lives = info["lives"]
@@ -200,10 +200,10 @@ class EnvPoolEmulator:
             last_frames = frames.copy()
             frames[ended], new_info = self._pool.reset(ended.astype(np.int32))
             lives[ended] = new_info["lives"]
-        return Step(frames, rewards, terminated, truncated, lives, last_frames)
+        return EmulatorStep(frames, rewards, terminated, truncated, lives, last_frames)
 
 
-def make_emulator(backend: str, settings: Settings, n_envs: int) -> Emulator:
+def make_emulator(backend: str, settings: EmulatorSettings, n_envs: int) -> Emulator:
     """The back end's emulator. ale-py's stands in for EnvPool where EnvPool would give other frames."""
     if backend == "envpool":
         require("envpool", "envpool")

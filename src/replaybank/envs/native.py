@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from replaybank._arguments import fraction, whole_number
 from replaybank.envs._checks import check_names
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
-from replaybank.envs.emulators import NO_LIMIT_FRAMES, SEED_LIMIT, Emulator, Settings, make_emulator
+from replaybank.envs.emulators import NO_LIMIT_FRAMES, SEED_LIMIT, Emulator, EmulatorSettings, make_emulator
 
 FIRE = 1
 
@@ -36,7 +36,7 @@ class NativeAtariVecEnv(AdaptedVecEnv):
         self,
         emulator: Emulator,
         n_envs: int,
-        settings: Settings,
+        settings: EmulatorSettings,
         scores: EpisodeLog,
         *,
         step_length: int,
@@ -166,7 +166,7 @@ class NativeAtariVecEnv(AdaptedVecEnv):
 
 def read_settings(
     spec: EnvSpec, env_kwargs: dict[str, Any], wrapper_kwargs: dict[str, Any], stack: int, threads: int = 0
-) -> Settings:
+) -> EmulatorSettings:
     """Merge the id's defaults, the emulator's arguments and the pipeline's settings."""
     game = spec.kwargs | env_kwargs
     own_skip = game.get("frameskip", 4)
@@ -185,7 +185,7 @@ def read_settings(
     # In SB3, either the emulator or the wrapper may repeat the previous action.
     sticky = fraction("repeat_action_probability", game.get("repeat_action_probability", 0.25))
     sticky += (1 - sticky) * wrapper_kwargs["action_repeat_probability"]
-    return Settings(
+    return EmulatorSettings(
         game=game["game"],
         frame_skip=skip,
         max_pool=wrapper_kwargs["frame_skip"] > 1,

@@ -19,7 +19,7 @@ from replaybank.storage.excerpt import excerpt
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.open_segment import OpenSegment
 from replaybank.storage.piece import Piece
-from replaybank.storage.remote_track import OBS_DIFFERS, Encoder
+from replaybank.storage.remote_track import OBS_DIFFERS, RemoteEncoder
 from replaybank.storage.review import Review
 from replaybank.storage.segment import Segment, Track, Unread
 from replaybank.storage.segments import Coded, Segments, restored
@@ -74,7 +74,7 @@ class FrameStore(Store):
         self._end = _UNKNOWN  # the count for which `segments` and `_latest` are right
         # Each environment's last observation, split into frames. The key True is for recorded transitions.
         self._latest: dict[bool, LatestStacks] = {}
-        self._encoder: Encoder | None = None  # which then has them in its place
+        self._encoder: RemoteEncoder | None = None  # which then has them in its place
         self._ahead: Segments | None = None  # where the transitions from `_prepared` to `_end` came from
 
     def _replace(self, segments: tuple[Segment | Unread, ...]) -> None:
@@ -110,7 +110,7 @@ class FrameStore(Store):
         self._end = self._prepared = first + len(envs)
         return follows
 
-    def _attach(self, first: int, encoder: Encoder, newest: np.ndarray) -> None:
+    def _attach(self, first: int, encoder: RemoteEncoder, newest: np.ndarray) -> None:
         """Hand the environments over to a device, unless it has them."""
         if self._end != first or self._encoder is not encoder:
             self._resume(first)

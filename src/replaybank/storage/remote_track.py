@@ -27,7 +27,7 @@ class Codes(NamedTuple):
     is_key: np.ndarray  # if not, it is guided by its environment's last key
 
 
-class Encoder(Protocol):
+class RemoteEncoder(Protocol):
     def load(self, latest: np.ndarray) -> None:
         """Take the bytes of each environment's last observation."""
 

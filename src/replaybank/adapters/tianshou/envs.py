@@ -15,7 +15,13 @@ from replaybank._arguments import whole_number
 from replaybank._extras import require
 from replaybank.adapters.tianshou.supervised import SupervisedVectorEnv
 from replaybank.envs.atari import SCREEN_SIZE, wrap_deepmind
-from replaybank.envs.emulators import SEED_LIMIT, Settings, envpool_arguments, envpool_fault, envpool_task
+from replaybank.envs.emulators import (
+    SEED_LIMIT,
+    EmulatorSettings,
+    envpool_arguments,
+    envpool_fault,
+    envpool_task,
+)
 from replaybank.envs.games import STANDARD_SKIP, find_game, find_spec, make_game, share_out_skip
 from replaybank.envs.native import read_settings
 
@@ -164,7 +170,7 @@ class AtariEnvFactory(EnvFactoryRegistered):
         venv.seed(np.random.default_rng(seed).integers(SEED_LIMIT, size=num_envs).tolist())
         return venv
 
-    def _emulator_settings(self) -> Settings:
+    def _emulator_settings(self) -> EmulatorSettings:
         spec = find_game(self.task)
         env_kwargs, skip = share_out_skip(spec, {}, None)
         wrappers = {
