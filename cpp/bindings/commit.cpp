@@ -69,6 +69,8 @@ bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle giv
                all_below(streams, known_streams) && all_below(cuts, known_streams),
            "The steps do not match their streams.");
 
+    expect(streams.count() == 0 || nb::len(item(steps, COLUMNS)) >= columns.size(),
+           "A field was added while these steps were being stored. Add them again, with values for it.");
     std::vector<AnyArray> kept;
     std::vector<ColumnValues> writes;
     kept.reserve(2 * columns.size());

@@ -55,6 +55,30 @@ struct Waiting {
     }
 };
 
+// Whether each observation's bytes lie as its stack's do, as in a sliding window over single frames.
+bool lies_in_stacks(const AnyArray& array, const Layout& layout) {
+    const auto lengths = array.lengths();
+    int axis = static_cast<int>(lengths.size()) - 1;
+    Index stride = array.type().size;
+    if (layout.scale) {
+        return false;
+    }
+    if (layout.is_woven()) {
+        if (layout.unit != stride || PyArray_STRIDE(array.get(), axis) != layout.frame_size ||
+            lengths[axis] != layout.depth) {
+            return false;
+        }
+        --axis;
+    }
+    for (; axis > 0; --axis) {
+        if (lengths[axis] > 1 && PyArray_STRIDE(array.get(), axis) != stride) {
+            return false;
+        }
+        stride *= lengths[axis];
+    }
+    return true;
+}
+
 nb::object append(Writer& writer, nb::handle given_envs, nb::handle given_sides, LatestStacks& latest,
                   nb::handle given_follows, nb::handle given_ends, Index row) {
     const Layout& layout = writer.layout();
@@ -70,16 +94,25 @@ nb::object append(Writer& writer, nb::handle given_envs, nb::handle given_sides,
                row + envs.count() <= ends.array.length(0),
            "The observations do not match their segment.");
     nb::object arrays[2] = {nb::none(), nb::none()};
-    const Byte* pointers[2] = {};
+    Side found[2] = {};
     for (Index side = 0; side < sides; ++side) {
-        const AnyArray array = AnyArray::in_c_order(checked(PySequence_GetItem(given_sides.ptr(), side)));
-        expect(std::ssize(array.bytes()) == envs.count() * layout.observation_size(),
+        const nb::handle given = item(given_sides, side);
+        AnyArray array =
+            PyArray_Check(given.ptr()) ? AnyArray(nb::borrow(given)) : AnyArray::in_c_order(given);
+        const Index size = Shape().extend(array.lengths()).count() * array.type().size;
+        expect(array.length(0) == envs.count() && size == envs.count() * layout.observation_size(),
                "A side has the wrong size.");
+        const bool is_split = lies_in_stacks(array, layout);
+        if (!is_split) {
+            array = AnyArray::in_c_order(array.object);
+        }
         arrays[side] = array.object;
-        pointers[side] = array.bytes().data();
+        found[side] = {static_cast<const Byte*>(PyArray_DATA(array.get())),
+                       is_split ? PyArray_STRIDE(array.get(), 0) : layout.observation_size(),
+                       is_split || layout.is_verbatim()};
     }
-    const NewObservations observations{envs,    std::span(pointers).first(sides), latest,
-                                       follows, ends.subspan(row * width),        width};
+    const NewObservations observations{envs,    std::span(found).first(sides), latest,
+                                       follows, ends.subspan(row * width),     width};
     Waiting waiting(layout.frame_size);
     without_gil([&] { waiting.tracks = writer.append(observations); });
     if (waiting.is_done()) {

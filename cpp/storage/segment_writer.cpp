@@ -32,7 +32,7 @@ void SegmentWriter::find_new_frames(const NewObservations& observations, Track& 
     };
     const Index count = std::count_if(observations.envs.begin(), observations.envs.end(), is_ours);
     found.frames.reserve(count);
-    if (!layout_.is_verbatim()) {
+    if (!observations.sides.front().is_split || !observations.sides.back().is_split) {
         found.stacks = Scratch<Byte>((count * sides + 1) * size);
     }
     Byte* const spare = found.stacks.data();
@@ -53,8 +53,8 @@ void SegmentWriter::find_new_frames(const NewObservations& observations, Track& 
         const Index old_top = top;
         const Byte* before = nullptr;
         for (Index side = 0; side < sides; ++side) {
-            const Byte* stack = observations.sides[side] + item * layout_.observation_size();
-            if (!layout_.is_verbatim()) {
+            const Byte* stack = observations.sides[side].first + item * observations.sides[side].stride;
+            if (!observations.sides[side].is_split) {
                 Byte* split = spare + ++stacks * size;
                 layout_.split(stack, split, spare);
                 stack = split;

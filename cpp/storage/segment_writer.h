@@ -9,10 +9,17 @@ namespace replaybank {
 
 constexpr Index MAX_LANE_FRAMES = 0xFFFF;
 
+// An observation for each of some transitions.
+struct Side {
+    const Byte* first;
+    Index stride;
+    bool is_split;  // whether they lie in memory as stacks already
+};
+
 // The observations of some transitions, and where the results go.
 struct NewObservations {
     std::span<const Index> envs;
-    std::span<const Byte* const> sides;  // the observations, and perhaps the next ones
+    std::span<const Side> sides;  // the observations, and perhaps the next ones
     LatestStacks& latest;
     std::span<bool> follows;  // whether an observation equals its environment's last
     // A row for each: the frame after each side's last; then, as far as there are columns, its lane and

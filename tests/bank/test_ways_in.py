@@ -189,3 +189,19 @@ def test_a_sampler_does_not_wait_for_an_add_that_is_encoding(monkeypatch):
 
     monkeypatch.setattr(frames.FrameStore, "_append", sample_meanwhile)
     assert len(world.play(5) and results) >= 4
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+@pytest.mark.parametrize("axis", [1, 3])
+@pytest.mark.parametrize("step", [1, -1, 2])
+@pytest.mark.parametrize("has_final_obs", [True, False])
+def test_stacks_that_are_windows_over_single_frames(dtype, axis, step, has_final_obs):
+    frames = np.random.default_rng(0).integers(0, 3, (600, 24, 20)).astype(dtype)
+    obs = np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, 0), 3, axis)[::step]
+    zeros = np.zeros(len(obs) - has_final_obs)
+    banks = [Bank(1000, spaces.Box(0, 9, obs.shape[1:], dtype), TWO) for _ in range(2)]
+    for bank, given in zip(banks, (obs, np.ascontiguousarray(obs)), strict=True):
+        batch = bank.get(bank.add_episode(given, zeros, zeros, terminated=True, has_final_obs=has_final_obs))
+        assert np.array_equal(batch.obs, obs[: len(zeros)])
+        assert np.array_equal(batch.next_obs, np.concatenate([obs, obs[-1:]])[1 : len(zeros) + 1])
+    assert banks[0].nbytes == banks[1].nbytes

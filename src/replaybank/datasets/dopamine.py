@@ -4,7 +4,6 @@ Row numbers here count all that was ever added, as `add_count` does, so checkpoi
 """
 
 import re
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import pairwise
@@ -12,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from replaybank.bank import flat
 from replaybank.datasets import npy
 from replaybank.datasets.arrays import check_size, length
-from replaybank.datasets.request import EPISODES_IN_USE, Request, as_fields
+from replaybank.datasets.request import Request, as_fields
 
 _STORE = re.compile(r"\$store\$_(.+)_ckpt\.([0-9]+)\.gz")
 _REQUIRED = "observation", "action", "reward", "terminal"
 _STACK = 4
 _BLANKS = _STACK - 1  # before each episode
-_STACKED_AT_ONCE = 8  # frames, so that the work stays in the cache
 
 
 def fits(path: Path) -> bool:
@@ -53,26 +52,10 @@ def _add_count(file: Path) -> int:
         return int(array.source[()])
 
 
-def _stacks(frames: np.ndarray, memories: deque[np.ndarray]) -> np.ndarray:
-    """Each frame from the fourth on, with the three before it, on a last axis.
-
-    It reuses the oldest of `memories`, since touching new pages would take longer than the stacking.
-    """
-    count = len(frames) - _BLANKS
-    check_size("observation", (count, *frames.shape[1:], _STACK), frames.dtype)
-    if frames.dtype != np.uint8:
-        return np.stack([frames[age : age + count] for age in range(_STACK)], -1)
-    # NumPy interleaves bytes one at a time. Shifting them into words is several times as fast.
-    size = count * frames[0].size
-    memory = memories.popleft()
-    memories.append(memory if len(memory) >= size else np.empty(size, "<u4"))
-    words = memories[-1][:size].reshape(count, *frames.shape[1:])
-    for start in range(0, count, _STACKED_AT_ONCE):
-        wide = frames[start : start + _STACKED_AT_ONCE + _BLANKS].astype(np.uint16)
-        pairs = (wide[1:] * np.uint16(256) | wide[:-1]).astype(np.uint32)
-        target = np.left_shift(pairs[2:], 16, out=words[start : start + _STACKED_AT_ONCE])
-        target |= pairs[:-2]
-    return words[..., None].view(np.uint8)
+def _stacks(frames: np.ndarray) -> np.ndarray:
+    """Each frame from the fourth on, with the three before it, on a last axis. It is a view."""
+    check_size("observation", (len(frames) - _BLANKS, *frames.shape[1:], _STACK), frames.dtype)
+    return sliding_window_view(frames, _STACK, 0)
 
 
 def _padded_starts(rows: dict[str, np.ndarray]) -> list[int]:
@@ -85,9 +68,7 @@ def _padded_starts(rows: dict[str, np.ndarray]) -> list[int]:
     return after[after > 0].tolist()
 
 
-def _episodes(
-    pieces: list[dict[str, Any]], is_whole: bool, has_timeouts: bool, memories: deque[np.ndarray]
-) -> Iterator[dict[str, Any]]:
+def _episodes(pieces: list[dict[str, Any]], is_whole: bool, has_timeouts: bool) -> Iterator[dict[str, Any]]:
     """From rows with no terminal before their last. The first three only fill the first stack."""
     rows = (
         {key: np.concatenate([each[key] for each in pieces]) for key in pieces[0]}
@@ -104,7 +85,7 @@ def _episodes(
             steps = flat.rows_of(rows, start + _BLANKS, stop)
             del steps["observation"]
             yield {
-                "obs": _stacks(rows["observation"][start:stop], memories),
+                "obs": _stacks(rows["observation"][start:stop]),
                 "action": steps.pop("action"),
                 "reward": flat.column("reward", steps.pop("reward")),
                 "terminated": steps.pop("terminal")[-1],
@@ -144,21 +125,20 @@ def episodes(path: Path, request: Request) -> Iterator[dict[str, Any]]:
     has_timeouts = any((path if path.is_dir() else path.parent).glob("episode_end_indices_ckpt.*.gz"))
     pieces: list[dict[str, Any]] = []
     is_whole = True  # the pieces begin where an episode does
-    memories = deque([np.empty(0, "<u4")] * EPISODES_IN_USE)
     seen = 0
     for files in checkpoints.values():
         count = _add_count(files.pop("add_count"))
         for number, rows in _spans(files, count, seen if seen <= count else 0):
             if number != seen:
                 if pieces:
-                    yield from _episodes(pieces, is_whole, has_timeouts, memories)
+                    yield from _episodes(pieces, is_whole, has_timeouts)
                 pieces = []
                 is_whole = number == 0
             pieces.append(rows)
             seen = number + len(rows["terminal"])
             if rows["terminal"][-1]:
-                yield from _episodes(pieces, is_whole, has_timeouts, memories)
+                yield from _episodes(pieces, is_whole, has_timeouts)
                 pieces = []
                 is_whole = True
     if pieces:
-        yield from _episodes(pieces, is_whole, has_timeouts, memories)
+        yield from _episodes(pieces, is_whole, has_timeouts)

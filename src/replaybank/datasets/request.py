@@ -10,8 +10,6 @@ from typing import Any
 from replaybank.bank import flat, metas
 from replaybank.schema.schema import free_name
 
-EPISODES_IN_USE = 2  # One is added while the next is read. A reader may reuse the memory of older ones.
-
 
 class NotBytes(Exception):
     """An image of floats holds other values than 0 to 255, so the reading starts again and keeps them."""

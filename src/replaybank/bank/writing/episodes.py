@@ -11,6 +11,27 @@ from replaybank.bank.writing.target import Recorded, Steps, Target
 from replaybank.sampling.chain import FIRST, NO_FINAL, TRUNCATED
 
 
+class _Following:
+    """`array[1:]` and then its last row again, since a store keeps two sides for every transition.
+
+    Only the slice that ends with that row is copied.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(len(self._array))
+        rows = self._array[start + 1 : stop + 1]
+        return rows if stop < len(self._array) else np.concatenate([rows, self._array[-1:]])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.copy()
+
+    def copy(self) -> np.ndarray:
+        return self[:]
+
+
 def _flags(steps: int, terminated: Any, truncated: Any, has_final_obs: bool) -> np.ndarray:
     flags = np.zeros(steps, np.uint8)
     ending, _ = _core.end_marks(
@@ -43,12 +64,10 @@ def add_episode(
     except ValueError as error:
         raise ValueError(f"{error} {_lengths(steps, has_final_obs)}") from None
     reuse.refuse_overwritten_episode(target.observation, obs)
-    if not has_final_obs:  # A store keeps two sides for every transition.
-        arrays = [np.concatenate([array, array[-1:]]) for array in arrays]
     text = b"{}" if meta is None else metas.encoded(meta)
     rows = Steps(
         np.full(steps, target.schema.n_envs),
-        [(array[:-1], array[1:]) for array in arrays],
+        [(array[:-1], array[1:]) if has_final_obs else (array, _Following(array)) for array in arrays],
         columns,
         _flags(steps, terminated, truncated, has_final_obs),
         priorities=forms.given_priorities(target.is_prioritized, priority, (steps,)),
