@@ -162,6 +162,14 @@ def use_everything(folder):
     other.end_episode()
     assert len(other.episodes[-1]) == 1
 
+    arrays = Bank.from_arrays(played["state"], np.zeros(48), np.ones(48), episode_ends=[24, 48])
+    assert_array_equal(arrays.stats()["obs"].max, played["state"].max(0))
+    assert arrays.returns_to_go([0, 47], gamma=1).tolist() == [24, 1]
+    whole = {"obs": played["flat"][:3], "action": [0, 1], "reward": [0, 0], "terminated": True}
+    labelled = Bank.from_episodes([whole | {"meta": {"seed": 7}}])
+    labelled.add_field("label", gym.spaces.Discrete(9), fill=3)
+    assert labelled.meta([1]) == [{"seed": 7}] and labelled.get([1]).fields["label"] == [3]
+
     unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in {*used, "on"}]
     assert not unused, f"Add a use of {unused} to this test."
 

@@ -33,7 +33,15 @@ def check_windows(windows):
     check(windows._replace(id=windows.id[:, None]))
 
 
+def check_stats(stats):
+    """Each field of a transition is its reward, plus a fraction."""
+    for field in stats["fields"].values():
+        assert (field.min.astype(int) == stats["reward"].min).all()
+        assert (field.max.astype(int) == stats["reward"].max).all()
+
+
 READS = {
+    "stats": lambda bank, _: check_stats(bank.stats()),
     "sample": lambda bank, _: check(bank.sample(32)),
     "get": lambda bank, _: check(bank.get(bank.ids[-200:])),
     "sample_sequences": lambda bank, _: check(bank.sample_sequences(4, 12, cross_episodes=True)),
@@ -63,6 +71,11 @@ GIVE_NO_VALUES = [
     "add_chunk",
     "end_episode",
     "gamma",
+    "add_field",
+    "from_arrays",
+    "from_episodes",
+    "meta",
+    "returns_to_go",
     "recorder",
     "update",
     "update_priorities",

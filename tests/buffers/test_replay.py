@@ -267,7 +267,8 @@ def test_nbytes_is_what_the_buffer_has_allocated(kind, monkeypatch):
     tracemalloc.start()
     buffer = play.build(CompressedReplayBuffer, 1500, prioritized=True)
     play.fill(2000, buffer)
-    held, claimed = tracemalloc.get_traced_memory()[0], buffer.nbytes
+    held = tracemalloc.get_traced_memory()[0]
+    claimed = buffer.nbytes - buffer.memory_report()["working memory"]  # nor what the core allocates
     del buffer
     freed = held - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
