@@ -36,6 +36,19 @@ inline void copy_bytes(void* to, const void* from, Index size) {
     std::memcpy(to, from, static_cast<std::size_t>(size));
 }
 
+// For rows, which are often so short that a call of memcpy would take longer than the copy.
+inline void copy_row(Byte* to, const Byte* from, Index size) {
+    if (size >= 8 && size <= 32) {
+        for (Index at = 0; at < size - 8; at += 8) {
+            store(to + at, load<Word>(from + at));
+            asm volatile("");  // or the loop becomes that call again
+        }
+        store(to + size - 8, load<Word>(from + size - 8));
+    } else {
+        copy_bytes(to, from, size);
+    }
+}
+
 inline void clear_bytes(void* to, Index size) {
     std::memset(to, 0, static_cast<std::size_t>(size));
 }
@@ -60,6 +73,7 @@ inline Byte* at_address(Index address) {
 // Start loading a cache line. Any address is safe.
 inline void prefetch(Index address) {
     __builtin_prefetch(at_address(address));
+    asm volatile("");  // Without this, GCC drops every call of a function that only prefetches.
 }
 
 constexpr Index divide_up(Index count, Index step) {
@@ -75,6 +89,23 @@ constexpr Index modulo(Index number, Index divisor) {
     const Index rest = number % divisor;
     return rest < 0 ? rest + divisor : rest;
 }
+
+// Gives `modulo(number, capacity)`, with no division for the numbers within a lap of `near`.
+class Slots {
+public:
+    Slots() = default;
+    Slots(Index capacity, Index near) : capacity_(capacity), lap_(near - modulo(near, capacity)) {}
+
+    Index operator()(Index number) const {
+        Index slot = number - lap_;
+        slot += capacity_ * (static_cast<Index>(slot < 0) - static_cast<Index>(slot >= capacity_));
+        return static_cast<Word>(slot) < static_cast<Word>(capacity_) ? slot : modulo(number, capacity_);
+    }
+
+private:
+    Index capacity_ = 1;
+    Index lap_ = 0;
+};
 
 // Working memory that is not cleared first.
 template <class T>

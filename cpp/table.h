@@ -41,7 +41,7 @@ private:
     [[gnu::always_inline]] void gather_as(std::span<const Index> slots, Index size, Byte* out) const {
         const Byte* rows = array.bytes;
         for (const Index slot : slots) {
-            copy_bytes(out, rows + slot * size, size);
+            copy_row(out, rows + slot * size, size);
             out += size;
         }
     }

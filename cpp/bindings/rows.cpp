@@ -70,6 +70,7 @@ nb::list take_observations(const nb::list& given_sides, nb::handle given_places)
     const Index columns = places.array.length(1);
     expect(capacity > 0 && sides[0].size() == sides[1].size(), "The sides differ in size.");
     const Index size = std::ssize(sides[0]) / capacity;
+    const Slots slot(capacity, places.count() > 0 ? places[0] >> 1 : 0);
     const auto found = aligned_arrays(columns, Shape{items}.extend(obs.lengths().subspan(1)), obs.dtype());
     for (Index column = 0; column < columns; ++column) {
         Byte* out = found[column].bytes().data();
@@ -79,8 +80,7 @@ nb::list take_observations(const nb::list& given_sides, nb::handle given_places)
                 if (place < 0) {
                     clear_bytes(out + item * size, size);
                 } else {
-                    copy_bytes(out + item * size, sides[place & 1].data() + (place >> 1) % capacity * size,
-                               size);
+                    copy_row(out + item * size, sides[place & 1].data() + slot(place >> 1) * size, size);
                 }
             }
         });

@@ -29,7 +29,8 @@ public:
                  links_of(back_links_, marks_.count()),
                  whole_member<"n_envs">(owner_),
                  oldest,
-                 count};
+                 count,
+                 Slots(marks_.count(), count)};
     }
 
     Chain chain{};

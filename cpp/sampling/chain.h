@@ -52,8 +52,8 @@ struct Chain {
     Index n_envs;
     Index oldest;
     Index count;
+    Slots slot;
 
-    Index slot(Index number) const { return modulo(number, std::ssize(marks)); }
     Byte mark(Index number) const { return marks[slot(number)]; }
 
     // The same stream's next transition, or NONE.

@@ -14,7 +14,7 @@
 namespace replaybank::tiles {
 namespace {
 
-constexpr Index LEAD = 3072;      // how far ahead of a copy its target is fetched
+constexpr Index LEAD = 4096;      // how far ahead of a copy its target is fetched
 constexpr Index USUAL_DEPTH = 4;  // only a guess at what to prefetch
 constexpr Index FETCH_STAGES = 3;
 
@@ -75,6 +75,21 @@ void fetch_ahead(const Log& log, const Run& run, Index stage) {
     }
 }
 
+// Apply changes to a grid. This is a read's longest loop, so each is stored whole, and masked afterwards.
+template <Index CHANGE_SIZE>
+void apply_changes(const Byte* at, const Byte* stop, Index block_bits, std::span<std::uint32_t> grid) {
+    constexpr Index UNUSED_BITS = 32 - 8 * CHANGE_SIZE;
+#pragma GCC unroll 8
+    for (Index left = (stop - at) / CHANGE_SIZE; left > 0; --left) {
+        const auto change = load<std::uint32_t>(at);
+        grid[change << UNUSED_BITS >> (UNUSED_BITS + block_bits)] = change;
+        at += CHANGE_SIZE;
+    }
+    for (std::uint32_t& block : grid) {
+        block &= (1U << block_bits) - 1;
+    }
+}
+
 // What draws blocks. It is passed by value, so that a write to the canvas cannot seem to change it.
 struct Brush {
     Byte* canvas;
@@ -114,20 +129,25 @@ public:
 
     // Show a frame that is not blank, of a run that goes on until `end`.
     void show(const Log& log, Index lane, Index frame, Index end, OutputFetcher& fetcher) {
-        if (log.widths.change_size == 3 && log.widths.tile_bits == NARROW_BITS) {
-            show_as<true>(log, lane, frame, end, fetcher);
+        const bool is_narrow = log.widths.tile_bits == NARROW_BITS;
+        if (log.widths.change_size == 3 && is_narrow) {
+            show_as<3, NARROW_BITS>(log, lane, frame, end, fetcher);
+        } else if (log.widths.change_size == 3) {
+            show_as<3, WIDE_BITS>(log, lane, frame, end, fetcher);
+        } else if (is_narrow) {
+            show_as<4, NARROW_BITS>(log, lane, frame, end, fetcher);
         } else {
-            show_as<false>(log, lane, frame, end, fetcher);
+            show_as<4, WIDE_BITS>(log, lane, frame, end, fetcher);
         }
         log_ = &log;
         follows_ = true;
     }
 
 private:
-    // The usual widths are faster as constants.
-    template <bool IS_NARROW>
+    // The widths are faster as constants.
+    template <Index CHANGE_SIZE, Index TILE_BITS>
     void show_as(const Log& log, Index lane, Index frame, Index end, OutputFetcher& outer_fetcher) {
-        const Widths widths = IS_NARROW ? Widths{3, log.widths.block_bits, NARROW_BITS} : log.widths;
+        const Widths widths{CHANGE_SIZE, log.widths.block_bits, TILE_BITS};
         const Brush brush{pixels(),          log.width,          log.tiles.data(),
                           log.blocks.data(), log.origins.data(), widths};
         const auto entries = log.entries(lane);
@@ -150,15 +170,15 @@ private:
 
         std::uint32_t* wanted = shown + most_places_;
         std::copy(log.base.begin(), log.base.end(), wanted);
-        for (const Byte* at = changes + offset_of(entries[frame - back]); at < stop;
-             at += widths.change_size) {
-            const Change change = read_change(at, widths);
-            wanted[change.place] = change.block;
-        }
+        apply_changes<CHANGE_SIZE>(changes + offset_of(entries[frame - back]), stop, widths.block_bits,
+                                   {wanted, log.origins.size()});
         const auto stale = stale_places(log, wanted, shown);
         std::copy_n(wanted, log.places(), shown);
         if (!follows_) {  // Once for the run: tight loops keep more misses in flight than drawing would.
             const Byte* run_stop = changes + offset_of(entries[end]);
+            for (const std::uint32_t place : stale) {
+                prefetch(address_of(brush.blocks + widths.block_size() * wanted[place]));
+            }
             for (const Byte* at = stop; at < run_stop; at += widths.change_size) {
                 prefetch(address_of(brush.blocks + widths.block_size() * read_change(at, widths).block));
             }
