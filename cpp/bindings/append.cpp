@@ -1,9 +1,23 @@
-// The two stages of adding to an `ObservationRing`. As methods of that class, they spare each step its
-// frames.
+// Adding to a ring. These are methods of Python's `ObservationRing` and `Ring`, so a step needs no frame
+// there.
 #include "bindings/arrays.h"
+#include "bindings/steps.h"
 
 namespace replaybank::bindings {
 namespace {
+
+// `with lock: work()`
+template <class Work>
+void holding(const nb::object& lock, const Work& work) {
+    call_method<"acquire">(lock);
+    try {
+        work();
+    } catch (...) {
+        call_method<"release">(lock);
+        throw;
+    }
+    call_method<"release">(lock);
+}
 
 // It is safe to repeat.
 void commit_stores(nb::handle ring, nb::handle first, nb::handle sides, nb::handle follows, nb::handle rest) {
@@ -33,27 +47,40 @@ nb::object prepare_stores(nb::handle ring, nb::handle first, nb::handle envs, nb
 void append_steps(nb::handle ring, nb::handle envs, nb::handle sides, nb::handle newest, nb::handle rest) {
     const nb::object first = member<"count">(ring);
     const nb::object follows = prepare_stores(ring, first, envs, sides, newest);
-    const nb::object lock = member<"lock">(ring);
-    call_method<"acquire">(lock);
-    std::exception_ptr error;
-    // An interrupt may come while a store's Python runs. The second try then finishes the commit.
-    for (int tries = 0; tries < 2; ++tries) {
+    holding(member<"lock">(ring), [&] {
         try {
             commit_stores(ring, first, sides, follows, rest);
-            break;
-        } catch (...) {
-            error = std::current_exception();
+        } catch (...) {  // An interrupt may come while a store's Python runs.
+            commit_stores(ring, first, sides, follows, rest);
+            throw;
         }
-    }
-    call_method<"release">(lock);
-    if (error) {
-        std::rethrow_exception(error);
-    }
+    });
+}
+
+Index add_steps(nb::handle ring, nb::handle given) {
+    Index first_id = 0;
+    holding(member<"writing">(ring), [&] {
+        const Index first = whole_member<"count">(ring);
+        const auto size = static_cast<Index>(nb::len(item(given, STREAMS)));
+        const bool is_recorded = !item(given, RECORDED).is_none();
+        const bool needs_way = is_recorded || !member<"disk">(ring).is_none() ||
+                               first + size > whole_member<"_grows_past">(ring);
+        const nb::object steps = needs_way ? call_method<"_make_way_for">(ring, given) : nb::borrow(given);
+        if (is_recorded || size == 0) {
+            call_method<"_add_others">(ring, steps);
+        } else {
+            const nb::object newest = member<"newest">(member<"index">(ring));
+            append_steps(ring, item(steps, STREAMS), item(steps, SIDES), newest, steps);
+        }
+        first_id = whole_member<"base">(ring) + first;
+    });
+    return first_id;
 }
 
 }  // namespace
 
 void bind_append(nb::module_& module) {
+    module.attr("add_steps") = nb::cpp_function(add_steps, nb::is_method());
     module.attr("append_steps") = nb::cpp_function(append_steps, nb::is_method());
     module.attr("commit_stores") = nb::cpp_function(commit_stores, nb::is_method());
 }

@@ -3,6 +3,7 @@
 
 #include "bindings/columns.h"
 #include "bindings/links.h"
+#include "bindings/steps.h"
 #include "ring.h"
 
 namespace replaybank::bindings {
@@ -48,9 +49,6 @@ private:
 public:
     EpisodeIndex index;
 };
-
-// The members of a `Steps`, which is a named tuple.
-enum StepsMember : Byte { STREAMS, SIDES, COLUMNS, FLAGS, WAITING, CUTS, PRIORITIES, RECORDED };
 
 // Gives false, with nothing changed, if a column or the links must be widened first.
 bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle given_follows, bool infers_first,
@@ -117,10 +115,16 @@ bool has_extras(nb::handle ring, nb::handle steps) {
 void record_steps(nb::handle ring, nb::handle first, nb::handle follows, nb::handle given_steps) {
     nb::object steps = nb::borrow(given_steps);
     const bool is_extended = has_extras(ring, steps);
-    const nb::object terms = is_extended ? call_method<"_before_commit">(ring, first, follows, steps)
-                                         : nb::make_tuple(follows, true, nb::none());
-    while (!commit_steps(ring, nb::cast<Index>(first), steps, item(terms, 0), nb::cast<bool>(item(terms, 1)),
-                         item(terms, 2))) {
+    nb::object terms;
+    nb::handle masses = nb::none();
+    bool infers_first = true;
+    if (is_extended) {
+        terms = call_method<"_before_commit">(ring, first, follows, steps);
+        follows = item(terms, 0);
+        infers_first = nb::cast<bool>(item(terms, 1));
+        masses = item(terms, 2);
+    }
+    while (!commit_steps(ring, nb::cast<Index>(first), steps, follows, infers_first, masses)) {
         steps = call_method<"_with_room">(ring, first, steps);
     }
     if (is_extended) {

@@ -272,7 +272,7 @@ def test_nbytes_is_what_the_buffer_has_allocated(kind, monkeypatch):
     del buffer
     freed = held - tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert claimed == pytest.approx(freed, rel=0.1)
+    assert claimed == pytest.approx(freed, rel=0.1, abs=25_000)  # for the objects of an empty buffer
 
 
 def test_an_empty_buffer_of_a_million_is_small():

@@ -26,6 +26,7 @@ def pair(play, size, oracle=ReplayBuffer, **options):
 
 @pytest.mark.parametrize(("play", "options"), [({}, {}), (VECTOR, {}), (VECTOR, LEAN)], ids=str)
 def test_an_interrupt_at_every_line_of_an_add(play, options):
+    is_one_call = (play, options) == (VECTOR, {})  # so that no line runs once the commit has begun
     play = Play(n_envs=2, **play)
     ours, theirs = pair(play, 10, **options)
     play.fill(3, ours, theirs)
@@ -40,7 +41,7 @@ def test_an_interrupt_at_every_line_of_an_add(play, options):
             stored += was_interrupted
         theirs.add(*step)
         assert_same_samples(ours, theirs)
-    assert stored
+    assert bool(stored) != is_one_call
 
 
 def test_an_interrupt_at_every_line_of_the_other_buffers_adds():

@@ -266,23 +266,19 @@ class Ring(ObservationRing):
         """Give a new ring its first transitions. On disk, a failure leaves no bank behind."""
         fill() if self.disk is None else self.disk.create(fill)
 
-    def add(self, rows: Steps) -> int:
-        """Store all of them or none, even if KeyboardInterrupt arrives. Gives the first one's id."""
-        with self.writing:
-            first = self.count
-            size = len(rows.streams)
-            recorded = rows.recorded
-            if recorded is not None or self.disk is not None or first + size > self._grows_past:
-                rows = self._make_way_for(rows)
-            if not size:
-                with self.lock:
-                    run_to_completion(self._record, first, np.zeros(0, bool), rows)
-            elif recorded is None or recorded.by_environment:
-                self._append(rows.streams, rows.sides, self.index.newest, rows)
-            else:
-                skipped = (rows.recorded or recorded).skipped
-                self._append_recorded(rows.sides, rows.flags & FIRST == 0, rows, skipped)
-            return self.base + first
+    # Stores all of some `Steps` or none, even if KeyboardInterrupt arrives, and gives the first one's id. It
+    # takes `writing`, calls `_make_way_for` if need be, and then `_append` or `_add_others`.
+    add = _core.add_steps
+
+    def _add_others(self, rows: Steps) -> None:
+        """Rows that are not a step of the environments: recorded ones, or none at all."""
+        if rows.recorded is None or not len(rows.streams):
+            with self.lock:
+                run_to_completion(self._record, self.count, np.zeros(0, bool), rows)
+        elif rows.recorded.by_environment:
+            self._append(rows.streams, rows.sides, self.index.newest, rows)
+        else:
+            self._append_recorded(rows.sides, rows.flags & FIRST == 0, rows, rows.recorded.skipped)
 
     def _make_way_for(self, rows: Steps) -> Steps:
         """Grow, and write what goes to files. Gives those of the rows that will be held."""

@@ -174,8 +174,5 @@ class Rows:
             places = ring.places_of(numbers)
         stored = self.actions.array
         actions = _core.take_rows(stored, slots, dtype).reshape(len(numbers), stored.size // len(stored))
-        return places, [actions, terminal, rewards, discounts] if n_steps > 1 else [
-            actions,
-            terminal,
-            rewards,
-        ]
+        arrays = [actions, terminal, rewards]
+        return places, [*arrays, discounts] if n_steps > 1 else arrays

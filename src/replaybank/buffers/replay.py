@@ -34,6 +34,8 @@ from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
 from replaybank.storage.base import NEXT, OBS
 from replaybank.storage.piece import detached
 
+_TIME_LIMIT = "TimeLimit.truncated"
+
 
 def _sb3_array(name: str) -> Any:
     return property(
@@ -292,29 +294,33 @@ class CompressedReplayBuffer(ReplayBuffer):
     def _checked(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> Steps:
         arrays = self._arrays
         stored = self._stored
+        rows = self._rows
         n_envs = self.n_envs
         if self._claimed:
             self._settle_claims()
-        if not self._rows.frames.count and self.scaled_actions is None and calling_model.adding():
+        if not rows.frames.count and self.scaled_actions is None and calling_model.adding():
             self.scaled_actions = True
         if stored.is_flat:
             given = [obs, next_obs, reward, action, done]
         else:
             given = [*stored.split("obs", obs), *stored.split("next_obs", next_obs), reward, action, done]
         sides, columns, _ = arrays.check(given, (n_envs,))
-        timeouts = [] if self.handle_timeout_termination else arrays.no_timeouts
-        try:
-            for info in () if timeouts else infos:
-                timeouts.append(bool(info.get("TimeLimit.truncated")))
-        except (AttributeError, TypeError):
-            options.refuse_infos(infos, n_envs)
-        if len(timeouts) != n_envs:
-            options.refuse_infos(infos, n_envs)
-        done = columns[-1]
-        goes_on = done.tobytes() == arrays.none_done and True not in timeouts and not arrays.wide
-        columns.append(timeouts)
-        ends = arrays.no_ends if goes_on else arrays.ends(done, timeouts)
-        return new_steps((self._rows.everyone, sides, columns, ends) + NO_EXTRAS)  # noqa: RUF005
+        timeouts = arrays.no_timeouts
+        if self.handle_timeout_termination:
+            try:
+                for info in infos:
+                    if info.get(_TIME_LIMIT):
+                        timeouts = [bool(each.get(_TIME_LIMIT)) for each in infos]
+                        break
+                if len(infos) != n_envs:
+                    options.refuse_infos(infos, n_envs)
+            except (AttributeError, TypeError):
+                options.refuse_infos(infos, n_envs)
+        ends = arrays.no_ends
+        if timeouts is not arrays.no_timeouts or arrays.wide or columns[2].tobytes() != arrays.none_done:
+            ends = arrays.ends(columns[2], timeouts)
+            columns.append(timeouts)
+        return new_steps((rows.everyone, sides, columns, ends) + NO_EXTRAS)  # noqa: RUF005
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
         """Store one step of every environment, whole or not at all. Each argument has `n_envs` entries.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from multiprocessing.reduction import ForkingPickler
 from types import NoneType
 from typing import Any
@@ -43,8 +43,7 @@ class Draws:
         self._worker = None if is_inherited else _worker_seed()  # the one that the generator is made for
         _watch_processes()
         key = id(self)
-        living = _living
-        living[key] = weakref.ref(self, lambda _: living.pop(key, None))
+        _living[key] = weakref.ref(self, partial(_living.pop, key))  # Python code there would swallow Ctrl-C.
 
     def generator(self) -> np.random.Generator:
         self.bits  # noqa: B018
