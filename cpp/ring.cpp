@@ -77,10 +77,8 @@ Joined join(const EpisodeIndex& index, const NewSteps& steps) {
 }
 
 bool has_room(const EpisodeIndex& index, const Commit& commit) {
-    const auto is_wide = [](const ColumnValues& each) { return fits(each.values, each.column.array.type); };
     return is_joined(index, commit.steps) ||
-           (std::all_of(commit.columns.begin(), commit.columns.end(), is_wide) &&
-            index.link_size_for(commit.steps.first, commit.steps.streams) == link_size(index.links));
+           index.link_size_for(commit.steps.first, commit.steps.streams) == link_size(index.links);
 }
 
 Joined commit(const EpisodeIndex& index, const Commit& commit) {
@@ -89,7 +87,7 @@ Joined commit(const EpisodeIndex& index, const Commit& commit) {
         return {};
     }
     for (const ColumnValues& each : commit.columns) {
-        each.column.write(steps.first, each.values);
+        each.column->write({steps.first % each.column->capacity(), std::ssize(steps.streams)}, each.values);
     }
     if (commit.priorities != nullptr) {
         commit.priorities->add(steps.first, std::ssize(steps.streams), commit.masses);

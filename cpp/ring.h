@@ -44,9 +44,10 @@ Joined join(const EpisodeIndex& index, const NewSteps& steps);
 // Whether these steps have been joined already, as before an interrupt.
 bool is_joined(const EpisodeIndex& index, const NewSteps& steps);
 
+// The column must have room for them.
 struct ColumnValues {
-    Column column;
-    Numbers values;
+    Column* column;
+    const Byte* values;
 };
 
 struct Commit {
@@ -56,7 +57,7 @@ struct Commit {
     std::span<const float> masses;  // none stands for the highest that is held
 };
 
-// False if a column's type or the links are too narrow for these steps.
+// False if the links are too narrow for these steps.
 bool has_room(const EpisodeIndex& index, const Commit& commit);
 
 // There must be room. A repeat does nothing.

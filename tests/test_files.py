@@ -164,7 +164,7 @@ def test_a_folder_whose_files_were_made_private_stays_so(tmp_path):
     for path in (before := set(tmp_path.iterdir())):
         path.chmod(0o600)
     with Bank.open(tmp_path) as bank:
-        numbered.update(bank, [0], 1)
+        numbered.update(bank, [0], 0)
         numbered.add(bank, 400)
-    assert {path.suffix for path in set(tmp_path.iterdir()) - before} == {".piece", ".spare"}
+    assert {path.suffix for path in set(tmp_path.iterdir()) - before} == {".piece", ".rows", ".spare"}
     assert set(map(mode_of, tmp_path.iterdir())) == {0o600}

@@ -89,7 +89,7 @@ constexpr int type_number() {
     } else if constexpr (std::is_floating_point_v<Number>) {
         return sizeof(Number) == 4 ? NPY_FLOAT32 : NPY_FLOAT64;
     } else if constexpr (std::is_signed_v<Number>) {
-        return sizeof(Number) == 1 ? NPY_INT8 : NPY_INT64;
+        return sizeof(Number) == 1 ? NPY_INT8 : sizeof(Number) == 4 ? NPY_INT32 : NPY_INT64;
     } else {
         return sizeof(Number) == 1 ? NPY_UINT8 : sizeof(Number) == 2 ? NPY_UINT16 : NPY_UINT32;
     }

@@ -1,4 +1,4 @@
-// NumPy arrays as a ring's columns.
+// A ring's column, whose blocks are NumPy's arrays.
 #pragma once
 
 #include "bindings/arrays.h"
@@ -6,18 +6,22 @@
 
 namespace replaybank::bindings {
 
-inline Column column_of(const AnyArray& array) {
-    const Numbers numbers = array.numbers();
-    const Index capacity = array.length(0);
-    return {numbers, capacity, capacity > 0 ? numbers.count / capacity : 0};
-}
+class Blocks : public Column {
+public:
+    Blocks(Index capacity, const nb::tuple& shape, nb::handle dtype, Index shift, Index packings);
 
-// Values for a column, in C order and in a type that the core can convert to the array's.
-inline AnyArray values_for(const AnyArray& array, nb::handle given) {
-    const AnyArray values = AnyArray::in_c_order(given);
-    const bool is_convertible = values.type().is_convertible() && array.type().is_convertible();
-    const bool is_usable = values.is_plain() && (is_convertible || values.type() == array.type());
-    return is_usable ? values : values.cast(array.dtype());
-}
+    // So many rows as an array of the column's type, or None if that would change a value.
+    nb::object values_of(nb::handle given, Index rows) const;
+
+    nb::object take_rows(nb::handle slots) const;
+    nb::object empty_block(const Packer& packer, Index rows) const;
+
+protected:
+    Memory allocate(const Packer& packer, Index rows) const override;
+
+private:
+    nb::object dtype_;
+    Shape shape_;
+};
 
 }  // namespace replaybank::bindings

@@ -50,7 +50,7 @@ public:
     EpisodeIndex index;
 };
 
-// Gives false, with nothing changed, if a column or the links must be widened first.
+// Gives false, with nothing changed, if values must be converted or the links widened first.
 bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle given_follows, bool infers_first,
                   nb::handle given_masses) {
     const nb::object index = member<"index">(ring);
@@ -69,22 +69,26 @@ bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle giv
 
     expect(streams.count() == 0 || nb::len(item(steps, COLUMNS)) >= columns.size(),
            "A field was added while these steps were being stored. Add them again, with values for it.");
-    std::vector<AnyArray> kept;
+    std::vector<nb::object> kept;
     std::vector<ColumnValues> writes;
-    kept.reserve(2 * columns.size());
+    kept.reserve(columns.size());
     writes.reserve(columns.size());
     for (std::size_t number = 0; number < columns.size() && streams.count() > 0; ++number) {
-        const AnyArray array(member<"array">(columns[number]));
-        if (array.length(0) == 0) {
+        const nb::object blocks = member<"blocks">(columns[number]);
+        if (blocks.is_none()) {
             continue;  // It is in a file.
         }
-        kept.push_back(values_for(array, item(item(steps, COLUMNS), static_cast<Index>(number))));
-        writes.push_back({column_of(array), kept.back().numbers()});
-        kept.push_back(array);
-        const auto& [column, values] = writes.back();
-        expect(PyArray_ISWRITEABLE(array.get()) && streams.count() <= column.capacity &&
-                   values.count == streams.count() * column.width,
-               "The values do not match their column.");
+        auto& column = nb::cast<Blocks&>(blocks);
+        expect(streams.count() <= column.capacity(), "The steps do not fit their column.");
+        kept.push_back(
+            column.values_of(item(item(steps, COLUMNS), static_cast<Index>(number)), streams.count()));
+        if (kept.back().is_none()) {
+            return false;
+        }
+        const Rows rows{first % column.capacity(), streams.count()};
+        writes.push_back({&column, AnyArray(kept.back()).bytes().data()});
+        column.move_on(rows.first);
+        column.make_room(rows, writes.back().values);
     }
 
     std::optional<Array<const float>> masses;

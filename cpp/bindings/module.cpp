@@ -10,6 +10,7 @@ NB_MODULE(REPLAYBANK_MODULE, module) {
     nb::set_leak_warnings(false);  // A user's bank may well outlive the interpreter's last collection.
     bind_codecs(module);
     bind_frames(module);
+    bind_columns(module);
     bind_rows(module);
     bind_steps(module);
     bind_ring(module);

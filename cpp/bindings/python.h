@@ -17,6 +17,7 @@ namespace nb = nanobind;
 
 void bind_codecs(nb::module_& module);
 void bind_frames(nb::module_& module);
+void bind_columns(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_steps(nb::module_& module);
 void bind_ring(nb::module_& module);

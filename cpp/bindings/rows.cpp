@@ -1,6 +1,6 @@
-// What is kept uncompressed: columns, small observations, and the rows of a field's file.
-#include "bindings/columns.h"
-#include "storage/field_rows.h"
+// What is kept in plain arrays, such as small observations.
+#include "bindings/arrays.h"
+#include "storage/plain.h"
 
 namespace replaybank::bindings {
 namespace {
@@ -13,64 +13,49 @@ nb::object as_bytes(nb::handle given) {
     return batch.view(0, {rows, row.count() * batch.type().size}, byte).object;
 }
 
+// Store rows from transition `first` on, in an array that is a ring. They must fit its type.
 void write_rows(nb::handle given_array, Index first, nb::handle given_values) {
     const AnyArray array(nb::borrow(given_array));
-    const Column column = column_of(array);
-    const AnyArray values = values_for(array, given_values);
-    const Numbers numbers = values.numbers();
-    expect(first >= 0 && column.capacity > 0 && values.length(0) <= column.capacity &&
-               numbers.count == values.length(0) * column.width,
+    const Numbers to = array.numbers();
+    const Index capacity = array.length(0);
+    AnyArray values = AnyArray::in_c_order(given_values);
+    const bool is_convertible = values.type().is_convertible() && to.type.is_convertible();
+    if (!values.is_plain() || !(is_convertible || values.type() == to.type)) {
+        values = values.cast(array.dtype());
+    }
+    const Numbers from = values.numbers();
+    expect(first >= 0 && capacity > 0 && values.length(0) <= capacity &&
+               from.count * capacity == values.length(0) * to.count,
            "The rows do not match their array.");
-    expect(PyArray_ISWRITEABLE(array.get()) && fits_rounded(numbers, column.array.type),
+    expect(PyArray_ISWRITEABLE(array.get()) && fits_rounded(from, to.type),
            "The values do not fit their array.");
-    without_gil(numbers.count * numbers.type.size, [&] { column.write(first, numbers); });
+    const Index start = first % capacity * (to.count / capacity);
+    const Index before_end = std::min(from.count, to.count - start);
+    without_gil(from.count * from.type.size, [&] {
+        convert(from.part(0, before_end), to.part(start, before_end));
+        if (before_end < from.count) {
+            convert(from.part(before_end, from.count - before_end), to);
+        }
+    });
 }
 
-nb::object take_rows(nb::handle given_array, nb::handle given_slots, nb::handle dtype) {
-    const AnyArray array(nb::borrow(given_array));
-    const Array<const Index> slots(given_slots);
-    const Column column = column_of(array);
-    if (!all_below(slots, column.capacity)) {
-        throw nb::index_error("A slot lies outside its array.");
-    }
-    const Shape shape = Shape().extend(slots.array.lengths()).extend(array.lengths().subspan(1));
-    const AnyArray taken = AnyArray::empty(shape, array.dtype());
-    const auto bytes = taken.bytes();
-    without_gil(std::ssize(bytes), [&] { column.gather(slots, bytes.data()); });
-    if (type_of(dtype) == column.array.type) {
-        return taken.object;
-    }
-    const Numbers narrow = taken.numbers();
-    if (!fits(narrow, type_of(dtype))) {
-        return taken.cast(dtype).object;
-    }
-    const AnyArray wide = AnyArray::empty(shape, dtype);
-    convert(narrow, wide.numbers());
-    return wide.object;
-}
+using Links32 = Array<LinkedRows::Link>;
 
-nb::list take_columns(const nb::list& columns, nb::handle numbers, nb::handle slots) {
-    nb::list taken;
-    for (const nb::handle column : columns) {
-        const bool is_plain = member<"is_plain">(column).ptr() == Py_True;
-        taken.append(is_plain ? take_rows(member<"array">(column), slots, member<"dtype">(column))
-                              : call(member<"take">(column), numbers, slots));
-    }
-    return taken;
-}
-
-// An array for each column of places, from the arrays of the observations and of the next ones.
-nb::list take_observations(const nb::list& given_sides, nb::handle given_places) {
+// An array for each column of places. The second side is the next observations, or with `links` those aside.
+nb::list take_observations(const nb::list& given_sides, nb::handle given_links, nb::handle given_places) {
     const AnyArray obs(given_sides[0]);
     const AnyArray next_obs(given_sides[given_sides.size() - 1]);
     const std::span<const Byte> sides[2] = {obs.bytes(), next_obs.bytes()};
+    const Links32 links(given_links);
     const Array<const Index> places(given_places);
     const Index capacity = obs.length(0);
     const Index items = places.array.length(0);
     const Index columns = places.array.length(1);
-    expect(capacity > 0 && sides[0].size() == sides[1].size(), "The sides differ in size.");
+    expect(capacity > 0 && sides[0].size() == sides[1].size() &&
+               (links.count() == 0 || links.count() == capacity),
+           "The sides differ in size.");
     const Index size = std::ssize(sides[0]) / capacity;
-    const Slots slot(capacity, places.count() > 0 ? places[0] >> 1 : 0);
+    const Slots slot_of(capacity, places.count() > 0 ? places[0] >> 1 : 0);
     const auto found = aligned_arrays(columns, Shape{items}.extend(obs.lengths().subspan(1)), obs.dtype());
     for (Index column = 0; column < columns; ++column) {
         Byte* out = found[column].bytes().data();
@@ -79,9 +64,13 @@ nb::list take_observations(const nb::list& given_sides, nb::handle given_places)
                 const Index place = places[item * columns + column];
                 if (place < 0) {
                     clear_bytes(out + item * size, size);
-                } else {
-                    copy_row(out + item * size, sides[place & 1].data() + slot(place >> 1) * size, size);
+                    continue;
                 }
+                const Index slot = slot_of(place >> 1);
+                const bool is_linked = (place & 1) != 0 && links.count() > 0;
+                const Byte* row = is_linked ? linked_row(sides[0].data(), sides[1].data(), links[slot], size)
+                                            : sides[place & 1].data() + slot * size;
+                copy_row(out + item * size, row, size);
             }
         });
     }
@@ -115,7 +104,7 @@ nb::object compare_latest(nb::handle given_latest, nb::handle given_envs, nb::ha
     return follows.array.object;
 }
 
-// Adds to a `PlainStore`'s arrays.
+// Adds to a `PlainStore` that has an array for each side.
 class PlainWriter {
 public:
     explicit PlainWriter(const nb::list& arrays, Index n_envs) : arrays_(arrays), n_envs_(n_envs) {}
@@ -134,7 +123,9 @@ public:
         return follows;
     }
 
-    void skip(Index first, Index count) { end_ = end_ == first ? first + count : NONE; }
+    void prepare_recorded(Index first, Index count, nb::handle /*sides*/) {
+        end_ = end_ == first ? first + count : NONE;
+    }
 
     void commit(Index first, nb::handle sides) const {
         for (Index side = 0; side < static_cast<Index>(arrays_.size()); ++side) {
@@ -167,46 +158,98 @@ private:
     Index end_ = NONE;   // the count for which that is right
 };
 
-nb::object pack_field_rows(nb::handle given_values, nb::handle given_numbers, Index session, Index salt) {
-    const Array<const Byte> values(given_values);
-    const Array<const Index> numbers(given_numbers);
-    const Index size = values.array.length(1);
-    expect(values.array.length(0) == numbers.count(), "The values do not match their numbers.");
-    const auto rows = Array<Byte>::empty({numbers.count(), field_rows::HEADER + size});
-    without_gil(rows.count(), [&] {
-        for (Index row = 0; row < numbers.count(); ++row) {
-            Byte* target = &rows[row * (field_rows::HEADER + size)];
-            field_rows::pack(values.subspan(row * size, size), numbers[row], {session, salt}, target);
-        }
-    });
-    return rows.array.object;
-}
+// Adds to one that has links.
+class LinkedWriter {
+public:
+    LinkedWriter(const nb::list& arrays, nb::handle links, Index count)
+        : obs_(arrays[0]),
+          aside_(arrays[1]),
+          links_(links),
+          size_(checked_size(count)),
+          rows_(obs_.writable_bytes().data(), aside_.writable_bytes().data(), links_, size_, count) {}
 
-// Gives the values, and each row's state unless all are sound. `copies` says which file has a slot's row.
-nb::tuple unpack_field_rows(const nb::list& given_files, nb::handle given_copies, nb::handle given_numbers,
-                            Index size, Index session, Index salt) {
-    const Array<const Byte> files[2] = {Array<const Byte>(given_files[0]), Array<const Byte>(given_files[1])};
-    const Array<const Byte> copies(given_copies);
-    const Array<const Index> numbers(given_numbers);
-    const Index slots = files[0].count() / (field_rows::HEADER + size);
-    expect((slots > 0 || numbers.count() == 0) &&
-               (copies.count() == 0 || (copies.count() >= slots && files[1].count() >= files[0].count())),
-           "A field's files do not match its slots.");
-    const auto values = Array<Byte>::empty({numbers.count(), size});
-    const auto states = Array<Byte>::empty({numbers.count()});
-    bool are_sound = true;
-    without_gil([&] {  // It may have to wait for the disk.
-        for (Index row = 0; row < numbers.count(); ++row) {
-            const Index slot = modulo(numbers[row], slots);
-            const auto& file = files[copies.count() > 0 && copies[slot] != 0 ? 1 : 0];
-            const Byte* source = &file[slot * (field_rows::HEADER + size)];
-            states[row] =
-                field_rows::unpack(source, numbers[row], {session, salt}, values.subspan(row * size, size));
-            are_sound = are_sound && states[row] == field_rows::SOUND;
+    nb::object prepare(Index first, nb::handle given_envs, nb::handle given_sides, nb::handle given_newest) {
+        const Array<const Index> envs(given_envs);
+        const Array<const Index> newest(given_newest);
+        expect(first >= 0 && all_below(envs, newest.count()), "The environments do not match their store.");
+        first_ = NONE;
+        before_.resize(envs.size());
+        with_sides(given_sides, [&](const Byte* obs, const Byte* next_obs) {
+            rows_.match(first, envs, newest, obs, next_obs, before_);
+        });
+        const auto follows = Array<bool>::empty({envs.count()});
+        std::transform(before_.begin(), before_.end(), follows.begin(), [](Index x) { return x != NONE; });
+        first_ = first;
+        return follows.array.object;
+    }
+
+    void prepare_recorded(Index first, Index count, nb::handle sides) {
+        expect(first >= 0 && count >= 0, "The rows do not match their store.");
+        first_ = NONE;
+        before_.resize(count);
+        with_sides(sides, [&](const Byte* obs, const Byte* next_obs) {
+            rows_.match_within(first, obs, next_obs, before_);
+        });
+        first_ = first;
+    }
+
+    // A repeat does nothing.
+    void commit(Index first, nb::handle sides) {
+        if (first == first_) {
+            with_sides(sides, [&](const Byte* obs, const Byte* next_obs) {
+                rows_.append(first, obs, next_obs, before_);
+            });
+            first_ = NONE;
+            if (before_.size() > MOST_KEPT) {
+                before_ = std::vector<Index>();
+            }
         }
-    });
-    return nb::make_tuple(values.array.object, are_sound ? nb::none() : states.array.object);
-}
+    }
+
+    Index rows_aside() const { return rows_.rows_aside(); }
+    Index nbytes() const {
+        return rows_.spare_bytes() + static_cast<Index>(before_.capacity() * sizeof(Index));
+    }
+
+private:
+    static constexpr std::size_t MOST_KEPT = 4096;
+
+    Index checked_size(Index count) const {
+        const Index capacity = links_.count();
+        const auto is_inside = [&](Index link) { return link >= -capacity && link < capacity; };
+        expect(capacity > 0 && obs_.length(0) == capacity && aside_.bytes().size() == obs_.bytes().size() &&
+                   count >= 0 &&
+                   std::all_of(links_.begin(), links_.begin() + std::min(count, capacity), is_inside),
+               "The links do not match their arrays.");
+        return std::ssize(obs_.bytes()) / capacity;
+    }
+
+    AnyArray side(nb::handle sides, Index number) const {
+        const AnyArray given = AnyArray::in_c_order(item(sides, number));
+        const bool is_usable = given.is_plain() && given.type() == obs_.type();
+        const AnyArray array = is_usable ? given : given.cast(obs_.dtype());
+        expect(
+            std::ssize(before_) <= links_.count() && std::ssize(array.bytes()) == std::ssize(before_) * size_,
+            "The observations do not match their store.");
+        return array;
+    }
+
+    template <class Work>
+    void with_sides(nb::handle sides, const Work& work) const {
+        const AnyArray obs = side(sides, 0);
+        const AnyArray next_obs = side(sides, 1);
+        const Byte* bytes[] = {obs.bytes().data(), next_obs.bytes().data()};
+        without_gil(std::ssize(before_) * size_, [&] { work(bytes[0], bytes[1]); });
+    }
+
+    AnyArray obs_;
+    AnyArray aside_;
+    Links32 links_;
+    Index size_;
+    LinkedRows rows_;
+    std::vector<Index> before_;  // as `match` gave it
+    Index first_ = NONE;         // of the transitions that have been prepared, and not committed
+};
 
 }  // namespace
 
@@ -217,22 +260,21 @@ void bind_rows(nb::module_& module) {
         return fits(AnyArray::in_c_order(values).numbers(), type_of(dtype));
     });
     module.def("write_rows", write_rows);
-    module.def("take_rows", take_rows);
-    module.def("take_columns", take_columns);
     module.def("take_observations", take_observations);
     module.def("compare_latest", compare_latest, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
     nb::class_<PlainWriter>(module, "PlainWriter")
         .def(nb::init<const nb::list&, Index>())
         .def("prepare", &PlainWriter::prepare)
-        .def("skip", &PlainWriter::skip)
+        .def("prepare_recorded", &PlainWriter::prepare_recorded)
         .def("commit", &PlainWriter::commit)
         .def_prop_ro("nbytes", &PlainWriter::nbytes);
-    module.def("pack_field_rows", pack_field_rows);
-    module.def("unpack_field_rows", unpack_field_rows);
-    module.attr("ROW_HEADER") = field_rows::HEADER;
-    module.attr("ROW_SOUND") = Index{field_rows::SOUND};
-    module.attr("ROW_BROKEN") = Index{field_rows::BROKEN};
-    module.attr("ROW_OTHER") = Index{field_rows::OTHER};
+    nb::class_<LinkedWriter>(module, "LinkedWriter")
+        .def(nb::init<const nb::list&, nb::handle, Index>())
+        .def("prepare", &LinkedWriter::prepare)
+        .def("prepare_recorded", &LinkedWriter::prepare_recorded)
+        .def("commit", &LinkedWriter::commit)
+        .def_prop_ro("rows_aside", &LinkedWriter::rows_aside)
+        .def_prop_ro("nbytes", &LinkedWriter::nbytes);
 }
 
 }  // namespace replaybank::bindings

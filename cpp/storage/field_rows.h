@@ -38,13 +38,13 @@ inline Word checksum(std::span<const Byte> values, Index number, const Seal& sea
     return total + mixed(last, 4);
 }
 
-inline void pack(std::span<const Byte> values, Index number, const Seal& seal, Byte* row) {
-    copy_bytes(row + HEADER, values.data(), std::ssize(values));
-    store(row, Header{checksum({row + HEADER, values.size()}, number, seal), number, seal.session});
+// Give a row its header.
+inline void sign(std::span<Byte> row, Index number, const Seal& seal) {
+    store(row.data(), Header{checksum(row.subspan(HEADER), number, seal), number, seal.session});
 }
 
 // Another process may be writing the row, so it is the copy that is checked.
-inline State unpack(const Byte* row, Index number, const Seal& seal, std::span<Byte> values) {
+inline State read(const Byte* row, Index number, const Seal& seal, std::span<Byte> values) {
     const auto header = load<Header>(row);
     copy_bytes(values.data(), row + HEADER, std::ssize(values));
     if (header.checksum != checksum(values, header.number, {header.session, seal.salt})) {

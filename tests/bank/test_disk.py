@@ -75,7 +75,7 @@ def test_files_are_written_once_and_deleted_and_memory_stays_small(tmp_path):
     descriptors = len(os.listdir("/dev/fd"))
     for step in range(7000):
         last, obs = obs, noise(rng, (64, 64), "u1")
-        bank.add(last, 0, 0, obs, False, False, latent=np.zeros(256, np.float32))
+        bank.add(last, 0, 0, obs, False, False, latent=rng.random(256, np.float32))
         if step % 250 == 0:
             bank.sample(64)
             sizes.append(size_of(tmp_path))

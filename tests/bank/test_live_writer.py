@@ -141,7 +141,7 @@ def test_every_way_to_read_beside_a_writer_in_another_process(tmp_path, width):
 
 
 def test_what_was_kept_from_earlier_is_never_another_transitions(tmp_path):
-    closed = numbered.add(numbered.new(tmp_path / "bank"), 300)
+    closed = numbered.add(numbered.new(tmp_path / "bank"), 600)  # so that later rows go to the same file
     closed.close()
     kept = Bank.open(tmp_path / "bank", readonly=True).episodes
     check_episode(kept[0])
@@ -198,9 +198,9 @@ def test_a_reader_sees_flushes_that_have_the_same_time_and_size(tmp_path):
 
 def test_a_flipped_byte_in_a_field_names_its_file(tmp_path):
     numbered.add(numbered.new(tmp_path), 3).close()
-    (path,) = tmp_path.glob("*.rows")
+    path = tmp_path / "2.bits.rows"
     good = path.read_bytes()
-    for at in (0, 9, 17, 24, 663):
+    for at in (0, 9, 17, 24, 33):
         path.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
         with pytest.raises(ValueError, match=f"{path.name} is damaged at transition 0"):
             Bank.open(tmp_path, readonly=True).get([0, 1])

@@ -7,15 +7,16 @@ from replaybank.bank import derived, loading
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope
 from replaybank.schema import action_scales
+from replaybank.storage.columns import Column
 
 
 def own_ring(state: _saved.State) -> Ring:
     """The ring of any saved replay buffer, able to take every value of its spaces."""
     loading.refuse_other_kinds(state)
     ring = loading.saved_ring(state)
-    for column, leaf in zip(ring.columns[ring.action_columns], ring.action.leaves, strict=True):
-        # SB3's buffers round float64 actions to float32.
-        column.keep_as(np.promote_types(column.array.dtype, leaf.narrowest), ring.count)
+    for column in ring.columns[ring.action_columns]:
+        if column.kept != column.dtype:  # A program gave an SB3 buffer an array of another type.
+            column.as_array(np.promote_types(column.kept, column.dtype), ring.count)
     unscale_actions(ring)
     return _with_own_next_obs(ring) if ring.one_array else ring
 
@@ -23,10 +24,11 @@ def own_ring(state: _saved.State) -> Ring:
 def unscale_actions(ring: Ring) -> None:
     """Store the actions as the environment took them, since those that are added will be."""
     if ring.action_scale == action_scales.SB3:
-        column = ring.columns[ring.action_columns][0]
-        actions = np.zeros(column.array.shape, column.array.dtype)  # A flush writes a new array whole.
-        actions[: ring.count] = action_scales.to_env(column.array[: ring.count], ring.schema.action_space)
-        column.array = actions
+        position = ring.action_columns.start
+        scaled = ring.columns[position]
+        column = Column(scaled.capacity, scaled.shape, scaled.dtype, is_whole=ring.disk is not None)
+        column.fill(ring.given_columns()[position], ring.count)
+        ring.columns[position] = column
         ring.action_scale = action_scales.ENV
 
 

@@ -143,7 +143,7 @@ class Ring(ObservationRing):
         found = []
         for position, leaf in enumerate(tree.leaves, len(self.columns)):
             on_disk = disk and disk.column(position, capacity, self.schema.n_envs, leaf.shape, leaf.dtype)
-            found.append(on_disk or Column(capacity, leaf.shape, leaf.dtype, leaf.narrowest))
+            found.append(on_disk or Column(capacity, leaf.shape, leaf.dtype, is_whole=self.disk is not None))
         return found
 
     def _add_columns(self, tree: Tree, disk: Reader | None) -> slice:
@@ -373,7 +373,7 @@ class Ring(ObservationRing):
             index.resetting, index.games = rows.waiting
 
     def _with_room(self, first: int, rows: Steps) -> Steps:
-        """Widen the links and the columns as these steps need, which changes nothing that can be read."""
+        """Widen the links and convert the values for these steps. Nothing that can be read changes."""
         self.index.prepare(first, rows.streams)
         pairs = zip(self.columns, rows.columns, strict=False)
         return rows._replace(columns=[column.fitted(values, self.count) for column, values in pairs])
@@ -395,6 +395,9 @@ class Ring(ObservationRing):
             numbers, from_the_end = np.unique(numbers[::-1], return_index=True)
             changes = [(column, array[len(array) - 1 - from_the_end]) for column, array in changes]
             self.disk.before_update(numbers, changes)
+        else:
+            for column, array in changes:
+                column.prepare_update(numbers, array)
 
         if any(column is self.rewards for column, _ in changes):
             self.returns.forget()

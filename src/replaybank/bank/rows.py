@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from math import prod
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from replaybank import _core, _saved
+from replaybank import _saved
 from replaybank.bank import copying, loading
 from replaybank.bank.bank import Bank
 from replaybank.bank.episode_index import EndsAt
@@ -56,6 +57,7 @@ class Rows:
         self.max_batch = ring.max_batch
         self.everyone = ring.index.everyone
         self.rewards, self.actions = ring.columns[:2]
+        self._action_size = prod(self.actions.shape)
         self.writer = ring.disk if isinstance(ring.disk, Writer) else None
         self.add = ring.add
         self.create = ring.create
@@ -127,8 +129,6 @@ class Rows:
             StateFolder(folder, earlier).write(describe() | provenance, split_growing=True)
 
     def _fill_from(self, source: Ring, convert: Callable[[Steps], Steps]) -> None:
-        if self.actions.array.dtype.kind != "f":
-            self.actions.keep_as(np.promote_types(source.columns[1].array.dtype, self.actions.array.dtype), 0)
         n_envs = self.schema.n_envs
         held = min(source.count - source.oldest - copying.count_dead_ends(source), self.schema.capacity)
         copying.encode_again(source, copying.in_rows(source, held // n_envs, n_envs), self._ring, convert)
@@ -172,7 +172,7 @@ class Rows:
         places, slots, rewards, terminal, discounts, _ = follow(ring, numbers, stops, limits)
         if ring.one_array:
             places = ring.places_of(numbers)
-        stored = self.actions.array
-        actions = _core.take_rows(stored, slots, dtype).reshape(len(numbers), stored.size // len(stored))
+        actions = self.actions.blocks.take(slots).astype(dtype, copy=False)
+        actions = actions.reshape(len(numbers), self._action_size)
         arrays = [actions, terminal, rewards]
         return places, [*arrays, discounts] if n_steps > 1 else arrays

@@ -47,11 +47,8 @@ class Sb3Arrays:
         self._n_envs = n_envs = rows.schema.n_envs
         self.action_dtype = action_dtype
         self.wide: list[Column] = []  # `dones` and `timeouts`, once they exist
-        kept = rows.actions.array.dtype
-        if not rows.count and kept.itemsize > action_dtype.itemsize:  # SB3 rounds float64 actions to float32
-            rows.actions.keep_as(action_dtype, 0)
-        elif not np.can_cast(kept, action_dtype):
-            self.action_dtype = kept
+        if rows.count and not rows.actions.fits(action_dtype):  # A program gave it an array of another type.
+            self.action_dtype = rows.actions.kept
         self.no_ends = np.zeros(n_envs, np.uint8)
         self.no_timeouts = [False] * n_envs
         self.none_done = bytes(n_envs)
@@ -74,7 +71,9 @@ class Sb3Arrays:
         rows = self._rows
         with rows.lock:
             if not self.wide:
-                columns = [Column(rows.schema.capacity, (), _FLOAT) for _ in _NAMES]
+                columns = [
+                    Column(rows.schema.capacity, (), _FLOAT, is_whole=True, packings=0) for _ in _NAMES
+                ]
                 for column, flag in zip(columns, (DONE, TRUNCATED), strict=True):
                     column.array[: rows.count] = rows.has_flag(flag)[: rows.count]
                 run_to_completion(self._use_wide, columns)
@@ -89,7 +88,7 @@ class Sb3Arrays:
             return self._widen_ends()[_NAMES.index(name)]
         column: Column = getattr(self._rows, name)
         with self._rows.lock:
-            column.keep_as(self.action_dtype if name == "actions" else _FLOAT, self._rows.count)
+            column.as_array(self.action_dtype if name == "actions" else _FLOAT, self._rows.count)
         return column
 
     def get(self, name: str) -> np.ndarray:
@@ -106,7 +105,7 @@ class Sb3Arrays:
         array = np.require(array, None if name == "actions" else _FLOAT, ["C", "A", "W"])
         column = self._column(name)
         with self._rows.lock:
-            column.array = array.reshape(column.array.shape)
+            column.hold(array.reshape(column.array.shape))
             if name == "actions":
                 self.action_dtype = array.dtype
                 self._make_form()

@@ -7,6 +7,9 @@ A writer never touches a row that the manifest counts on. A file has more slots 
 a new row takes the place of one that is gone. An update goes to the same slot of a second file, or back to
 the first, and `copies` says which is current. A flush thus shows all the updates before it in one step.
 
+Each packing has such a pair of files, made when it is first needed. A row goes to the narrowest that holds
+all the rows that are written with it.
+
 The ring of a bank with no capacity never wraps round. Its files are lengthened, and no row moves.
 """
 
@@ -22,17 +25,18 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from replaybank import _core, _files, _saved
-from replaybank._core import ROW_BROKEN, ROW_HEADER, ROW_OTHER, ROW_SOUND
+from replaybank._core import PACKINGS, ROW_BROKEN, ROW_HEADER, ROW_OTHER, ROW_SOUND
+from replaybank.disk.mapping import map_file
 from replaybank.disk.state_folder import MANIFEST
-from replaybank.storage.circular import SlotArray, grown, restored
-from replaybank.storage.columns import Column, Damaged, Overwritten, blocks
+from replaybank.storage import packed
+from replaybank.storage.circular import SlotArray, grown, restored, runs
+from replaybank.storage.columns import Column, Damaged, Overwritten
 from replaybank.storage.piece import Live
 
-NAMES = re.compile(r"[0-9]+\.(rows|spare)")
+NAMES = re.compile(rf"[0-9]+(\.({'|'.join(PACKINGS)}))?\.(rows|spare)")
 _REREADS = 100  # another process may be in the middle of writing a row
 _PAUSE = 0.002
 _MOST_IN_MEMORY = 64 << 20  # bytes of a field, while it is saved
-_NO_FILE = np.frombuffer(b"", np.uint8)
 _NONE = np.zeros(0, np.int64)
 _LEAST_SLACK = 256
 
@@ -47,7 +51,7 @@ def slots_for(capacity: int, n_envs: int) -> int:
 
 
 class FieldFile(Column):
-    """Transition `n` is in slot `n % slots`. `array` is not used.
+    """Transition `n` is in slot `n % slots`. A file's number is twice its packing, plus 1 for a spare one.
 
     :param identity: the bank's, so that another bank's rows do not pass for its own
     :param session: rises with each writer. After a crash, a later one gives the same numbers to other rows.
@@ -55,6 +59,7 @@ class FieldFile(Column):
     """
 
     is_plain = False
+    blocks = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -67,16 +72,19 @@ class FieldFile(Column):
         session: int,
         check: Callable[[], None],
     ) -> None:
-        super().__init__(0, shape, dtype)
         self.capacity = capacity
+        self.shape = shape
+        self.dtype = self.kept = dtype
+        self._packer = _core.Blocks(1, shape, dtype, 0, packed.EVERY)  # It holds nothing.
+        self._row_sizes = self._packer.row_sizes()
         self._n_envs = n_envs
         self._slots = slots_for(capacity, n_envs)
         self._size = prod(shape) * dtype.itemsize
-        self._paths = (stem.with_suffix(".rows"), stem.with_suffix(".spare"))
+        self._stem = stem
         self._check = check
         self._seal = session, int.from_bytes(identity.encode()[:8], "little", signed=True)
-        self._files = [_NO_FILE, _NO_FILE]
-        # By slot, the file with its row: now, and in the manifest. Empty until the second file is needed.
+        self._files: dict[int, np.ndarray] = {}
+        # By slot, the file with its row: now, and in the manifest. Empty while all are in file 0.
         self._copies = self._flushed_copies = np.zeros(0, np.uint8)
         self._flushed = 0  # the manifest's count
         self._moved: list[np.ndarray] = []  # the slots moved since
@@ -89,27 +97,31 @@ class FieldFile(Column):
     def nbytes(self) -> int:
         return self._copies.nbytes + self._flushed_copies.nbytes
 
+    def _path(self, which: int) -> Path:
+        packing = f".{PACKINGS[which // 2]}" * (which // 2 != packed.PLAIN)
+        return self._stem.with_name(f"{self._stem.name}{packing}.{('rows', 'spare')[which % 2]}")
+
+    def _file_size(self, which: int, slots: int) -> int:
+        return slots * (ROW_HEADER + self._row_sizes[which // 2])
+
     def _mapped(self, which: int, slots: int) -> np.ndarray:
         """The file is longer if the bank has grown since its manifest was written."""
-        path = self._paths[which]
-        size = slots * (ROW_HEADER + self._size)
+        path = self._path(which)
+        size = self._file_size(which, slots)
         if not path.exists() or path.stat().st_size < size:
             raise ValueError(f"The file {path} is missing or cut off. Put it back from a copy.")
-        return np.asarray(np.memmap(path, np.uint8, "r", shape=size))
-
-    def _map(self, which: int) -> None:
-        self._files[which] = self._mapped(which, self._slots)
+        return map_file(path)[0][:size]
 
     def grow(self, capacity: int, count: int) -> None:
         if capacity <= self.capacity:
             return
         self._check()
         slots = slots_for(capacity, self._n_envs)
-        files = list(self._files)
-        for which in range(2 if len(self._copies) else 1):
-            self._unsynced.add(self._paths[which])
-            if self._paths[which].stat().st_size < (size := slots * (ROW_HEADER + self._size)):
-                os.truncate(self._paths[which], size)
+        files = {}
+        for which in self._files:
+            self._unsynced.add(path := self._path(which))
+            if path.stat().st_size < (size := self._file_size(which, slots)):
+                os.truncate(path, size)
             files[which] = self._mapped(which, slots)
         copies = {
             name: grown(array, slots, count)
@@ -118,57 +130,68 @@ class FieldFile(Column):
         }
         vars(self).update(copies, _files=files, _slots=slots, capacity=capacity)
 
-    def create(self, which: int = 0) -> None:
-        self._check()
-        self._paths[which].unlink(missing_ok=True)  # a reader may have mapped what an earlier writer left
+    def _create(self, which: int) -> None:
+        path = self._path(which)
+        path.unlink(missing_ok=True)  # a reader may have mapped what an earlier writer left
         with _files.Descriptor() as file:
-            file.open(self._paths[which], os.O_WRONLY | os.O_CREAT)
-            os.ftruncate(file.number, self._slots * (ROW_HEADER + self._size))
-        if (manifest := self._paths[which].with_name(MANIFEST)).exists():
-            _files.copy_permissions(manifest, self._paths[which])
-        self._unsynced.add(self._paths[which])
-        self._map(which)
+            file.open(path, os.O_WRONLY | os.O_CREAT)
+            os.ftruncate(file.number, self._file_size(which, self._slots))
+        if (manifest := path.with_name(MANIFEST)).exists():
+            _files.copy_permissions(manifest, path)
+        if which and not len(self._copies):
+            vars(self).update(
+                {name: np.zeros(self._slots, np.uint8) for name in ("_copies", "_flushed_copies")}
+            )
+        self._files = self._files | {which: self._mapped(which, self._slots)}
+
+    def clear(self) -> None:
+        """The files stay, since the manifest counts on them."""
 
     def delete(self) -> None:
-        for path in self._paths:
-            path.unlink(missing_ok=True)
-
-    def _rows(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return _core.pack_field_rows(_core.as_bytes(np.asarray(values, self.dtype)), numbers, *self._seal)
+        for which in range(2 * len(PACKINGS)):
+            self._path(which).unlink(missing_ok=True)
 
     def _put(self, numbers: np.ndarray, values: np.ndarray, which: int) -> None:
         """Write through the file, where a full disk is an error. Through a mapping it would be a crash."""
         self._check()
-        self._unsynced.add(self._paths[which])
-        rows = self._rows(numbers, values)
+        if which not in self._files:
+            self._create(which)
+        self._unsynced.add(path := self._path(which))
+        rows = _core.pack_field_rows(self._packer, which // 2, values, numbers, *self._seal)
         slots = numbers % self._slots
         starts = [0] if len(slots) == 1 else [0, *(np.flatnonzero(slots[1:] != slots[:-1] + 1) + 1).tolist()]
         with _files.Descriptor() as file:
-            file.open(self._paths[which], os.O_WRONLY)
+            file.open(path, os.O_WRONLY)
             for start, stop in zip(starts, [*starts[1:], len(slots)], strict=True):
                 file.write_at(slots.item(start) * rows.shape[1], rows[start:stop].reshape(-1).data)
+
+    def _put_each(self, numbers: np.ndarray, values: np.ndarray, targets: np.ndarray) -> None:
+        if (targets == targets[0]).all():
+            return self._put(numbers, values, targets.item(0))
+        for which in np.unique(targets).tolist():
+            self._put(numbers[targets == which], values[targets == which], which)
 
     def _write(self, numbers: np.ndarray, values: np.ndarray) -> np.ndarray | None:
         """Write rows, by rising number, where the manifest has none. Gives each one's file, or None for 0."""
         oldest = max(self._flushed - self.capacity, 0)
         if not len(numbers):
             return None
+        values = np.asarray(values, self.dtype)
+        which = 2 * self._packer.narrowest(values)
         if numbers[0] >= self._flushed and numbers[-1] < oldest + self._slots:
-            self._put(numbers, values, 0)
-            return None
-        targets = (numbers - oldest) % self._slots < self._flushed - oldest
-        if len(self._copies):
-            targets &= self._flushed_copies[numbers % self._slots] == 0
-        elif targets.any():
-            self.create(1)
-            self._copies, self._flushed_copies = (np.zeros(self._slots, np.uint8) for _ in range(2))
-        for which in np.unique(targets).tolist():
-            self._put(numbers[targets == which], values[targets == which], which)
+            self._put(numbers, values, which)
+            return np.full(len(numbers), which, np.uint8) if which else None
+        is_taken = (numbers - oldest) % self._slots < self._flushed - oldest
+        is_taken &= (self._flushed_copies[numbers % self._slots] if len(self._copies) else 0) == which
+        targets = is_taken + np.uint8(which)
+        self._put_each(numbers, values, targets)
         return targets
 
     def _repair(self) -> None:
         if self._undo is not None:
-            self._write(*self._undo)
+            numbers, values = self._undo
+            slots = numbers % self._slots
+            self._put_each(numbers, values, self._copies[slots] if len(self._copies) else 0 * slots)
             self._undo = None
 
     def _move(self, numbers: np.ndarray, first: int = 0) -> None:
@@ -222,7 +245,9 @@ class FieldFile(Column):
 
     def _read(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The values as bytes, and each row's state unless all are sound."""
-        values, states = _core.unpack_field_rows(self._files, self._copies, numbers, self._size, *self._seal)
+        values, states = _core.unpack_field_rows(
+            self._packer, self._files, self._copies, numbers, self._slots, *self._seal
+        )
         if self._undo is None:
             return values, states
         kept, old = self._undo
@@ -251,46 +276,53 @@ class FieldFile(Column):
     def _fault(self, numbers: np.ndarray, states: np.ndarray) -> Exception:
         is_other = (states == ROW_OTHER).any()
         number = numbers[states == (ROW_OTHER if is_other else ROW_BROKEN)][0]
-        path = self._paths[self._copies[number % self._slots] if len(self._copies) else 0]
+        path = self._path(self._copies.item(number % self._slots) if len(self._copies) else 0)
         if is_other:
             return Overwritten(number, path)
         return Damaged(f"The file {path} is damaged at transition {number}. Put it back from a copy.")
 
-    def _in_slot_order(self, count: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of rows, oldest first, each with its first slot in a plain column."""
-        for numbers in blocks(max(count - self.capacity, 0), count, self._size, self.capacity):
-            yield numbers.item(0) % self.capacity, self.take(numbers, _NONE)
+    def _blocks(self, count: int, step: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The packing and the array of each block of `step` slots in a plain column."""
+        written = min(count, self.capacity)
+        for start in range(0, written, step):
+            slots = np.arange(start, min(start + step, written))
+            values = self.take(count - 1 - (count - 1 - slots) % self.capacity, _NONE)
+            yield packed.block_of(values)
 
     def _contents(self, count: int, scratch: Path | None) -> _saved.State:
-        shape = min(count, self.capacity), *self.shape
-        if scratch is None or shape[0] * self._size <= _MOST_IN_MEMORY:
-            values = np.empty(shape, self.dtype)
-            for slot, rows in self._in_slot_order(count):
-                values[slot : slot + len(rows)] = rows
-            return {"values": values}
+        written = min(count, self.capacity)
+        step = 1 << packed.block_shift(self._size)
+        if scratch is None or written * self._size <= _MOST_IN_MEMORY:
+            return packed.state(list(self._blocks(count, step)), step, written)
+        places = []
         with TemporaryFile(dir=scratch) as file:
-            for slot, rows in self._in_slot_order(count):
-                file.seek(slot * self._size)
-                file.write(rows.data)
+            for packing, array in self._blocks(count, step):
+                places.append((packing, array.shape, array.dtype, file.tell()))
+                file.write(array.data)
             file.flush()
-            return {"values": np.asarray(np.memmap(file, self.dtype, "r", shape=shape))}
+            data = np.memmap(file, np.uint8, "r")
+        blocks = [(packing, np.ndarray(shape, dtype, data, at)) for packing, shape, dtype, at in places]
+        return packed.state(blocks, step, written)
 
     def slot_arrays(self) -> list[SlotArray]:
         return [SlotArray(self._copies)] if len(self._copies) else []
 
     def state(self, count: int) -> Live:
-        listing = {"slots": self._slots, "copies": self._copies[:count] if len(self._copies) else None}
+        copies = self._copies[:count] if len(self._copies) else None
+        listing = {"slots": self._slots, "copies": copies, "files": sorted(self._files)}
         return Live(listing, partial(self._contents, count))
 
     def restore(self, state: _saved.State, count: int) -> None:
         slots = _saved.field(state, "slots", int)  # more, if growth was cut short
         _saved.expect(slots == self._slots or count <= self._slots < slots, "a field's file has other slots")
-        self._map(0)
+        files = _saved.field(state, "files", list)
+        is_known = all(type(which) is int and which // 2 in self._row_sizes for which in files)
+        _saved.expect(is_known, "a field has a packing that its type cannot have")
+        self._files = {which: self._mapped(which, self._slots) for which in files}
         if state.get("copies") is not None:
-            self._map(1)
             room = self._copies if len(self._copies) else np.zeros(self._slots, np.uint8)
             self._copies = restored(state, "copies", room, count)
-            _saved.expect(self._copies.max() <= 1, "a row is in a file that does not exist")
+            _saved.expect(self._copies.max() < 2 * len(PACKINGS), "a row is in a file that does not exist")
         else:
             self._copies = np.zeros(0, np.uint8)
 
@@ -300,7 +332,7 @@ class FieldFile(Column):
         self._flushed = count
 
     def fill(self, source: Column, count: int) -> None:
-        """Make the file, with the rows of another column."""
-        self.create()
-        for numbers in blocks(max(count - self.capacity, 0), count, self._size, self.capacity):
-            self._put(numbers, source.take(numbers, numbers % self.capacity), 0)
+        """Write the rows of another column. No manifest counts on these files yet."""
+        for numbers in runs(max(count - self.capacity, 0), count, self._size, self.capacity):
+            self._targets = self._write(numbers, source.take(numbers, numbers % self.capacity))
+            self._move(numbers)

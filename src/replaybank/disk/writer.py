@@ -99,8 +99,6 @@ class Writer(Reader):
             self._is_filling = True
             with self._writing():
                 self.refuse_changes()
-                for field in self._fields.values():
-                    field.create()
             fill()
             self.flush()
         except BaseException:

@@ -23,6 +23,7 @@ class BareField(Column):
     """
 
     is_plain = False
+    blocks = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -35,14 +36,14 @@ class BareField(Column):
     ) -> None:
         self.capacity = capacity
         self.shape = shape
-        self.dtype = dtype
+        self.dtype = self.kept = dtype
         self._path = stem.with_suffix(".field")
         self._is_behind = is_behind
         if not (self._path.exists() and self._path.stat().st_size == slots * prod(shape) * dtype.itemsize):
             raise ValueError(
                 f"The file {self._path} is missing or has the wrong size. Put it back from a copy."
             )
-        self.array = np.asarray(np.memmap(self._path, dtype, "r", shape=(slots, *shape)))
+        self._rows = np.asarray(np.memmap(self._path, dtype, "r", shape=(slots, *shape)))
         self.unfinished: dict[int, np.ndarray] = {}  # the journal's rows, by transition
 
     @property
@@ -50,7 +51,7 @@ class BareField(Column):
         return 0
 
     def take(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        values = self.array.take(numbers % len(self.array), 0)
+        values = self._rows.take(numbers % len(self._rows), 0)
         for number in self.unfinished.keys() & set(numbers.ravel().tolist()) if self.unfinished else ():
             values[numbers == number] = self.unfinished[number]
         if numbers.size and self._is_behind():
@@ -66,7 +67,7 @@ class BareField(Column):
         return {"values": self.take(numbers, numbers)}
 
     def restore(self, state: _saved.State, count: int) -> None:
-        _saved.expect(_saved.field(state, "slots", int) == len(self.array), "a field's file has other slots")
+        _saved.expect(_saved.field(state, "slots", int) == len(self._rows), "a field's file has other slots")
 
 
 def read_journal(folder: Path, fields: Mapping[int, BareField]) -> None:

@@ -67,8 +67,10 @@ def _with_action_scale(schema: _saved.State, columns: list[Any]) -> _saved.State
 
 def _column(state: Any, capacity: int, count: int) -> Any:
     """Versions 3 and 4 saved a field of a bank on disk as its file had it, with spare slots."""
-    if not (isinstance(state, dict) and "slots" in state and "values" in state):
+    if not (isinstance(state, dict) and "slots" in state):
         return state
+    if "values" not in state:  # Before version 9, nothing was packed, and no files were listed.
+        return {"files": [0] if state.get("copies") is None else [0, 1]} | state
     slots = _saved.integer(state, "slots", capacity, 1 << 32)
     values = _saved.field(state, "values", np.ndarray)
     _saved.expect(values.shape[:1] == (min(count, slots),), "a field does not have a row for each slot")

@@ -49,9 +49,10 @@ class StoredArray:
         store = self._ring.stores[self._number]
         if not (isinstance(store, PlainStore) and side < len(store.arrays)):
             return ObservationView(self, side)
-        store.is_lent = True
+        with self._ring.lock:
+            array = store.lend(self._ring.count)[side]
         n_envs = self.geometry.n_envs
-        return store.arrays[side].reshape(self.geometry.capacity // n_envs, n_envs, *self.shape)
+        return array.reshape(self.geometry.capacity // n_envs, n_envs, *self.shape)
 
 
 def _as_index(index: Any) -> Any:

@@ -1,5 +1,6 @@
 """Arrays in which entry `n` lies at `n % len(array)`."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,14 @@ class SlotArray(NamedTuple):
     array: np.ndarray
     unsettled: np.ndarray = np.zeros(0, np.int64)  # the transitions whose entries the next adds may change
     version: object = 0  # changes when any entry may have
+
+
+def runs(start: int, stop: int, row_bytes: int, capacity: int) -> Iterator[np.ndarray]:
+    """The numbers from `start` to `stop`, in runs of a few megabytes that do not wrap round the ring."""
+    while start < stop:
+        end = min(start + max((8 << 20) // max(row_bytes, 1), 1), stop, start - start % capacity + capacity)
+        yield np.arange(start, end)
+        start = end
 
 
 def grown(array: np.ndarray, size: int, count: int) -> np.ndarray:

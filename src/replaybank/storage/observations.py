@@ -63,6 +63,8 @@ class ObservationRing:
     ) -> None:
         self._geometries = geometries
         self._slots = slots
+        # A flush finds what has changed by slot, and the rows that links lead to have none.
+        self._may_link = compression != "none" and not on_disk
         self._level = int(compression.removeprefix("zstd")) if compression.startswith("zstd") else None
         self.one_array = one_array
         self.count = 0
@@ -74,7 +76,7 @@ class ObservationRing:
         if compressed:
             return FrameStore(geometry, self._level)
         geometry = replace(geometry, capacity=self._slots or geometry.capacity)
-        return OneArrayStore(geometry) if self.one_array else PlainStore(geometry)
+        return OneArrayStore(geometry) if self.one_array else PlainStore(geometry, self._may_link)
 
     # Adds a transition for each of some environments, or none, even if an interrupt arrives. Hold `writing`.
     _append = _core.append_steps

@@ -11,9 +11,12 @@ from replaybank import _core, _saved
 from replaybank._core import as_bytes
 from replaybank.storage import circular
 from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Order, Output, Pending, Store
+from replaybank.storage.circular import runs
 from replaybank.storage.interrupts import run_to_completion
 
 NAMES = ("observations", "next_observations")
+_NO_LINKS = np.zeros(0, np.int32)
+_MIN_LINKED_BYTES = 16  # A link takes four.
 
 
 def copied_into(found: list[np.ndarray], threads: int, into: Output | None = None) -> list[np.ndarray]:
@@ -29,56 +32,100 @@ def copied_into(found: list[np.ndarray], threads: int, into: Output | None = Non
 
 
 class PlainStore(Store):
-    """One array for each side, indexed by a transition's number modulo the capacity."""
+    """One array for each side, indexed by a transition's number modulo the capacity.
+
+    With `links`, each observation is stored once, as `cpp/storage/plain.h` describes. The second array then
+    has only the next observations that no later transition begins with, in its first rows.
+    """
 
     arrays: list[np.ndarray]
-    _writer: _core.PlainWriter
-    is_lent = False  # whether a user holds `arrays`, and may write to them at any time
+    links = _NO_LINKS
+    _writer: _core.PlainWriter | _core.LinkedWriter
+    _is_lent = False  # whether a user holds `arrays`, and may write to them at any time
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, may_link: bool = False) -> None:
         super().__init__(geometry)
+        self._may_link = may_link and geometry.sides == 2 and geometry.obs_bytes >= _MIN_LINKED_BYTES
         self.clear()
 
     def _zeros(self) -> np.ndarray:
         return np.zeros((self.geometry.capacity, *self.geometry.shape), self.geometry.dtype)
 
-    def _hold(self, arrays: list[np.ndarray]) -> None:
-        writer = _core.PlainWriter(arrays, self.geometry.n_envs)
-        vars(self).update(arrays=arrays, _writer=writer, prepare=writer.prepare, commit=writer.commit)
+    def _hold(self, arrays: list[np.ndarray], links: np.ndarray = _NO_LINKS, count: int = 0) -> None:
+        n_envs = self.geometry.n_envs
+        writer = _core.LinkedWriter(arrays, links, count) if len(links) else _core.PlainWriter(arrays, n_envs)
+        vars(self).update(
+            arrays=arrays, links=links, _writer=writer, prepare=writer.prepare, commit=writer.commit
+        )
+
+    def _rows_aside(self) -> int:
+        assert isinstance(self._writer, _core.LinkedWriter)
+        return self._writer.rows_aside
 
     def clear(self) -> None:
-        self._hold([self._zeros() for _ in range(self.geometry.sides)])
+        is_linked = self._may_link and not self._is_lent
+        links = np.zeros(self.geometry.capacity * is_linked, np.int32)
+        self._hold([self._zeros() for _ in range(self.geometry.sides)], links)
 
     def grow(self, capacity: int, count: int) -> None:
-        arrays = [circular.grown(array, capacity, count) for array in self.arrays]
-        run_to_completion(self._hold, arrays)
+        counts = count, self._rows_aside() if len(self.links) else count
+        arrays = [circular.grown(array, capacity, n) for array, n in zip(self.arrays, counts, strict=False)]
+        links = circular.grown(self.links, capacity, count) if len(self.links) else _NO_LINKS
+        run_to_completion(self._hold, arrays, links, count)
         self.geometry = replace(self.geometry, capacity=len(arrays[OBS]))
 
     def seal(self) -> None:
-        self._hold(self.arrays)
+        if not len(self.links):
+            self._hold(self.arrays)
+
+    def lend(self, count: int) -> list[np.ndarray]:
+        """An array for each side, which a user may write to from now on. Hold the ring's lock."""
+        if len(self.links):
+            following = self._zeros()
+            geometry = self.geometry
+            for slots in runs(0, min(count, geometry.capacity), geometry.obs_bytes, geometry.capacity):
+                following[slots] = self.read(2 * slots + NEXT)
+            self._hold([self.arrays[OBS], following])
+        self._is_lent = True
+        return self.arrays
 
     def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
-        self._writer.skip(first, size)
+        self._writer.prepare_recorded(first, size, sides)
 
     def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
-        return _core.take_observations(self.arrays, places)
+        return _core.take_observations(self.arrays, self.links, places)
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         return partial(copied_into, self._copy_out(places))  # now, since the next add may overwrite them
 
     def memory(self) -> Counter[str]:
-        arrays = sum(array.nbytes for array in self.arrays)
-        return Counter({"plain observations": arrays, "working memory": self._writer.nbytes})
+        arrays = self.arrays
+        if len(self.links):  # The rows that have never been written take none.
+            arrays = [arrays[OBS], arrays[NEXT][: self._rows_aside()], self.links]
+        size = sum(array.nbytes for array in arrays)
+        return Counter({"plain observations": size, "working memory": self._writer.nbytes})
 
     def slot_arrays(self, count: int) -> list[circular.SlotArray]:
-        return [] if self.is_lent else list(map(circular.SlotArray, self.arrays))
+        return [] if self._is_lent or len(self.links) else list(map(circular.SlotArray, self.arrays))
 
     def state(self, count: int) -> _saved.State:
+        if len(self.links):
+            aside = self.arrays[NEXT][: self._rows_aside()]
+            return {NAMES[OBS]: self.arrays[OBS][:count], "links": self.links[:count], "aside": aside}
         return {name: array[:count] for name, array in zip(NAMES, self.arrays, strict=False)}
 
     def restore(self, state: _saved.State, oldest: int, count: int) -> None:
-        named = zip(NAMES, self.arrays, strict=False)
-        self._hold([circular.restored(state, name, array, count) for name, array in named])
+        geometry = self.geometry
+        if not (isinstance(state, dict) and "links" in state):
+            named = zip(NAMES, self.arrays, strict=False)
+            return self._hold([circular.restored(state, name, array, count) for name, array in named])
+        links = circular.restored(state, "links", np.zeros(geometry.capacity, np.int32), count)
+        rows = len(_saved.array(state, "aside", geometry.dtype, None, *geometry.shape, written=False))
+        written = min(count, geometry.capacity)
+        is_inside = -rows <= links[:written].min(initial=0) and links[:written].max(initial=-1) < written
+        _saved.expect(is_inside and rows <= written and geometry.sides == 2, "an observation is not there")
+        obs = circular.restored(state, NAMES[OBS], self._zeros(), count)
+        self._hold([obs, circular.restored(state, "aside", self._zeros(), rows)], links, count)
 
 
 class OneArrayStore(PlainStore):
@@ -88,7 +135,8 @@ class OneArrayStore(PlainStore):
     Every add must be one step of all the environments, and the oldest step's observations are overwritten.
     """
 
-    def _hold(self, arrays: list[np.ndarray]) -> None:
+    def _hold(self, arrays: list[np.ndarray], links: np.ndarray = _NO_LINKS, count: int = 0) -> None:
+        _saved.expect(not len(links), "its observations do not match its options")
         vars(self).update(arrays=arrays, _writer=_core.PlainWriter(arrays, self.geometry.n_envs))
 
     def clear(self) -> None:

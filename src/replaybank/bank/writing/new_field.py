@@ -39,10 +39,8 @@ def _fill_values(tree: Tree, fill: Any) -> list[np.ndarray]:
 def _filled(ring: Ring, tree: Tree, fills: list[np.ndarray]) -> list[Column]:
     columns = ring.new_columns(tree, ring.disk)
     for column, value in zip(columns, fills, strict=True):
-        if isinstance(column, FieldFile):
+        if isinstance(column, FieldFile) or any(value.tobytes()):  # In memory, unwritten rows are zeros.
             column.fill(_Constant(value), ring.count)
-        elif any(value.tobytes()):  # Zeros that are never written take no memory.
-            column.array[: ring.count] = value
     return columns
 
 

@@ -49,8 +49,6 @@ def _changes(
 def update(ring: Ring, ids: Any, fields: Mapping[str, Any]) -> None:
     with ring.updating(), ring.lock:
         numbers, changes = _changes(ring, ids, fields)
-        if "reward" in fields:
-            changes[-1] = ring.rewards, ring.rewards.fitted(changes[-1][1], ring.count)
         ring.update(numbers, changes)
 
 
