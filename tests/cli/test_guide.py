@@ -1,4 +1,4 @@
-"""The commands of docs/experiments.md, with shorter runs."""
+"""The experiment of docs/command-line.md, with shorter runs."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from PIL import Image
 from tests.cli.commands import command
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "experiments.md").read_text("utf-8")
+SECTIONS = (ROOT / "docs" / "command-line.md").read_text("utf-8").split("\n## ")
+(PAGE,) = [section for section in SECTIONS if section.startswith("An experiment")]
 
 
 def test_the_page_shows_the_example_file():
