@@ -81,6 +81,21 @@ std::vector<Move> new_records(const FrameLog& log, const Extent& sent, const Ext
     return moves;
 }
 
+void add_pieces(std::vector<Move>& pieces, Move move) {
+    constexpr Index MOST_BYTES = 32 << 10;
+    const auto after = [](Index address, Index bytes) {
+        return address < 0 ? address - bytes : address + bytes;
+    };
+    for (Index done = 0; done < move.size; done += MOST_BYTES) {
+        pieces.push_back({after(move.from, done), after(move.to, done),
+                          std::min(move.size - done, MOST_BYTES), move.is_from_host});
+    }
+}
+
+Index staged_size(const Move& move) {
+    return static_cast<Index>(sizeof(StagedMove)) + (move.is_from_host != 0 ? move.size + 8 : 0);
+}
+
 bool stage(std::span<const Move> moves, std::span<Byte> page, Index at) {
     Index free = at + static_cast<Index>(moves.size() * sizeof(StagedMove));
     for (const Move& move : moves) {

@@ -32,6 +32,13 @@ std::vector<Index> record_bytes(const FrameLog& log, const Extent& extent);
 std::vector<Move> new_records(const FrameLog& log, const Extent& sent, const Extent& now,
                               const Placement& place);
 
+// Add a move to a list, in pieces that each give one block of the device's threads enough to do.
+// An address below zero is the complement of an offset.
+void add_pieces(std::vector<Move>& pieces, Move move);
+
+// The room that `stage` needs for a move.
+Index staged_size(const Move& move);
+
 // Write the moves as the device reads them, from `at` in the page on, and the host's bytes after them.
 // Gives false if they do not fit.
 bool stage(std::span<const Move> moves, std::span<Byte> page, Index at);

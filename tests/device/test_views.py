@@ -115,7 +115,7 @@ def sent(monkeypatch):
     return sizes
 
 
-def test_real_play_costs_one_copy_of_what_is_new_and_one_launch(cuda, launches, monkeypatch, sent):
+def test_real_play_costs_one_copy_of_what_is_new_and_two_launches(cuda, launches, monkeypatch, sent):
     env = make_env("MsPacmanNoFrameskip-v4", 1, seed=0)
     bank = Bank(1500, env.observation_space, env.action_space, n_envs=1, autoreset="disabled")
     view, obs, sizes = bank.on(cuda), env.reset(), []
@@ -133,7 +133,7 @@ def test_real_play_costs_one_copy_of_what_is_new_and_one_launch(cuda, launches, 
         patch.setattr(_core.Reader, "read", None)
         patch.setattr(TorchBackend, "download", None)
         batch = view.sample(32)
-    assert (launches, len(sent)) == (["decode"], 1)
+    assert (launches, len(sent)) == (["move", "decode"], 1)
     assert_same(batch, bank.get(batch.id))
 
 

@@ -113,6 +113,10 @@ class Backend(ABC):
     def refuse_recording(self) -> None:
         """As `Outlet.refuse_recording`."""
 
+    def new_arrays(self, parts: Sequence[PagePart]) -> list[Block] | None:
+        """An array like each part, for a kernel to fill; or None if `send` copies them out as cheaply."""
+        return None
+
     def dtype_for(self, dtype: np.dtype) -> np.dtype:
         """The dtype that such an array has on the device."""
         return dtype

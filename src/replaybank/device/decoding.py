@@ -14,7 +14,7 @@ from replaybank.device.backend import Backend, Launch, working
 from replaybank.device.copying import CopyingOutlet, OnHost, Reopening
 from replaybank.device.encoding import Encoder
 from replaybank.device.logs import LogCopy
-from replaybank.device.pages import Page
+from replaybank.device.pages import Moves, Page
 from replaybank.storage.base import Order, Output, Store
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.locks import new_lock
@@ -126,7 +126,7 @@ class DecodingOutlet(CopyingOutlet):
             self._forget()  # it may have stopped halfway through catching up
             raise
 
-    def _catch_up(self, wanted: _OnDevice, moves: list[np.ndarray], kept: list[object]) -> _Table:
+    def _catch_up(self, wanted: _OnDevice, moves: list[Moves], kept: list[object]) -> _Table:
         if (table := self._tables.get(wanted.lookup)) is None:
             table = self._tables[wanted.lookup] = _Table(self._backend, wanted.lookup, self._checked)
         segments = [wanted.newest] if table.is_filled else [*wanted.lookup.segments[:-1], wanted.newest]
@@ -145,11 +145,8 @@ class DecodingOutlet(CopyingOutlet):
                 number += 1
         if changed:
             rows = table.rows[changed[0] : changed[-1] + 1]
-            moves.append(
-                np.array(
-                    [[address_of(rows), table.block.address + changed[0] * rows[0].nbytes, rows.nbytes, 1]]
-                )
-            )
+            target = table.block.address + changed[0] * rows[0].nbytes
+            moves.append((address_of(rows), target, rows.nbytes, 1))
         table.is_filled = True
         kept += table.block, table.blocks.copy()
         return table
@@ -164,7 +161,7 @@ class DecodingOutlet(CopyingOutlet):
         moves_at = page.reserve(16)
         parts = [page.add(backend.fitted(each)) for each in arrays]
         on_host = [(each, each.reserve(page, backend, lead)) for each in fetched if isinstance(each, OnHost)]
-        moves: list[np.ndarray] = []
+        moves: list[Moves] = []
         kept: list[object] = []
         jobs = []
         for wanted in fetched:
@@ -192,14 +189,14 @@ class DecodingOutlet(CopyingOutlet):
                 page.launches.append(working(backend.kernels, launch, table.work_bytes))
                 jobs.append((wanted, table, job, runs_part))
         left = [self._leave_to_host(page, *each) for each in jobs if each[1].has_host_logs]
-        if moves and len(joined := np.concatenate(moves)):
-            page.move(joined, kept, moves_at)
+        wanted_parts = parts + [part for _, places in on_host for part in places]
+        page.move(moves, kept, moves_at, parts=wanted_parts)
         memory = page.open()
         for each, places in on_host:
             each.decode(memory, backend, places, threads)
         for decode in left:
             decode(memory, threads)
-        sent, outs = page.send(parts + [part for _, places in on_host for part in places], kept)
+        sent, outs = page.send(wanted_parts, kept)
 
         decoded = iter(outs[len(outs) - len(jobs) :])
         plain = iter(sent[len(parts) :])

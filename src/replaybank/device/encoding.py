@@ -11,7 +11,7 @@ from replaybank._core import RICE_GROUP as GROUP
 from replaybank._core import Misfit, address_of
 from replaybank.device.backend import BYTE, Backend, Block, Launch, working
 from replaybank.device.logs import stack_of
-from replaybank.device.pages import Page
+from replaybank.device.pages import Moves, Page
 from replaybank.schema.remote import Remote
 from replaybank.storage.base import Geometry
 from replaybank.storage.layout import Layout
@@ -74,9 +74,9 @@ class Encoder:
                     f"stored. Free some and add it again, or add it to the bank itself. {error}"
                 ) from None
 
-    def _move(self, moves: np.ndarray, kept: object, size: int = 0) -> list[list[Any]]:
+    def _move(self, moves: Moves, kept: object, size: int = 0) -> list[list[Any]]:
         page = Page(self._backend)
-        page.move(moves, kept, page.reserve(16), (((size,), BYTE),) if size else ())
+        page.move([moves], kept, page.reserve(16), (((size,), BYTE),) if size else ())
         page.open()
         return page.send((), kept)[1]
 
@@ -97,7 +97,7 @@ class Encoder:
             keys = self._geometry.n_envs * _padded(self._geometry.obs_bytes)
             self._block = block = self._block or self._backend.allocate(_MOST_VALUES + keys + latest.nbytes)
             self._latest_at = block.address + _MOST_VALUES + keys
-            self._move(np.array([[address_of(latest), self._latest_at, latest.nbytes, 1]]), block)
+            self._move((address_of(latest), self._latest_at, latest.nbytes, 1), block)
 
     def _run(
         self, launch: Launch, layout: Layout, steps: np.ndarray, work_bytes: int, kept: object
@@ -107,7 +107,7 @@ class Encoder:
         page = Page(self._backend)
         if layout.scale and layout != self._layout:
             values = values_of(layout.scale, layout.itemsize)
-            self._move(np.array([[address_of(values), values_at, values.nbytes, 1]]), self._block)
+            self._move((address_of(values), values_at, values.nbytes, 1), self._block)
             self._layout = layout
         job = np.array(
             [*stack_of(layout, *layout.matrix, values_at), self._latest_at, values_at + _MOST_VALUES, 0]

@@ -8,6 +8,7 @@ from replaybank import _core
 from replaybank._core import RICE_GROUP, LogView, address_of
 from replaybank.codec.log import Extent
 from replaybank.device.backend import Backend, Block
+from replaybank.device.pages import Moves
 from replaybank.storage.layout import Layout
 from replaybank.storage.scaling import values_of
 from replaybank.storage.segment import Track
@@ -105,13 +106,13 @@ class LogCopy:
         return self._room.block
 
     def catch_up(
-        self, log: Any, view: LogView, extent: Extent, moves: list[np.ndarray], kept: list[object]
+        self, log: Any, view: LogView, extent: Extent, moves: list[Moves], kept: list[object]
     ) -> None:
         """Add to `moves` what brings it up to this moment of its log, unless it is there or further on."""
         if extent == self._extent:
             return
-        counts = np.frombuffer(bytearray(extent[0]), np.int64)
-        if (frames := int(counts.sum())) <= self._frames:
+        counts = np.frombuffer(extent[0], np.int64)
+        if (frames := int(np.add.reduce(counts))) <= self._frames:
             return
         contents = _contents(log, view.members, extent[1])
         contents.arrays.extend([(0, 0)] * (_ARRAYS - 1 - len(contents.arrays)))
@@ -144,7 +145,7 @@ class LogCopy:
             contents.arrays, self._contents.arrays, room.arrays_at, strict=False
         ):
             if size > sent:
-                moves.append(np.array([[address + sent, at + sent, size - sent, 1]]))
+                moves.append((address + sent, at + sent, size - sent, 1))
         self._extent = extent
         self._counts = counts
         self._sizes = sizes
@@ -157,7 +158,9 @@ class LogCopy:
         for number, (_, size) in enumerate(contents.arrays):
             if room.arrays_at[number] + size > room.arrays_at[number + 1]:
                 return False
-        return counts.max() < room.index_width and not (sizes > room.lane_sizes).any()
+        return counts.item(counts.argmax()) < room.index_width and not np.count_nonzero(
+            sizes > room.lane_sizes
+        )
 
     def _relocate(
         self,
@@ -165,7 +168,7 @@ class LogCopy:
         counts: np.ndarray,
         sizes: np.ndarray,
         contents: _Contents,
-        moves: list[np.ndarray],
+        moves: list[Moves],
         kept: list[object],
     ) -> _Room:
         """Take a new block, which for an open log has room to grow, and list the moves from the old one."""
@@ -184,7 +187,7 @@ class LogCopy:
         room = _Room(block, index_at, width, data_at + starts, sizes, arrays_at)
         old = self._room
         kept += old, starts
-        moves.append(np.array([[address_of(starts), starts_at, starts.nbytes, 1]]))
+        moves.append((address_of(starts), starts_at, starts.nbytes, 1))
         if old is not None:
             rows = 4 * np.arange(len(counts))
             sent = [size for _, size in self._contents.arrays]

@@ -6,28 +6,18 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core
-from replaybank.device.backend import Backend, Form, Launch, PagePart
+from replaybank.device.backend import Backend, Block, Form, Launch, PagePart
 
 # Floats may go straight into a matrix product, whose rounding can depend on their alignment.
 _ALIGNMENT = 256
 _MOVE_BLOCKS = 256
 _MOVE_THREADS = 128
-_MOVE_BYTES = 32 << 10  # the most for one block
 _RIDING_BYTES = 1 << 20  # of moves that go in a batch's page
 _PAGE_BYTES = 16 << 20  # of moves in a page of their own
-FROM, TO, SIZE, IS_FROM_HOST = range(4)  # the columns of a list of moves
-
-
-def _in_pieces(moves: np.ndarray) -> np.ndarray:
-    if moves[:, SIZE].max() <= _MOVE_BYTES:
-        return moves
-    counts = -(-moves[:, SIZE] // _MOVE_BYTES)
-    pieces = moves.repeat(counts, axis=0)
-    done = _MOVE_BYTES * (np.arange(len(pieces)) - (counts.cumsum() - counts).repeat(counts))
-    pieces[:, FROM] += done
-    pieces[:, TO] += np.where(pieces[:, TO] < 0, -done, done)
-    pieces[:, SIZE] = np.minimum(pieces[:, SIZE] - done, _MOVE_BYTES)
-    return pieces
+_SIZE = 2  # the column of a move
+# From, to, the size, and 1 if it is from the host; or an array with those columns. An address below zero is
+# the complement of an offset: into the page for a source, and into the launch's output for a target.
+Moves = tuple[int, int, int, int] | np.ndarray
 
 
 class Page:
@@ -37,7 +27,8 @@ class Page:
         self._backend = backend
         self._size = 0
         self._arrays: list[tuple[PagePart, np.ndarray]] = []
-        self._moves: tuple[np.ndarray, int] | None = None
+        self._moves: tuple[np.ndarray, int, int] | None = None  # with their place and that of their job
+        self._delivered: list[Block] | None = None  # the arrays that the moves copy the parts to
         self.launches: list[Launch] = []
 
     def reserve(self, size: int) -> int:
@@ -51,27 +42,42 @@ class Page:
         self._arrays.append((part, array))
         return part
 
-    def move(self, moves: np.ndarray, kept: object, job_at: int, outs: tuple[Form, ...] = ()) -> None:
+    def move(
+        self,
+        moves: list[Moves],
+        kept: object,
+        job_at: int,
+        outs: tuple[Form, ...] = (),
+        parts: Sequence[PagePart] = (),
+    ) -> None:
         """Copy memory before any other launch. Large amounts go now, in pages of their own.
 
-        `job_at` is room for two int64 that was reserved earlier, at a place that does not vary.
+        `job_at` is room for two int64 that was reserved earlier, at a place that does not vary. `parts` are
+        those that `send` will be asked for: where it can, the same launch copies them out.
         """
-        moves = _in_pieces(moves)
-        sizes = (moves[:, SIZE] + 8) * moves[:, IS_FROM_HOST]
-        if (size := int(sizes.sum())) <= _RIDING_BYTES:
-            self._add_moves(moves, size, job_at, outs)
-            return
-        cuts = sizes.cumsum().searchsorted(np.arange(_PAGE_BYTES, size, _PAGE_BYTES))
-        for some, some_sizes in zip(np.split(moves, cuts), np.split(sizes, cuts), strict=True):
+        self._delivered = self._backend.new_arrays(parts) if parts else None
+        own: list[Moves] = [
+            (~part.at, block.address, block.size, 0)
+            for part, block in zip(parts, self._delivered or (), strict=False)
+        ]
+        pieces, size = _core.plan_moves(moves + own)
+        if size > _RIDING_BYTES and not outs:
+            self._move_apart(_core.plan_moves(moves)[0], kept)
+            pieces, size = _core.plan_moves(own)
+        self._add_moves(pieces, size, job_at, outs)
+
+    def _move_apart(self, pieces: np.ndarray, kept: object) -> None:
+        ends = pieces[:, _SIZE].cumsum()
+        for some in np.split(pieces, ends.searchsorted(range(_PAGE_BYTES, ends.max(initial=0), _PAGE_BYTES))):
             page = Page(self._backend)
-            page._add_moves(some, int(some_sizes.sum()), page.reserve(16), ())
+            page._add_moves(*_core.plan_moves([some]), page.reserve(16), ())
             page.open()
             page.send((), kept)
 
-    def _add_moves(self, moves: np.ndarray, size: int, job_at: int, outs: tuple[Form, ...]) -> None:
-        self._moves = moves, self.reserve(24 * len(moves) + size)
-        self._job_at = job_at
-        self.launches.insert(0, Launch("move", _MOVE_BLOCKS, _MOVE_THREADS, 0, job_at, outs))
+    def _add_moves(self, pieces: np.ndarray, size: int, job_at: int, outs: tuple[Form, ...]) -> None:
+        if size:
+            self._moves = pieces, self.reserve(size), job_at
+            self.launches.insert(0, Launch("move", _MOVE_BLOCKS, _MOVE_THREADS, 0, job_at, outs))
 
     def open(self) -> np.ndarray:
         """Its bytes, with the arrays and moves in place."""
@@ -79,10 +85,11 @@ class Page:
         for (at, shape, dtype), array in self._arrays:
             np.ndarray(shape, dtype, page, at)[...] = array
         if self._moves is not None:
-            moves, at = self._moves
-            np.ndarray(2, np.int64, page, self._job_at)[:] = at, len(moves)
-            _core.stage_moves(moves, page, at)
+            _core.stage_moves(page, *self._moves)
         return page
 
     def send(self, parts: Sequence[PagePart], kept: object = None) -> tuple[list[Any], list[list[Any]]]:
-        return self._backend.send(self._handle, parts, self.launches, kept)
+        if self._delivered is None:
+            return self._backend.send(self._handle, parts, self.launches, kept)
+        _, results = self._backend.send(self._handle, (), self.launches, kept)
+        return [block.owner for block in self._delivered], results
