@@ -90,7 +90,7 @@ Joined commit(const EpisodeIndex& index, const Commit& commit) {
         each.column->write({steps.first % each.column->capacity(), std::ssize(steps.streams)}, each.values);
     }
     if (commit.priorities != nullptr) {
-        commit.priorities->add(steps.first, std::ssize(steps.streams), commit.masses);
+        commit.priorities->add(steps.first, std::ssize(steps.streams), commit.given_priorities);
     }
     return join(index, steps);
 }

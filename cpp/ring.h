@@ -53,8 +53,8 @@ struct ColumnValues {
 struct Commit {
     NewSteps steps;
     std::span<const ColumnValues> columns;
-    SumTree* priorities;            // or null
-    std::span<const float> masses;  // none stands for the highest that is held
+    SumTree* priorities;                       // or null
+    std::span<const double> given_priorities;  // as `SumTree::add` takes them
 };
 
 // False if the links are too narrow for these steps.

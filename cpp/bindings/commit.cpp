@@ -52,7 +52,7 @@ public:
 
 // Gives false, with nothing changed, if values must be converted or the links widened first.
 bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle given_follows, bool infers_first,
-                  nb::handle given_masses) {
+                  nb::handle given_priorities) {
     const nb::object index = member<"index">(ring);
     const Episodes episodes(index);
     const auto columns = nb::cast<nb::list>(member<"columns">(ring));
@@ -91,15 +91,16 @@ bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle giv
         column.make_room(rows, writes.back().values);
     }
 
-    std::optional<Array<const float>> masses;
-    if (!given_masses.is_none()) {
-        expect(masses.emplace(given_masses).size() == streams.size(), "The masses do not match the steps.");
+    std::optional<Array<const double>> given;
+    if (!given_priorities.is_none()) {
+        expect(given.emplace(given_priorities).size() == streams.size(),
+               "The priorities do not match the steps.");
     }
     const Commit change{
         .steps = {first, streams, marks, follows, infers_first, cuts},
         .columns = writes,
         .priorities = tree.is_none() ? nullptr : nb::cast<SumTree*>(tree),
-        .masses = masses ? std::span<const float>(*masses) : std::span<const float>(),
+        .given_priorities = given ? std::span<const double>(*given) : std::span<const double>(),
     };
     if (!has_room(episodes.index, change)) {
         return false;
@@ -120,15 +121,15 @@ void record_steps(nb::handle ring, nb::handle first, nb::handle follows, nb::han
     nb::object steps = nb::borrow(given_steps);
     const bool is_extended = has_extras(ring, steps);
     nb::object terms;
-    nb::handle masses = nb::none();
+    nb::handle priorities = nb::none();
     bool infers_first = true;
     if (is_extended) {
         terms = call_method<"_before_commit">(ring, first, follows, steps);
         follows = item(terms, 0);
         infers_first = nb::cast<bool>(item(terms, 1));
-        masses = item(terms, 2);
+        priorities = item(terms, 2);
     }
-    while (!commit_steps(ring, nb::cast<Index>(first), steps, follows, infers_first, masses)) {
+    while (!commit_steps(ring, nb::cast<Index>(first), steps, follows, infers_first, priorities)) {
         steps = call_method<"_with_room">(ring, first, steps);
     }
     if (is_extended) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bindings/links.h"
+#include "sampling/discounted.h"
 #include "sampling/n_step.h"
 #include "sampling/random.h"
 #include "sampling/sum_tree.h"
@@ -142,19 +143,66 @@ nb::tuple sum_to_end(nb::handle ring, nb::handle given_numbers, double gamma) {
     return nb::make_tuple(sums.array.object, lasts.array.object, walked);
 }
 
-// A `Batch`'s `terminated`, `truncated` and `discount`, and weights of 1, or 0 for a dead end.
+nb::tuple as_tuple(const discounted::Paths& paths) {
+    return nb::make_tuple(as_array(paths.steps), as_array(paths.ends), as_array(paths.joins));
+}
+
+nb::tuple paths_ahead(nb::handle ring, nb::handle given_numbers, Index most) {
+    const Held held(ring);
+    const Array<const Index> numbers(given_numbers);
+    discounted::Paths paths;
+    without_gil(CACHE_LINE * numbers.count() * most,
+                [&] { paths = discounted::ahead(held.chain, numbers, most); });
+    return as_tuple(paths);
+}
+
+nb::tuple paths_to_end(nb::handle ring, nb::handle given_numbers) {
+    const Held held(ring);
+    const Array<const Index> numbers(given_numbers);
+    discounted::Paths paths;
+    without_gil([&] { paths = discounted::to_end(held.chain, numbers); });
+    return as_tuple(paths);
+}
+
+// Adds to `sums`, which has a row for each path, and gives the paths' discounts in the same shape.
+nb::object sum_paths(nb::handle given_ends, nb::handle given_joins, nb::handle given_rewards,
+                     nb::handle given_discounts, double gamma, nb::handle given_sums) {
+    const Array<const Index> ends(given_ends);
+    const Array<const Index> joins(given_joins);
+    const Array<const float> rewards(given_rewards);
+    const Array<const float> discounts(given_discounts);
+    const Array<double> sums(given_sums);
+    const Index width = Shape().extend(sums.array.lengths().subspan(1)).count();
+    expect(width > 0 && sums.count() == ends.count() * width && joins.size() == ends.size() &&
+               all_below(ends, rewards.count() / width + 1) &&
+               std::ranges::all_of(joins, [&](Index join) { return join >= NONE && join < ends.count(); }) &&
+               (discounts.count() == 0 || discounts.size() == rewards.size()),
+           "The values do not match their paths.");
+    const auto products = Array<double>::empty(Shape().extend(sums.array.lengths()));
+    without_gil(CACHE_LINE * rewards.count(),
+                [&] { discounted::sum(ends, joins, {width, rewards, discounts}, gamma, {sums, products}); });
+    return products.array.object;
+}
+
+// A `Batch`'s `terminated`, `truncated` and `discount`, and weights of 1, or 0 for a dead end. The
+// discounts lose their last axis, whose length is 1.
 nb::list outcomes(nb::handle given_endings, nb::handle given_discounts) {
     const Array<const Byte> endings(given_endings);
     const Array<const float> powers(given_discounts);
-    expect(endings.size() == powers.size(), "The discounts do not match the endings.");
+    const auto lengths = powers.array.lengths();
+    expect(lengths.size() > 1 && lengths.front() == endings.count() && lengths.back() == 1,
+           "The discounts do not match the endings.");
+    const Index width = powers.count() / std::max<Index>(endings.count(), 1);
     const auto terminated = Array<bool>::empty({endings.count()});
     const auto truncated = Array<bool>::empty({endings.count()});
-    const auto discounts = Array<float>::empty({endings.count()});
+    const auto discounts = Array<float>::empty(Shape().extend(lengths.first(lengths.size() - 1)));
     const auto weights = Array<float>::empty({endings.count()});
     for (Index at = 0; at < endings.count(); ++at) {
         terminated[at] = (endings[at] & TERMINATED) != 0;
         truncated[at] = (endings[at] & (ENDS & ~TERMINATED)) != 0;
-        discounts[at] = (endings[at] & (TERMINATED | NO_FINAL)) != 0 ? 0 : powers[at];
+        for (Index entry = at * width; entry < (at + 1) * width; ++entry) {
+            discounts[entry] = (endings[at] & (TERMINATED | NO_FINAL)) != 0 ? 0 : powers[entry];
+        }
         weights[at] = is_dead_end(endings[at]) ? 0 : 1;
     }
     return as_list(std::array{terminated.array, truncated.array, discounts.array, weights.array});
@@ -215,8 +263,9 @@ Index fill_sequences(nb::handle ring, nb::handle given_starts, bool crosses, nb:
     return filled;
 }
 
-nb::object sequence_room(nb::handle ring, bool crosses, nb::handle given_members) {
-    const Held held(ring);
+nb::object sequence_room(nb::handle ring, bool crosses, nb::handle given_members, Index oldest) {
+    Held held(ring);
+    held.chain.oldest = std::clamp(oldest, held.chain.oldest, held.chain.count);
     const Array<const Index> members(given_members);
     const auto room = Array<std::uint32_t>::empty({2 * (held.chain.count - held.chain.oldest)});
     without_gil([&] { walks::sequence_room(held.chain, {crosses, members}, room); });
@@ -229,6 +278,17 @@ nb::object episode_spans(nb::handle ring, Index oldest) {
     std::vector<walks::Span> spans;
     without_gil([&] { spans = walks::episodes(held.chain); });
     return as_array(spans);
+}
+
+nb::object finished_lengths(nb::handle ring, nb::handle given_firsts) {
+    const Held held(ring);
+    const Array<const Index> firsts(given_firsts);
+    const auto lengths = Array<Index>::empty({firsts.count()});
+    without_gil([&] {
+        std::ranges::transform(firsts, lengths.begin(),
+                               [&](Index first) { return walks::finished_length(held.chain, first); });
+    });
+    return lengths.array.object;
 }
 
 nb::object span_numbers(nb::handle ring, nb::handle given_firsts, nb::handle given_lengths) {
@@ -256,68 +316,117 @@ void fill_streams(nb::handle given_links, Index oldest, nb::handle given_streams
 }
 
 struct Tree : SumTree {
+    AnyArray given;
     Array<float> leaves;
     Array<Node, double> nodes;
 
-    explicit Tree(Index capacity)
-        : Tree(capacity, Array<float>::zeros({leaves_for(capacity)}),
+    Tree(Index capacity, double alpha)
+        : Tree(capacity, alpha, Array<float>::zeros({leaves_for(capacity)}),
+               Array<float>::zeros({leaves_for(capacity)}),
                Array<Node, double>::zeros({nodes_for(capacity), 3})) {}
 
-    Tree(Index capacity, const Array<float>& leaves, const Array<Node, double>& nodes)
-        : SumTree(capacity, leaves, nodes), leaves(leaves), nodes(nodes) {}
+    Tree(Index capacity, double alpha, const Array<float>& given, const Array<float>& leaves,
+         const Array<Node, double>& nodes)
+        : SumTree(capacity, alpha, given, leaves, nodes), given(given.array), leaves(leaves), nodes(nodes) {}
 
-    nb::object weights(std::span<const Index> slots, double beta, bool within_batch) const {
+    // Widen `given` if these need that.
+    void make_room(std::span<const double> priorities) {
+        if (given_.holds(priorities)) {
+            return;
+        }
+        const auto wide = Array<double>::zeros({leaves.count()});
+        for (Index slot = 0; slot < wide.count(); ++slot) {
+            if (leaves[slot] > 0) {  // so that empty slots still take no memory
+                wide[slot] = given_.get(slot);
+            }
+        }
+        given_ = {{}, wide};
+        given = wide.array;
+    }
+
+    // The slots of the `newest` of `count` transitions.
+    Run run_of(Index count, Index newest) const {
+        expect(newest > 0 && newest <= std::min(count, capacity()) && leaves[(count - 1) % capacity()] > 0,
+               "The tree does not hold so many transitions.");
+        return {(count - newest) % capacity(), newest};
+    }
+
+    nb::object weights(std::span<const Index> slots, double beta, double smallest) const {
         const auto found = Array<float>::empty({std::ssize(slots)});
-        weigh(slots, beta, within_batch, found);
+        weigh(slots, beta, smallest, found);
         return found.array.object;
+    }
+
+    double smallest(std::span<const Index> slots, bool within_batch, Index count, Index newest) const {
+        return within_batch ? least(slots) : newest > 0 ? least(run_of(count, newest)) : least();
     }
 };
 
-// Gives transitions and their weights. `count` is the number that have ever been added.
+// Gives transitions and their weights. `count` is the number that have ever been added. Only the `newest` of
+// them are drawn, unless that is 0.
 nb::tuple draw_by_priority(const Tree& tree, nb::handle bit_generator, Index size, double beta,
-                           bool within_batch, Index count) {
+                           bool within_batch, Index count, Index newest) {
     const BitGenerator& bits = bits_of(bit_generator);
+    const SumTree::Run run = newest > 0 ? tree.run_of(count, newest) : SumTree::Run{};
     const auto numbers = Array<Index>::empty({size});
     std::vector<double> noise(size);
     std::generate(noise.begin(), noise.end(), [&] { return bits.next_double(bits.state); });
-    without_gil(CACHE_LINE * size, [&] { tree.draw(noise, numbers); });
-    const nb::object weights = tree.weights(numbers, beta, within_batch);
+    without_gil(CACHE_LINE * size,
+                [&] { newest > 0 ? tree.draw(run, noise, numbers) : tree.draw(noise, numbers); });
+    const nb::object weights =
+        tree.weights(numbers, beta, tree.smallest(numbers, within_batch, count, newest));
     for (Index& slot : numbers) {
         slot = count - 1 - modulo(count - 1 - slot, tree.capacity());
     }
     return nb::make_tuple(numbers.array.object, weights);
 }
 
+// The sum and the least of the masses that `draw_by_priority` draws among.
+nb::tuple totals(const Tree& tree, Index count, Index newest) {
+    const double sum = newest > 0 ? tree.total(tree.run_of(count, newest)) : tree.total();
+    return nb::make_tuple(sum, tree.smallest({}, false, count, newest));
+}
+
+// False, with nothing changed, if a priority is out of range.
+bool update_priorities(Tree& tree, nb::handle given_numbers, nb::handle given_priorities, Index oldest) {
+    const Array<const Index> numbers(given_numbers);
+    const Array<const double> priorities(given_priorities);
+    expect(numbers.size() == priorities.size() && oldest >= 0, "The priorities do not match the numbers.");
+    if (!SumTree::are_in_range(priorities)) {
+        return false;
+    }
+    tree.make_room(priorities);
+    tree.update(numbers, priorities, oldest);
+    return true;
+}
+
 void bind_tree(nb::module_& module) {
-    module.attr("LOWEST_PRIORITY") = SumTree::LOWEST;
     module.attr("HIGHEST_PRIORITY") = SumTree::HIGHEST;
-    nb::class_<SumTree>(module, "BareSumTree").def_prop_ro("most", &SumTree::most);
+    nb::class_<SumTree>(module, "BareSumTree").def_prop_ro("alpha", &SumTree::alpha);
     nb::class_<Tree, SumTree>(module, "SumTree")
-        .def(nb::init<Index>())
+        .def(nb::init<Index, double>())
+        .def_prop_ro("given", [](const Tree& tree) { return tree.given.object; })
         .def_prop_ro("leaves", [](const Tree& tree) { return tree.leaves.array.object; })
         .def_prop_ro("nbytes",
-                     [](const Tree& tree) { return tree.leaves.size_bytes() + tree.nodes.size_bytes(); })
-        .def(
-            "refresh_first",
-            [](Tree& tree, Index count) {
-                without_gil([&] { tree.refresh_range(0, std::clamp<Index>(count, 1, tree.capacity()) - 1); });
-            })
+                     [](const Tree& tree) {
+                         return tree.given.bytes().size() + tree.leaves.size_bytes() +
+                                tree.nodes.size_bytes();
+                     })
+        .def("make_room", [](Tree& tree, nb::handle given) { tree.make_room(Array<const double>(given)); })
+        .def("rescale",
+             [](Tree& tree, Index count, double alpha) {
+                 without_gil([&] { tree.rescale(std::clamp<Index>(count, 0, tree.capacity()), alpha); });
+             })
         .def("refresh",
              [](Tree& tree, nb::handle numbers) { tree.refresh_numbers(Array<const Index>(numbers)); })
-        .def("update",
-             [](Tree& tree, nb::handle given_numbers, nb::handle given_priorities, Index oldest,
-                double alpha) {
-                 const Array<const Index> numbers(given_numbers);
-                 const Array<const double> priorities(given_priorities);
-                 expect(numbers.size() == priorities.size() && oldest >= 0,
-                        "The priorities do not match the numbers.");
-                 return tree.update(numbers, priorities, oldest, alpha);
-             })
+        .def("update", update_priorities)
         .def("draw", draw_by_priority)
-        .def("weights", [](const Tree& tree, nb::handle given, double beta, bool within_batch) {
+        .def("totals", totals)
+        .def("weights", [](const Tree& tree, nb::handle given, double beta, bool within_batch, Index count,
+                           Index newest) {
             const Array<const Index> slots(given);
             expect(all_below(slots, tree.capacity()), "A slot lies outside the tree.");
-            return tree.weights(slots, beta, within_batch);
+            return tree.weights(slots, beta, tree.smallest(slots, within_batch, count, newest));
         });
 }
 
@@ -329,6 +438,9 @@ void bind_sampling(nb::module_& module) {
     module.def("numbers_at", numbers_at);
     module.def("follow", follow);
     module.def("sum_to_end", sum_to_end);
+    module.def("paths_ahead", paths_ahead);
+    module.def("paths_to_end", paths_to_end);
+    module.def("sum_paths", sum_paths);
     module.def("outcomes", outcomes);
     module.def("spread", spread);
     module.def("episode_starts", episode_starts);
@@ -336,6 +448,7 @@ void bind_sampling(nb::module_& module) {
     module.def("fill_sequences", fill_sequences);
     module.def("sequence_room", sequence_room);
     module.def("episode_spans", episode_spans);
+    module.def("finished_lengths", finished_lengths);
     module.def("span_numbers", span_numbers);
     module.def("fill_streams", fill_streams);
     bind_tree(module);

@@ -177,6 +177,16 @@ std::vector<Span> episodes(const Chain& chain) {
     return spans;
 }
 
+Index finished_length(const Chain& chain, Index first) {
+    Index length = 0;
+    Byte last_mark = 0;
+    for (Index number = first; number != NONE; number = chain.following(number)) {
+        last_mark = chain.mark(number);
+        ++length;
+    }
+    return (last_mark & ENDS) != 0 && (last_mark & UNFINISHED) == 0 ? length : 0;
+}
+
 void stream_from(const Chain& chain, Index first, std::span<Index> numbers) {
     Index number = first;
     for (Index& each : numbers) {

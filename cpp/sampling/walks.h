@@ -57,6 +57,9 @@ struct Span {
 // Every episode that is held in whole or in part, in the order of their first transitions.
 std::vector<Span> episodes(const Chain& chain);
 
+// The steps from `first` to its episode's end, or 0 if the episode is in progress or was cut off in a copy.
+Index finished_length(const Chain& chain, Index first);
+
 // The transitions of a stream from `first` on.
 void stream_from(const Chain& chain, Index first, std::span<Index> numbers);
 

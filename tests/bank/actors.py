@@ -5,14 +5,19 @@ import pickle
 import numpy as np
 
 from replaybank import Chunk
-from tests.bank.twin import World, stack
+from tests.bank.twin import World, reward_shape, stack
 
 
 def whole_episode(world, steps, meta=None, terminated=True, has_final_obs=True):
     """The arguments of `add_episode`, and a function that gives the episode to a twin."""
     obs = [world.observe(99, step + steps, steps) for step in range(steps + has_final_obs)]
     actions, rewards = [world.action_space.sample() for _ in range(steps)], np.arange(steps) + 1.0
-    fields = [{name: space.sample() for name, space in world.fields.items()} for _ in range(steps)]
+    if world.rewards:
+        rewards = np.array([world.reward() for _ in range(steps)])
+    fields = [
+        {name: space.sample() for name, space in world.fields.items()} | discount
+        for discount in world.some_discounts(steps)
+    ]
 
     def tell(twin, stream):
         for t in range(steps):
@@ -22,14 +27,14 @@ def whole_episode(world, steps, meta=None, terminated=True, has_final_obs=True):
         twin.all[-1].meta = meta or {}
         twin.all[-1].has_next_obs = has_final_obs
 
-    stacked = {name: stack(space, [each[name] for each in fields]) for name, space in world.fields.items()}
+    stacked = world.stacked(fields)
     arguments = stack(world.space, obs), stack(world.action_space, actions), rewards
     return arguments, stacked | {"terminated": terminated, "meta": meta, "has_final_obs": has_final_obs}, tell
 
 
 class Actor:
-    def __init__(self, bank, n_envs, autoreset, obs, fields, seed, action="discrete"):
-        self.world = World(9, n_envs, autoreset, obs, action, fields)
+    def __init__(self, bank, n_envs, autoreset, obs, fields, seed, action="discrete", discounts=0):
+        self.world = World(9, n_envs, autoreset, obs, action, fields, 0.15, reward_shape(bank), discounts)
         self.world.rng, self.world.clock = np.random.default_rng(seed), [1000 * seed] * (n_envs or 1)
         self.world.start = self.world.clock.copy()
         self.recorder = pickle.loads(pickle.dumps(bank.recorder(n_envs=n_envs, autoreset=autoreset)))

@@ -65,6 +65,16 @@ def without_finals():
     return world
 
 
+def with_discounts():
+    """It and its one chunk have two rewards for each step, discounts, and last steps that were left out."""
+    world = World(60, 2, "no_final_obs", "vector", end=0.4, rewards=(2,), discounts=0.7, prioritized=True)
+    actor = Actor(world.bank, 2, "no_final_obs", "vector", (), 1, discounts=0.7)
+    world.chunks = [actor.play(20).send(world.bank, world.twin)]
+    world.sent = world.twin.episodes()
+    world.play(8).bank.update_priorities([3, 4], [0.1, 0])
+    return world
+
+
 def scaled(**options):
     """An SB3 buffer whose actions are SB3's scaled ones, of an environment that took 2, -1 and 0.5."""
     spaces = gym.spaces.Box(0, 9, (1,)), gym.spaces.Box(-2, 2, (1,))
@@ -81,9 +91,10 @@ if __name__ == "__main__":
     if name == "chunks":
         for number, chunk in enumerate(with_actors().chunks):
             (folder / f"{number}.chunk").write_bytes(chunk.to_bytes())
-    elif name == "chunk_without_finals":
-        (folder / "without_finals.chunk").write_bytes(without_finals().chunks[0].to_bytes())
-    elif name in ("with_actors", "without_finals"):
+    elif name in ("chunk_without_finals", "chunk_with_discounts"):
+        name = name.removeprefix("chunk_")
+        (folder / f"{name}.chunk").write_bytes(globals()[name]().chunks[0].to_bytes())
+    elif name in ("with_actors", "without_finals", "with_discounts"):
         globals()[name]().bank.save(folder / f"{name}.snapshot")
     else:
         (world := globals()[name](directory=folder / name)).bank.close()

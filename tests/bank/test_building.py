@@ -91,7 +91,7 @@ def test_episodes_end_where_a_plain_loop_ends_them(monkeypatch, seed, has_next_o
     ("changes", "message"),
     [
         ({"action": np.zeros(5)}, "action has 5 rows, but needs 6"),
-        ({"reward": np.zeros((6, 2))}, "one number in each row"),
+        ({"terminated": np.zeros((6, 2))}, "one number in each row"),
         ({"terminated": [0, 0, 0.5, 0, 0, 0]}, "row 2 has 0.5"),
         ({"episode_ends": [4, 2]}, "episode_ends"),
         ({"episode_ends": [7]}, "episode_ends"),

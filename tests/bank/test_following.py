@@ -138,7 +138,7 @@ def test_its_work_does_not_grow_with_the_bank(tmp_path, monkeypatch):
     refreshed = Mock()
     for step in range(3):
         writer.add(obs[step], 0, 1, obs[step + 1], False, False)
-        writer.update_priorities(writer.sample(32).id, rng.random(32))
+        writer.update_priorities(writer.sample(32).id, rng.random(32, np.float32))
         writer.flush()
         with monkeypatch.context() as spies:
             spies.setattr(state_folder, "map_file", mapped)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from replaybank import Bank, Chunk, CompressedReplayBuffer
+from replaybank.disk import snapshot
 from tests.bank import saved, twin
 from tests.bank.twin import World
 
@@ -45,11 +46,12 @@ def test_folders(tmp_path, name, build):
         ("version4/bank", saved.small),
         *((f"version{v}/with_actors", saved.with_actors) for v in (6, 7)),
         ("version8/without_finals", saved.without_finals),
+        ("version10/with_discounts", saved.with_discounts),
     ],
 )
 def test_snapshots(name, build):
     world = build()
-    for each in world.twin.all if name < "version7" else ():  # which was the first to keep these
+    for each in world.twin.all if name.startswith(("version4", "version6")) else ():  # 7 first kept these
         each.final_reward = 0
     world.bank = Bank.load(DATA / f"{name}.snapshot")
     twin.assert_episodes(world.bank, world.twin.episodes())
@@ -61,6 +63,25 @@ def test_a_chunk_of_version_3_holds_episodes_with_no_final_observation():
     bank = World(40, fields=["mode"]).bank
     bank.add_chunk(Chunk.from_bytes((DATA / "chunks3" / "without_finals.chunk").read_bytes()))
     twin.assert_episodes(bank, saved.without_finals().twin.episodes()[:2])
+
+
+def test_a_chunk_of_version_4_holds_several_rewards_and_discounts():
+    bank = World(60, obs="vector", rewards=(2,)).bank
+    bank.add_chunk(Chunk.from_bytes((DATA / "chunks4" / "with_discounts.chunk").read_bytes()))
+    twin.assert_episodes(bank, saved.with_discounts().sent)
+
+
+def test_version_10_holds_priorities_as_they_were_given():
+    bank = Bank.load(DATA / "version10" / "with_discounts.snapshot")
+    assert bank.priorities([2, 3, 4]).tolist() == [1, 0.1, 0]
+
+
+def test_an_earlier_version_gives_the_priorities_that_its_draws_had():
+    path = DATA / "version3" / "prioritized.snapshot"
+    old = snapshot.read(path)["bank"]["priorities"]
+    bank = Bank.load(path)
+    powers = bank.priorities(bank.ids) ** old["alpha"]
+    assert np.array_equal(np.sort(powers.astype(np.float32)), np.sort(old["leaves"])) and np.ptp(powers)
 
 
 def test_an_episode_pickled_in_version_4():

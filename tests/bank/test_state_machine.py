@@ -32,17 +32,20 @@ class AgainstTwin(RuleBasedStateMachine):
         actor=st.sampled_from(VECTORS),
         obs=st.sampled_from(list(twin.OBSERVATIONS)),
         action=st.sampled_from(list(twin.ACTIONS)),
-        fields=st.sampled_from([(), ("latent", "mode")]),
+        fields=st.sampled_from([(), ("latent", "mode", "narrow")]),
+        rewards=st.sampled_from([(), (), (1,), (3,), (2, 2)]),
+        discounts=st.sampled_from([0, 0, 0.05, 1]),
+        actors_discounts=st.sampled_from([0, 0, 0.5]),
         end=st.sampled_from([0, 0.15, 0.9]),
         prioritized=st.booleans(),
     )
-    def build(self, capacity, vector, actor, **options):
+    def build(self, capacity, vector, actor, actors_discounts, **options):
         self.world = twin.World(capacity, *vector, **options)
         self.prioritized = options["prioritized"]
         self.priorities = []  # by id
         self.gamma = 0.99
         self.new_actor = lambda fields, seed: Actor(
-            self.world.bank, *actor, options["obs"], fields, seed, options["action"]
+            self.world.bank, *actor, options["obs"], fields, seed, options["action"], actors_discounts
         )
         self.actor = self.new_actor(options["fields"], 1)
         while not self.world.twin.all:
@@ -111,7 +114,7 @@ class AgainstTwin(RuleBasedStateMachine):
     def add_fields(self):
         """The actor goes on with a new recorder, so its episodes in progress are left."""
         world = self.world
-        for name, fill in (("latent", 0.5), ("mode", 2)):
+        for name, fill in (("latent", 0.5), ("mode", 2), ("narrow", 1)):
             space = world.fields[name] = twin.FIELDS[name]
             space.seed(0)
             world.bank.add_field(name, space, fill=fill)
@@ -126,7 +129,7 @@ class AgainstTwin(RuleBasedStateMachine):
         ids = np.random.default_rng(0).choice(bank.ids, 12)
         expected = [plain.return_to_go(id, self.gamma if gamma is None else gamma) for id in ids]
         for _ in range(2):  # The second time, they may come from a table.
-            np.testing.assert_allclose(bank.returns_to_go(ids, gamma=gamma), expected, 1e-5)
+            np.testing.assert_allclose(bank.returns_to_go(ids, gamma=gamma), expected, 1e-5, 1e-37)
         assert bank.meta(ids) == [plain.window(id, np.inf)[-1].meta for id in ids]
 
     @rule(step=st.integers(1, 3))
@@ -174,7 +177,7 @@ class AgainstTwin(RuleBasedStateMachine):
     def update_priorities(self, seed):
         rng = np.random.default_rng(seed)
         for id in rng.choice(self.world.bank.ids, 5):
-            self.priorities[id] = rng.uniform(0.1, 9)
+            self.priorities[id] = float(rng.uniform(0.1, 9, 1).astype(np.float32 if seed % 4 else float)[0])
             self.world.bank.update_priorities([id], [self.priorities[id]])
 
     @precondition(lambda self: self.world.fields)
@@ -183,10 +186,22 @@ class AgainstTwin(RuleBasedStateMachine):
         world = self.world
         ids = np.random.default_rng(seed).integers(-1, len(world.twin.all), (2, 3))
         latents = np.random.default_rng(seed).random((2, 3, 80), np.float32)
-        world.bank.update(ids, latent=latents)
-        for id, latent in zip(ids.ravel(), latents.reshape(6, 80), strict=True):
+        narrow = np.array([world.fields["narrow"].sample() for _ in range(6)])
+        world.bank.update(ids, latent=latents, narrow=narrow.reshape(2, 3, -1))
+        for id, latent, row in zip(ids.ravel(), latents.reshape(6, 80), narrow, strict=True):
             if id >= 0:
-                world.twin.all[id].fields["latent"] = latent
+                world.twin.all[id].fields.update(latent=latent, narrow=row)
+
+    @rule(seed=st.integers(0, 99), name=st.sampled_from(["reward", "discount"]))
+    def update_a_reward_or_a_discount(self, seed, name):
+        world = self.world
+        rng = np.random.default_rng(seed)
+        ids = rng.integers(-1, len(world.twin.all), 4)
+        values = rng.integers(0, 5, (4, *world.rewards)) / 4
+        world.bank.update(ids, **{name: values})
+        for id, value in zip(ids, values, strict=True):
+            if id >= 0:
+                setattr(world.twin.all[id], name, value)
 
     @precondition(lambda self: self.prioritized)
     @rule(at=st.integers(0, 99))
@@ -235,6 +250,8 @@ class AgainstTwin(RuleBasedStateMachine):
         bank, plain = self.world.bank, self.world.twin
         highest = max(self.priorities[-(plain.capacity or 0) :], default=1)
         self.priorities += [highest] * (len(plain.all) - len(self.priorities))
+        if self.prioritized:
+            assert bank.priorities(bank.ids).tolist() == [self.priorities[id] for id in bank.ids]
         if self.prioritized and self.can_sample():
             scaled_priorities, batch = (
                 np.array(self.priorities) ** 0.6,

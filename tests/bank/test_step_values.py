@@ -81,7 +81,7 @@ def outcome(check):
 def test_every_number_is_taken_or_refused_as_python_would(dtype):
     space = spaces.Discrete(300, start=-5) if dtype is None else spaces.Box(0, 1, (), dtype)
     tree = Tree(space, "the space")
-    form = StepForm(tree, tree, {})
+    form = StepForm(tree, tree, {}, ())
     arrays = [np.array(edge).astype(given) for edge in EDGES for given in DTYPES]
     for value in [*EDGES, True, *arrays, *(array[()] for array in arrays)]:
         expected = outcome(partial(tree.leaves[0].check, "action", value, ()))

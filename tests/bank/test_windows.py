@@ -37,7 +37,8 @@ def assert_windows(windows, world, offsets, pad):
             places = [min(max(at + offset, 0), len(line) - 1) for offset in offsets[name]]
             shown = [mask or pad == "edge" for mask in inside]
             expected = [
-                mapped(lambda x, s=s: x if s else x * 0, line[p]) for p, s in zip(places, shown, strict=True)
+                mapped(lambda x, s=s: x if s else np.zeros_like(x)[()], line[p])
+                for p, s in zip(places, shown, strict=True)
             ]
             assert_tree(values, space, expected)
             assert getattr(found, f"{name}_mask").tolist() == inside

@@ -23,7 +23,11 @@ def leaves(value):
 
 
 def same(a, b):
-    return all(np.array_equal(x, y) for x, y in zip(leaves(a), leaves(b), strict=True))
+    return all(np.array_equal(x, y) or same_bits(x, y) for x, y in zip(leaves(a), leaves(b), strict=True))
+
+
+def same_bits(a, b):
+    return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
 @dataclass
@@ -43,6 +47,7 @@ class Transition:
     meta: dict = field(default_factory=dict)
     final_reward: float = 0.0
     has_next_obs: bool = True
+    discount: object = 1.0  # a number, or one for each entry of the reward
 
     @property
     def is_dead_end(self):
@@ -53,13 +58,23 @@ class Transition:
         return self.terminated or self.truncated
 
 
+def discounted(steps, gamma):
+    """The sum of their rewards, and the discount for what follows them."""
+    total = np.zeros(np.shape(steps[0].reward))
+    discount = total + 1
+    for each in steps:
+        total = total + discount * each.reward
+        discount = discount * gamma * each.discount
+    return total, discount
+
+
 class Twin:
     """It is given the true transitions one at a time, so it knows nothing of autoreset modes."""
 
     def __init__(self, capacity):
         self.capacity, self.all, self.newest = capacity, [], {}
 
-    def add(self, env, obs, action, reward, next_obs, terminated, truncated, **fields):
+    def add(self, env, obs, action, reward, next_obs, terminated, truncated, discount=1.0, **fields):
         before = self.newest.get(env)
         if before and not before.is_last and not same(before.next_obs, obs):
             before.truncated = True
@@ -67,6 +82,7 @@ class Twin:
         new = Transition(
             len(self.all), env, obs, action, reward, next_obs, terminated, truncated, fields, is_first
         )
+        new.discount = discount
         if before:
             before.following, new.before = new, before
         self.newest[env] = new
@@ -76,7 +92,7 @@ class Twin:
         """With more arguments, they are those of a last step that is not stored."""
         if (before := self.newest.get(env)) and not before.is_last:
             before.truncated = True
-            if reward and same(before.next_obs, obs):
+            if np.any(reward) and same(before.next_obs, obs):
                 before.final_reward = reward
 
     @property
@@ -96,8 +112,8 @@ class Twin:
 
     def return_to_go(self, id, gamma):
         steps = self.window(id, np.inf)
-        rewards = [each.reward for each in steps] + [steps[-1].final_reward]
-        return sum(reward * gamma**k for k, reward in enumerate(rewards))
+        total, discount = discounted(steps, gamma)
+        return total + discount * steps[-1].final_reward
 
     def episode_of(self, id):
         """What is held of its episode."""
@@ -135,31 +151,70 @@ class Twin:
 def assert_tree(found, space, expected):
     for a, b in zip(leaves(found), leaves(stack(space, expected)), strict=True):
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        np.testing.assert_array_equal(a, b)
+        if not same_bits(a, b):
+            np.testing.assert_array_equal(a, b)
+            raise AssertionError(f"{a} and {b} differ in their bits")
     assert type(found) is type(stack(space, expected))
 
 
-def assert_batch(bank, batch, twin, n_steps=1, gamma=0.99):
+def assert_observations(bank, found, expected, keys=None):
+    space = bank.observation_space
+    if keys is not None:
+        space = spaces.Dict([(key, part) for key, part in space.items() if key in keys])
+        expected = [{key: each[key] for key in space} for each in expected]
+        assert list(found) == list(space)
+    assert_tree(found, space, expected)
+
+
+def reward_shape(bank):
+    return () if bank.reward_space is None else bank.reward_space.shape
+
+
+def assert_steps(bank, action, reward, fields, steps):
+    """The values of some single steps, in which None stands for zeros. Without discounts, each is 1."""
+
+    def assert_values(found, space, read):
+        zeros = mapped(lambda array: array[0] * 0, create_empty_array(space))
+        assert_tree(found, space, [zeros if each is None else read(each) for each in steps])
+
+    rewards = spaces.Box(0, 1, reward_shape(bank))
+    assert_values(action, bank.action_space, lambda each: each.action)
+    assert_values(reward, rewards, lambda each: np.float32(each.reward))
+    assert [name for name in fields if name != "discount"] == list(bank.fields)
+    for name, space in bank.fields.items():
+        assert_values(fields[name], space, lambda each, name=name: each.fields[name])
+    if "discount" in fields:
+        assert_values(
+            fields["discount"], rewards, lambda each: np.full(rewards.shape, each.discount, np.float32)
+        )
+    else:
+        assert all(np.all(each.discount == 1) for each in steps if each)
+
+
+def assert_batch(bank, batch, twin, n_steps=1, gamma=0.99, keys=None):
     windows = [twin.summed(id, n_steps) for id in batch.id]
     assert set(batch.id) <= {each.id for each in twin.held}
-    assert_tree(batch.obs, bank.observation_space, [w[0].obs for w in windows])
-    assert_tree(batch.next_obs, bank.observation_space, [w[-1].next_obs for w in windows])
+    assert_observations(bank, batch.obs, [w[0].obs for w in windows], keys)
+    assert_observations(bank, batch.next_obs, [w[-1].next_obs for w in windows], keys)
     assert_tree(batch.action, bank.action_space, [w[0].action for w in windows])
     assert list(batch.fields) == list(bank.fields)
     for name, space in bank.fields.items():
         assert_tree(batch.fields[name], space, [w[0].fields[name] for w in windows])
     assert batch.terminated.tolist() == [w[-1].terminated for w in windows]
     assert batch.truncated.tolist() == [w[-1].truncated for w in windows]
-    sums = [sum(each.reward * gamma**k for k, each in enumerate(w)) for w in windows]
-    np.testing.assert_allclose(batch.reward, sums, 1e-5)
-    discounts = [gamma ** len(w) * (w[-1].has_next_obs and not w[-1].terminated) for w in windows]
-    np.testing.assert_allclose(batch.discount, discounts, 1e-5)
+    sums = [discounted(w, gamma) for w in windows]
+    np.testing.assert_allclose(batch.reward, [total for total, _ in sums], 1e-5)
+    discounts = [
+        x * (w[-1].has_next_obs and not w[-1].terminated) for w, (_, x) in zip(windows, sums, strict=True)
+    ]
+    np.testing.assert_allclose(batch.discount, discounts, 1e-5, 1e-37)
     assert (batch.weight == 0).tolist() == [w[0].is_dead_end for w in windows]
     kinds = [
         (x.dtype.name, x.shape)
         for x in (batch.reward, batch.discount, batch.weight, batch.terminated, batch.id)
     ]
-    assert kinds == [(name, (len(windows),)) for name in ("float32", "float32", "float32", "bool", "int64")]
+    assert kinds[:2] == [("float32", (len(windows), *reward_shape(bank)))] * 2
+    assert kinds[2:] == [(name, (len(windows),)) for name in ("float32", "bool", "int64")]
 
 
 def assert_episodes(bank, expected, ids=True):
@@ -168,14 +223,11 @@ def assert_episodes(bank, expected, ids=True):
         assert not ids or episode.id.tolist() == [each.id for each in steps]
         assert (len(episode), episode.terminated) == (len(steps), steps[-1].terminated)
         assert episode.meta == steps[-1].meta
-        assert episode.reward.tolist() == [each.reward for each in steps]
-        assert episode.total_reward == sum(each.reward + each.final_reward for each in steps)
+        assert np.array_equal(episode.total_reward, sum(each.reward + each.final_reward for each in steps))
         assert episode.has_final_obs == steps[-1].has_next_obs
         final = [steps[-1].next_obs] * steps[-1].has_next_obs
         assert_tree(episode.obs[:], bank.observation_space, [each.obs for each in steps] + final)
-        assert_tree(episode.action, bank.action_space, [each.action for each in steps])
-        for name, space in bank.fields.items():
-            assert_tree(episode.fields[name], space, [each.fields[name] for each in steps])
+        assert_steps(bank, episode.action, episode.reward, episode.fields, steps)
 
 
 def assert_stats(readable, steps):
@@ -184,10 +236,11 @@ def assert_stats(readable, steps):
     parts = [
         (found["obs"], readable.observation_space, [each.obs for each in steps]),
         (found["action"], readable.action_space, [each.action for each in steps]),
-        (found["reward"], spaces.Box(0, 1, ()), [each.reward for each in steps]),
+        (found["reward"], spaces.Box(0, 1, reward_shape(readable)), [each.reward for each in steps]),
     ]
     for name, space in readable.fields.items():
-        parts.append((found["fields"][name], space, [each.fields[name] for each in steps]))
+        if name != "narrow":  # whose NaNs and huge values have no useful statistics
+            parts.append((found["fields"][name], space, [each.fields[name] for each in steps]))
     for stats, space, values in parts:
         mapped(assert_stats_of, stack(space, values), stats)
 
@@ -221,6 +274,38 @@ def frames(env, step, start):
     return np.stack([frame(env, max(step - back, start)) for back in (2, 1, 0)])
 
 
+def state(env, step, start):
+    """A vector with values that only their bits tell apart."""
+    return np.float32(
+        [env, step, step / 7, -0.0 if step % 2 else 0.0, np.nan if step % 11 == 3 else 1, 0, 0.5]
+    )
+
+
+class MostlyNarrow(spaces.Box):
+    """For a while it gives bits, small whole numbers or bfloat16; and now and then an entry that is none."""
+
+    kind = 0
+
+    def seed(self, seed=None):
+        self.kind = 0
+        return super().seed(seed)
+
+    def sample(self):
+        rng = self.np_random
+        if rng.random() < 0.03:
+            self.kind = rng.integers(3)
+        if self.kind == 2:
+            values = (rng.standard_normal(self.shape, np.float32).view(np.uint32) & 0xFFFF0000).view(
+                np.float32
+            )
+        else:
+            values = rng.integers(*[(0, 2), (-128, 128)][self.kind], self.shape).astype(np.float32)
+        if rng.random() < 0.02:
+            odd = [rng.integers(1 << 32), 0x7FC00000, 0xFFC00001, 0x80000000]  # any, two NaNs and -0.0
+            values.view(np.uint32)[rng.integers(len(values))] = odd[rng.integers(4)]
+        return values
+
+
 IMAGE = spaces.Box(0, 255, (3, 24, 24), np.uint8)
 OBSERVATIONS = {
     "stack": (IMAGE, frames),
@@ -232,6 +317,11 @@ OBSERVATIONS = {
         spaces.Dict(a=spaces.Tuple([IMAGE, spaces.Discrete(3, start=-1)]), b=spaces.MultiBinary(2)),
         lambda env, step, start: {"a": (frames(env, step, start), step % 3 - 1), "b": np.int8([step % 2, 1])},
     ),
+    "state": (spaces.Box(-np.inf, np.inf, (7,)), state),
+    "state and stack": (
+        spaces.Dict(a=IMAGE, b=spaces.Box(-np.inf, np.inf, (7,))),
+        lambda *moment: {"a": frames(*moment), "b": state(*moment)},
+    ),
 }
 ACTIONS = {
     "discrete": spaces.Discrete(300, start=-5),
@@ -239,7 +329,11 @@ ACTIONS = {
         [spaces.Box(-1, 1, (2,), np.float64), spaces.Dict(keys=spaces.MultiDiscrete([2, 7]))]
     ),
 }
-FIELDS = {"latent": spaces.Box(-1, 1, (80,)), "mode": spaces.Discrete(4, start=1)}
+FIELDS = {
+    "latent": spaces.Box(-1, 1, (80,)),
+    "mode": spaces.Discrete(4, start=1),
+    "narrow": MostlyNarrow(-np.inf, np.inf, (13,)),
+}
 
 
 class World:
@@ -254,8 +348,15 @@ class World:
         action="discrete",
         fields=(),
         end=0.15,
+        rewards=(),
+        discounts=0,
         **options,
     ):
+        """`rewards` is the shape of one, and `discounts` the share of the calls that give discounts."""
+        self.rewards = rewards
+        self.discounts = discounts
+        if rewards:
+            options["reward_space"] = spaces.Box(0, 9, rewards)
         (self.space, self.observe), self.action_space = OBSERVATIONS[obs], ACTIONS[action]
         self.fields, self.end = {name: FIELDS[name] for name in fields}, end
         self.n_envs, self.autoreset, self.rng = n_envs, autoreset, np.random.default_rng(0)
@@ -280,20 +381,50 @@ class World:
     def look(self, env):
         return self.observe(env, self.clock[env], self.start[env])
 
+    def reward(self):
+        if not self.rewards:
+            return float(self.rng.integers(1, 9))
+        return self.rng.integers(1, 9, self.rewards) * (self.rng.random(self.rewards) < 0.7) / 2
+
+    def some_discounts(self, count):
+        """The keywords for each of the steps of one call: none, or a discount of either shape."""
+        if not self.discounts or self.rng.random() >= self.discounts:
+            return [{}] * count
+        shape = self.rewards if self.rng.random() < 0.5 else ()
+        return [{"discount": each} for each in self.rng.choice([1, 1, 1, 0.9, 0.25, 0], (count, *shape))]
+
+    def stacked(self, fields):
+        """The keywords of one call, from those of its steps."""
+        arrays = {name: stack(space, [each[name] for each in fields]) for name, space in self.fields.items()}
+        return arrays | {
+            name: np.array([each[name] for each in fields]) for name in fields[0].keys() - arrays
+        }
+
     def step(self, envs=None):
         """The arguments of one `add`, and the true transitions. One with no fields only cuts an episode."""
         envs = range(len(self.clock)) if envs is None else envs
         rows, real, final = [], [], np.full(len(envs), None, object)
+        discounts = self.some_discounts(len(envs))
         for place, env in enumerate(map(int, envs)):
             obs, action = self.look(env), self.action_space.sample()
-            fields = {name: space.sample() for name, space in self.fields.items()}
+            fields = {name: space.sample() for name, space in self.fields.items()} | discounts[place]
             if self.ended[env]:
                 self.reset(env)
-                rows.append((obs, action, 0.0, self.look(env), False, False, fields))
+                rows.append(
+                    (
+                        obs,
+                        action,
+                        np.zeros(self.rewards) if self.rewards else 0.0,
+                        self.look(env),
+                        False,
+                        False,
+                        fields,
+                    )
+                )
                 continue
             self.clock[env] += 1
             flags = [bool(x) for x in self.rng.random(2) < self.end / 2]
-            row = [obs, action, float(self.rng.integers(1, 9)), self.look(env), *flags]
+            row = [obs, action, self.reward(), self.look(env), *flags]
             real.append(((env, *row), fields))
             if any(flags) and self.autoreset == "next_step":
                 self.ended[env] = True
@@ -317,7 +448,7 @@ class World:
             np.array(truncated),
             {"final_obs": final},
         )
-        return arguments, {name: stack(s, [f[name] for f in fields]) for name, s in self.fields.items()}, real
+        return arguments, self.stacked(fields), real
 
     def record(self, real):
         for arguments, fields in real:

@@ -55,7 +55,7 @@ def test_the_tree_agrees_with_a_cumulative_sum(capacity, filled, alpha, seed):
         np.cumsum(mass), (np.arange(64) + np.random.random(64)) / 64 * mass.sum(), "right"
     )
     np.random.seed(seed)
-    numbers, weights = tree.tree.draw(np.random.get_bit_generator(), 64, 0.7, False, count)
+    numbers, weights = tree.tree.draw(np.random.get_bit_generator(), 64, 0.7, False, count, 0)
     assert sorted(numbers) == expected.tolist()
     importance = (count * mass / mass.sum()) ** -0.7
     np.testing.assert_allclose(weights, importance[numbers] / importance.max(), 1e-5)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from math import prod
 from typing import Any
 
 from gymnasium import Wrapper, spaces
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorWrapper
 from gymnasium.wrappers import Autoreset
 
 from replaybank import _arguments
@@ -74,7 +75,13 @@ def checked_fields(fields: Any) -> dict[str, spaces.Space]:
 
 
 def schema(
-    capacity: Any, observation_space: Any, action_space: Any, n_envs: Any, autoreset: Any, fields: Any
+    capacity: Any,
+    observation_space: Any,
+    action_space: Any,
+    n_envs: Any,
+    autoreset: Any,
+    fields: Any,
+    reward_space: Any = None,
 ) -> Schema:
     count = 1 if n_envs is None else _arguments.whole_number("n_envs", n_envs, 1, MAX_ENVS)
     grows = capacity is None
@@ -93,6 +100,7 @@ def schema(
         mode,
         checked_fields(fields),
         grows=grows,
+        reward_space=reward_space,
     )
 
 
@@ -132,6 +140,21 @@ def _vector_in(env: Any) -> Any:
     return None
 
 
+def _reward_space(env: Any) -> spaces.Box | None:
+    """As MO-Gymnasium gives it: for one environment, on vectors too, and not passed on by wrappers.
+
+    Other libraries describe a reward that is a plain number by a Box of one entry.
+    """
+    while not any(cls.__name__ == "LinearReward" for cls in type(env).__mro__):  # which sums the objectives
+        space = getattr(env, "reward_space", None)
+        if isinstance(space, spaces.Box):
+            return space if prod(space.shape) > 1 else None
+        if not isinstance(env, Wrapper | VectorWrapper):
+            break
+        env = env.env
+    return None
+
+
 def of_env(env: Any) -> dict[str, Any]:
     """The spaces of one environment, and for a vector its size and its autoreset mode if it reports one."""
     _refuse_other_apis(env)
@@ -140,6 +163,7 @@ def of_env(env: Any) -> dict[str, Any]:
         return {
             "observation_space": env.observation_space,
             "action_space": env.action_space,
+            "reward_space": _reward_space(env),
             "autoreset": NEXT_STEP if resets_itself else None,
         }
     # Gymnasium's vectors of one class share a `metadata` dict, so the mode in it may be another vector's.
@@ -150,6 +174,7 @@ def of_env(env: Any) -> dict[str, Any]:
     return {
         "observation_space": env.observation_space if owner is None else owner.single_observation_space,
         "action_space": env.action_space if owner is None else vector.single_action_space,
+        "reward_space": _reward_space(env),
         "n_envs": vector.num_envs,
         "autoreset": None if owner is None else reported,
     }

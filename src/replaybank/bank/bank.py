@@ -64,6 +64,8 @@ class Bank(Writable, Readable[np.ndarray]):
     :param threads: the most threads that one batch or one `add` may use; by default, up to 8 of the process's
         cores
     :param directory: keep the bank on disk, in this new or empty folder; `Bank.open` opens it again
+    :param reward_space: a `Box`, for several objectives or agents. Each step's reward is then an array of its
+        shape, and sums are taken for each entry.
     :raises ValueError: if an argument is out of range, or a space is of another kind
 
     Example::
@@ -87,8 +89,11 @@ class Bank(Writable, Readable[np.ndarray]):
         threads: int | None = None,
         directory: Path | None = None,
         gamma: float = GAMMA,
+        reward_space: spaces.Box | None = None,
     ) -> None:
-        schema = arguments.schema(capacity, observation_space, action_space, n_envs, autoreset, fields)
+        schema = arguments.schema(
+            capacity, observation_space, action_space, n_envs, autoreset, fields, reward_space
+        )
         self._build(schema, lambda ring: None, prioritized, alpha, seed, threads, directory, gamma)
 
     def _build(
@@ -137,7 +142,8 @@ class Bank(Writable, Readable[np.ndarray]):
     def for_env(cls, env: Any, capacity: int | None, **options: Unpack[ForEnv]) -> Bank:
         """Make a bank with an environment's spaces, and with a vector's `num_envs` and autoreset mode.
 
-        The bank sees each later `env.reset()`, so a loop on `env` need not call `end_episode`.
+        The bank sees each later `env.reset()`, so a loop on `env` need not call `end_episode`. It also reads
+        MO-Gymnasium's `reward_space`.
 
         :param env: a Gymnasium environment or vector
         :param capacity: the most transitions to hold, or None to drop none
@@ -171,7 +177,8 @@ class Bank(Writable, Readable[np.ndarray]):
             the fields.
         :param observation_space: by default, a `Box` with the first episode's shape, dtype and nesting
         :param action_space: by default, found in the same way
-        :param options: any other argument of `Bank`. By default there is no `capacity`.
+        :param options: any other argument of `Bank`. By default there is no `capacity`, and a
+            `reward_space` only if a step of the first episode has several rewards.
         :returns: a new bank
         :raises ValueError: if there is no episode, one does not fit the spaces, or they exceed `capacity`
 
@@ -196,6 +203,7 @@ class Bank(Writable, Readable[np.ndarray]):
         truncated: Any = None,
         episode_ends: Any = None,
         fields: Mapping[str, Any] | None = None,
+        discount: Any = None,
         **options: Any,
     ) -> Bank:
         """Make a bank of flat arrays with a row for each step. They are read an episode at a time.
@@ -205,12 +213,13 @@ class Bank(Writable, Readable[np.ndarray]):
 
         :param obs: an array or a dict of them: NumPy's, memory-mapped, h5py's or zarr's
         :param action: the same
-        :param reward: by default, zeros
+        :param reward: a number in each row, or an array for several objectives; by default, zeros
         :param next_obs: without it, episodes have no final observation
         :param terminated: 0 or 1 for each step, of any dtype
         :param truncated: the same
         :param episode_ends: for each episode, one past its last row
         :param fields: the array of each field, by name
+        :param discount: each step's own, as in `add`
         :param options: as in `from_episodes`
         :returns: a new bank
         :raises ValueError: if the arrays differ in length, a flag is not 0 or 1, or an end is out of order
@@ -229,6 +238,8 @@ class Bank(Writable, Readable[np.ndarray]):
             truncated=truncated,
             episode_ends=episode_ends,
             fields=fields,
+            discount=discount,
+            reward_space=options.get("reward_space"),
         )
         return cls.from_episodes(episodes, **options)
 
@@ -251,7 +262,9 @@ class Bank(Writable, Readable[np.ndarray]):
         spaces = own.observation_space, own.action_space
         if autoreset is None and (n_envs is not None) == own.is_vector:
             autoreset = own.autoreset
-        schema = arguments.schema(max(own.held, MAX_ENVS), *spaces, n_envs, autoreset, own.fields)
+        schema = arguments.schema(
+            max(own.held, MAX_ENVS), *spaces, n_envs, autoreset, own.fields, own.reward_space
+        )
         return Recorder._of(schema, ring.is_prioritized, ring.disk is not None, ring.threads)
 
     def add_chunk(self, chunk: Chunk) -> np.ndarray:

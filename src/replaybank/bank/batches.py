@@ -25,7 +25,7 @@ class Batch(NamedTuple, Generic[Array]):
     action: Any
     """The action taken."""
     reward: Array
-    """The discounted sum over the window of `n_steps`."""
+    """The discounted sum over the window of `n_steps`; with a `reward_space`, for each entry."""
     next_obs: Any
     """The observation after the window's last step."""
     terminated: Array
@@ -33,7 +33,10 @@ class Batch(NamedTuple, Generic[Array]):
     truncated: Array
     """Whether the episode was cut short there, by a time limit or a reset."""
     discount: Array
-    """`gamma ** steps_taken`, or 0 if the episode terminated or there is no next observation."""
+    """`gamma ** steps_taken` times those steps' own discounts, in the shape of `reward`.
+
+    It is 0 if the episode terminated or there is no next observation.
+    """
     id: np.ndarray
     """Names each transition for `get`, `update` and `update_priorities`. No id is used twice."""
     weight: Array
@@ -72,7 +75,7 @@ class Sequences(NamedTuple, Generic[Array]):
     weight: Array
     """The importance weight of each sequence, of shape `(batch_size,)`; 1 without priorities."""
     fields: dict[str, Any]
-    """The values of the bank's fields, by name."""
+    """The values of the bank's fields, by name. Also each step's `"discount"`, if it has discounts."""
 
 
 class Windows(NamedTuple, Generic[Array]):
@@ -94,7 +97,7 @@ class Windows(NamedTuple, Generic[Array]):
     reward: Array
     """The rewards."""
     fields: dict[str, Any]
-    """The values of the bank's fields, by name."""
+    """The values of the bank's fields, by name. Also each step's `"discount"`, if it has discounts."""
     is_terminal: Any
     """Goes with `obs`, and is set on the last observation of an episode that terminated."""
     obs_mask: Any

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,9 @@ def plan(
         observation_space = space_of("obs", first["obs"])
     if action_space is None:
         action_space = space_of("action", first["action"])
+    reward_space = options.pop("reward_space", None)
+    if reward_space is None and prod(shape := values.numeric("reward", first["reward"]).shape[1:]) > 1:
+        reward_space = spaces.Box(-np.inf, np.inf, shape)
     given = options.pop("fields", None) or {}
     keywords = {*RESERVED_NAMES, *given}
     fields = {name: space_of(name, rows) for name, rows in first.items() if name not in keywords}
@@ -68,6 +72,7 @@ def plan(
         options.pop("n_envs", None),
         options.pop("autoreset", None),
         {**fields, **given},
+        reward_space,
     )
     every = chain(iter([first]), remaining)  # The iterator lets go of the first episode once it is past it.
 

@@ -22,22 +22,26 @@ from replaybank.storage.piece import Piece
 from replaybank.storage.segments import Segments
 
 _KIND = "chunk"
-_VERSION = 3
+_VERSION = 4
 _MAX_BYTES = 1 << 30
 _MAX_HEADER = 4 << 20
 _DTYPES = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
 
 
 def spaces_digest(schema: Schema) -> str:
-    """It is the same for two banks if their spaces and fields are."""
+    """It is the same for two banks if their spaces, fields and shapes of rewards are."""
     state = schema.state()
     fields = sorted(state["fields"], key=lambda each: each["name"])
-    return snapshot.pack({"spaces": [state["observation_space"], state["action_space"], fields]}).checksum
+    parts = [state["observation_space"], state["action_space"], fields]
+    if schema.reward_shape:
+        parts.append(list(schema.reward_shape))
+    return snapshot.pack({"spaces": parts}).checksum
 
 
 def describe(schema: Schema) -> str:
+    rewards = f"rewards of shape {schema.reward_shape}, " if schema.reward_shape else ""
     text = (
-        f"observations {schema.observation_space}, actions {schema.action_space}, fields "
+        f"{rewards}observations {schema.observation_space}, actions {schema.action_space}, fields "
         f"{dict(schema.fields)}"
     )
     return " ".join(text.split())[:500]
@@ -61,6 +65,7 @@ class ChunkContents(NamedTuple):
     # The rewards of last steps that were left out, for each transition and each of `cuts`. None is zeros.
     final_rewards: np.ndarray | None
     cut_rewards: np.ndarray | None
+    discounts: np.ndarray | None  # None if the recorder has never been given one
 
     def state(self) -> _saved.State:
         observations = [
@@ -118,7 +123,10 @@ def _numbers(state: _saved.State, name: str, length: int | None, most: int) -> n
 
 
 def _rewards(state: _saved.State, name: str, length: int) -> np.ndarray | None:
-    return None if state.get(name) is None else _saved.array(state, name, np.float32, length)
+    """The bank checks the shape of each."""
+    if state.get(name) is None:
+        return None
+    return _saved.array(state, name, np.float32, length, *_saved.field(state, name, np.ndarray).shape[1:])
 
 
 def _checked(state: _saved.State) -> ChunkContents:
@@ -137,6 +145,8 @@ def _checked(state: _saved.State) -> ChunkContents:
     texts = [_saved.field(state, name, str) for name in ("recorder", "digest", "spaces")]
     _saved.expect(max(map(len, texts)) <= 500, "a name is too long")
     cuts = _numbers(state, "cuts", None, n_envs - 1)
+    if (discounts := _rewards(state, "discounts", steps)) is not None:
+        _saved.expect(((discounts >= 0) & (discounts <= 1)).all(), "a discount is out of range")
     return ChunkContents(
         texts[0],
         _saved.integer(state, "number", 0, 1 << 61),
@@ -152,6 +162,7 @@ def _checked(state: _saved.State) -> ChunkContents:
         entries,
         _rewards(state, "final_rewards", steps),
         _rewards(state, "cut_rewards", len(cuts)),
+        discounts,
     )
 
 

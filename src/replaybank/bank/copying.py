@@ -10,7 +10,6 @@ from replaybank.bank.ring import Ring
 from replaybank.bank.writing.target import Recorded, Steps
 from replaybank.sampling import episodes
 from replaybank.sampling.chain import CUT, ENDS, UNFINISHED, is_dead_end
-from replaybank.sampling.priorities import rescaled
 from replaybank.schema import action_scales
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.segments import Coded
@@ -135,22 +134,21 @@ def _rows(source: Ring, route: Route, at: slice, target: Ring, sides: list[Any])
     is_same_scale = source.action_scale == target.action_scale
     columns = source.columns if is_same_scale else source.given_columns()
     fields = source.field_columns
-    scaled_priorities = None
     columns = columns[: source.action_columns.stop] + [
         c for name in target.fields for c in columns[fields[name]]
     ]
+    columns += [source.discounts] * target.schema.has_discounts
     values = [column.take(numbers, numbers % source.schema.capacity) for column in columns]
+    priorities = None
     if source.priorities is not None and target.priorities is not None:
-        scaled_priorities = rescaled(
-            source.priorities.scaled_priorities(numbers), source.priorities.alpha, target.priorities.alpha
-        )
+        priorities = source.priorities.given(numbers)
     final_rewards = source.index.final_rewards_of(numbers)
     recorded = Recorded(
-        scaled_priorities,
-        source.metas.of(numbers),
+        is_copy=True,
+        metas=source.metas.of(numbers),
         final_rewards=final_rewards if final_rewards.any() else None,
     )
-    return Steps(streams.astype(np.int64), sides, values, flags, recorded=recorded)
+    return Steps(streams.astype(np.int64), sides, values, flags, priorities=priorities, recorded=recorded)
 
 
 def transfer(source: Ring, route: Route, target: Ring) -> None:
@@ -167,8 +165,10 @@ def transfer(source: Ring, route: Route, target: Ring) -> None:
         for ours, theirs in pairs
         if not (type(ours) is type(theirs) is FrameStore)
     )
-    row_bytes = plain + sum(tree.nbytes for tree in (source.action, *source.fields.values()))
-    size = min(max(_MOVED_BYTES // (row_bytes + 1), 1), _MOST_MOVED)
+    row_bytes = (
+        plain + source.reward_bytes + sum(tree.nbytes for tree in (source.action, *source.fields.values()))
+    )
+    size = min(max(_MOVED_BYTES // row_bytes, 1), _MOST_MOVED)
     for start in range(skipped, len(route.numbers), size):
         at = slice(start, start + size)
         with source.lock:
@@ -225,6 +225,11 @@ def refuse_differences(rings: Sequence[Ring], verb: str) -> None:
                     f"Cannot {verb} these banks: the {name} of the first is {ours}, but that of number "
                     f"{number} is {theirs}. They must agree, in the order of their keys too."
                 )
+        if first.reward_shape != ring.schema.reward_shape:
+            raise ValueError(
+                f"Cannot {verb} these banks: a reward of the first has the shape {first.reward_shape}, but "
+                f"one of number {number} has {ring.schema.reward_shape}. Their reward_space must agree."
+            )
         if len({action_scales.as_given(each.action_scale) for each in (rings[0], ring)}) > 1:
             raise ValueError(
                 f"Cannot {verb} these banks: one is from an SB3 buffer that was filled by hand, so the scale "

@@ -47,7 +47,7 @@ def _like(
     spaces = old.observation_space, old.action_space
     sizes = given.pop("capacity", capacity), *spaces, n_envs, given.pop("autoreset", mode), old.fields
     given.pop("n_envs", None)
-    schema = arguments.schema(*sizes)
+    schema = arguments.schema(*sizes, old.reward_space)
 
     def fill_and_seal(target: Ring) -> None:
         target.action_scale = action_scales.as_given(source.action_scale)
@@ -74,7 +74,14 @@ def _standing(source: Ring, target: Ring) -> _Standing:
         return _Standing(source.count, source.index.recorders.copy(), handovers)
 
 
+def _keep_discounts(target: Ring, sources: Sequence[Ring]) -> None:
+    if any(source.schema.has_discounts for source in sources):
+        with target.writing:
+            target.keep_discounts()
+
+
 def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[copying.Route]) -> None:
+    _keep_discounts(target, sources)
     standings = [_standing(source, target) for source in sources]
     handover.give([each for standing in standings for each in standing.handovers], target)
     for source, route in zip(sources, routes, strict=True):
@@ -86,6 +93,7 @@ def _fill_end_to_end(target: Ring, sources: Sequence[Ring], routes: Sequence[cop
 
 
 def _fill_as_played(target: Ring, source: Ring) -> None:
+    _keep_discounts(target, [source])
     own = target.schema.n_envs + 1
     with source.writing, source.lock:
         route = copying.as_played(source, target.schema.held)

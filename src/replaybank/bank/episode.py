@@ -12,7 +12,7 @@ from gymnasium import spaces
 from replaybank.bank import copying, metas
 from replaybank.bank.origin import Origin
 from replaybank.bank.reading import following
-from replaybank.bank.reading.selection import actions_and_fields
+from replaybank.bank.reading.selection import actions_and_fields, step_columns, with_discounts
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset
 from replaybank.sampling import episodes
@@ -78,7 +78,15 @@ class Observations:
         steps = len(self._ids)
         old = source.schema
         ring = Ring(
-            Schema(steps, old.observation_space, old.action_space, compression=old.compression), None, 0
+            Schema(
+                steps,
+                old.observation_space,
+                old.action_space,
+                compression=old.compression,
+                reward_space=old.reward_space,
+            ),
+            None,
+            0,
         )
         with source.lock:
             refuse_gone(source, self._ids[0])
@@ -155,12 +163,12 @@ class Episode:
     id: np.ndarray
     """The ids of the T transitions."""
     fields: dict[str, Any]
-    """The T values of each of the bank's fields, by name."""
+    """The T values of each of the bank's fields, by name; and `"discount"`, if the bank has discounts."""
     terminated: bool
     """False if it was truncated."""
     meta: dict[str, Any] = field(default_factory=dict)
     """What `add_episode` was given, or an empty dict. It is read-only, at every depth."""
-    final_reward: float = 0.0
+    final_reward: Any = 0.0
     """Under `"no_final_obs"`, the reward of a last step that reached a time limit, and so is not stored."""
     has_final_obs: bool = True
     """False if `add_episode` was given no observation after its last step."""
@@ -169,9 +177,10 @@ class Episode:
         vars(self).update(state, meta=metas.read_only(state.get("meta", {})))
 
     @property
-    def total_reward(self) -> float:
-        """The undiscounted sum of the rewards, with `final_reward`."""
-        return float(self.reward.sum(dtype=np.float64)) + self.final_reward
+    def total_reward(self) -> Any:
+        """The undiscounted sum of the rewards, with `final_reward`: with a `reward_space`, an array."""
+        total = self.reward.sum(0, np.float64) + self.final_reward
+        return total if total.ndim else float(total)
 
     def __len__(self) -> int:
         return len(self.id)
@@ -240,12 +249,13 @@ class Episodes(Sequence[Episode]):
             numbers = episodes.transitions(ring, np.array([first_id - ring.base]), np.array([length]))
             slots = numbers % ring.schema.capacity
             ids = numbers + ring.base
-            taken = [column.take(numbers, slots) for column in ring.given_columns()]
+            taken = [column.take(numbers, slots) for column in step_columns(ring)]
             action, fields = actions_and_fields(ring, ring.fields, taken)
+            fields = with_discounts(fields, taken[ring.saved_columns :])
             terminated = bool(ring.index.flags[slots[-1]] & TERMINATED)
             has_final_obs = not ring.index.flags[slots[-1]] & NO_FINAL
             meta = ring.metas.of(numbers[-1:])
-            final_reward = ring.index.final_rewards_of(numbers[-1:]).item()
+            final_reward = ring.index.final_rewards_of(numbers[-1:])[0]
         for array in (*taken, ids):
             array.flags.writeable = False
         return Episode(
@@ -256,7 +266,7 @@ class Episodes(Sequence[Episode]):
             fields,
             terminated,
             metas.read_only(metas.decoded(meta[0][1]) if meta else {}),
-            final_reward,
+            final_reward if final_reward.ndim else final_reward.item(),
             has_final_obs,
         )
 

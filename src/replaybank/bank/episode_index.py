@@ -14,7 +14,8 @@ EndsAt = Callable[[slice | np.ndarray], np.ndarray]  # gives TERMINATED, TRUNCAT
 
 
 class EpisodeIndex(Streams):
-    def __init__(self, capacity: int, n_envs: int) -> None:
+    def __init__(self, capacity: int, n_envs: int, reward_shape: tuple[int, ...]) -> None:
+        self._reward_shape = reward_shape
         self._capacity = capacity
         self.edits = 0  # counts the changes to any flags
         self.cuts = 0  # counts those to the flags of the newest transitions
@@ -27,9 +28,12 @@ class EpisodeIndex(Streams):
         self.back_links = np.zeros(0, np.uint32)
         # By slot, where the flags have CUT: the reward of the episode's last step, if that is not stored.
         # It is empty until there is one.
-        self.final_rewards = np.zeros(0, np.float32)
+        self.final_rewards = self._no_rewards(0)
         self.chained = False  # whether any `obs` has ever equalled the `next_obs` before it
         self.lacks_finals = False  # whether any transition may have NO_FINAL
+
+    def _no_rewards(self, count: int) -> np.ndarray:
+        return np.zeros((count, *self._reward_shape), np.float32)
 
     def grow(self, capacity: int, count: int) -> None:
         """As `Column.grow`."""
@@ -58,7 +62,7 @@ class EpisodeIndex(Streams):
 
     def _keeps_final_rewards(self, rewards: np.ndarray | None) -> bool:
         if rewards is not None and not len(self.final_rewards):
-            self.final_rewards = np.zeros(self._capacity, np.float32)
+            self.final_rewards = self._no_rewards(self._capacity)
         return len(self.final_rewards) > 0
 
     def reward_cuts(self, count: int, streams: np.ndarray, rewards: np.ndarray | None) -> None:
@@ -72,14 +76,18 @@ class EpisodeIndex(Streams):
     def reward_rows(self, first: int, size: int, rewards: np.ndarray | None) -> None:
         """The same for new transitions, some of which may come with CUT."""
         if self._keeps_final_rewards(rewards):
-            _core.write_rows(self.final_rewards, first, np.zeros(size) if rewards is None else rewards)
+            _core.write_rows(
+                self.final_rewards, first, self._no_rewards(size) if rewards is None else rewards
+            )
 
     def final_rewards_of(self, numbers: np.ndarray) -> np.ndarray:
         """For each transition: what its episode earned after it, in a last step that is not stored."""
-        if not len(self.final_rewards):
-            return np.zeros(len(numbers), np.float32)
-        slots = numbers % self._capacity
-        return np.where(self.flags[slots] & CUT, self.final_rewards[slots], np.float32(0))
+        found = self._no_rewards(len(numbers))
+        if len(self.final_rewards):
+            slots = numbers % self._capacity
+            is_cut = self.flags[slots] & CUT != 0
+            found[is_cut] = self.final_rewards[slots[is_cut]]
+        return found
 
     def dead_ends(self, numbers: np.ndarray) -> np.ndarray:
         """A mask of those of these transitions that nothing may bootstrap from."""
@@ -154,7 +162,7 @@ class EpisodeIndex(Streams):
         capacity = self._capacity
         self.flags = circular.restored(state, "marks", self.flags, count)
         if "final_rewards" in state:
-            zeros = np.zeros(capacity, np.float32)
+            zeros = self._no_rewards(capacity)
             self.final_rewards = circular.restored(state, "final_rewards", zeros, count)
         self.chained = _saved.field(state, "chained", bool)
         self.restore_streams(state, count)

@@ -78,6 +78,14 @@ def column(name: str, array: Any, rows: int | None = None) -> np.ndarray:
     return found.reshape(-1)
 
 
+def _rewards(name: str, array: Any, rows: int, shape: tuple[int, ...] | None) -> np.ndarray:
+    """Rewards or discounts. A row of one entry is a plain number, unless the bank's `shape` is that row's."""
+    cursor = Cursor(name, array)
+    check_rows(cursor, rows, "one for each step")
+    found = cursor.take(rows)
+    return found.reshape(-1) if found.size == rows and found.shape[1:] != shape else found
+
+
 def flags(name: str, array: Any, rows: int) -> np.ndarray:
     """A `column` of zeros and ones, of any dtype, as bools. None means that none is set."""
     if array is None:
@@ -155,6 +163,8 @@ def episodes(
     truncated: Any = None,
     episode_ends: Any = None,
     fields: Mapping[str, Any] | None = None,
+    discount: Any = None,
+    reward_space: Any = None,
 ) -> Iterator[dict[str, Any]]:
     """The arguments of `add_episode` for each episode, by the rules of `Bank.from_arrays`."""
     if reserved := [name for name in fields or {} if name in RESERVED_NAMES]:
@@ -170,7 +180,10 @@ def episodes(
         check_rows(next_obs, rows, reason)
         if mapped(lambda _: None, obs) != mapped(lambda _: None, next_obs):
             raise ValueError("next_obs must have the same keys as obs.")
-    rewards = np.zeros(rows, np.float32) if reward is None else column("reward", reward, rows)
+    shape = getattr(reward_space, "shape", None)
+    reward = np.zeros((rows, *(shape or ())), np.float32) if reward is None else reward
+    given = {"reward": reward} if discount is None else {"reward": reward, "discount": discount}
+    per_step = {name: _rewards(name, array, rows, shape) for name, array in given.items()}
     terminated = flags("terminated", terminated, rows)
     truncated = flags("truncated", truncated, rows)
     ends = np.flatnonzero(terminated | truncated | _marked_ends(episode_ends, rows)) + 1
@@ -183,7 +196,7 @@ def episodes(
             stop = start + len(leaves(run)[0]) - has_final_obs
             yield {
                 "obs": run,
-                "reward": rewards[start:stop],
+                **rows_of(per_step, start, stop),
                 "terminated": terminated[stop - 1],
                 "truncated": truncated[stop - 1],
                 "has_final_obs": has_final_obs,

@@ -21,8 +21,9 @@ from replaybank.bank.scope import Lens, Picked
 from replaybank.bank.view import View
 from replaybank.bank.writing.target import Steps
 from replaybank.sampling import episodes
-from replaybank.sampling.chain import DONE
+from replaybank.sampling.chain import DONE, TERMINATED
 from replaybank.schema.schema import Schema
+from replaybank.storage.circular import runs
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class Summary(NamedTuple):
     memory: Counter[str]
     plain_bytes: int  # of the observations, as plain arrays with `schema.capacity` slots
     dead_ends: int  # last steps that did not terminate, and have no next observation
+    own_discounts: int  # steps that did not terminate, and whose discount is not 1
 
     @property
     def is_prioritized(self) -> bool:
@@ -59,6 +61,19 @@ class StepList(NamedTuple):
     episodes: Sequence[Episode]  # the spans
 
 
+def _count_own_discounts(ring: Ring) -> int:
+    if not ring.schema.has_discounts:
+        return 0
+    count = 0
+    with ring.lock:
+        capacity = ring.schema.capacity
+        for numbers in runs(ring.oldest, ring.count, ring.reward_bytes, capacity):
+            slots = numbers % capacity
+            differs = (ring.discounts.take(numbers, slots) != 1).reshape(len(numbers), -1).any(axis=1)
+            count += int(np.count_nonzero(differs & (ring.index.flags[slots] & TERMINATED == 0)))
+    return count
+
+
 def _summary(ring: Ring) -> Summary:
     with ring.lock:
         ids = range(ring.base + ring.oldest, ring.base + ring.count)
@@ -74,6 +89,7 @@ def _summary(ring: Ring) -> Summary:
         ring.memory(),
         2 * ring.schema.capacity * ring.observation.nbytes,
         copying.count_dead_ends(ring),
+        _count_own_discounts(ring),
     )
 
 

@@ -26,6 +26,7 @@ class _NewBank(TypedDict, total=False):
 class ForEnv(_NewBank, total=False):
     observation_space: spaces.Space
     action_space: spaces.Space
+    reward_space: spaces.Box | None
     fields: Mapping[str, spaces.Space] | None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, overload
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,12 +18,15 @@ from replaybank.bank.reading.ahead import Ahead
 from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
 from replaybank.bank.reading.sequences import sample_sequences
 from replaybank.bank.reading.windows import sample_windows
+from replaybank.bank.ring import Ring
 from replaybank.bank.writing import updates
 from replaybank.sampling.chain import NONE
 from replaybank.sampling.draws import CopySeed
 from replaybank.sampling.shares import divide
 from replaybank.schema import values
 from replaybank.storage.outlet import Outlet
+
+T = TypeVar("T")
 
 
 def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet: Outlet) -> Any:
@@ -37,6 +40,12 @@ def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet
                 f"{list(part.fields)}. Call add_field on each."
             )
     return outlet.merge(batches, rows)
+
+
+def _showing_discounts(
+    function: Callable[..., T], ring: Ring, lens: selection.Lens, *args: Any, **options: Any
+) -> T:
+    return function(ring, lens._replace(shows_discounts=True), *args, **options)
 
 
 class Mixture(Generic[Array]):
@@ -103,6 +112,8 @@ class Mixture(Generic[Array]):
         size = whole_number("batch_size", size, 0, 1 << 40)
         if function is selection.sample and options.get("gamma") is None:
             self._refuse_other_gammas()
+        elif function is not selection.sample and any(bank._ring.schema.has_discounts for bank in self.banks):
+            function = partial(_showing_discounts, function)
         largest = int(self._weights.argmax())
         ring = self.banks[largest]._ring
         with ring.lock:
@@ -257,6 +268,24 @@ class Mixture(Generic[Array]):
         places = np.unique(mixed_ids.places(array[array != NONE])).tolist()
         return [(self.banks[place], mixed_ids.own(place, array)) for place in places]
 
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
+        """Read the priorities of transitions in their banks, as they were given.
+
+        :param ids: from its batches, of any shape
+        :returns: a float64 for each; NaN for the id -1, and for a row from a bank that has none
+        :raises ValueError: if none of the banks has priorities, or the mixture never gave one of the ids
+        :raises KeyError: if one of them is no longer held
+        """
+        found = np.full(self._checked(ids).shape, np.nan)
+        for bank, own in self._prioritized_parts(ids):
+            found[own != NONE] = bank.priorities(own[own != NONE])
+        return found
+
+    def _prioritized_parts(self, ids: ArrayLike) -> list[tuple[Readable, np.ndarray]]:
+        if not any(map(_is_prioritized, self.banks)):
+            raise ValueError("There are no priorities in this mixture. Build a bank with prioritized=True.")
+        return [(bank, own) for bank, own in self._shared_out(ids) if _is_prioritized(bank)]
+
     def update(self, ids: ArrayLike, **fields: Any) -> None:
         """Give new rewards, or new values of fields, to transitions in their banks: to all, or to none.
 
@@ -278,9 +307,7 @@ class Mixture(Generic[Array]):
         :param priorities: one for each id
         :raises ValueError: as `Bank.update_priorities` does, or if none of the banks has priorities
         """
-        if not any(map(_is_prioritized, self.banks)):
-            raise ValueError("There are no priorities to update. Build a bank with prioritized=True.")
-        parts = [(bank, own) for bank, own in self._shared_out(ids) if _is_prioritized(bank)]
+        parts = self._prioritized_parts(ids)
         for bank, own in parts:
             updates.check_priorities(bank._changeable_ring(), own, priorities)
         for bank, own in parts:

@@ -343,8 +343,8 @@ class Readable(Generic[Array]):
         """Sum the discounted rewards from each transition to its episode's end, or to its newest step.
 
         :param ids: of any shape
-        :param gamma: the discount for each step; by default, the bank's
-        :returns: a float32 for each, as a NumPy array
+        :param gamma: the discount for each step, which its own discount multiplies; by default, the bank's
+        :returns: a float32 for each, or for each entry of a `reward_space`, as a NumPy array
         :raises KeyError: if one of them is not held
 
         Example::
@@ -367,6 +367,22 @@ class Readable(Generic[Array]):
         """
         return self._read(along.meta, ids)
 
+    def priorities(self, ids: ArrayLike) -> np.ndarray:
+        """Read the priorities of some transitions, exactly as they were given: before `alpha`.
+
+        :param ids: of any shape
+        :returns: a float64 for each, as a NumPy array. One that was given none has the highest that the bank
+            held when it was added, or 1.
+        :raises ValueError: if the bank has no priorities
+        :raises KeyError: if one of them is not held
+
+        Example::
+
+            bank.update_priorities(bank.ids[:2], [0.1, 3.0])
+            assert bank.priorities(bank.ids[:2]).tolist() == [0.1, 3.0]
+        """
+        return self._read(along.priorities, ids)
+
     def stats(self) -> dict[str, Any]:
         """Measure every array over the transitions held, as for normalising. Other threads wait meanwhile.
 
@@ -382,12 +398,13 @@ class Readable(Generic[Array]):
         return self._read(stats)
 
     def update(self, ids: ArrayLike, **fields: Any) -> None:
-        """Give new rewards, or new values of fields, to stored transitions.
+        """Give new rewards, discounts or values of fields, to stored transitions.
 
         :param ids: of any shape, such as `sequences.id`. Ids that are no longer held, and -1, are skipped.
-        :param fields: `reward`, or any of the bank's fields: values of the shape of `ids` and then their own
-        :raises ValueError: for an unknown field or a wrong shape, a reward that is not finite, or an id that
-            the bank never gave
+        :param fields: `reward`, `discount` or any of the bank's fields: values of the shape of `ids` and then
+            their own
+        :raises ValueError: for an unknown field or a wrong shape, a reward that is not finite, a discount
+            outside 0 to 1, or an id that the bank never gave
 
         Example::
 
@@ -436,6 +453,11 @@ class Readable(Generic[Array]):
     def action_space(self) -> spaces.Space:
         """The action space of one environment."""
         return self._ring.schema.action_space
+
+    @property
+    def reward_space(self) -> spaces.Space | None:
+        """The space of one step's rewards, or None if a reward is a single number."""
+        return self._ring.schema.reward_space
 
     @property
     def fields(self) -> dict[str, spaces.Space]:

@@ -68,6 +68,7 @@ class Recorder:
         env_ids: Any = None,
         final_obs: Any = None,
         priority: Any = None,
+        discount: Any = None,
         **fields: Any,
     ) -> None:
         """Record one step. It has the arguments and errors of `Bank.add`."""
@@ -83,6 +84,7 @@ class Recorder:
             env_ids,
             final_obs,
             priority,
+            discount,
             fields,
         )
 
@@ -97,12 +99,14 @@ class Recorder:
         *,
         final_obs: Any = None,
         priority: Any = None,
+        discount: Any = None,
         **fields: Any,
     ) -> None:
         """Record many steps. It has the arguments and errors of `Bank.extend`."""
         steps.extend(
-            self._builder, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
-        )
+            self._builder, obs, action, reward, next_obs, terminated, truncated, final_obs, priority,
+            discount, fields,
+        )  # fmt: skip
 
     def add_episode(
         self,
@@ -115,12 +119,14 @@ class Recorder:
         meta: Any = None,
         truncated: Any = False,
         has_final_obs: bool = True,
+        discount: Any = None,
         **fields: Any,
     ) -> None:
         """Record a whole episode. It has the arguments and errors of `Bank.add_episode`."""
         episodes.add_episode(
-            self._builder, obs, action, reward, terminated, truncated, has_final_obs, priority, meta, fields
-        )
+            self._builder, obs, action, reward, terminated, truncated, has_final_obs, priority, meta,
+            discount, fields,
+        )  # fmt: skip
 
     def end_episode(self, env_ids: Any = None) -> None:
         """Say that the loop has reset environments. It has the arguments and errors of `Bank.end_episode`.
@@ -166,7 +172,7 @@ class Recorder:
     def __setstate__(self, state: dict[str, Any]) -> None:
         is_prioritized, on_disk, threads = state["others"]
         self._arguments = (
-            Schema.from_state(states.with_growth(state["schema"])),
+            Schema.from_state(states.completed_schema(state["schema"])),
             is_prioritized,
             on_disk,
             threads,

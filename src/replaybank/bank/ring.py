@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,13 @@ from replaybank.bank.metas import Metas
 from replaybank.bank.reading import mixed_ids
 from replaybank.bank.reading.actions import Unscaled
 from replaybank.bank.reading.ahead import Ahead
+from replaybank.bank.reading.constant import Constant
 from replaybank.bank.writing.forms import StepForm
 from replaybank.bank.writing.loop import Loop
 from replaybank.bank.writing.target import Steps
 from replaybank.disk.reader import Reader
 from replaybank.legacy import states
+from replaybank.sampling import discounted, n_step
 from replaybank.sampling.chain import BROKEN, CUT, FIRST, NO_FINAL, NONE
 from replaybank.sampling.draws import Draws
 from replaybank.sampling.priorities import Priorities
@@ -49,6 +52,7 @@ GAMMA = 0.99  # the discount of a bank that was given none
 _MAX_BATCH = 1 << 26
 _MAX_BATCH_BYTES = 32 << 30
 _NEVER = 1 << 62
+_REWARD = np.dtype(np.float32)
 _OFFSET_BYTES = 64  # about the working memory for one offset of one window
 
 
@@ -115,33 +119,44 @@ class Ring(ObservationRing):
         geometries = [Geometry(most, schema.n_envs, x.shape, x.dtype) for x in self.observation.leaves]
         super().__init__(geometries, schema.compression, one_array, disk is not None, slots=capacity)
         self.set_threads(None)
-        self.index = EpisodeIndex(capacity, schema.n_envs)
+        self.index = EpisodeIndex(capacity, schema.n_envs, schema.reward_shape)
         self.metas = Metas()
         self.returns = Returns()
         self.priorities = None if alpha is None else Priorities(capacity, alpha)
 
-        # The reward, then each array of the action, then each array of each field.
-        self.rewards = Rewards(capacity)
+        # The reward, then each array of the action, then each array of each field. Those are the
+        # `saved_columns`. Any discounts follow them.
+        shape = schema.reward_shape
+        self.rewards = Rewards(capacity, shape)
+        self.discounts: Column = Constant(np.ones((1, *shape), _REWARD))
         self.columns: list[Column] = [self.rewards]
+        self.saved_columns = 1
         self.action_columns = self._add_columns(self.action, None)
         self.field_columns = {name: self._add_columns(tree, disk) for name, tree in self.fields.items()}
         self._fit_to_columns()
+        if schema.has_discounts:
+            self._take_discounts(self._new_discounts())
         self.most_held = schema.held - schema.n_envs * one_array
         self.most_at_once = min(rows_at_once(self.observation.nbytes), most // 8)
         self._grows_past = capacity if schema.grows else _NEVER  # a count
 
     def _fit_to_columns(self) -> None:
-        self.saved_columns = len(self.columns)
-        self.form = StepForm(self.observation, self.action, self.fields)
+        schema = self.schema
+        self.form = StepForm(self.observation, self.action, self.fields, schema.reward_shape)
+        self.has_plain_sums = not (schema.reward_shape or schema.has_discounts)
+        self.follower = n_step.follower if self.has_plain_sums else discounted.follower
+        self.reward_bytes = _REWARD.itemsize * prod(schema.reward_shape)
         self._field_bytes = sum(tree.nbytes for tree in self.fields.values())
+        self._field_bytes += self.reward_bytes * schema.has_discounts
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
+        item_bytes += 2 * self.reward_bytes * bool(schema.reward_shape)
         self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
 
     def new_columns(self, tree: Tree, disk: Reader | None) -> list[Column]:
-        """Empty ones, that are to follow `columns`."""
+        """Empty ones, that are to follow the `saved_columns`."""
         capacity = self.schema.capacity
         found = []
-        for position, leaf in enumerate(tree.leaves, len(self.columns)):
+        for position, leaf in enumerate(tree.leaves, self.saved_columns):
             on_disk = disk and disk.column(position, capacity, self.schema.n_envs, leaf.shape, leaf.dtype)
             found.append(on_disk or Column(capacity, leaf.shape, leaf.dtype, is_whole=self.disk is not None))
         return found
@@ -149,16 +164,41 @@ class Ring(ObservationRing):
     def _add_columns(self, tree: Tree, disk: Reader | None) -> slice:
         start = len(self.columns)
         self.columns += self.new_columns(tree, disk)
+        self.saved_columns = len(self.columns)
         return slice(start, len(self.columns))
 
     def take_field(self, name: str, tree: Tree, columns: list[Column]) -> None:
         """Hold both locks. A repeat does nothing more. Batches being decoded keep the old `fields`."""
-        span = self.field_columns.setdefault(name, slice(len(self.columns), len(self.columns) + len(columns)))
-        self.columns[span.start :] = columns
+        start = self.saved_columns
+        span = self.field_columns.setdefault(name, slice(start, start + len(columns)))
+        self.columns[span.start :] = columns + [self.discounts] * self.schema.has_discounts
+        self.saved_columns = span.stop
         self.fields = self.fields | {name: tree}
         self.schema = replace(self.schema, fields={**self.schema.fields, name: tree.space})
         self._fit_to_columns()
         vars(self).pop("spaces_digest", None)
+        self.ahead.drop_all()
+
+    def keep_discounts(self) -> None:
+        """As `Target` has it."""
+        with self.lock:
+            if self.schema.has_discounts:
+                return
+            if self.disk is not None:
+                self.disk.note_change()
+            column = self._new_discounts()
+            column.fill(self.discounts, self.count)
+            run_to_completion(self._take_discounts, column)
+
+    def _new_discounts(self) -> Column:
+        schema = self.schema
+        return Column(schema.capacity, schema.reward_shape, _REWARD, is_whole=self.disk is not None)
+
+    def _take_discounts(self, column: Column) -> None:
+        self.discounts = column
+        self.columns[self.saved_columns :] = [column]
+        self.schema = replace(self.schema, has_discounts=True)
+        self._fit_to_columns()
         self.ahead.drop_all()
 
     def given_columns(self) -> list[Column]:
@@ -344,18 +384,16 @@ class Ring(ObservationRing):
     _record = _core.record_steps  # type: ignore[assignment]
 
     def _before_commit(self, first: int, follows: np.ndarray, rows: Steps) -> tuple[np.ndarray, bool, Any]:
-        """Gives `follows`, whether FIRST is to be inferred from that, and any scaled priorities."""
+        """Gives `follows`, whether FIRST is to be inferred from that, and any priorities."""
         recorded = rows.recorded
-        scaled_priorities = None
         if len(rows.cuts):
             self.index.reward_cuts(first, rows.cuts, rows.cut_rewards)
         if recorded is not None:
             follows = rows.flags & FIRST == 0
-            scaled_priorities = recorded.scaled_priorities
             self.index.lacks_finals |= bool(rows.flags.max(initial=0) >= NO_FINAL)
         if self.priorities is not None and rows.priorities is not None:
-            scaled_priorities = self.priorities.scaled(rows.priorities)
-        return follows, recorded is None or bool(recorded.infers), scaled_priorities
+            self.priorities.make_room(rows.priorities, recorded is None or not recorded.is_copy)
+        return follows, recorded is None or bool(recorded.infers), rows.priorities
 
     def _after_commit(self, first: int, rows: Steps) -> None:
         index = self.index
@@ -399,7 +437,7 @@ class Ring(ObservationRing):
             for column, array in changes:
                 column.prepare_update(numbers, array)
 
-        if any(column is self.rewards for column, _ in changes):
+        if any(column in (self.rewards, self.discounts) for column, _ in changes):
             self.returns.forget()
 
         def write() -> None:
@@ -442,6 +480,7 @@ class Ring(ObservationRing):
         """For windows of so many observations (`obs_bytes` in all), actions, rewards and fields."""
         size = whole_number("batch_size", size, 0)
         item = obs_bytes + self.action.nbytes * widths[1] + self._field_bytes * widths[3]
+        item += self.reward_bytes * widths[2]
         if size * (item + _OFFSET_BYTES * sum(widths)) > _MAX_BATCH_BYTES or size > _MAX_BATCH:
             raise ValueError(
                 f"{size:,} such windows would take more than {_MAX_BATCH_BYTES >> 30} GiB. Draw several "
@@ -483,7 +522,8 @@ class Ring(ObservationRing):
             sizes = [column.nbytes for column in self.columns]
             parts = Counter(rewards=sizes[0] + self.returns.nbytes, actions=sum(sizes[self.action_columns]))
             parts["fields"] = sum(sizes[self.action_columns.stop : self.saved_columns])
-            parts["episodes"] = self.index.nbytes + self.metas.nbytes + sum(sizes[self.saved_columns :])
+            parts["episodes"] = self.index.nbytes + self.metas.nbytes
+            parts["rewards" if self.schema.has_discounts else "episodes"] += sum(sizes[self.saved_columns :])
             parts["priorities"] = self.priorities.nbytes if self.priorities else 0
             return super().memory() + parts
 
@@ -506,6 +546,7 @@ class Ring(ObservationRing):
             "threads": self.asked_threads,
             "observations": self.store_states(count),
             "columns": [column.state(count) for column in self.columns[: self.saved_columns]],
+            "discounts": self.discounts.state(count) if self.schema.has_discounts else None,
             "episodes": self.index.state(count),
             "metas": self.metas.state(),
             "priorities": self.priorities and self.priorities.state(count),
@@ -552,6 +593,8 @@ class Ring(ObservationRing):
         self.index.restore(_saved.field(state, "episodes", dict), count)
         self.metas.restore(_saved.field(state, "metas", list), count)
         saved = _saved.field(state, "columns", list)
-        _saved.expect(len(saved) == len(self.columns), "its actions and fields do not match their spaces")
-        for column, each in zip(self.columns, saved, strict=True):
+        _saved.expect(len(saved) == self.saved_columns, "its actions and fields do not match their spaces")
+        for column, each in zip(self.columns, saved, strict=False):
             column.restore(each, count)
+        if self.schema.has_discounts:
+            self.discounts.restore(_saved.field(state, "discounts", dict), count)

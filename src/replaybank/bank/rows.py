@@ -81,7 +81,9 @@ class Rows:
     def _of_saved(cls, ring: Ring) -> Rows:
         schema = ring.schema
         in_rows = schema.capacity % schema.n_envs == ring.count % schema.n_envs == 0
-        is_sound = in_rows and not (len(ring.index.links) or schema.fields or len(ring.columns) != 2)
+        is_sound = in_rows and not (
+            len(ring.index.links) or schema.fields or not ring.has_plain_sums or len(ring.columns) != 2
+        )
         _saved.expect(is_sound, "its transitions are not in rows")
         return cls(ring)
 

@@ -120,7 +120,7 @@ class Subset(Scope):
         self, ring: Ring, size: int, beta: float, within_batch: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         tree = self._current_tree(ring).tree
-        positions, weights = tree.draw(ring.draws.bits, size, beta, within_batch, len(self._ids))
+        positions, weights = tree.draw(ring.draws.bits, size, beta, within_batch, len(self._ids), 0)
         return self._ids.take(positions) - ring.base, weights
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:

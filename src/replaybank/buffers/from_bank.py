@@ -34,6 +34,20 @@ def _refuse_other_actions(source: Summary, options: Mapping[str, Any]) -> None:
         )
 
 
+def _refuse_other_rewards(source: Summary) -> None:
+    if shape := source.schema.reward_shape:
+        raise ValueError(
+            f"An SB3 buffer holds one reward for each step, but this bank's have the shape {shape}. Sample "
+            "from the bank itself, or add its episodes to a new bank with one reward each."
+        )
+    if source.own_discounts:
+        raise ValueError(
+            f"An SB3 buffer has no place for a step's own discount, and {source.own_discounts:,} steps that "
+            "did not terminate have one below 1. Sample from the bank itself, or set them all to 1 with "
+            "bank.update(bank.ids, discount=1)."
+        )
+
+
 def _inherited(source: Summary, options: Mapping[str, Any]) -> dict[str, Any]:
     """The source's options, but for those that cannot be combined with the given ones."""
     schema = source.schema
@@ -60,6 +74,7 @@ def arguments(source: Summary, options: Mapping[str, Any]) -> dict[str, Any]:
     schema = source.schema
     given = {name: x for name, x in options.items() if x is not None or name not in _NONE_IS_NOT_GIVEN}
     _refuse_other_actions(source, given)
+    _refuse_other_rewards(source)
     n_envs = whole_number("n_envs", given.get("n_envs", schema.n_envs), 1, MAX_ENVS)
     size = len(source.ids) + _ROOM if schema.grows else schema.capacity
     shapes = {

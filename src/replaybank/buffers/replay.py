@@ -374,7 +374,7 @@ class CompressedReplayBuffer(ReplayBuffer):
                 in_batch = self.normalize == "batch"
                 bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
                 with bits.lock:
-                    numbers, weights = priorities.tree.draw(bits, size, self.beta, in_batch, rows.count)
+                    numbers, weights = priorities.tree.draw(bits, size, self.beta, in_batch, rows.count, 0)
                 drawn = weights.reshape(size, 1), numbers + rows.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()

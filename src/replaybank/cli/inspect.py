@@ -9,6 +9,8 @@ from replaybank.cli import convert, display, options
 from replaybank.cli.display import CommandError, counted, size, user_errors
 from replaybank.runs.reports.memory import MemoryUse
 
+_MOST_ENTRIES = 16  # of a reward, that get a row each
+
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
@@ -141,6 +143,7 @@ def _content_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, s
     kind = [name if name == "bank" else f"{name} buffer"]
     kind += [f"{kept['n_steps']}-step returns"] if kept.get("n_steps", 1) > 1 else []
     kind += ["prioritized"] if kept.get("prioritized") else []
+    kind += ["with a discount for each step"] if summary["has_discounts"] else []
     transitions = f"{summary['transitions']:,}"
     if summary["capacity"]:
         transitions += f" of {summary['capacity']:,}, from {counted(summary['n_envs'], 'environment')}"
@@ -150,11 +153,18 @@ def _content_rows(summary: dict[str, Any], is_record: bool) -> list[tuple[str, s
         ("Transitions", transitions),
         ("Episodes", "not marked in a record buffer" if is_record else episodes),
     ]
-    for key in ("returns", "lengths"):
-        if summary[key]:
-            mean, low, high = ("not finite" if x is None else f"{x:,.6g}" for x in summary[key].values())
-            rows.append((key.capitalize(), f"mean {mean}, from {low} to {high}"))
-    spaces = {"Observations": summary["observation_space"], "Actions": summary["action_space"]}
+    spreads = {"Returns": summary["returns"]}
+    for entry, spread in enumerate((summary["returns_by_entry"] or [])[:_MOST_ENTRIES]):
+        spreads[f"  of reward {entry}"] = spread
+    for label, spread in (spreads | {"Lengths": summary["lengths"]}).items():
+        if spread:
+            mean, low, high = ("not finite" if x is None else f"{x:,.6g}" for x in spread.values())
+            rows.append((label, f"mean {mean}, from {low} to {high}"))
+    spaces = {
+        "Observations": summary["observation_space"],
+        "Actions": summary["action_space"],
+        "Rewards": summary["reward_space"],
+    }
     spaces |= {f"Field {name}": space for name, space in summary["fields"].items()}
     return rows + [(label, space) for label, space in spaces.items() if space]
 

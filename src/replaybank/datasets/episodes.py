@@ -36,10 +36,11 @@ def _episode(arrays: dict[str, Any], rows: int, request: Request) -> dict[str, A
         if (array := arrays.pop(name, None)) is not None and flat.flags(name, array, rows)[inner].any():
             raise ValueError(f"{array.name} is set in mid-episode, but a file must hold one episode.")
     fields = {}
+    discount = None
     terminated = False
     if "discount" in arrays:
-        fields["discount"] = flat.column("discount", arrays.pop("discount"), rows)[1:]
-        terminated = fields["discount"][-1] == 0
+        discount = flat.column("discount", arrays.pop("discount"), rows)[1:]
+        terminated = discount[-1] == 0
     if "is_terminal" in arrays:
         fields["is_terminal"] = flat.flags("is_terminal", arrays.pop("is_terminal"), rows)[1:]
         terminated |= fields["is_terminal"][-1]
@@ -51,6 +52,7 @@ def _episode(arrays: dict[str, Any], rows: int, request: Request) -> dict[str, A
         "obs": whole(request.picked(obs), rows, reason),
         "action": action[1:],
         "reward": reward[1:],
+        "discount": discount,
         "terminated": terminated,
         **as_fields(fields | before_and_after(whole(arrays, rows, reason))),
     }

@@ -56,6 +56,11 @@ def _draw_returns(axes: Any, timeline: Timeline) -> None:
         return _say(axes, "no whole episode")
     returns = timeline.returns[numbers]
     shown = spaced(len(numbers), _MOST_POINTS)
+    if returns.ndim > 1:
+        for name, values in _lines({"reward": returns}).items():
+            axes.plot(numbers[shown], values[shown], ".", alpha=0.4 if len(shown) > 50 else 1, label=name)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        return _legend(axes, fontsize=8, ncols=2)
     axes.plot(numbers[shown], returns[shown], ".", color=_BLUE, alpha=0.4 if len(shown) > 50 else 1)
     axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     if (window := min(len(returns) // 10, 100)) > 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from math import isfinite
+from math import isfinite, prod
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from replaybank.inspection.timeline import Timeline
 from replaybank.runs.reports.memory import MemoryUse
 
 _OPTIONS = ("n_steps", "gamma", "prioritized")
-_REWARD_AND_FLAGS = 6  # bytes: a float32 and two bools
+_REWARD_BYTES = 4
+_FLAG_BYTES = 2
 _NO_BUFFER: dict[str, Any] = {
     "kind": None,
     "transitions": 0,
@@ -24,9 +25,12 @@ _NO_BUFFER: dict[str, Any] = {
     "episodes": 0,
     "unfinished_episodes": 0,
     "returns": None,
+    "returns_by_entry": None,
     "lengths": None,
     "observation_space": None,
     "action_space": None,
+    "reward_space": None,
+    "has_discounts": False,
     "fields": {},
     "options": {},
     "action_counts": None,
@@ -52,6 +56,14 @@ def _spread(values: np.ndarray) -> dict[str, float] | None:
     if not len(values):
         return None
     return {"mean": float(values.mean()), "min": values.min().item(), "max": values.max().item()}
+
+
+def _returns(returns: np.ndarray) -> dict[str, Any]:
+    """With several rewards for each step: the sum of them all, and each on its own."""
+    if returns.ndim == 1 or not len(returns):
+        return {"returns": _spread(returns)}
+    entries = returns.reshape(len(returns), -1)
+    return {"returns": _spread(entries.sum(axis=1)), "returns_by_entry": list(map(_spread, entries.T))}
 
 
 def action_counts(actions: dict[str, np.ndarray]) -> dict[int, int] | None:
@@ -80,11 +92,14 @@ def _memory(report: Mapping[str, int], plain: int, transitions: int, capacity: i
 def _of_bank(bank: Bank) -> dict[str, Any]:
     known = Internals(bank).summary()
     _, action, trees = known.schema.trees()
-    step_bytes = _REWARD_AND_FLAGS + sum(tree.nbytes for tree in (action, *trees.values()))
+    reward_bytes = _REWARD_BYTES * prod(known.schema.reward_shape) * (1 + known.schema.has_discounts)
+    step_bytes = reward_bytes + _FLAG_BYTES + sum(tree.nbytes for tree in (action, *trees.values()))
     plain = known.plain_bytes + known.schema.capacity * step_bytes
     fields = {name: _one_line(space) for name, space in bank.fields.items()}
     own: dict[str, Any] = {
         "kind": loading.KIND,
+        "reward_space": None if bank.reward_space is None else _one_line(bank.reward_space),
+        "has_discounts": known.schema.has_discounts,
         "fields": fields,
         "options": {"prioritized": known.is_prioritized},
     }
@@ -123,7 +138,7 @@ def summarize(source: Source, timeline: Timeline | None) -> dict[str, Any]:
             "n_envs": timeline.n_envs,
             "episodes": int(episodes.finished.sum()),
             "unfinished_episodes": int((~episodes.finished).sum()),
-            "returns": _spread(timeline.returns[episodes.whole]),
+            **_returns(timeline.returns[episodes.whole]),
             "lengths": _spread(episodes.lengths[episodes.whole]),
             "action_counts": action_counts(timeline.actions),
         }

@@ -35,7 +35,7 @@ class Timeline(ABC):
     actions: dict[str, np.ndarray]
     observation_shapes: dict[str, tuple[int, ...]]
     episodes: EpisodeTable
-    returns: np.ndarray  # of each episode
+    returns: np.ndarray  # of each episode, and then in the shape of a reward
     is_record = False
     is_scale_known = True  # whether the actions are surely as the environment took them
 

@@ -11,6 +11,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank.legacy import rows
 from replaybank.sampling.chain import ENDS, NONE
+from replaybank.sampling.priorities import HIGHEST
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 
@@ -42,16 +43,32 @@ def ring(state: _saved.State) -> _saved.State:
     columns = [_column(each, capacity, count) for each in _saved.field(state, "columns", list)]
     added = {"prefetched": {"queues": []}, "gamma": _GAMMA, "metas": [], "copies": 0}
     changed = {
-        "schema": with_growth(_with_action_scale(schema, columns)),
+        "schema": completed_schema(_with_action_scale(schema, columns)),
         "columns": columns,
         "episodes": _episodes(_saved.field(state, "episodes", dict), n_envs, capacity, count),
+        "priorities": _priorities(state.get("priorities")),
     }
-    return added | {"threads": None, "priorities": None} | state | changed
+    return added | {"threads": None, "discounts": None} | state | changed
 
 
-def with_growth(schema: _saved.State) -> _saved.State:
-    """Before version 7, every bank had a capacity."""
-    return {"grows": False} | schema
+def completed_schema(schema: _saved.State) -> _saved.State:
+    """Before version 7, every bank had a capacity. Before 10, steps had one reward and no discount."""
+    return {"grows": False, "reward_space": None, "has_discounts": False} | schema
+
+
+def _priorities(state: Any) -> Any:
+    """Before version 10, only `priority ** alpha` was kept, in float32. Its root in float64 gives it again.
+
+    Under an alpha of 0, every priority was 1.
+    """
+    if not (isinstance(state, dict) and "leaves" in state):
+        return state
+    alpha = _saved.field(state, "alpha", float)
+    leaves = _saved.array(state, "leaves", np.float32, None, written=False)
+    _saved.expect(((leaves > 0) & (leaves <= 2 * HIGHEST)).all(), "a priority is out of range")
+    with np.errstate(over="ignore", under="ignore"):
+        roots = leaves.astype(np.float64) ** (1 / alpha if alpha > 0 else 0)
+    return {"alpha": alpha, "given": np.minimum(roots, HIGHEST)}
 
 
 def _with_action_scale(schema: _saved.State, columns: list[Any]) -> _saved.State:

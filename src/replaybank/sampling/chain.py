@@ -21,6 +21,9 @@ class Chain(Protocol):
     most_held: int
     index: Any  # with `flags`, `links`, `back_links` and `n_envs`
     rewards: Any
+    discounts: Any
+    schema: Any
+    has_plain_sums: bool  # whether each step has one reward, and no discount of its own
 
     @property
     def oldest(self) -> int: ...

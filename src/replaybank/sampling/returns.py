@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _core
+from replaybank.sampling import discounted
 from replaybank.sampling.chain import Chain
 
 _NO_TABLE = np.zeros(0, np.float32)
@@ -17,9 +18,13 @@ class ToEnd(NamedTuple):
     walked: int
 
 
+def _sum_to_end(chain: Chain, rising: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray, int]:
+    return (_core.sum_to_end if chain.has_plain_sums else discounted.to_end)(chain, rising, gamma)
+
+
 def to_end(chain: Chain, numbers: np.ndarray, gamma: float) -> ToEnd:
     order = numbers.argsort()
-    sums, lasts, walked = _core.sum_to_end(chain, numbers[order], gamma)
+    sums, lasts, walked = _sum_to_end(chain, numbers[order], gamma)
     places = np.empty_like(order)
     places[order] = np.arange(len(order))
     return ToEnd(sums[places].astype(np.float32), lasts[places], walked)
@@ -41,7 +46,7 @@ class Returns:
             self.forget()
             self._key = version, gamma
         if not len(self._table) and self._walked * _WORTH_A_TABLE > chain.count - chain.oldest:
-            sums, _, _ = _core.sum_to_end(chain, np.arange(chain.oldest, chain.count), gamma)
+            sums, _, _ = _sum_to_end(chain, np.arange(chain.oldest, chain.count), gamma)
             self._table = sums.astype(np.float32)
         if len(self._table):
             return self._table[numbers - chain.oldest]

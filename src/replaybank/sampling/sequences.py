@@ -18,7 +18,7 @@ _ALL = np.zeros(0, np.int64)
 
 
 def _fitting_starts(chain: Chain, length: int, cross: bool, members: np.ndarray) -> np.ndarray:
-    room = _core.sequence_room(chain, cross, members)
+    room = _core.sequence_room(chain, cross, members, 0)
     if len(members):
         is_outside = np.ones(len(room) // 2, bool)
         is_outside[members - chain.oldest] = False

@@ -17,6 +17,7 @@ minari = require("minari", "minari")
 require("minari.dataset._storages.hdf5_storage", "minari")
 
 FIELDS = "replaybank_fields"  # in a dataset's metadata: the space of each info that was a bank's field
+HAS_DISCOUNTS = "replaybank_discounts"  # there too: whether the info "discount" was the steps' own
 
 
 def opened(dataset: Any) -> Any:

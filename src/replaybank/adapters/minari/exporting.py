@@ -32,6 +32,7 @@ def export_dataset(
 
     Episodes go environment by environment, oldest first. One that breaks off is marked as truncated. A bank's
     fields become infos, and an episode's `meta` its metadata. If the export fails, no dataset is left behind.
+    Minari has no place for a step's own discount, so it becomes the info `discount`, with a warning.
 
     Minari needs a final observation. An episode that has none repeats its last one if it terminated, and
     otherwise loses its last action and reward. A warning says how many there were.
@@ -43,8 +44,9 @@ def export_dataset(
     :param info_keys: which of the infos that a HER buffer copied to export; by default, all
     :param metadata: arguments of `minari.create_dataset_from_buffers`, such as `env` and `description`
     :returns: the `MinariDataset`
-    :raises ValueError: if there are no transitions, Minari cannot store a space, a copied info is not
-        numeric at every step, or the scale of the actions is not known or is not as given
+    :raises ValueError: if there are no transitions, the bank has a `reward_space`, Minari cannot store a
+        space, a copied info is not numeric at every step, or the scale of the actions is not known or is not
+        as given
     :raises FileExistsError: if the dataset exists
 
     Example::
@@ -55,12 +57,18 @@ def export_dataset(
     bank = Internals(buffer).on_host() if isinstance(buffer, Readable) else bank_of(buffer)
     if not len(bank):
         raise ValueError("The buffer is empty, so there is nothing to export. Add transitions first.")
+    summary = Internals(bank).summary()
+    if shape := summary.schema.reward_shape:
+        raise ValueError(
+            f"Minari holds one reward for each step, but this bank's have the shape {shape}. Keep it with "
+            "bank.save, or add its episodes to a new bank with one reward each, and the others as a field."
+        )
     datasets.check_storable(bank.observation_space, "the observation space")
     datasets.check_storable(bank.action_space, "the action space")
     datasets.check_storable(spaces.Dict(bank.fields), "the fields")
     held = Internals(bank).step_list(as_stored=True)
     stored = held.actions[0] if held.actions else np.zeros(0)
-    unscale = must_unscale(bank.action_space, stored, Internals(bank).summary().action_scale, scale_actions)
+    unscale = must_unscale(bank.action_space, stored, summary.action_scale, scale_actions)
     copied = copied_infos(buffer, info_keys)
 
     metas: list[dict[str, Any]] = []
@@ -82,6 +90,14 @@ def export_dataset(
         if bank.fields:
             described = {name: minari.serialization.serialize_space(x) for name, x in bank.fields.items()}
             dataset.storage.update_metadata({datasets.FIELDS: described})
+        if summary.schema.has_discounts:
+            dataset.storage.update_metadata({datasets.HAS_DISCOUNTS: True})
+    if summary.own_discounts:
+        warnings.warn(
+            "Minari has no place for a step's own discount, so it is kept as the info 'discount'. "
+            "import_dataset makes it the discount again, but other readers will not apply it.",
+            stacklevel=2,
+        )
     return dataset
 
 

@@ -17,7 +17,7 @@ from replaybank.adapters.minari.metadata import meta_of
 from replaybank.bank import arguments
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals
-from replaybank.schema.schema import MAX_TRANSITIONS, free_name
+from replaybank.schema.schema import DISCOUNT, MAX_TRANSITIONS, free_name
 
 
 def import_dataset(
@@ -37,7 +37,8 @@ def import_dataset(
     :param capacity: by default there is none, so that what is added later drops nothing
     :param observation_keys: keep only these keys of a `Dict` observation, to leave out a `Text` one
     :param fields: the names of the infos to keep, or a dict that gives each a space; by default, all. A name
-        that a field cannot have, such as `discount`, gets `_` after it.
+        that a field cannot have, such as `discount`, gets `_` after it. The discounts that
+        `export_dataset` wrote become the steps' own again.
     :param meta_keys: keep only these keys of each episode's metadata
     :param options: `directory`, `prioritized`, `alpha`, `seed` or `threads`, as `Bank` takes them
     :returns: a bank of one environment, with actions as the environment took them
@@ -68,6 +69,9 @@ def import_dataset(
         meta_of(each, meta_keys) for each in dataset.storage.get_episode_metadata(dataset.episode_indices)
     ]
     kept = info_spaces(dataset, observed, fields)
+    has_discounts = bool(dataset.storage.metadata.get(datasets.HAS_DISCOUNTS))
+    if has_discounts:
+        kept.pop(DISCOUNT, None)
     info_names = {free_name(name, kept): name for name in kept}
 
     def fill(bank: Bank) -> None:
@@ -75,7 +79,7 @@ def import_dataset(
         shown = tqdm(episodes, "Importing", len(dataset), leave=False, disable=None, unit="episode")
         for episode, meta in zip(shown, metas, strict=True):
             try:
-                _add(bank, episode, info_names, meta)
+                _add(bank, episode, info_names, meta, has_discounts)
             except ValueError as error:
                 raise ValueError(f"Cannot import episode {episode.id}. {error}") from error
 
@@ -97,7 +101,9 @@ def _observation_space(space: spaces.Space, keys: Collection[str] | None) -> spa
     return spaces.Dict([(key, part) for key, part in parts.items() if key in keys])
 
 
-def _add(bank: Bank, episode: Any, info_names: dict[str, str], meta: dict[str, Any]) -> None:
+def _add(
+    bank: Bank, episode: Any, info_names: dict[str, str], meta: dict[str, Any], has_discounts: bool
+) -> None:
     steps = len(episode.rewards)
     observations = episode.observations
     infos = episode.infos or {}
@@ -106,6 +112,8 @@ def _add(bank: Bank, episode: Any, info_names: dict[str, str], meta: dict[str, A
     fields = {
         name: field(info, bank.fields[name], infos.get(info), steps) for name, info in info_names.items()
     }
+    if has_discounts:
+        fields[DISCOUNT] = field(DISCOUNT, spaces.Box(0, 1, ()), infos.get(DISCOUNT), steps)
     ends = np.flatnonzero(np.logical_or(episode.terminations, episode.truncations)[:-1]) + 1
     for start, stop in pairwise(
         [0, *ends.tolist(), steps] if steps else []

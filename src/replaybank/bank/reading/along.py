@@ -1,4 +1,4 @@
-"""What lies along given transitions' episodes: their starts, futures, returns and metas."""
+"""What lies along given transitions' episodes: their starts, futures, returns, priorities and metas."""
 
 from typing import Any
 
@@ -34,7 +34,17 @@ def returns_to_go(ring: Ring, lens: Lens, ids: Any, gamma: float | None) -> np.n
         if ring.rewards.is_lent:
             ring.returns.forget()
         version = ring.base, ring.count, ring.index.edits, ring.index.cuts
-        return ring.returns.of(ring, numbers.ravel(), gamma, version).reshape(numbers.shape)
+        return ring.returns.of(ring, numbers.ravel(), gamma, version).reshape(
+            numbers.shape + ring.schema.reward_shape
+        )
+
+
+def priorities(ring: Ring, lens: Lens, ids: Any) -> np.ndarray:
+    if ring.priorities is None:
+        raise ValueError("There are no priorities to read. Build the bank with prioritized=True.")
+    with ring.lock:
+        numbers = numbers_of(ring, lens, ids, 32)
+        return ring.priorities.given(numbers.ravel()).reshape(numbers.shape)
 
 
 def meta(ring: Ring, lens: Lens, ids: Any) -> list[dict[str, Any]]:

@@ -80,7 +80,7 @@ def _apply(ring: Ring, state: _saved.State, changes: Changes) -> None:
         _extend_back_links(ring, first, changes.slots(ring.index.links))
     if ring.priorities is not None:
         saved = _saved.field(state, "priorities", dict)
-        ring.priorities.follow(saved, ring.count, changes.slots(_saved.field(saved, "leaves", np.ndarray)))
+        ring.priorities.follow(saved, ring.count, changes.slots(_saved.field(saved, "given", np.ndarray)))
 
 
 def _extend_back_links(ring: Ring, first: int, changed: np.ndarray | None) -> None:

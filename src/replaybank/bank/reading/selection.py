@@ -18,8 +18,10 @@ from replaybank.bank.ring import Ring
 from replaybank.sampling import n_step
 from replaybank.sampling.chain import ENDS
 from replaybank.schema import action_scales, values
+from replaybank.schema.schema import DISCOUNT
 from replaybank.schema.tree import Tree
 from replaybank.storage.base import Order, Store
+from replaybank.storage.columns import Column
 from replaybank.storage.outlet import HOST, Outlet
 
 T = TypeVar("T")
@@ -68,7 +70,7 @@ class Scope:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Transitions, and their importance weights."""
         assert ring.priorities is not None
-        return ring.priorities.tree.draw(ring.draws.bits, size, beta, within_batch, ring.count)
+        return ring.priorities.tree.draw(ring.draws.bits, size, beta, within_batch, ring.count, 0)
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
         assert ring.priorities is not None
@@ -80,6 +82,7 @@ class Lens(NamedTuple):
 
     scope: Scope = Scope()
     outlet: Outlet = HOST
+    shows_discounts: bool = False  # even if the ring has none, as for a mixture with one that has
 
 
 class Selection(NamedTuple):
@@ -90,7 +93,18 @@ class Selection(NamedTuple):
     order: Order
     lead: tuple[int, ...] | None  # the shape that the observations' first axis is split into
     columns: list[np.ndarray]  # the values of the reward, the action and the fields
-    others: list[np.ndarray]  # flags, masks and weights
+    others: list[np.ndarray]  # flags, masks and weights, and then any discounts
+
+
+def step_columns(ring: Ring, shows_discounts: bool = False) -> list[Column]:
+    """Those of single steps, which have their own discounts where a `Batch` has those of its sums."""
+    columns = ring.given_columns()
+    return [*columns, ring.discounts] if shows_discounts or ring.schema.has_discounts else columns
+
+
+def with_discounts(fields: dict[str, Any], arrays: Sequence[Any]) -> dict[str, Any]:
+    """`arrays` has the values of any discounts that `step_columns` gave."""
+    return fields | {DISCOUNT: arrays[0]} if arrays else fields
 
 
 def actions_and_fields(ring: Ring, trees: dict[str, Tree], arrays: list[Any]) -> tuple[Any, dict[str, Any]]:
@@ -155,7 +169,7 @@ def _transitions(
 ) -> Callable[[], Batch]:
     places, slots, rewards, _, discounts, endings = follow(ring, numbers, ENDS, n_step.NO_LIMITS)
     given = ring.given_columns() if ring.action_scale == action_scales.SB3 else ring.columns
-    columns = [rewards.ravel(), *_core.take_columns(given[1 : ring.saved_columns], numbers, slots)]
+    columns = [rewards.squeeze(-1), *_core.take_columns(given[1 : ring.saved_columns], numbers, slots)]
     others = _core.outcomes(endings, discounts)
     if weights is not None:
         others[-1] = weights
@@ -182,7 +196,7 @@ def _transitions(
 def _follower(ring: Ring, n_steps: Any, gamma: Any) -> n_step.Follower:
     if type(n_steps) is not int or not 1 <= n_steps <= n_step.MAX_STEPS:
         n_steps = whole_number("n_steps", n_steps, 1, n_step.MAX_STEPS)
-    return n_step.follower(n_steps, ring.gamma if gamma is None else fraction("gamma", gamma))
+    return ring.follower(n_steps, ring.gamma if gamma is None else fraction("gamma", gamma))
 
 
 def sample(
@@ -197,10 +211,10 @@ def sample(
     keys: Any = None,
 ) -> Callable[[], Batch]:
     chosen = None if keys is None else Keys(ring, keys)
-    follow = _follower(ring, n_steps, gamma)
     if type(batch_size) is not int or not 0 <= batch_size <= ring.max_batch:
         batch_size = ring.batch_size(batch_size)
     with ring.lock:
+        follow = _follower(ring, n_steps, gamma)
         numbers, weights = draw(ring, lens, batch_size, beta, normalize)
         if ring.index.lacks_finals:
             numbers, weights = dead_ends.redrawn(ring, lens.scope, numbers, weights, beta, normalize)

@@ -10,7 +10,7 @@ from replaybank import _core
 from replaybank._arguments import whole_number
 from replaybank.bank.batches import Sequences
 from replaybank.bank.reading.keys import Keys
-from replaybank.bank.reading.selection import Lens, Selection, gather, weighting
+from replaybank.bank.reading.selection import Lens, Selection, gather, step_columns, weighting, with_discounts
 from replaybank.bank.ring import Ring
 from replaybank.sampling import sequences
 from replaybank.sampling.chain import FIRST, NONE, TERMINATED
@@ -62,16 +62,27 @@ def sample_sequences(
         is_last: Any,
         is_terminal: Any,
         weight: Any,
+        *discounts: Any,
     ) -> Sequences:
         obs = (chosen or ring.observation).sides(sides)[0]
-        return Sequences(obs, action, reward, is_first, is_last, is_terminal, ids, weight, fields)
+        return Sequences(
+            obs,
+            action,
+            reward,
+            is_first,
+            is_last,
+            is_terminal,
+            ids,
+            weight,
+            with_discounts(fields, discounts),
+        )
 
     with ring.lock:
         places = _places(ring, lens, size, length, bool(cross_episodes))
         numbers = places >> 1
         is_closing = places & 1 != 0
         slots = numbers % ring.schema.capacity
-        columns = _core.take_columns(ring.given_columns(), numbers, slots)
+        columns = _core.take_columns(step_columns(ring, lens.shows_discounts), numbers, slots)
         for array in columns:
             array[is_closing] = 0
         flags = ring.index.flags[slots]
@@ -82,7 +93,13 @@ def sample_sequences(
             (flags & TERMINATED != 0) & is_closing,
             _weights(ring, lens, numbers[:, 0], beta, within_batch),
         ]
+        saved = ring.saved_columns
         selection = Selection(
-            (chosen or ring).stores, places.reshape(-1, 1), True, (size, length), columns, others
+            (chosen or ring).stores,
+            places.reshape(-1, 1),
+            True,
+            (size, length),
+            columns[:saved],
+            others + columns[saved:],
         )
         return gather(ring, lens.outlet, selection, build)

@@ -93,6 +93,6 @@ def stats(ring: Ring, lens: Lens) -> dict[str, Any]:
         obs = ring.observation.join([of(leaf, partial(observations, store)) for leaf, store in stores])
         rewards, *others = (partial(values, column) for column in ring.given_columns())
         leaves = [leaf for tree in (ring.action, *ring.fields.values()) for leaf in tree.leaves]
-        columns = [_measure(rewards, numbers, ()), *map(of, leaves, others)]
+        columns = [_measure(rewards, numbers, ring.schema.reward_shape), *map(of, leaves, others)]
         action, fields = actions_and_fields(ring, ring.fields, columns)
     return {"obs": obs, "action": action, "reward": columns[0], "fields": fields}

@@ -8,12 +8,21 @@ import numpy as np
 
 from replaybank.bank.batches import Windows
 from replaybank.bank.reading.keys import Keys
-from replaybank.bank.reading.selection import Lens, Selection, draw, gather, numbers_of
+from replaybank.bank.reading.selection import (
+    Lens,
+    Selection,
+    draw,
+    gather,
+    numbers_of,
+    step_columns,
+    with_discounts,
+)
 from replaybank.bank.ring import Ring
 from replaybank.sampling import offsets
 from replaybank.schema import values
 
 _MOST_OFFSETS = 4096  # in one list
+_OTHERS = 6  # `is_terminal`, the masks and the weights
 _OBS, _ACTION, _REWARD, _FIELDS = range(4)  # the lists of offsets
 
 
@@ -101,7 +110,8 @@ def _windows(
     size = ring.window_batch_size(size, obs_bytes, [obs_width, *map(len, steps)])
 
     def build(sides: Any, action: Any, reward: Any, fields: Any, *others: Any) -> Windows:
-        is_terminal, obs_mask, *masks, weight = others
+        is_terminal, obs_mask, *masks, weight = others[:_OTHERS]
+        fields = with_discounts(fields, others[_OTHERS:])
         obs = (first.keys or ring.observation).sides(sides)[0]
         if by_key:
             is_terminal = dict.fromkeys(obs, is_terminal)
@@ -116,7 +126,7 @@ def _windows(
     with ring.lock:
         numbers, weights = choose(size)
         found, selection = _spread(ring, numbers, first.keys, (first.offsets, *steps), pad)
-        for number, column in enumerate(ring.given_columns()):
+        for number, column in enumerate(step_columns(ring, lens.shows_discounts)):
             kind = _REWARD if number == 0 else _ACTION if number < ring.action_columns.stop else _FIELDS
             selection.columns.append(column.take(found.numbers[kind], found.slots[kind]))
             if pad == "zero":
@@ -124,6 +134,8 @@ def _windows(
         ids = numbers + ring.base if ring.base else numbers
         weights = np.ones(size, np.float32) if weights is None else weights
         selection.others.extend([found.is_terminal, *found.masks, weights])
+        if len(selection.columns) > ring.saved_columns:
+            selection.others.append(selection.columns.pop())
         other_keys = [_one_more_key(ring, lens, numbers, part, pad) for part in later]
         return gather(ring, lens.outlet, selection, build)
 

@@ -23,13 +23,12 @@ from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.observations import ObservationRing
 
-_NO_REWARDS = np.zeros(0, np.float32)
-
 
 class _Entry(NamedTuple):
-    """One call's rows. `arrays` has their streams, flags, priorities and columns."""
+    """One call's rows. `arrays` has their streams, flags, priorities and other columns."""
 
     arrays: list[np.ndarray]
+    discounts: np.ndarray | None
     metas: metas.Entries
     cut_rows: np.ndarray  # numbered as the recorder counts; those before this chunk stand for their streams
     cut_streams: np.ndarray
@@ -95,7 +94,9 @@ class ChunkBuilder(ObservationRing):
         ]
         super().__init__(geometries, on_disk=on_disk)
         self.index = Streams(schema.n_envs)
-        self.form = StepForm(self.observation, self.action, self.fields)
+        self.form = StepForm(self.observation, self.action, self.fields, schema.reward_shape)
+        self._columns = 1 + sum(len(tree.leaves) for tree in (self.action, *self.fields.values()))
+        self._no_rewards = self._rewards_of(0, 0)
         self.loop = Loop()
         self.taken = 0  # transitions
         self._chunks = 0
@@ -111,6 +112,12 @@ class ChunkBuilder(ObservationRing):
         store = FrameStore(replace(geometry, capacity=MAX_TRANSITIONS))
         store.threads = self.threads
         return store
+
+    def _rewards_of(self, value: float, count: int) -> np.ndarray:
+        return np.full((count, *self.schema.reward_shape), value, np.float32)
+
+    def keep_discounts(self) -> None:
+        self.schema = replace(self.schema, has_discounts=True)
 
     def continues(self, envs: np.ndarray, obs: Sequence[np.ndarray]) -> np.ndarray:
         same = np.ones(len(envs), bool)
@@ -147,15 +154,16 @@ class ChunkBuilder(ObservationRing):
                 broken += int(np.count_nonzero(running != follows))
             given = np.full(size, np.nan) if rows.priorities is None else rows.priorities
             arrays = [rows.streams, flags, given, *(array.copy() for array in rows.columns)]
+            discounts = arrays.pop() if len(rows.columns) > self._columns else None
             texts = [(first + row, text) for row, text in rows.recorded.metas] if rows.recorded else ()
             cuts = rows.cuts
-            rewards = _NO_REWARDS
+            rewards = self._no_rewards
             if len(cuts):
                 is_running = streams.running[cuts]
-                rewards = np.zeros(len(cuts), np.float32) if rows.cut_rewards is None else rows.cut_rewards
+                rewards = self._rewards_of(0, len(cuts)) if rows.cut_rewards is None else rows.cut_rewards
                 rewards = rewards[is_running]
                 cuts = cuts[is_running]
-            entry = _Entry(arrays, texts, streams.newest[cuts], cuts, rewards)
+            entry = _Entry(arrays, discounts, texts, streams.newest[cuts], cuts, rewards)
             rest = len(self._entries), rows, entry, broken
             if not size:
                 run_to_completion(self._record, first, np.zeros(0, bool), rest)
@@ -192,7 +200,7 @@ class ChunkBuilder(ObservationRing):
         narrow = np.min_scalar_type(self.schema.n_envs)
         cut_rows = np.concatenate([NOBODY, *(entry.cut_rows for entry in entries)]) - first
         cut_streams = np.concatenate([NOBODY, *(entry.cut_streams for entry in entries)])
-        cut_rewards = np.concatenate([_NO_REWARDS, *(entry.cut_rewards for entry in entries)])
+        cut_rewards = np.concatenate([self._no_rewards, *(entry.cut_rewards for entry in entries)])
         is_inside = cut_rows >= 0
         stepless = chunk.ChunkContents(
             self._name,
@@ -208,6 +216,7 @@ class ChunkBuilder(ObservationRing):
             metas=[],
             final_rewards=None,
             cut_rewards=_unless_zero(cut_rewards[~is_inside]),
+            discounts=None,
         )
         if count == first:
             return stepless
@@ -220,7 +229,7 @@ class ChunkBuilder(ObservationRing):
         }
         observations = [store.take(first, count) for store in self.stores]
         flags[cut_rows[is_inside]] |= CUT
-        final_rewards = np.zeros(count - first, np.float32)
+        final_rewards = self._rewards_of(0, count - first)
         final_rewards[cut_rows[is_inside]] = cut_rewards[is_inside]
         return stepless._replace(
             streams=streams.astype(narrow),
@@ -230,6 +239,15 @@ class ChunkBuilder(ObservationRing):
             priorities=None if np.isnan(priorities).all() else priorities,
             metas=[(number - first, text) for entry in entries for number, text in entry.metas],
             final_rewards=_unless_zero(final_rewards),
+            discounts=self._discounts() if self.schema.has_discounts else None,
+        )
+
+    def _discounts(self) -> np.ndarray:
+        return np.concatenate(
+            [
+                self._rewards_of(1, len(x.arrays[0])) if x.discounts is None else x.discounts
+                for x in self._entries
+            ]
         )
 
     def take(self, taken: list[_Taken]) -> chunk.ChunkContents:

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaybank.bank.chunk import ChunkContents, describe
 from replaybank.bank.ring import Ring
+from replaybank.bank.writing import discounts
 from replaybank.bank.writing.target import Recorded, Steps
 from replaybank.schema.tree import Leaf
 from replaybank.storage.segments import Coded, Segments
@@ -40,10 +41,13 @@ def _columns(ring: Ring, chunk: ChunkContents) -> list[np.ndarray]:
         *(x for name in sorted(ring.fields) for x in ring.fields[name].leaves),
     ]
     rewards, *others = chunk.columns or [np.zeros(0)]
-    if len(others) != len(leaves) or (rewards.dtype, rewards.ndim) != (np.float32, 1):
+    if len(others) != len(leaves) or (rewards.dtype, rewards.shape[1:]) != (
+        np.float32,
+        ring.schema.reward_shape,
+    ):
         _refuse(ring, chunk)
     checked = {
-        leaf: leaf.check("An array of the chunk", each, rewards.shape)
+        leaf: leaf.check("An array of the chunk", each, rewards.shape[:1])
         for leaf, each in zip(leaves, others, strict=True)
     }
     return [
@@ -53,7 +57,12 @@ def _columns(ring: Ring, chunk: ChunkContents) -> list[np.ndarray]:
 
 
 def add_chunk(ring: Ring, chunk: ChunkContents) -> np.ndarray:
-    if chunk.digest != ring.spaces_digest:
+    like_rewards = [
+        each for each in (chunk.final_rewards, chunk.cut_rewards, chunk.discounts) if each is not None
+    ]
+    if chunk.digest != ring.spaces_digest or any(
+        x.shape[1:] != ring.schema.reward_shape for x in like_rewards
+    ):
         _refuse(ring, chunk)
     if chunk.priorities is not None and not ring.is_prioritized:
         raise ValueError("This chunk has priorities, and the bank has none. Build it with prioritized=True.")
@@ -92,6 +101,8 @@ def add_chunk(ring: Ring, chunk: ChunkContents) -> np.ndarray:
         recorded = Recorded(
             metas=chunk.metas, chunk=(chunk.recorder, after), final_rewards=chunk.final_rewards
         )
+        if steps:
+            columns += discounts.column(ring, chunk.discounts, (steps,))
         rows = Steps(
             streams, observations, columns, chunk.flags, None, cuts, chunk.priorities, recorded, cut_rewards
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from replaybank import _core
 from replaybank.bank import metas
-from replaybank.bank.writing import forms, reuse
+from replaybank.bank.writing import discounts, forms, reuse
 from replaybank.bank.writing.target import Recorded, Steps, Target
 from replaybank.sampling.chain import FIRST, NO_FINAL, TRUNCATED
 
@@ -53,7 +53,7 @@ def _lengths(steps: int, has_final_obs: bool) -> str:
 
 def add_episode(
     target: Target, obs: Any, action: Any, reward: Any, terminated: Any, truncated: Any, has_final_obs: Any,
-    priority: Any, meta: Any, fields: dict[str, Any],
+    priority: Any, meta: Any, discount: Any, fields: dict[str, Any],
 ) -> np.ndarray:  # fmt: skip
     if not (steps := forms.length(reward)):
         raise ValueError("An episode needs at least one step, but reward is empty.")
@@ -73,4 +73,6 @@ def add_episode(
         priorities=forms.given_priorities(target.is_prioritized, priority, (steps,)),
         recorded=Recorded(metas=[(steps - 1, text)] * (text != b"{}")),
     )
-    return target.add(rows) + np.arange(steps)
+    with target.writing:
+        columns += discounts.column(target, discount, (steps,))  # which is the list that `rows` has
+        return target.add(rows) + np.arange(steps)

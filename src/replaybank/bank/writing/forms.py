@@ -1,7 +1,8 @@
 """What each value of a step must be. The core checks that, and these functions convert what is not so yet."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,23 @@ def given_priorities(is_prioritized: bool, priority: Any, lead: tuple[int, ...])
     return priorities.checked(array.astype(np.float64))
 
 
-def _rewards(reward: Any, lead: tuple[int, ...]) -> np.ndarray:
-    array = per_transition("reward", reward, lead)
+def shaped_rewards(reward: Any, lead: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """With `lead` as a single axis."""
+    array = values.numeric("reward", reward)
+    if array.shape == lead + shape:
+        return array.reshape(-1, *shape)
+    if shape:
+        wanted = "the shape of reward_space" + " for each transition" * bool(lead)
+        wanted += ". For a single reward, build the bank with reward_space=None"
+    else:
+        wanted = "one value for each transition" if lead else "a single value"
+        if array.shape[: len(lead)] == lead and prod(array.shape[len(lead) :]) > 1:
+            wanted += ". For several rewards a step, build the bank with a reward_space"
+    raise ValueError(f"reward has shape {array.shape}, but needs {lead + shape}: {wanted}.")
+
+
+def _rewards(shape: tuple[int, ...], reward: Any, lead: tuple[int, ...]) -> np.ndarray:
+    array = shaped_rewards(reward, lead, shape)
     return values.cast(
         "reward", array if array.dtype.kind == "f" else array.astype(float), _FLOAT, "a reward"
     )
@@ -60,8 +76,8 @@ def _leaf_form(name: str, leaf: Leaf) -> _core.Form:
     return _core.Form(leaf.dtype, leaf.shape, low, high, leaf.takes_whole_floats, partial(leaf.check, name))
 
 
-def _single_form(dtype: np.dtype, convert: Callable[..., np.ndarray]) -> _core.Form:
-    return _core.Form(dtype, (), [], [], True, convert)
+def _flag_form(name: str) -> _core.Form:
+    return _core.Form(_BOOL, (), [], [], True, partial(flags, name))
 
 
 class StepForm:
@@ -71,16 +87,18 @@ class StepForm:
     episode flags, and whether an episode ends.
     """
 
-    def __init__(self, observation: Tree, action: Tree, fields: dict[str, Tree]) -> None:
+    def __init__(
+        self, observation: Tree, action: Tree, fields: dict[str, Tree], reward_shape: tuple[int, ...]
+    ) -> None:
         self._observation = observation
         self._action = action
         self._fields = fields
         self.is_flat = observation.is_flat and action.is_flat and not fields  # so there is nothing to split
         sides = [_leaf_form(name, leaf) for name in ("obs", "next_obs") for leaf in observation.leaves]
-        columns = [_single_form(_FLOAT, _rewards)]
+        columns = [_core.Form(_FLOAT, reward_shape, [], [], True, partial(_rewards, reward_shape))]
         for name, tree in [("action", action), *fields.items()]:
             columns += [_leaf_form(name, leaf) for leaf in tree.leaves]
-        ends = [_single_form(_BOOL, partial(flags, name)) for name in ("terminated", "truncated")]
+        ends = [_flag_form(name) for name in ("terminated", "truncated")]
         self.check = _core.StepForm(len(observation.leaves), sides + columns + ends).check_with_ends
         self._check_columns = _core.StepForm(0, columns).check
 

@@ -7,22 +7,13 @@ from typing import Any
 import numpy as np
 
 from replaybank.bank.arguments import checked_fields
+from replaybank.bank.reading.constant import Constant
 from replaybank.bank.ring import Ring
 from replaybank.disk.field_files import FieldFile
 from replaybank.schema import values
 from replaybank.schema.tree import Leaf, Tree
 from replaybank.storage.columns import Column
 from replaybank.storage.interrupts import run_to_completion
-
-
-class _Constant(Column):
-    """Only `take` may be called."""
-
-    def __init__(self, value: np.ndarray) -> None:
-        self._value = value
-
-    def take(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        return np.repeat(self._value, len(numbers), axis=0)
 
 
 def _fill_value(leaf: Leaf, fill: Any) -> np.ndarray:
@@ -40,7 +31,7 @@ def _filled(ring: Ring, tree: Tree, fills: list[np.ndarray]) -> list[Column]:
     columns = ring.new_columns(tree, ring.disk)
     for column, value in zip(columns, fills, strict=True):
         if isinstance(column, FieldFile) or any(value.tobytes()):  # In memory, unwritten rows are zeros.
-            column.fill(_Constant(value), ring.count)
+            column.fill(Constant(value), ring.count)
     return columns
 
 

@@ -114,6 +114,11 @@ def seen_resets(target: Target, rows: Steps, step: int) -> np.ndarray:
     return np.flatnonzero(is_reset)
 
 
+def _have_rewards(rows: Steps, at: np.ndarray) -> np.ndarray:
+    rewards = rows.columns[0][at]
+    return (rewards != 0).any(axis=tuple(range(1, rewards.ndim)))
+
+
 def _after_unseen_reset(target: Target, rows: Steps, at: np.ndarray) -> np.ndarray:
     """Of the rows `at` which a reset step is due: whether the loop has reset the environment itself.
 
@@ -131,19 +136,19 @@ def _after_unseen_reset(target: Target, rows: Steps, at: np.ndarray) -> np.ndarr
             followed[place] = all(each.followed for each in endings)
     if is_new.any():
         rewrites = streams.broken >= max(_ENOUGH_STEPS * target.schema.n_envs, target.count / 2)
-        is_new &= followed | ((rows.columns[0][at] != 0) & (not rewrites))
+        is_new &= followed | (_have_rewards(rows, at) & (not rewrites))
     return is_new
 
 
 def _cut_before(target: Target, rows: Steps, at: np.ndarray) -> Steps:
     """End the episodes before the rows `at`, which will be left out. Their rewards still count."""
     cuts = np.union1d(rows.cuts, rows.streams[at])
-    at = at[rows.columns[0][at] != 0]
+    at = at[_have_rewards(rows, at)]
     if len(at):  # after a reset, such a row is a whole episode, and not the end of the one before
         at = at[target.continues(rows.streams[at], [obs[at] for obs, _ in rows.sides])]
     if not len(at):
         return rows._replace(cuts=cuts)
-    rewards = np.zeros(target.schema.n_envs, np.float32)
+    rewards = np.zeros((target.schema.n_envs, *target.schema.reward_shape), np.float32)
     rewards[rows.streams[at]] = rows.columns[0][at]
     rewards[rows.cuts] = 0
     return rows._replace(cuts=cuts, cut_rewards=rewards[cuts])
@@ -154,7 +159,7 @@ def _with_cuts(rows: Steps, envs: np.ndarray) -> Steps:
     new = np.setdiff1d(envs, rows.cuts)
     rewards = rows.cut_rewards
     if rewards is not None:
-        rewards = np.append(rewards, np.zeros(len(new), np.float32))
+        rewards = np.concatenate([rewards, np.zeros((len(new), *rewards.shape[1:]), np.float32)])
     return rows._replace(cuts=np.append(rows.cuts, new), cut_rewards=rewards)
 
 

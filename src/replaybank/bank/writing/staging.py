@@ -33,7 +33,7 @@ class _Stage:
         self._newest = real.newest.copy()
         self._offset = ring.count - len(envs)  # from a number in `index` to one in the ring
         self._latest = np.full((len(envs), 2), NONE)  # for each environment: a step here, and a row of it
-        self.index = own = EpisodeIndex(len(envs) + size, len(envs))
+        self.index = own = EpisodeIndex(len(envs) + size, len(envs), ())
         own.flags[envs] = real.flags[real.newest[envs] % len(real.flags)]
         own.newest[envs] = np.where(real.newest[envs] >= ring.oldest, envs, NONE)
         own.running[envs] = real.running[envs]

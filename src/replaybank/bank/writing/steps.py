@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from replaybank import _core
 from replaybank.bank.streams import NOBODY
-from replaybank.bank.writing import forms, resets, reuse
+from replaybank.bank.writing import discounts, forms, resets, reuse
 from replaybank.bank.writing.episodes import add_episode
 from replaybank.bank.writing.staging import all_or_none
 from replaybank.bank.writing.target import NO_EXTRAS, Steps, Target, new_steps
@@ -85,7 +85,7 @@ def _with_last_observations(
 
 def add(
     target: Target, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-    info: Any, env_ids: Any, final_obs: Any, priority: Any, fields: dict[str, Any],
+    info: Any, env_ids: Any, final_obs: Any, priority: Any, discount: Any, fields: dict[str, Any],
 ) -> Any:  # fmt: skip
     form = target.form
     streams = target.index
@@ -103,6 +103,8 @@ def add(
         rows = rows._replace(priorities=forms.given_priorities(target.is_prioritized, priority, lead))
     shared = may_share and reuse.shared_leaves(target.observation, obs, next_obs)
     with target.writing:
+        if discount is not None or target.schema.has_discounts:
+            columns += discounts.column(target, discount, lead)  # which is the list that `rows` has
         has_games = streams.games is not NOBODY or (type(info) is dict and "frame_number" in info)
         if has_ends or shared or has_games or target.loop.resets or len(streams.resetting):
             return _add_with_resets(
@@ -145,7 +147,7 @@ def end_episodes(target: Target, envs: np.ndarray) -> None:
     trees = target.action, *target.fields.values()
     others = [np.zeros((0, *leaf.shape), leaf.dtype) for tree in trees for leaf in tree.leaves]
     sides = [(array, array) for array in observations]
-    columns = [np.zeros(0, np.float32), *others]
+    columns = [np.zeros((0, *target.schema.reward_shape), np.float32), *others]
     with target.writing:
         streams = target.index
         if streams.running[envs].any() or len(streams.resetting):
@@ -161,7 +163,7 @@ def end_episode(target: Target, env_ids: Any) -> None:
 
 def extend(
     target: Target, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any,
-    final_obs: Any, priority: Any, fields: dict[str, Any],
+    final_obs: Any, priority: Any, discount: Any, fields: dict[str, Any],
 ) -> np.ndarray:  # fmt: skip
     schema = target.schema
     envs = target.index.everyone
@@ -187,6 +189,7 @@ def extend(
     streams = np.tile(envs, most)
     ending_steps = [*(ended // n_envs).tolist(), lead[0]]  # for each of `ended`, and then a bound
     with target.writing, all_or_none(target, len(ids)) as stage:
+        columns += discounts.column(target, discount, lead)
         step = 0
         while step < lead[0]:
             ends = slice(bisect_left(ending_steps, step), bisect_right(ending_steps, step))
@@ -229,6 +232,7 @@ class Writable:
         env_ids: ArrayLike | None = None,
         final_obs: Any = None,
         priority: ArrayLike | None = None,
+        discount: Any = None,
         **fields: Any,
     ) -> Any:
         """Store one step, whole or not at all. Values may be arrays, numbers or tensors.
@@ -239,7 +243,7 @@ class Writable:
 
         :param obs: the observation that the action was chosen for
         :param action: the action taken
-        :param reward: the reward that it earned, which is stored as float32
+        :param reward: the reward that it earned, in the shape of any `reward_space`; it is stored as float32
         :param next_obs: the observation that `step` returned
         :param terminated: whether the episode reached a terminal state
         :param truncated: whether the episode was cut short, as by a time limit
@@ -247,10 +251,12 @@ class Writable:
         :param env_ids: the step is of these environments only, in this order
         :param final_obs: for `"same_step"`, a batch of last observations, read only where an episode ended
         :param priority: that of each new transition, in place of the highest that the bank holds
+        :param discount: the step's own, from 0 to 1, as dm_env gives it; by default 1. It multiplies `gamma`
+            for all that follows the step. With a `reward_space`, it may have the reward's shape.
         :param fields: a value for each field of the bank
         :returns: the id, or for a vector an array of them; -1 for a step that is left out
-        :raises ValueError: for a wrong shape, a missing or unknown field, or a value that its space cannot
-            hold; or if the bank is read-only
+        :raises ValueError: for a wrong shape, a missing or unknown field, a discount outside 0 to 1, or a
+            value that its space cannot hold; or if the bank is read-only
 
         Example::
 
@@ -262,7 +268,7 @@ class Writable:
             self._refuse_changes()
         return add(
             self._held, obs, action, reward, next_obs, terminated, truncated, info, env_ids, final_obs,
-            priority, fields,
+            priority, discount, fields,
         )  # fmt: skip
 
     @property
@@ -289,13 +295,14 @@ class Writable:
         *,
         final_obs: Any = None,
         priority: ArrayLike | None = None,
+        discount: Any = None,
         **fields: Any,
     ) -> np.ndarray:
         """Store many steps, as that many calls of `add` would. All are checked before any is stored.
 
         It has the arguments and errors of `add`, each with a new first axis for the steps.
 
-        :returns: the ids, of the shape of `reward`
+        :returns: the ids, of the shape of `terminated`
 
         Example::
 
@@ -303,8 +310,9 @@ class Writable:
             ids = bank.extend(states, zeros, zeros, states, zeros, zeros, value=zeros)
         """
         return extend(
-            self._target, obs, action, reward, next_obs, terminated, truncated, final_obs, priority, fields
-        )
+            self._target, obs, action, reward, next_obs, terminated, truncated, final_obs, priority,
+            discount, fields,
+        )  # fmt: skip
 
     def add_episode(
         self,
@@ -317,6 +325,7 @@ class Writable:
         meta: dict[str, Any] | None = None,
         truncated: Any = False,
         has_final_obs: bool = True,
+        discount: Any = None,
         **fields: Any,
     ) -> np.ndarray:
         """Store one whole episode of T steps, or none of it. Episodes in progress are not disturbed.
@@ -330,6 +339,7 @@ class Writable:
         :param truncated: for an episode that terminated, whether it also reached a time limit
         :param has_final_obs: with False, there are only T observations. Unless the last step terminated,
             `sample` then never draws it, an n-step sum stops before it, and `get` gives it the weight 0.
+        :param discount: as in `add`: one for each step, or one for all
         :param fields: T values for each field of the bank
         :returns: the T ids
         :raises ValueError: as `add` does, if the lengths disagree, or if `meta` is not JSON or is too large
@@ -341,8 +351,9 @@ class Writable:
             assert bank.episodes[-1].meta == {"seed": 7}
         """
         return add_episode(
-            self._target, obs, action, reward, terminated, truncated, has_final_obs, priority, meta, fields
-        )
+            self._target, obs, action, reward, terminated, truncated, has_final_obs, priority, meta,
+            discount, fields,
+        )  # fmt: skip
 
     def end_episode(self, env_ids: ArrayLike | None = None) -> None:
         """Say that the loop has reset some environments itself.

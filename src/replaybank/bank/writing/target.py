@@ -19,7 +19,7 @@ from replaybank.schema.tree import Tree
 class Recorded(NamedTuple):
     """The rest of some rows that do not come from a step of the environments. Their flags include FIRST."""
 
-    scaled_priorities: np.ndarray | None = None  # `priority ** alpha`, from another ring
+    is_copy: bool = False  # they are from another ring
     metas: Entries = ()  # by row
     chunk: tuple[str, KnownRecorder] | None = None  # their recorder, as it stands after them
     skipped: int = 0  # so many rows came before them that would have been pushed out at once
@@ -76,6 +76,9 @@ class Target(Protocol):
 
     def last_observations(self, envs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """New arrays with the `next_obs` of each environment's last transition, and a mask of those held."""
+
+    def keep_discounts(self) -> None:
+        """From now on every `Steps` has them as its last column. Those held have 1. Hold `writing`."""
 
     def add(self, rows: Steps) -> int:
         """Store all of them or none, and give the first one's id."""
