@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
+from gymnasium import spaces
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -23,6 +25,8 @@ VECTORS = [
     (3, "disabled"),
     (2, "no_final_obs"),
 ]
+NEWEST = st.sampled_from([None, None, 1, 5, 20])
+KEYS = st.sampled_from([None, ["a"], ["b"]])
 
 
 class AgainstTwin(RuleBasedStateMachine):
@@ -143,12 +147,53 @@ class AgainstTwin(RuleBasedStateMachine):
         twin.assert_episodes(view, [x for x in plain.episodes() if {each.id for each in x} <= set(ids)])
         assert set(view.sample_windows(9).id) <= set(ids) and len(view.copy()) == len(ids)
 
-    @rule(length=st.sampled_from([1, 3]), cross=st.booleans())
-    def sample_sequences(self, length, cross):
-        if possible := self.world.twin.sequences(length, cross):
-            found = self.world.bank.sample_sequences(9, length, cross_episodes=cross)
+    def keys(self, keys):
+        return keys if isinstance(self.world.space, spaces.Dict) else None
+
+    def readable(self, as_view, newest):
+        """The bank or a view of every other episode, and the transitions that it may draw."""
+        bank = self.world.bank
+        steps = self.world.twin.held
+        if as_view and (episodes := self.world.twin.episodes()[::2]):
+            bank = bank.view(bank.episodes[::2])
+            steps = sorted((each for episode in episodes for each in episode), key=lambda each: each.id)
+        return bank, steps[-(newest or 0) :]
+
+    @rule(
+        length=st.sampled_from([1, 3]), cross=st.booleans(), as_view=st.booleans(), newest=NEWEST, keys=KEYS
+    )
+    def sequences(self, length, cross, as_view, newest, keys):
+        plain = self.world.twin
+        bank, steps = self.readable(as_view, newest)
+        ids = {each.id for each in steps}
+        options = {"cross_episodes": cross, "keys": self.keys(keys)}
+        possible = [run for run in plain.sequences(length, cross) if {id for id, _ in run} <= ids]
+        if not possible:
+            with pytest.raises(ValueError, match="no sequence of length"):
+                bank.sample_sequences(9, length, newest=newest, **options)
+        else:
+            found = bank.sample_sequences(9, length, newest=newest, **options)
             expected = {tuple(-1 if is_closing else id for id, is_closing in run) for run in possible}
             assert set(map(tuple, found.id.tolist())) <= expected
+        if runs := [run for run in possible if not run[0][1]][-12:]:
+            found = bank.get_sequences([run[0][0] for run in runs], length, **options)
+            twin.assert_sequences(bank, found, plain, runs, options["keys"])
+        for id in sorted(ids - {run[0][0] for run in possible if not run[0][1]})[:2]:
+            with pytest.raises(KeyError, match=f"from the id {id}"):
+                bank.get_sequences([id], length, **options)
+
+    @rule(length=st.sampled_from([None, 1, 6]), as_view=st.booleans(), newest=NEWEST, keys=KEYS)
+    def sample_episodes(self, length, as_view, newest, keys):
+        bank, steps = self.readable(as_view, newest)
+        ids = {each.id for each in steps}
+        options = {"length": length, "keys": self.keys(keys)}
+        if among := [episode for episode in self.world.twin.episodes() if episode[0].id in ids]:
+            twin.assert_whole_episodes(
+                bank, bank.sample_episodes(4, newest=newest, **options), among, **options
+            )
+        else:
+            with pytest.raises(ValueError, match="no whole episode"):
+                bank.sample_episodes(4, newest=newest, **options)
 
     @rule(env=st.integers(0, 3))
     def end_an_actors_episode(self, env):
@@ -227,13 +272,26 @@ class AgainstTwin(RuleBasedStateMachine):
     def can_sample(self):
         return not all(each.is_dead_end for each in self.world.twin.held)
 
-    @precondition(can_sample)
-    @rule(n_steps=st.sampled_from([1, 2, 50]), gamma=st.sampled_from([None, 0.5, 1]))
-    def sample(self, n_steps, gamma):
-        bank = self.world.bank
-        batch = bank.sample(10, n_steps=n_steps, gamma=gamma)
-        assert batch.weight.all()
-        twin.assert_batch(bank, batch, self.world.twin, n_steps, self.gamma if gamma is None else gamma)
+    @rule(
+        n_steps=st.sampled_from([1, 2, 50]),
+        gamma=st.sampled_from([None, 0.5, 1]),
+        as_view=st.booleans(),
+        newest=NEWEST,
+        keys=KEYS,
+    )
+    def sample(self, n_steps, gamma, as_view, newest, keys):
+        bank, steps = self.readable(as_view, newest)
+        ids = [each.id for each in steps]
+        options = {"beta": 1, "normalize": "buffer", "newest": newest, "keys": self.keys(keys)}
+        drawn = [bank.sample_windows(10, **options)]
+        if not all(each.is_dead_end for each in steps):
+            drawn.append(batch := bank.sample(10, n_steps=n_steps, gamma=gamma, **options))
+            gamma = self.gamma if gamma is None else gamma
+            twin.assert_batch(bank, batch, self.world.twin, n_steps, gamma, options["keys"])
+        masses = np.array(self.priorities) ** 0.6
+        for each in drawn:
+            assert set(each.id) <= set(ids)
+            np.testing.assert_allclose(each.weight, masses[ids].min() / masses[each.id], 1e-5)
 
     @rule()
     def episodes(self):

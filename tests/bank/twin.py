@@ -230,6 +230,41 @@ def assert_episodes(bank, expected, ids=True):
         assert_steps(bank, episode.action, episode.reward, episode.fields, steps)
 
 
+def assert_sequences(bank, found, twin, runs, keys=None):
+    """`runs` are some of `Twin.sequences`."""
+    steps = [(twin.all[id], is_closing) for run in runs for id, is_closing in run]
+    assert found.id.tolist() == [[-1 if is_closing else id for id, is_closing in run] for run in runs]
+    flat = mapped(lambda array: array.reshape(len(steps), *array.shape[2:]), found._replace(weight=()))
+    assert_observations(
+        bank, flat.obs, [x.next_obs if is_closing else x.obs for x, is_closing in steps], keys
+    )
+    assert_steps(
+        bank, flat.action, flat.reward, flat.fields, [None if is_closing else x for x, is_closing in steps]
+    )
+    assert flat.is_first.tolist() == [x.is_first and not is_closing for x, is_closing in steps]
+    assert flat.is_terminal.tolist() == [x.terminated and is_closing for x, is_closing in steps]
+
+
+def assert_whole_episodes(bank, found, among, length=None, keys=None):
+    """`found` is from `sample_episodes`, and `among` are the twin's episodes that it may draw."""
+    by_first = {steps[0].id: steps for steps in among}
+    drawn = [by_first[id] for id in found.id]
+    length = length or max(map(len, drawn))
+    assert found.weight.tolist() == [1] * len(drawn)
+    for row, steps in enumerate(drawn):
+        each = mapped(lambda array, row=row: array[row], found)
+        padded = (steps + [None] * length)[:length]
+        assert_steps(bank, each.action, each.reward, each.fields, padded)
+        for mask in (each.action_mask, each.reward_mask, each.fields_mask):
+            assert mask.tolist() == [step is not None for step in padded]
+        seen = ([step.obs for step in steps] + [steps[-1].next_obs] * steps[-1].has_next_obs)[: length + 1]
+        zeros = mapped(np.zeros_like, seen[0])
+        assert_observations(bank, each.obs, seen + [zeros] * (length + 1 - len(seen)), keys)
+        assert each.obs_mask.tolist() == [at < len(seen) for at in range(length + 1)]
+        is_shown = steps[-1].terminated and len(seen) > len(steps)
+        assert np.flatnonzero(each.is_terminal).tolist() == [len(steps)] * is_shown
+
+
 def assert_stats(readable, steps):
     found = readable.stats()
     assert list(found["fields"]) == list(readable.fields)

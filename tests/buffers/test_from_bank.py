@@ -99,3 +99,9 @@ def test_new_steps_push_nothing_out_of_what_a_bank_with_no_capacity_held():
     play.fill(100, buffer)
     assert np.array_equal(buffer.observations[:64, 0], world.bank.get(world.bank.ids).obs)
     assert CompressedReplayBuffer.from_bank(world.bank, buffer_size=9).size() == 9
+
+
+def test_only_from_bank_moves_a_buffer_to_disk(tmp_path):
+    buffer = CompressedReplayBuffer.from_bank(World(4).bank)
+    with pytest.raises(ValueError, match=r"from_bank\(buffer.bank, directory="):
+        buffer.directory = tmp_path

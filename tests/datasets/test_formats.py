@@ -166,6 +166,14 @@ def test_a_folder_of_episodes(tmp_path, is_dreamer):
         assert episode.terminated == (number % 2 == 1)
         if not is_dreamer:
             assert_array_equal(episode.fields["physics"], states(number, steps))
+            assert episode.fields["discount"].tolist() == [1] * (steps - 1) + [not episode.terminated]
+
+
+def test_an_episode_files_discount_is_the_steps_own(tmp_path):
+    rows = np.ones((4, 1), np.float32)
+    np.savez(tmp_path / "0.npz", observation=rows, action=rows, reward=rows, discount=[1, 0.5, 0.25, 1])
+    bank = read(tmp_path, gamma=1)
+    assert bank.fields == {} and bank.get(bank.ids).discount.tolist() == [0.5, 0.25, 1]
 
 
 def play(ring, steps, rng, after_step=lambda: None, has_time_limit=False):

@@ -223,6 +223,16 @@ def test_a_bank_with_no_capacity(inspect):
     summary = inspect(bank, "--json", "--plot")
     assert (summary["transitions"], summary["capacity"]) == (2, None)
     assert summary["sb3_nbytes"] == summary["sb3_nbytes_in_use"] > 0 < summary["nbytes_in_use"]
+    assert all(row in inspect(bank) for row in ("Memory", "  rewards", "Plain arrays"))
+
+
+def test_several_rewards_and_discounts(inspect):
+    bank = replaybank.Bank(9, spaces.Discrete(2), spaces.Discrete(2), reward_space=spaces.Box(0, 9, (2,)))
+    bank.add_episode([0, 1, 0], [0, 1], [[1, 4], [2, 4]], terminated=True, discount=0.5)
+    summary = inspect(bank, "--json", "--plot")
+    assert summary["returns"]["mean"] == 11 and [x["max"] for x in summary["returns_by_entry"]] == [3, 8]
+    table = " ".join(inspect(bank).split())
+    assert all(row in table for row in ("a discount for each step", "of reward 1 mean 8", "Rewards Box"))
 
 
 def test_a_return_has_the_last_reward_of_a_time_limit_with_no_final_observation(inspect):

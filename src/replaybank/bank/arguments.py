@@ -114,8 +114,8 @@ def _refuse_other_apis(env: Any) -> None:
         )
     if callable(env.observation_space):
         raise ValueError(
-            f"{type(env).__name__} has a space for each agent, as PettingZoo's environments do. Build a bank "
-            "for one: Bank(capacity, env.observation_space(agent), env.action_space(agent))."
+            f"{type(env).__name__} has a space for each agent, as PettingZoo's environments do. Use "
+            "replaybank.adapters.pettingzoo.ParallelBank(env, capacity)."
         )
 
 

@@ -38,6 +38,7 @@ class ForDraws(TypedDict, total=False):
     beta: float
     normalize: str
     keys: Collection[Any] | None
+    newest: int | None
 
 
 class ForTransitions(ForDraws, total=False):
@@ -47,6 +48,12 @@ class ForTransitions(ForDraws, total=False):
 
 class ForSequences(ForDraws, total=False):
     cross_episodes: bool
+
+
+class ForEpisodes(TypedDict, total=False):
+    keys: Collection[Any] | None
+    pad: str
+    newest: int | None
 
 
 class ForWindows(ForDraws, total=False):

@@ -1,8 +1,9 @@
 """`Mixture`: batches with a fixed share from each of several banks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import Any, Generic, TypeVar, overload
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +12,9 @@ from typing_extensions import Unpack
 from replaybank._arguments import whole_number
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
 from replaybank.bank.copying import refuse_differences
-from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows
+from replaybank.bank.keywords import ForEpisodes, ForSequences, ForTransitions, ForWindows
 from replaybank.bank.readable import Readable
-from replaybank.bank.reading import mixed_ids, selection
+from replaybank.bank.reading import mixed_ids, selection, whole_episodes
 from replaybank.bank.reading.ahead import Ahead
 from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
 from replaybank.bank.reading.sequences import sample_sequences
@@ -27,6 +28,7 @@ from replaybank.schema import values
 from replaybank.storage.outlet import Outlet
 
 T = TypeVar("T")
+_TRIES = 100  # at reading episodes that another thread keeps pushing out
 
 
 def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet: Outlet) -> Any:
@@ -42,10 +44,12 @@ def _shuffled(pending: Mapping[int, Callable[[], Any]], rows: np.ndarray, outlet
     return outlet.merge(batches, rows)
 
 
-def _showing_discounts(
-    function: Callable[..., T], ring: Ring, lens: selection.Lens, *args: Any, **options: Any
-) -> T:
-    return function(ring, lens._replace(shows_discounts=True), *args, **options)
+def _showing_discounts(function: Callable[..., T]) -> Callable[..., T]:
+    @wraps(function)
+    def read(ring: Ring, lens: selection.Lens, *args: Any, **options: Any) -> T:
+        return function(ring, lens._replace(shows_discounts=True), *args, **options)
+
+    return read
 
 
 class Mixture(Generic[Array]):
@@ -106,24 +110,51 @@ class Mixture(Generic[Array]):
                 "to the same, or pass gamma."
             )
 
+    def _read_each(
+        self, function: Callable[..., T], parts: Mapping[int, Any], *args: Any, **options: Any
+    ) -> dict[int, T]:
+        """`parts` has the first argument for each of some banks."""
+        if function is not selection.sample and any(bank._ring.schema.has_discounts for bank in self.banks):
+            function = _showing_discounts(function)
+        found = {}
+        for place, part in parts.items():
+            try:
+                found[place] = self.banks[place]._read(function, part, *args, **options)
+            except ValueError as error:
+                raise ValueError(f"Cannot sample from bank number {place} of the mixture. {error}") from error
+        return found
+
+    def _longest_episodes(
+        self, shares: Mapping[int, int], length: None, newest: int | None = None, **options: Any
+    ) -> dict[int, Callable[[], Any]]:
+        """All the banks draw before any reads, since the longest episode of all sets the length."""
+
+        def attempt() -> dict[int, Callable[[], Any]]:
+            drawn = self._read_each(whole_episodes.draw, shares, newest)
+            ids = {place: firsts for place, (firsts, _) in drawn.items()}
+            longest = max(steps for _, steps in drawn.values())
+            return self._read_each(whole_episodes.read, ids, longest, **options)
+
+        for _ in range(_TRIES - 1):
+            with suppress(KeyError):
+                return attempt()
+        return attempt()
+
     def _begin(
         self, function: Callable[..., Any], size: int, *sizes: int, **options: Any
     ) -> Callable[[], Any]:
         size = whole_number("batch_size", size, 0, 1 << 40)
         if function is selection.sample and options.get("gamma") is None:
             self._refuse_other_gammas()
-        elif function is not selection.sample and any(bank._ring.schema.has_discounts for bank in self.banks):
-            function = partial(_showing_discounts, function)
         largest = int(self._weights.argmax())
         ring = self.banks[largest]._ring
         with ring.lock:
             counts, owed = divide(self._weights * size, self._owed, ring.rng)
-        pending = {}
-        for place in np.flatnonzero(counts).tolist() or [largest]:
-            try:
-                pending[place] = self.banks[place]._read(function, counts[place], *sizes, **options)
-            except ValueError as error:
-                raise ValueError(f"Cannot sample from bank number {place} of the mixture. {error}") from error
+        shares = {place: counts[place] for place in np.flatnonzero(counts).tolist() or [largest]}
+        if function is whole_episodes.sample_episodes and options["length"] is None:
+            pending = self._longest_episodes(shares, **options)
+        else:
+            pending = self._read_each(function, shares, *sizes, **options)
         self._owed = owed
         with ring.lock:
             rows = ring.rng.permutation(size)
@@ -142,6 +173,7 @@ class Mixture(Generic[Array]):
         beta: float = 0.4,
         normalize: str = "batch",
         keys: Collection[Any] | None = None,
+        newest: int | None = None,
     ) -> Batch[Array]:
         """Draw each bank's share of a batch of transitions.
 
@@ -151,6 +183,7 @@ class Mixture(Generic[Array]):
         :param beta: as in `Bank.sample`
         :param normalize: as in `Bank.sample`, for each bank's share on its own
         :param keys: as in `Bank.sample`
+        :param newest: draw each bank's share among this many of its own newest transitions
         :returns: a `Batch`
         :raises ValueError: if a bank that has a share is empty
         """
@@ -162,6 +195,7 @@ class Mixture(Generic[Array]):
             beta=beta,
             normalize=normalize,
             keys=keys,
+            newest=newest,
         )()
 
     def sample_sequences(
@@ -173,6 +207,7 @@ class Mixture(Generic[Array]):
         beta: float = 0.4,
         normalize: str = "batch",
         keys: Collection[Any] | None = None,
+        newest: int | None = None,
     ) -> Sequences[Array]:
         """Draw each bank's share of a batch of sequences. A sequence comes from one bank.
 
@@ -182,11 +217,25 @@ class Mixture(Generic[Array]):
         :param beta: as in `Bank.sample_sequences`
         :param normalize: as in `sample`
         :param keys: as in `sample`
+        :param newest: as in `sample`
         :returns: `Sequences`
         :raises ValueError: if a bank that has a share has no sequence of that length
         """
         options: dict[str, Any] = {"cross_episodes": cross_episodes, "beta": beta, "normalize": normalize}
-        return self._begin(sample_sequences, batch_size, length, keys=keys, **options)()
+        return self._begin(sample_sequences, batch_size, length, keys=keys, newest=newest, **options)()
+
+    def sample_episodes(
+        self, batch_size: int, *, length: int | None = None, **options: Unpack[ForEpisodes]
+    ) -> Windows[Array]:
+        """Draw each bank's share of a batch of whole episodes.
+
+        :param batch_size: the number of episodes in all
+        :param length: as in `Bank.sample_episodes`
+        :param options: as in `Bank.sample_episodes`
+        :returns: `Windows`
+        :raises ValueError: if a bank that has a share has no whole episode
+        """
+        return self._begin(whole_episodes.sample_episodes, batch_size, length=length, **options)()
 
     def sample_windows(self, batch_size: int, **options: Unpack[ForWindows]) -> Windows[Array]:
         """Draw each bank's share of a batch of windows.
@@ -219,6 +268,17 @@ class Mixture(Generic[Array]):
         self, batch_size: int, *, windows: Mapping[str, Any], prefetch: int = 2, **options: Unpack[ForWindows]
     ) -> Prefetcher[Windows[Array]]: ...
 
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        episodes: Literal[True],
+        length: int | None = None,
+        prefetch: int = 2,
+        **options: Unpack[ForEpisodes],
+    ) -> Prefetcher[Windows[Array]]: ...
+
     def batches(
         self,
         batch_size: int,
@@ -226,6 +286,7 @@ class Mixture(Generic[Array]):
         length: int | None = None,
         prefetch: int = 2,
         windows: Mapping[str, Any] | None = None,
+        episodes: bool = False,
         **options: Any,
     ) -> Prefetcher[Any]:
         """Iterate over batches without end, decoding them in the background.
@@ -234,11 +295,12 @@ class Mixture(Generic[Array]):
         :param length: as in `Bank.batches`
         :param prefetch: as in `Bank.batches`
         :param windows: as in `Bank.batches`
+        :param episodes: as in `Bank.batches`
         :param options: as in `Bank.batches`
         :returns: an iterator
         """
         source = BatchSource(self._begin, self._ahead, self._outlet)
-        return batches(source, batch_size, length, windows, prefetch, options)
+        return batches(source, batch_size, length, windows, episodes, prefetch, options)
 
     def _checked(self, ids: ArrayLike) -> np.ndarray:
         array = values.numeric("ids", ids)

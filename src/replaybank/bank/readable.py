@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
 from gymnasium import spaces
@@ -12,11 +12,12 @@ from typing_extensions import Unpack
 
 from replaybank.bank import loading
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
-from replaybank.bank.keywords import ForSequences, ForTransitions, ForWindows, Offsets
+from replaybank.bank.keywords import ForEpisodes, ForSequences, ForTransitions, ForWindows, Offsets
 from replaybank.bank.reading import along, following, selection
 from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
-from replaybank.bank.reading.sequences import sample_sequences
+from replaybank.bank.reading.sequences import get_sequences, sample_sequences
 from replaybank.bank.reading.stats import stats
+from replaybank.bank.reading.whole_episodes import sample_episodes
 from replaybank.bank.reading.windows import get_windows, sample_windows
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import PLAIN
@@ -104,6 +105,7 @@ class Readable(Generic[Array]):
         beta: float = 0.4,
         normalize: str = "batch",
         keys: Collection[Any] | None = None,
+        newest: int | None = None,
     ) -> Batch[Array]:
         """Draw transitions with replacement: uniformly, or by priority if the bank has priorities.
 
@@ -114,6 +116,7 @@ class Readable(Generic[Array]):
         :param normalize: scale the weights so that the largest is 1 in the `"batch"`, or in the whole
             `"buffer"`
         :param keys: the entries of a `Dict` observation to give; the others are not decoded
+        :param newest: draw only among this many of the newest transitions, as if the bank held no others
         :returns: a `Batch`, whose arrays are yours to change
         :raises ValueError: if the bank is empty, or an argument is out of range
 
@@ -129,6 +132,7 @@ class Readable(Generic[Array]):
             beta=beta,
             normalize=normalize,
             keys=keys,
+            newest=newest,
         )()
 
     def get(
@@ -164,6 +168,7 @@ class Readable(Generic[Array]):
         beta: float = 0.4,
         normalize: str = "batch",
         keys: Collection[Any] | None = None,
+        newest: int | None = None,
     ) -> Sequences[Array]:
         """Draw sequences of consecutive steps, each from one environment.
 
@@ -175,6 +180,7 @@ class Readable(Generic[Array]):
         :param beta: the exponent of the importance weights
         :param normalize: as in `sample`
         :param keys: as in `sample`
+        :param newest: as in `sample`; every step of a sequence is among them
         :returns: `Sequences`
         :raises ValueError: if there is no sequence of that length; the message names the longest
 
@@ -190,7 +196,59 @@ class Readable(Generic[Array]):
             beta=beta,
             normalize=normalize,
             keys=keys,
+            newest=newest,
         )()
+
+    def get_sequences(
+        self,
+        ids: ArrayLike,
+        length: int,
+        *,
+        cross_episodes: bool = False,
+        keys: Collection[Any] | None = None,
+    ) -> Sequences[Array]:
+        """Read the sequences that start at the transitions with these ids.
+
+        :param ids: as in `get`
+        :param length: the number of steps in each, closing steps included
+        :param cross_episodes: as in `sample_sequences`
+        :param keys: as in `sample`
+        :returns: `Sequences` in the order of `ids`, with every weight 1
+        :raises KeyError: if one of them is not held, or its sequence is too short
+
+        Example::
+
+            assert bank.get_sequences(bank.episodes[0].id[:1], 4).is_first[0, 0]
+        """
+        return self._read(get_sequences, ids, length, cross_episodes, keys)()
+
+    def sample_episodes(
+        self,
+        batch_size: int,
+        *,
+        length: int | None = None,
+        keys: Collection[Any] | None = None,
+        pad: str = "zero",
+        newest: int | None = None,
+    ) -> Windows[Array]:
+        """Draw whole episodes with replacement. Each is equally likely, whatever its length or priorities.
+
+        :param batch_size: the number of episodes
+        :param length: cut or pad each to this many steps, up to 2 ** 20; by default, the longest one's
+        :param keys: as in `sample`
+        :param pad: as in `sample_windows`
+        :param newest: draw only episodes that lie wholly among this many of the newest transitions
+        :returns: `Windows` from each one's first step, with T + 1 observations and T of all else. The masks
+            show where each ends, and every weight is 1.
+        :raises ValueError: if there is no whole episode, or the batch would take more than 32 GiB
+
+        Example::
+
+            episodes = bank.sample_episodes(8)
+            lengths = episodes.action_mask.sum(axis=1)
+            assert episodes.obs.shape == (8, lengths.max() + 1, 4)
+        """
+        return self._read(sample_episodes, batch_size, length=length, keys=keys, pad=pad, newest=newest)()
 
     def sample_windows(
         self,
@@ -204,6 +262,7 @@ class Readable(Generic[Array]):
         pad: str = "edge",
         beta: float = 0.4,
         normalize: str = "batch",
+        newest: int | None = None,
     ) -> Windows[Array]:
         """Draw transitions as `sample` does, and give the steps at some offsets from each, within its
         episode.
@@ -219,6 +278,7 @@ class Readable(Generic[Array]):
         :param pad: outside the episode, give the nearest value inside (`"edge"`), or `"zero"`
         :param beta: as in `sample`
         :param normalize: as in `sample`
+        :param newest: as in `sample`; a negative offset may still read an older step
         :returns: `Windows`
         :raises ValueError: if the bank is empty, a key is unknown, or an argument is out of range
 
@@ -227,7 +287,7 @@ class Readable(Generic[Array]):
             assert bank.sample_windows(32, obs=range(-3, 1)).obs.shape == (32, 4, 4)
         """
         return self._read(sample_windows, batch_size, obs=obs, action=action, reward=reward, fields=fields,
-            keys=keys, pad=pad, beta=beta, normalize=normalize,
+            keys=keys, pad=pad, beta=beta, normalize=normalize, newest=newest,
         )()  # fmt: skip
 
     def get_windows(
@@ -280,6 +340,17 @@ class Readable(Generic[Array]):
         self, batch_size: int, *, windows: Mapping[str, Any], prefetch: int = 2, **options: Unpack[ForWindows]
     ) -> Prefetcher[Windows[Array]]: ...
 
+    @overload
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        episodes: Literal[True],
+        length: int | None = None,
+        prefetch: int = 2,
+        **options: Unpack[ForEpisodes],
+    ) -> Prefetcher[Windows[Array]]: ...
+
     def batches(
         self,
         batch_size: int,
@@ -287,6 +358,7 @@ class Readable(Generic[Array]):
         length: int | None = None,
         prefetch: int = 2,
         windows: Mapping[str, Any] | None = None,
+        episodes: bool = False,
         **options: Any,
     ) -> Prefetcher[Any]:
         """Iterate over batches without end, decoding them in the background.
@@ -299,7 +371,8 @@ class Readable(Generic[Array]):
         :param length: give `Sequences` of this length in place of a `Batch`
         :param prefetch: how many batches to keep ready
         :param windows: give `Windows`, with these arguments of `sample_windows`
-        :param options: the other arguments of `sample`, `sample_sequences` or `sample_windows`
+        :param episodes: give the `Windows` of `sample_episodes`, which also takes any `length`
+        :param options: the other arguments of `sample`, or of the sampler that was chosen in its place
         :returns: an iterator, whose `next` raises the errors of those methods
 
         Example::
@@ -308,7 +381,7 @@ class Readable(Generic[Array]):
             batch = next(batches)
         """
         source = BatchSource(self._read, self._ring.ahead, self._lens.outlet, self._lens.scope.name())
-        return batches(source, batch_size, length, windows, prefetch, options)
+        return batches(source, batch_size, length, windows, episodes, prefetch, options)
 
     def locate(self, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Find where transitions lie in their episodes.

@@ -50,7 +50,7 @@ from replaybank.storage.segments import Coded
 
 GAMMA = 0.99  # the discount of a bank that was given none
 _MAX_BATCH = 1 << 26
-_MAX_BATCH_BYTES = 32 << 30
+MAX_BATCH_BYTES = 32 << 30
 _NEVER = 1 << 62
 _REWARD = np.dtype(np.float32)
 _OFFSET_BYTES = 64  # about the working memory for one offset of one window
@@ -150,7 +150,7 @@ class Ring(ObservationRing):
         self._field_bytes += self.reward_bytes * schema.has_discounts
         item_bytes = 2 * self.observation.nbytes + self.action.nbytes + self._field_bytes
         item_bytes += 2 * self.reward_bytes * bool(schema.reward_shape)
-        self.max_batch = min(_MAX_BATCH, _MAX_BATCH_BYTES // item_bytes)
+        self.max_batch = min(_MAX_BATCH, MAX_BATCH_BYTES // item_bytes)
 
     def new_columns(self, tree: Tree, disk: Reader | None) -> list[Column]:
         """Empty ones, that are to follow the `saved_columns`."""
@@ -481,9 +481,9 @@ class Ring(ObservationRing):
         size = whole_number("batch_size", size, 0)
         item = obs_bytes + self.action.nbytes * widths[1] + self._field_bytes * widths[3]
         item += self.reward_bytes * widths[2]
-        if size * (item + _OFFSET_BYTES * sum(widths)) > _MAX_BATCH_BYTES or size > _MAX_BATCH:
+        if size * (item + _OFFSET_BYTES * sum(widths)) > MAX_BATCH_BYTES or size > _MAX_BATCH:
             raise ValueError(
-                f"{size:,} such windows would take more than {_MAX_BATCH_BYTES >> 30} GiB. Draw several "
+                f"{size:,} such windows would take more than {MAX_BATCH_BYTES >> 30} GiB. Draw several "
                 "smaller batches, or ask for fewer offsets or keys."
             )
         return size

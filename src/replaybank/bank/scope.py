@@ -6,7 +6,8 @@ import numpy as np
 
 from replaybank import _core
 from replaybank.bank.origin import Origin
-from replaybank.bank.reading.selection import Lens, Scope
+from replaybank.bank.reading.scopes import Scope
+from replaybank.bank.reading.selection import Lens
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.priorities import Priorities
@@ -91,10 +92,23 @@ class Subset(Scope):
             )
 
     def uniform(self, ring: Ring, size: int) -> np.ndarray:
-        ids = self._ids.take(_core.integers(ring.draws.bits, self._start(ring), len(self._ids), size))
+        return self.numbers_at(ring, _core.integers(ring.draws.bits, self._start(ring), len(self._ids), size))
+
+    def episode_starts(self, ring: Ring, oldest: int) -> np.ndarray:
+        first_ids, _ = self.held_episodes(ring)
+        return first_ids[first_ids.searchsorted(ring.base + oldest) :] - ring.base
+
+    def end(self, ring: Ring) -> int:
+        return len(self._ids)
+
+    def numbers_at(self, ring: Ring, positions: np.ndarray) -> np.ndarray:
+        ids = self._ids.take(positions)
         return ids - ring.base if ring.base else ids
 
-    def _current_tree(self, ring: Ring) -> Priorities:
+    def positions_of(self, ring: Ring, numbers: np.ndarray) -> np.ndarray:
+        return self._positions(numbers + ring.base)
+
+    def tree(self, ring: Ring) -> Priorities:
         source = ring.priorities
         start = self._start(ring)
         changed = None
@@ -119,12 +133,12 @@ class Subset(Scope):
     def by_priority(
         self, ring: Ring, size: int, beta: float, within_batch: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        tree = self._current_tree(ring).tree
+        tree = self.tree(ring).tree
         positions, weights = tree.draw(ring.draws.bits, size, beta, within_batch, len(self._ids), 0)
-        return self._ids.take(positions) - ring.base, weights
+        return self.numbers_at(ring, positions), weights
 
     def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
-        return self._current_tree(ring).weights(self._positions(numbers + ring.base), beta)
+        return self.tree(ring).weights(self.positions_of(ring, numbers), beta)
 
 
 class Picked(Subset):

@@ -173,7 +173,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         if name in options.CHECKS:
             value = options.CHECKS[name](name, value)
         if "_bank" in vars(self):
-            if name in options.FIXED and value != getattr(self, name):
+            if name == "directory" or (name in options.FIXED and value != getattr(self, name)):
                 raise ValueError(
                     f"{name} cannot be changed once the buffer is built. "
                     f"{type(self).__name__}.from_bank(buffer.bank, {name}=...) makes a buffer with another."

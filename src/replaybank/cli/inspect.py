@@ -173,13 +173,17 @@ def _memory_rows(summary: dict[str, Any], is_record: bool, is_dataset: bool) -> 
     on_disk = ("Data set" if is_dataset else "Snapshot", f"{size(summary['snapshot_bytes'])} on disk")
     if is_dataset:
         return [on_disk, ("As a bank", f"{size(summary['nbytes_in_use'])} in memory")]
-    if not summary["capacity"]:
+    if is_record and not summary["capacity"]:
         return [on_disk]
     nbytes = summary["nbytes"]
     if summary["on_disk"]:
         plain = f"{size(summary['sb3_nbytes_in_use'])} for the same transitions"
         return [("Files", on_disk[1]), ("Memory", size(nbytes)), ("Plain arrays", plain)]
-    ours, theirs = display.memory(MemoryUse(*(summary[field.name] for field in fields(MemoryUse))))
+    if summary["capacity"]:
+        ours, theirs = display.memory(MemoryUse(*(summary[field.name] for field in fields(MemoryUse))))
+    else:
+        ours = "Memory", size(nbytes)
+        theirs = "", f"{size(summary['sb3_nbytes_in_use'])} for the same transitions"
     if is_record or summary["kind"] == "bank":  # SB3 has nothing of the kind.
         theirs = ("Plain arrays", theirs[1])
     parts = sorted(summary["memory"].items(), key=lambda part: -part[1])

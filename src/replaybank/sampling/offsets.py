@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,17 +21,18 @@ class OffsetPlan(NamedTuple):
     rising: np.ndarray  # the places in the first list, by offset
 
 
-@lru_cache(maxsize=64)
-def plan(lists: Sequence[Sequence[int]]) -> OffsetPlan:
-    bounds = np.cumsum([0, *map(len, lists)]).tolist()
-    rows = [
-        (offset, before, len(each), place)
-        for each, before in zip(lists, bounds, strict=False)
-        for place, offset in enumerate(each)
-    ]
+def new_plan(lists: Sequence[Any]) -> OffsetPlan:
+    widths = [len(each) for each in lists]
+    bounds = np.cumsum([0, *widths])
+    offsets = np.concatenate([np.asarray(each, np.int64) for each in lists])
+    before = bounds[:-1].repeat(widths)
+    table = np.stack([offsets, before, np.repeat(widths, widths), np.arange(len(offsets)) - before], axis=1)
     return OffsetPlan(
-        np.array(sorted(rows), np.int64).reshape(-1, 4), bounds, np.argsort(lists[0], kind="stable")
+        table[offsets.argsort(kind="stable")], bounds.tolist(), offsets[: widths[0]].argsort(kind="stable")
     )
+
+
+plan = lru_cache(maxsize=64)(new_plan)  # for tuples
 
 
 class Spread(NamedTuple):

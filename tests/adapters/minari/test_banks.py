@@ -312,3 +312,14 @@ def test_a_view_exports_its_episodes_alone():
         bank.add_episode([0, 1], [0], [number], terminated=True)
     dataset = export_dataset(bank.view(bank.episodes[1::2]).on("cpu"), "view/test-v0")
     assert [episode.rewards.tolist() for episode in dataset] == [[1], [3]]
+
+
+def test_discounts_are_kept_as_an_info_and_several_rewards_are_refused():
+    episode = {"obs": np.ones((3, 2)), "action": [0, 1], "reward": [1, 2], "terminated": False}
+    with pytest.warns(UserWarning, match="no place for a step's own discount"):
+        dataset = export_dataset(Bank.from_episodes([episode | {"discount": [0.5, 1]}]), "discounts-v0")
+    back = import_dataset(dataset, gamma=1)
+    assert back.fields == {} and back.get(back.ids).discount.tolist() == [0.5, 1]
+    with pytest.raises(ValueError, match="one reward for each step"):
+        export_dataset(Bank.from_episodes([episode | {"reward": np.eye(2)}]), "objectives-v0")
+    assert "objectives-v0" not in minari.list_local_datasets()

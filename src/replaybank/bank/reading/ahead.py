@@ -42,18 +42,26 @@ class Waiting:
             self.packed = np.frombuffer(zstandard.compress(data, 1), np.uint8)
 
 
-def unpacked(packed: np.ndarray, empty: Any, size: int) -> list[np.ndarray]:
-    """The arrays of a batch of `size` rows. `empty` is one of the same kind with none."""
+def unpacked(packed: np.ndarray, empty: Any, size: int, most_steps: int = 0) -> list[np.ndarray]:
+    """The arrays of a batch of `size` rows. `empty` is one of the same kind with none.
+
+    Each second axis may be up to `most_steps` longer than there, and all by as much.
+    """
     forms = [values.numeric("batch", array) for array in leaves(empty)]
-    lengths = [size * prod(form.shape[1:]) * form.itemsize for form in forms]
+    least = sum(size * prod(form.shape[1:]) * form.itemsize for form in forms)
+    step_bytes = sum(size * prod(form.shape[2:]) * form.itemsize for form in forms if form.ndim > 1)
     try:
-        fits = zstandard.frame_content_size(packed.data) == sum(lengths)
-        _saved.expect(fits, "a prefetched batch has the wrong size")
+        steps, rest = divmod(zstandard.frame_content_size(packed.data) - least, max(step_bytes, 1))
+        _saved.expect(0 <= steps <= most_steps and not rest, "a prefetched batch has the wrong size")
         data = np.frombuffer(zstandard.decompress(packed.data), np.uint8)
     except zstandard.ZstdError as error:
         raise ValueError(f"The saved data is damaged: a batch is not valid ({error}).") from error
-    parts = zip(np.split(data, np.cumsum(lengths)[:-1]), forms, strict=True)
-    return [part.copy().view(form.dtype).reshape(size, *form.shape[1:]) for part, form in parts]
+    arrays = []
+    for form in forms:
+        shape = (size, form.shape[1] + steps, *form.shape[2:]) if form.ndim > 1 else (size,)
+        part, data = np.split(data, [prod(shape) * form.itemsize])
+        arrays.append(part.copy().view(form.dtype).reshape(shape))
+    return arrays
 
 
 class Queue:

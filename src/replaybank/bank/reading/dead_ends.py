@@ -3,16 +3,10 @@
 Windows and sequences may hold them, so they keep their priorities, and are drawn again when they come up.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from replaybank.bank.reading.scopes import Scope
 from replaybank.bank.ring import Ring
-
-if TYPE_CHECKING:
-    from replaybank.bank.reading.selection import Scope
 
 _LEAST_DRAWS = 16
 
@@ -23,7 +17,8 @@ def _from_a_list(ring: Ring, scope: Scope, size: int) -> np.ndarray:
     if not len(numbers):
         raise ValueError(
             "There is nothing to sample: every transition is the last of an episode with no final "
-            "observation, and did not terminate. Add longer episodes, or use sample_windows."
+            "observation, and did not terminate. Add longer episodes, raise any newest, or use "
+            "sample_windows."
         )
     if ring.priorities is None:
         return ring.rng.choice(numbers, size)

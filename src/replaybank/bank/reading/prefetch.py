@@ -13,6 +13,7 @@ from replaybank._arguments import whole_number
 from replaybank.bank.reading import selection
 from replaybank.bank.reading.ahead import Ahead, Queue, Waiting, unpacked
 from replaybank.bank.reading.sequences import sample_sequences
+from replaybank.bank.reading.whole_episodes import MAX_LENGTH, sample_episodes
 from replaybank.bank.reading.windows import sample_windows
 from replaybank.schema.tree import mapped
 from replaybank.storage.outlet import Outlet
@@ -35,16 +36,24 @@ class Prefetcher(Iterator[T]):
     """An endless iterator. `draw` takes a size, chooses a batch, and gives the function that decodes it.
 
     Nothing is drawn before the first `next`. The thread ends when the iterator is closed or dropped.
+    Batches of whole episodes differ in length, by up to `most_steps`.
     """
 
     def __init__(
-        self, draw: Callable[[int], Callable[[], T]], size: int, prefetch: int, queue: Queue, outlet: Outlet
+        self,
+        draw: Callable[[int], Callable[[], T]],
+        size: int,
+        prefetch: int,
+        queue: Queue,
+        outlet: Outlet,
+        most_steps: int = 0,
     ) -> None:
         self._draw = draw
         self._size = size
         self._prefetch = prefetch
         self._queue: Queue | None = queue  # None once it is closed
         self._outlet = outlet
+        self._most_steps = most_steps
         self._pool: ThreadPoolExecutor | None = None
 
     def __next__(self) -> T:
@@ -72,7 +81,7 @@ class Prefetcher(Iterator[T]):
         queue.loaded = []
 
     def _rebuilt(self, empty: Any, packed: Any) -> Any:
-        arrays = iter(unpacked(packed, empty, self._size))
+        arrays = iter(unpacked(packed, empty, self._size, self._most_steps))
         on_host = mapped(lambda _: next(arrays), empty)
         sent = mapped(lambda array: self._outlet.finish([], None, [array], 1)[1][0], on_host._replace(id=()))
         return sent._replace(id=on_host.id)
@@ -104,6 +113,7 @@ def batches(
     batch_size: int,
     length: int | None,
     windows: Mapping[str, Any] | None,
+    episodes: bool,
     prefetch: int,
     options: Mapping[str, Any],
 ) -> Prefetcher[Any]:
@@ -111,7 +121,13 @@ def batches(
     prefetch = whole_number("prefetch", prefetch, 0, _MAX_PREFETCH)
     lengths = []
     function: Any
-    if windows is not None:
+    if episodes:
+        if windows is not None:
+            raise TypeError("episodes=True gives the windows of whole episodes. Leave windows out.")
+        function = sample_episodes
+        kind = "of episodes"
+        options = {**options, "length": length}
+    elif windows is not None:
         if length is not None or not isinstance(windows, Mapping):
             raise TypeError(
                 'windows must be a dict, such as {"action": range(16)}, and comes without a length.'
@@ -134,5 +150,10 @@ def batches(
     call = repr((function.__name__, size, lengths, prefetch, given, source.outlet.device is None))
     queue = source.ahead.queue_for(hashlib.sha256(call.encode() + source.name).hexdigest())
     return Prefetcher(
-        lambda rows: source.draw(function, rows, *lengths, **options), size, prefetch, queue, source.outlet
+        lambda rows: source.draw(function, rows, *lengths, **options),
+        size,
+        prefetch,
+        queue,
+        source.outlet,
+        MAX_LENGTH if episodes and length is None else 0,
     )

@@ -12,8 +12,9 @@ import numpy as np
 from replaybank import _core
 from replaybank._arguments import fraction, whole_number
 from replaybank.bank.batches import Batch
-from replaybank.bank.reading import dead_ends, mixed_ids
+from replaybank.bank.reading import dead_ends
 from replaybank.bank.reading.keys import Keys
+from replaybank.bank.reading.scopes import Newest, Scope
 from replaybank.bank.ring import Ring
 from replaybank.sampling import n_step
 from replaybank.sampling.chain import ENDS
@@ -25,56 +26,6 @@ from replaybank.storage.columns import Column
 from replaybank.storage.outlet import HOST, Outlet
 
 T = TypeVar("T")
-_NO_LIMIT = np.zeros(0, np.int64)
-
-
-class Scope:
-    """All that the ring holds. Hold the ring's lock for every method."""
-
-    def name(self) -> bytes:
-        """The same for the same episodes."""
-        return b""
-
-    def ids(self, ring: Ring) -> np.ndarray:
-        return np.arange(ring.base + ring.oldest, ring.base + ring.count)
-
-    def size(self, ring: Ring) -> int:
-        return ring.count - ring.oldest
-
-    def members(self, ring: Ring) -> np.ndarray:
-        """The numbers of its transitions, or none if that is all."""
-        return _NO_LIMIT
-
-    def has(self, ring: Ring, ids: np.ndarray) -> np.ndarray:
-        return (ids >= ring.base + ring.oldest) & (ids < ring.base + ring.count)
-
-    def refuse_empty(self, ring: Ring) -> None:
-        if not (ring.count and ring.most_held):
-            raise ValueError("The bank is empty, so there is nothing to sample. Add transitions first.")
-
-    def refuse_others(self, ring: Ring, ids: np.ndarray) -> None:
-        low = ring.base + ring.oldest
-        high = ring.base + ring.count
-        if ids.size and not low <= ids.min() <= ids.max() < high:
-            absent = ids.min() if ids.min() < low else ids.max()
-            held = f"It holds the ids from {low} to {high - 1}" if low < high else "It is empty"
-            if absent >= mixed_ids.LOWEST:
-                held += ", and this is the id of a Mixture"
-            raise KeyError(f"The bank has no transition with the id {absent}. {held}.")
-
-    def uniform(self, ring: Ring, size: int) -> np.ndarray:
-        return _core.integers(ring.draws.bits, max(ring.count - ring.most_held, 0), ring.count, size)
-
-    def by_priority(
-        self, ring: Ring, size: int, beta: float, within_batch: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Transitions, and their importance weights."""
-        assert ring.priorities is not None
-        return ring.priorities.tree.draw(ring.draws.bits, size, beta, within_batch, ring.count, 0)
-
-    def weights(self, ring: Ring, numbers: np.ndarray, beta: float) -> np.ndarray:
-        assert ring.priorities is not None
-        return ring.priorities.weights(numbers, beta)
 
 
 class Lens(NamedTuple):
@@ -83,6 +34,10 @@ class Lens(NamedTuple):
     scope: Scope = Scope()
     outlet: Outlet = HOST
     shows_discounts: bool = False  # even if the ring has none, as for a mixture with one that has
+
+    def among(self, newest: Any) -> "Lens":
+        """One that draws among so many of its newest transitions, or among all if that is None."""
+        return self if newest is None else self._replace(scope=Newest(self.scope, newest))
 
 
 class Selection(NamedTuple):
@@ -209,7 +164,10 @@ def sample(
     beta: float = 0.4,
     normalize: str = "batch",
     keys: Any = None,
+    newest: int | None = None,
 ) -> Callable[[], Batch]:
+    if newest is not None:
+        lens = lens.among(newest)
     chosen = None if keys is None else Keys(ring, keys)
     if type(batch_size) is not int or not 0 <= batch_size <= ring.max_batch:
         batch_size = ring.batch_size(batch_size)

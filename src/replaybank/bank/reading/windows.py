@@ -1,6 +1,7 @@
 """Selecting the steps at given offsets from some transitions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import index
 from typing import Any, NamedTuple
 
@@ -62,10 +63,9 @@ def _observed(ring: Ring, obs: Any, keys: Any) -> list[_Observed]:
 
 
 def _spread(
-    ring: Ring, numbers: np.ndarray, keys: Keys | None, lists: tuple[tuple[int, ...], ...], pad: str
+    ring: Ring, numbers: np.ndarray, keys: Keys | None, plan: offsets.OffsetPlan, pad: str
 ) -> tuple[offsets.Spread, Selection]:
     """The selection has only the observations."""
-    plan = offsets.plan(lists)
     width = plan.bounds[1]
     if len(plan.table) and plan.table.item(0) < 0:
         ring.index.link_back(ring.oldest, ring.count)
@@ -81,7 +81,7 @@ def _one_more_key(
     """Gives the function that decodes it into windows whose `obs`, `is_terminal` and `obs_mask` are dicts."""
     keys = part.keys
     assert keys is not None
-    found, selection = _spread(ring, numbers, keys, (part.offsets,), pad)
+    found, selection = _spread(ring, numbers, keys, offsets.plan((part.offsets,)), pad)
     fetched = lens.outlet.fetch(selection.stores, selection.places, selection.order)
 
     def put(windows: Windows) -> None:
@@ -95,55 +95,78 @@ def _one_more_key(
     return put
 
 
+def check_pad(pad: Any) -> None:
+    if type(pad) is not str or pad not in ("edge", "zero"):
+        raise ValueError(f'pad must be "edge" or "zero", not {pad!r}.')
+
+
+def observation_bytes(ring: Ring, keys: Keys | None) -> int:
+    return sum([store.geometry.obs_bytes for store in (keys or ring).stores])
+
+
+def around(
+    ring: Ring, lens: Lens, numbers: np.ndarray, weights: np.ndarray | None, keys: Keys | None,
+    plan: offsets.OffsetPlan, pad: str,
+) -> Callable[[], Windows]:  # fmt: skip
+    """The windows of a plan with all four lists. Hold the ring's lock."""
+    found, selection = _spread(ring, numbers, keys, plan, pad)
+    for number, column in enumerate(step_columns(ring, lens.shows_discounts)):
+        kind = _REWARD if number == 0 else _ACTION if number < ring.action_columns.stop else _FIELDS
+        selection.columns.append(column.take(found.numbers[kind], found.slots[kind]))
+        if pad == "zero":
+            selection.columns[-1][~found.masks[kind]] = 0
+    ids = numbers + ring.base if ring.base else numbers
+    weights = np.ones(len(numbers), np.float32) if weights is None else weights
+    selection.others.extend([found.is_terminal, *found.masks, weights])
+    if len(selection.columns) > ring.saved_columns:
+        selection.others.append(selection.columns.pop())
+
+    def build(sides: Any, action: Any, reward: Any, fields: Any, *others: Any) -> Windows:
+        *flags, weight = others[:_OTHERS]
+        obs = (keys or ring.observation).sides(sides)[0]
+        fields = with_discounts(fields, others[_OTHERS:])
+        return Windows._make([obs, action, reward, fields, *flags, ids, weight])
+
+    return gather(ring, lens.outlet, selection, build)
+
+
+def _by_key(finish: Callable[[], Windows], other_keys: Sequence[Callable[[Windows], None]]) -> Windows:
+    windows = finish()
+    windows = windows._replace(
+        is_terminal=dict.fromkeys(windows.obs, windows.is_terminal),
+        obs_mask=dict.fromkeys(windows.obs, windows.obs_mask),
+    )
+    for put in other_keys:
+        put(windows)
+    return windows
+
+
 def _windows(
     ring: Ring, lens: Lens, size: Any, choose: Callable[[int], Any], lists: Sequence[Any], keys: Any, pad: str
 ) -> Callable[[], Windows]:
     first, *later = parts = _observed(ring, lists[_OBS], keys)
-    by_key = isinstance(lists[_OBS], Mapping)
     steps = tuple(map(_offsets, ("action", "reward", "fields"), lists[_ACTION:]))
-    if type(pad) is not str or pad not in ("edge", "zero"):
-        raise ValueError(f'pad must be "edge" or "zero", not {pad!r}.')
+    check_pad(pad)
     obs_width = obs_bytes = 0
     for part in parts:
         obs_width += len(part.offsets)
-        obs_bytes += len(part.offsets) * sum([x.geometry.obs_bytes for x in (part.keys or ring).stores])
+        obs_bytes += len(part.offsets) * observation_bytes(ring, part.keys)
     size = ring.window_batch_size(size, obs_bytes, [obs_width, *map(len, steps)])
-
-    def build(sides: Any, action: Any, reward: Any, fields: Any, *others: Any) -> Windows:
-        is_terminal, obs_mask, *masks, weight = others[:_OTHERS]
-        fields = with_discounts(fields, others[_OTHERS:])
-        obs = (first.keys or ring.observation).sides(sides)[0]
-        if by_key:
-            is_terminal = dict.fromkeys(obs, is_terminal)
-            obs_mask = dict.fromkeys(obs, obs_mask)
-        windows: Windows = Windows._make(
-            [obs, action, reward, fields, is_terminal, obs_mask, *masks, ids, weight]
-        )
-        for put in other_keys:
-            put(windows)
-        return windows
-
     with ring.lock:
         numbers, weights = choose(size)
-        found, selection = _spread(ring, numbers, first.keys, (first.offsets, *steps), pad)
-        for number, column in enumerate(step_columns(ring, lens.shows_discounts)):
-            kind = _REWARD if number == 0 else _ACTION if number < ring.action_columns.stop else _FIELDS
-            selection.columns.append(column.take(found.numbers[kind], found.slots[kind]))
-            if pad == "zero":
-                selection.columns[-1][~found.masks[kind]] = 0
-        ids = numbers + ring.base if ring.base else numbers
-        weights = np.ones(size, np.float32) if weights is None else weights
-        selection.others.extend([found.is_terminal, *found.masks, weights])
-        if len(selection.columns) > ring.saved_columns:
-            selection.others.append(selection.columns.pop())
-        other_keys = [_one_more_key(ring, lens, numbers, part, pad) for part in later]
-        return gather(ring, lens.outlet, selection, build)
+        finish = around(ring, lens, numbers, weights, first.keys, offsets.plan((first.offsets, *steps)), pad)
+        if not isinstance(lists[_OBS], Mapping):
+            return finish
+        return partial(_by_key, finish, [_one_more_key(ring, lens, numbers, part, pad) for part in later])
 
 
 def sample_windows(
     ring: Ring, lens: Lens, batch_size: int, *, obs: Any = (0,), action: Any = (0,), reward: Any = (0,),
     fields: Any = (0,), keys: Any = None, pad: str = "edge", beta: float = 0.4, normalize: str = "batch",
+    newest: int | None = None,
 ) -> Callable[[], Windows]:  # fmt: skip
+    lens = lens.among(newest)
+
     def choose(size: int) -> tuple[np.ndarray, np.ndarray | None]:
         return draw(ring, lens, size, beta, normalize)
 
