@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -37,6 +38,18 @@ def assert_same(found, wanted):
 
 def unpacked(batch):
     return batch._replace(id=unpack_ids(batch.id))
+
+
+def run(function, *args):
+    """To its end, and on a thread of its own, where JAX's record of a failure stays."""
+
+    def whole():
+        result = function(*args)
+        jax.effects_barrier()
+        return result
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(whole).result()
 
 
 def small_bank(steps=6, space=PAIR, first_id=0, **options):
@@ -195,7 +208,7 @@ def test_priorities_can_be_set_inside_a_loss():
 
     batch = twin.sample(8)
     twin.update_priorities(batch.id, 2 * batch.reward + 1)
-    assert jax.jit(jax.grad(loss))(2.0) == batch.reward.sum()
+    assert run(jax.jit(jax.grad(loss)), 2.0) == batch.reward.sum()
     assert_same(bank.sample(64), twin.sample(64))
 
 
@@ -218,6 +231,23 @@ def test_a_view_and_a_mixture():
         assert bank.get(bank.ids).reward.min() < 0
 
 
+def test_several_rewards_and_a_banks_first_discounts():
+    def learn(calls, bank, x):
+        for t in range(3):
+            calls.add(bank, x + t, 1, x * t, x + t + 1, False, False, discount=x / 2)
+        sequences = calls.sample_sequences(bank, 2, 2)
+        calls.update(bank, sequences.id, reward=-sequences.reward, discount=sequences.reward / 4)
+        return sequences, calls.sample(bank, 8, n_steps=2)
+
+    x = np.array([1, 2], np.float32)
+    bank = small_bank(0, reward_space=PAIR)
+    sequences, batch = map(unpacked, run(jax.jit(partial(learn, inside, bank)), x))
+    assert_same((sequences, batch), learn(PLAIN, small_bank(0, reward_space=PAIR), x))
+    assert batch.discount.shape == (8, 2) and sequences.fields["discount"][0, 0].tolist() == [0.5, 1]
+    with pytest.raises(ValueError, match=r"reward has shape \(\)"):
+        jax.eval_shape(lambda x: inside.add(bank, x, 1, x[0], x, False, False), x)
+
+
 def test_ids_pack_and_unpack():
     ids = np.array([[-1, 0, 2**31], [2**32 - 1, 2**32, 2**62 + 5]])
     through = jax.jit(lambda pairs: pairs[:, ::-1])(pack_ids(ids))
@@ -228,8 +258,7 @@ def test_ids_pack_and_unpack():
 
 def test_ids_that_jit_has_cut_are_refused():
     def forget(bank):
-        jax.jit(lambda ids: inside.update(bank, ids, reward=jnp.zeros(6)))(bank.ids)
-        jax.effects_barrier()
+        run(jax.jit(lambda ids: inside.update(bank, ids, reward=jnp.zeros(6))), bank.ids)
 
     forget(bank := small_bank())
     assert not bank.get(bank.ids).reward.any()
@@ -237,7 +266,7 @@ def test_ids_that_jit_has_cut_are_refused():
     with pytest.raises(JaxRuntimeError, match=r"JAX has cut them. Pass pack_ids"):
         forget(bank)
     assert bank.get(bank.ids).reward.sum() == 15
-    jax.jit(lambda: inside.update(bank, bank.ids, reward=jnp.zeros(6)))()  # These never enter JAX.
+    run(jax.jit(lambda: inside.update(bank, bank.ids, reward=jnp.zeros(6))))  # These never enter JAX.
     assert not bank.get(bank.ids).reward.any()
 
 
@@ -250,10 +279,10 @@ def test_no_value_is_narrowed(space, value):
 
     bank = small_bank(0, space)
     obs = np.full(2, value)
-    jax.jit(lambda reward: inside.add(bank, obs, 1, reward, obs, False, False))(1.0)
+    run(jax.jit(lambda reward: inside.add(bank, obs, 1, reward, obs, False, False)), 1.0)
     assert_array_equal(bank.get([0]).obs, [obs])
     with pytest.raises(JaxRuntimeError, match=r"batch.obs has \w+64 values that would change"):
-        jax.block_until_ready(jax.jit(lambda: inside.sample(bank, 1))())
+        run(jax.jit(lambda: inside.sample(bank, 1)))
     with pytest.raises(ValueError, match="jax_enable_x64"):
         inside.sample_sequences(bank, 1, 1)
 
@@ -263,6 +292,7 @@ def test_no_value_is_narrowed(space, value):
 
     with jax.enable_x64(True):
         jax.jit(double)()
+        jax.effects_barrier()
     assert_array_equal(bank.get([1]).obs, [2 * obs])
 
 
@@ -279,7 +309,7 @@ MISTAKES = {
     "no field 'vaule'": lambda bank, x: _add(bank, x, vaule=x[0]),
     "'value' is missing": lambda bank, x: inside.add(bank, x, 1, 0, x, False, False),
     "no priorities to give": lambda bank, x: _add(bank, x, priority=x[0]),
-    "Expected a Bank, not a dict": lambda bank, x: inside.sample({}, 4),
+    "or a Mixture, not a dict": lambda bank, x: inside.sample({}, 4),
     "batch_size is traced": lambda bank, x: inside.sample(bank, x[0].astype(int)),
     "length must be at least 1": lambda bank, x: inside.sample_sequences(bank, 4, 0),
     "n_steps must be": lambda bank, x: inside.sample(bank, 4, n_steps=0),
@@ -310,7 +340,7 @@ def test_a_view_on_a_device_is_refused():
             jax.eval_shape(partial(inside.sample, view, 4))
 
 
-def test_a_wrong_value_stops_the_program_and_the_next_one_runs():
+def test_a_wrong_value_stops_the_program_at_that_step():
     bank = small_bank(0)
     draw = jax.jit(lambda: inside.sample(bank, 2))
 
@@ -318,13 +348,13 @@ def test_a_wrong_value_stops_the_program_and_the_next_one_runs():
         return obs + 1, inside.add(bank, obs, action, 0, obs + 1, False, False)
 
     with pytest.raises(JaxRuntimeError, match="The bank is empty"):
-        jax.block_until_ready(draw())
+        run(draw)
     with pytest.raises(JaxRuntimeError, match="action holds a value outside"):
-        jax.block_until_ready(jax.lax.scan(step, jnp.zeros(2), jnp.array([2, 7, 3])))
+        run(jax.lax.scan, step, jnp.zeros(2), jnp.array([2, 7, 3]))
     assert len(bank) == 1 and draw().action.tolist() == [2, 2]
     bank.add_field("value", NUMBER)
     with pytest.raises(JaxRuntimeError, match="fields have changed since this function was traced"):
-        jax.block_until_ready(draw())
+        run(draw)
 
 
 def test_without_jax_the_error_names_the_extra():

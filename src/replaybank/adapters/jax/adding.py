@@ -14,16 +14,17 @@ from replaybank.bank.view import View
 
 def _rehearse(bank: Bank, step: tuple[Any, ...], others: dict[str, Any]) -> None:
     """Raise what `add` would for these names, shapes and dtypes. A recorder checks as its bank does."""
-    obs, action, reward, next_obs, *flags = step
+    obs, action, reward, next_obs, terminated, truncated = step
     keywords = stand_ins.keywords(bank, others)
-    if np.ndim(keywords.get("env_ids")) == 1:
+    if np.ndim(keywords.get("env_ids", 0)) == 1:
         keywords["env_ids"] = np.arange(len(keywords["env_ids"]))
     bank.recorder(n_envs=bank.n_envs).add(
         stand_ins.in_space(bank.observation_space, "obs", obs),
         stand_ins.in_space(bank.action_space, "action", action),
         stand_ins.zeros(reward),
         stand_ins.in_space(bank.observation_space, "next_obs", next_obs),
-        *[np.zeros(np.shape(stand_ins.zeros(flag)), bool) for flag in flags],
+        np.zeros_like(stand_ins.zeros(terminated), bool),
+        np.zeros_like(stand_ins.zeros(truncated), bool),
         **keywords,
     )
 
@@ -55,7 +56,8 @@ def add(
     the bank `n_envs`, and add the whole vector's step.
 
     A wrong name or shape is refused while JAX traces. A wrong value stops the running program with a
-    `JaxRuntimeError` that has the bank's message, and that step is not stored.
+    `JaxRuntimeError` that has the bank's message, and that step is not stored. If the program ran in the
+    background, JAX repeats that error in this thread's later programs that have ordered callbacks.
 
     :param bank: a `Bank`, or a view of a whole one
     :param obs: as in `Bank.add`. It and the other values may be traced.
@@ -87,6 +89,9 @@ def add(
     # A subclass's `add` may take other forms.
     if type(owner).add is Bank.add and any(map(host.is_traced, jax.tree.leaves((step, others)))):
         _rehearse(owner, step, others)
+    if others.get("discount") is not None and host.is_tracing():
+        # Sequences that are traced after this have to know already that the bank will have discounts.
+        owner.update([], discount=np.zeros((0, *getattr(owner.reward_space, "shape", ()))))
     lead = () if owner.n_envs is None else (owner.n_envs,)
     if others.get("env_ids") is not None:
         lead = np.shape(stand_ins.zeros(others["env_ids"]))

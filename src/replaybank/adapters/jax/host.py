@@ -16,6 +16,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_tracing() -> bool:
+    """Whether JAX records what is done now, to compile it."""
+    return is_traced(jax.device_put(0))
+
+
 def _is_wide(dtype: Any) -> bool:
     """A callback obeys the x64 setting of the thread that runs it, which may not be the program's. So 64-bit
     values cross as pairs of words.
@@ -68,25 +73,27 @@ def call(function: Callable[..., Any], result: Any, *args: Any, **options: Any) 
     # The callback lives as long as the compiled program, so it must hold no tracer.
     traced = {place: value.dtype for place, value in enumerate(given) if is_traced(value)}
     known = [None if is_traced(value) else _kept(value) for value in given]
-    forms, result_structure = jax.tree.flatten(result)
+    forms = jax.tree.leaves(result)
+    result_structure: Any = jax.tree.structure(result)
 
     def run(operands: Sequence[jax.Array]) -> list[np.ndarray]:
         values = known.copy()
         for (place, dtype), operand in zip(traced.items(), operands, strict=True):
             values[place] = _received(operand, dtype)
         host_args, host_options = jax.tree.unflatten(structure, values)
-        found, found_structure = jax.tree_util.tree_flatten_with_path(function(*host_args, **host_options))
-        if found_structure != result_structure:
+        returned = function(*host_args, **host_options)
+        if result_structure != jax.tree.structure(returned):
             raise ValueError(
-                "The bank's fields have changed since this function was traced. Call jax.clear_caches() "
-                "after add_field."
+                "The bank's fields have changed since this function was traced, by add_field or by its first "
+                "discount. Make that change before tracing, or call jax.clear_caches() after it."
             )
+        found = jax.tree_util.tree_leaves_with_path(returned)
         return [_fitted(*pair, wanted.dtype) for pair, wanted in zip(found, forms, strict=True)]
 
     def run_in_words(operands: Sequence[jax.Array]) -> list[np.ndarray]:
         return [to_words(array) if _is_wide(array.dtype) else array for array in run(operands)]
 
-    if not traced and not is_traced(jax.device_put(0)):
+    if not traced and not is_tracing():
         # Nothing is being compiled. A callback would be, anew at each call.
         jax.effects_barrier()
         return jax.tree.unflatten(result_structure, jax.device_put(run([])))

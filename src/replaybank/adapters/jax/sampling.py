@@ -9,10 +9,11 @@ import numpy as np
 
 from replaybank._arguments import whole_number
 from replaybank.adapters.jax import host, ids
+from replaybank.adapters.jax.sources import sources, summaries
 from replaybank.bank.batches import Batch, Sequences
-from replaybank.bank.internals import Internals
 from replaybank.bank.mixture import Mixture
 from replaybank.bank.readable import Readable
+from replaybank.schema.schema import DISCOUNT
 
 
 def _size(name: str, value: Any, least: int) -> int:
@@ -26,8 +27,7 @@ def _size(name: str, value: Any, least: int) -> int:
 
 def _forms(bank: Any, lead: tuple[int, ...], options: Mapping[str, Any]) -> Batch:
     """Those of a `Batch` with these leading axes. They are read off an empty one, which draws nothing."""
-    source = bank.banks[0] if isinstance(bank, Mixture) else bank
-    Internals(source)  # refuses what is not a bank
+    source = sources(bank)[0]
     known = {name: options[name] for name in ("n_steps", "gamma", "keys") if name in options}
     with jax.ensure_compile_time_eval():
         empty = source.get([], **{name: x for name, x in known.items() if not host.is_traced(x)})
@@ -89,6 +89,8 @@ def sample_sequences(
     """
     sizes = _size("batch_size", batch_size, 0), _size("length", length, 1)
     steps = _forms(bank, sizes, options)
+    if any(summary.schema.has_discounts for summary in summaries(bank)):
+        steps.fields[DISCOUNT] = steps.discount
     flag = host.form(sizes, bool)
     weight = host.form(sizes[:1], steps.weight.dtype)
     forms = Sequences(steps.obs, steps.action, steps.reward, flag, flag, flag, steps.id, weight, steps.fields)

@@ -9,15 +9,11 @@ import numpy as np
 
 from replaybank.adapters.jax import host, stand_ins
 from replaybank.adapters.jax.ids import shape_of, unpack_ids
-from replaybank.bank.internals import Internals
+from replaybank.adapters.jax.sources import sources, summaries
 from replaybank.bank.mixture import Mixture
 from replaybank.bank.readable import Readable
 from replaybank.sampling.chain import NONE
 from replaybank.schema import values
-
-
-def _banks(bank: Any) -> list[Any]:
-    return [Internals(each).bank for each in (bank.banks if isinstance(bank, Mixture) else [bank])]
 
 
 def _array(name: str, value: Any) -> Any:
@@ -30,7 +26,7 @@ def _array(name: str, value: Any) -> Any:
 
 def _whole(bank: Any, ids: np.ndarray) -> np.ndarray:
     """Plain ids that went through `jax.jit` have 32 bits. That is enough until the bank gives longer ones."""
-    if ids.dtype == np.int32 and (isinstance(bank, Mixture) or Internals(bank).summary().ids.stop > 1 << 31):
+    if ids.dtype == np.int32 and (isinstance(bank, Mixture) or summaries(bank)[0].ids.stop > 1 << 31):
         raise ValueError(
             "ids is int32, but these ids need more bits, so JAX has cut them. Pass pack_ids(ids) to the "
             "compiled function, or sample inside it."
@@ -53,11 +49,11 @@ def update(bank: Readable | Mixture, ids: Any, **fields: Any) -> None:
             batch = sample(bank, 32)
             update(bank, batch.id, reward=batch.reward / 2)
     """
-    first = _banks(bank)[0]
+    first = sources(bank)[0]
     ids = _array("ids", ids)
     skipped = np.full(shape_of(ids), NONE)
     if not isinstance(bank, Mixture) and any(map(host.is_traced, jax.tree.leaves(fields))):
-        first.update(skipped, **stand_ins.keywords(first, fields))  # This only checks.
+        first.update(skipped, **stand_ins.keywords(first, fields))  # It checks, and changes no transition.
     host.call(lambda ids, fields: bank.update(_whole(bank, ids), **fields), None, ids, fields)
 
 
@@ -80,11 +76,11 @@ def update_priorities(bank: Readable | Mixture, ids: Any, priorities: Any) -> No
 
         learn()
     """
-    banks = _banks(bank)
+    sources(bank)  # refuses what is not a bank
     ids = _array("ids", ids)
     priorities = _array("priorities", priorities)
     if (count := prod(shape_of(ids))) != priorities.size:
         raise ValueError(f"There are {count} ids and {priorities.size} priorities. Give one for each id.")
-    if host.is_traced(priorities) and not any(Internals(each).summary().is_prioritized for each in banks):
+    if host.is_traced(priorities) and not any(summary.is_prioritized for summary in summaries(bank)):
         raise ValueError("There are no priorities to update. Build the bank with prioritized=True.")
     host.call(lambda ids, new: bank.update_priorities(_whole(bank, ids), new), None, ids, priorities)
