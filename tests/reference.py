@@ -41,7 +41,7 @@ ENTRIES = [entry for page in PAGES for entry in _entries(page)]
 
 def members(cls):
     """The public methods and properties that a class defines itself, in their order."""
-    classes = [cls, *[Readable] * issubclass(cls, Readable)] if inspect.isclass(cls) else []
+    classes = [cls, *[Readable] * (Readable in cls.__bases__)] if inspect.isclass(cls) else []
     own = [name for each in classes for name in vars(each) if not name.startswith("_")]
     found = {name: getattr(cls, name, None) for name in own}
     return {name: x for name, x in found.items() if inspect.isroutine(x) or isinstance(x, property)}

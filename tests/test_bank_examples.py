@@ -138,3 +138,15 @@ def test_cloning_improves_on_the_validation_split():
 def test_hindsight_goals_teach_the_way_to_more_squares():
     reached = run("bank_goals.py", "--steps 1000 --updates 400")
     assert reached[-1] > reached[0] + 3
+
+
+def test_agents_share_a_network_and_learn_from_joint_steps(calls):
+    drawn = calls("sample")
+    flags = "--steps 300 --learning-starts 200 --update-every 1 --eval-episodes 1"
+    bank, losses = run("bank_agents.py", flags)
+    assert len(losses) == 101 and np.mean(losses[-10:]) < np.mean(losses[:10]) / 4
+    assert [len(episode) for episode in bank.episodes] == [25] * 12
+
+    batch = drawn[-1][-1]
+    assert batch.reward.shape == (128, 3) and batch.fields["alive"].all()
+    assert_allclose(batch.discount[batch.id % 25 < 23], 0.9**3, 1e-6)
