@@ -237,7 +237,7 @@ def test_several_rewards_and_a_banks_first_discounts():
             calls.add(bank, x + t, 1, x * t, x + t + 1, False, False, discount=x / 2)
         sequences = calls.sample_sequences(bank, 2, 2)
         calls.update(bank, sequences.id, reward=-sequences.reward, discount=sequences.reward / 4)
-        return sequences, calls.sample(bank, 8, n_steps=2)
+        return sequences, calls.sample(bank, 8, n_steps=2, newest=x[1].astype(int))
 
     x = np.array([1, 2], np.float32)
     bank = small_bank(0, reward_space=PAIR)

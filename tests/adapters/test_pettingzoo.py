@@ -12,7 +12,7 @@ import numpy as np
 import pettingzoo
 import pytest
 from gymnasium import spaces
-from mpe2 import simple_speaker_listener_v4, simple_spread_v4
+from mpe2 import simple_speaker_listener_v4, simple_spread_v4, simple_v3
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaybank import Bank
@@ -96,6 +96,13 @@ def test_a_game_comes_back_as_it_was_played(name, request):
     assert bank.possible_agents == game.env.possible_agents
     assert_holds(bank, game)
     assert_holds(bank, game, n_steps=3)
+
+
+def test_a_game_of_one_agent_keeps_the_axis_of_agents():
+    game = play(simple_v3.parallel_env(max_cycles=4), 2, lambda rng, *_: rng.integers(5))
+    bank = filled(game)
+    assert_holds(bank, game, n_steps=2)
+    assert bank.sample_episodes(3).reward.shape == (3, 4, 1)
 
 
 def test_agents_die_before_both_kinds_of_end(zombies):
