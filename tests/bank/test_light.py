@@ -169,6 +169,12 @@ def use_everything(folder):
     labelled = Bank.from_episodes([whole | {"meta": {"seed": 7}}])
     labelled.add_field("label", gym.spaces.Discrete(9), fill=3)
     assert labelled.meta([1]) == [{"seed": 7}] and labelled.get([1]).fields["label"] == [3]
+    assert labelled.sample_episodes(1).reward.shape == labelled.get_sequences([0], 2).reward.shape == (1, 2)
+    objectives = Bank.from_episodes(
+        [whole | {"reward": np.eye(2), "discount": 0.5}], prioritized=True, gamma=1
+    )
+    assert objectives.sample(1, newest=1).discount.tolist() == [[0, 0]] and objectives.priorities([0]) == 1
+    assert objectives.reward_space.shape == (2,) and objectives.returns_to_go([0]).tolist() == [[1, 0.5]]
 
     unused = [name for name in dir(replaybank.Bank) if not name.startswith("_") and name not in {*used, "on"}]
     assert not unused, f"Add a use of {unused} to this test."

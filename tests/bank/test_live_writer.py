@@ -33,6 +33,10 @@ def check_windows(windows):
     check(windows._replace(id=windows.id[:, None]))
 
 
+def check_first_steps(episodes):
+    check_windows(episodes._replace(obs=episodes.obs[:, :1]))
+
+
 def check_stats(stats):
     """Each field of a transition is its reward, plus a fraction."""
     for field in stats["fields"].values():
@@ -45,6 +49,8 @@ READS = {
     "sample": lambda bank, _: check(bank.sample(32)),
     "get": lambda bank, _: check(bank.get(bank.ids[-200:])),
     "sample_sequences": lambda bank, _: check(bank.sample_sequences(4, 12, cross_episodes=True)),
+    "get_sequences": lambda bank, _: check(bank.get_sequences(bank.ids[-200:], 1)),
+    "sample_episodes": lambda bank, _: check_first_steps(bank.sample_episodes(16, length=1)),
     "sample_windows": lambda bank, _: check_windows(bank.sample_windows(16)),
     "get_windows": lambda bank, _: check_windows(bank.get_windows(bank.ids[-200:])),
     "view": lambda bank, _: check(bank.view(bank.episodes[-9:]).sample(16)),
@@ -76,6 +82,8 @@ GIVE_NO_VALUES = [
     "from_episodes",
     "meta",
     "returns_to_go",
+    "priorities",
+    "reward_space",
     "recorder",
     "update",
     "update_priorities",
