@@ -5,7 +5,6 @@ import os
 import re
 import runpy
 import signal
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -16,48 +15,22 @@ import psutil
 import pytest
 import ray
 import torch as th
-from ray.cluster_utils import Cluster
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 
 from replaybank import Bank, CompressedHerReplayBuffer, CompressedReplayBuffer, FramelessRecordBuffer, load
 from replaybank.adapters.ray import WorkerError, Workers
-from replaybank.adapters.ray.connection import loopback_settings
 from replaybank.cli import main
 from tests.adapters.ray.remote_envs import Breaks, Traced, normalized_goals
+from tests.adapters.ray.sharing import NODE
 from tests.cli.commands import assert_holds_pendulums_torques
 from tests.reference import ENTRIES, run_examples
 from tests.scripted import Constant, buffer_for
 
 ROOT = Path(__file__).parents[3]
 RUN = 40
-NODE = {"num_cpus": 1, "object_store_memory": 80 << 20}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # short, for Ray's socket paths
-        pytest.MonkeyPatch.context() as patch,
-        loopback_settings(),
-    ):
-        patch.setenv("RAY_TMPDIR", folder)
-        patch.setenv("PYTHONPATH", str(ROOT))
-        patch.setenv("OMP_NUM_THREADS", "1")
-        cluster = Cluster()
-        try:
-            # A node that refuses connections is found dead in a second or two; a slow one gets its time.
-            health = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 0}
-            cluster.add_node(include_dashboard=False, _system_config=health, **NODE)
-            cluster.add_node(resources={"second": 1}, **NODE)
-            ray.init(cluster.address, logging_level="WARNING")
-            # Actors are spread only over nodes that the first one has heard from.
-            ray.get(ray.remote(num_cpus=0, resources={"second": 1})(lambda: None).remote())
-            yield cluster
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+pytestmark = pytest.mark.usefixtures("cluster")
 
 
 @pytest.fixture(scope="module")
@@ -290,16 +263,16 @@ def test_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in re.findall(
-        r"^```python\n(.*?)^```", (ROOT / "docs" / "ray.md").read_text("utf-8"), re.S | re.M
+        r"^```python\n(.*?)^```", (ROOT / "docs" / "actors.md").read_text("utf-8"), re.S | re.M
     ):
         exec(block, namespace)
     assert (namespace["model"].replay_buffer.size(), len(namespace["scores"])) == (616, 2)
 
 
 def test_the_examples_of_the_reference_run():
-    (entry,) = [entry for entry in ENTRIES if entry.page.stem == "ray"]
-    namespace = run_examples(entry)
-    assert (namespace["model"].replay_buffer.size(), len(namespace["scores"])) == (300, 2)
+    found = {entry.name: run_examples(entry) for entry in ENTRIES if entry.page.stem == "ray"}
+    assert (found["Workers"]["model"].replay_buffer.size(), len(found["Workers"]["scores"])) == (300, 2)
+    assert len(found["SharedBank"]["batch"].id) == len(found["Shard"]["batch"].id) == 32
 
 
 def test_the_command_trains_resumes_and_collects_with_the_result(cluster, tmp_path, capsys):

@@ -191,3 +191,36 @@ def test_a_saved_exploration_rate_is_kept(tmp_path):
     model.save(tmp_path / "model.zip")
     saved, obs, starts = from_file(tmp_path / "model.zip"), np.ones((64, 4), np.float32), np.ones(64, bool)
     assert [len(set(saved.predict(obs, None, starts, best)[0])) for best in (True, False)] == [1, 2]
+
+
+SHARES_WITHOUT_SB3 = """
+import json, sys
+sys.modules["torch"] = sys.modules["stable_baselines3"] = None
+import psutil, pytest, ray
+import replaybank.adapters.ray as adapter
+from tests.adapters.ray.sharing import codes, new_bank, play
+
+with pytest.raises(ModuleNotFoundError, match=r"replaybank\\[sb3\\]"):
+    adapter.Workers
+with adapter.SharedBank(new_bank(), min_size=5) as shared:
+    writer, unused, shard = shared.writer(), shared.writer(), shared.shard(0)
+    play(writer, codes(0, 5))
+    writer.flush()
+    assert len(shard.sample(3).id) == 3
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [each for process in processes for each in process.net_connections()]
+    print(json.dumps([end.ip for each in sockets for end in (each.laddr, each.raddr) if end]))
+for each in (writer, unused):
+    with pytest.raises(ConnectionError, match="not connected to Ray"):
+        each.flush()
+del writer
+assert len(shard) == 5 and not ray.is_initialized()
+"""
+
+
+def test_a_shared_bank_needs_no_torch_stays_on_loopback_and_starts_no_ray_once_closed(home):
+    with started(home, "-c", SHARES_WITHOUT_SB3) as process:
+        output, _ = process.communicate(timeout=PATIENCE)
+        assert process.returncode == 0
+    addresses = json.loads(output.splitlines()[-1])
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
