@@ -93,10 +93,15 @@ def test_a_shard_gives_what_a_local_bank_does(tmp_path):
         for step in range(30):
             now = np.array([step, STRIDE + step])
             flags = now % 10 == 9, np.zeros(2, bool)
-            target.add(picture(now), now % 5, now, picture(now + 1), *flags, priority=now + 1, timeout=now)
-        target.add_episode(picture(np.arange(4)), [0, 1, 2], [0, 1, 2], terminated=True, timeout=[7, 8, 9])
+            rewards = np.stack([now, -now], 1)
+            others = {"priority": now + 1, "timeout": now, "discount": [0.5, 1.0]}
+            target.add(picture(now), now % 5, rewards, picture(now + 1), *flags, **others)
+        target.add_episode(
+            picture(np.arange(4)), [0, 1, 2], np.ones((3, 2)), terminated=True, timeout=[7, 8, 9]
+        )
 
     options = {"prioritized": True, "alpha": 1.0, "fields": {"timeout": spaces.Box(0, np.inf, ())}}
+    options["reward_space"] = spaces.Box(-np.inf, np.inf, (2,))
     vector = {"n_envs": 2, "autoreset": "disabled"}
     local = new_bank(**options, **vector)
     fill(local)
@@ -119,12 +124,27 @@ def test_a_shard_gives_what_a_local_bank_does(tmp_path):
         assert isinstance(next(tensors.batches(4, prefetch=1, timeout=PATIENCE)).obs, torch.Tensor)
         assert shard.sample_sequences(2, 5).obs.shape == (2, 5, 24, 24)
         assert shard.sample_windows(3, obs=(0, 1)).obs.shape == (3, 2, 24, 24)
+        steps = shard.sample_episodes(5, timeout=PATIENCE).action_mask.sum()
+        assert shard.sample(6, newest=2).id.min() >= shard.ids[-2]
+        assert_array_equal(shard.priorities(shard.ids), local.priorities(local.ids))
+        np.testing.assert_equal(shard.get_sequences(shard.ids[:2], 3), local.get_sequences(local.ids[:2], 3))
         with pytest.raises(ValueError, match="n_steps"):
             shard.sample(1000, n_steps=0)
-        assert shared.counts()[0]["sampled"] == 64 + 2 * 4 + 2 * 5 + 3
+        assert shared.counts()[0]["sampled"] == 64 + 2 * 4 + 2 * 5 + 3 + steps + 6
         with pytest.raises(TypeError, match="in use"):
             pickle.dumps(shard)
         tensors.save(tmp_path / "shard")
+        play_on = (
+            picture(np.array([30, 31])),
+            [0, 0],
+            np.ones((2, 2)),
+            picture(np.array([31, 32])),
+            [0, 0],
+            [0, 0],
+        )
+        writer.add(*play_on, timeout=[0, 0])
+        writer.close()
+        assert shard.get(shard.ids[-2:]).truncated.all()
         assert_array_equal(Bank.load(tmp_path / "shard").get(local.ids).obs, local.get(local.ids).obs)
 
 
@@ -217,11 +237,24 @@ def test_the_weighted_mean_over_all_learners_is_that_of_one_bank(prioritized):
             lambda source: next(source.on("cpu").batches(20_000, prefetch=0, **options)),
         ):
             assert_allclose(mean(shards, draw), mean([one], draw), rtol=0.06)
+        # Each shard draws among its own newest, and has its own number of episodes.
+        for each in shards:
+            each.sample(1, newest=100)
+            each.sample_episodes(1)
+        exchange_totals(shared)
+        newest = one.view(ids=one.ids[200:])
+        found = mean(shards, methodcaller("sample", 20_000, newest=100, **options))
+        assert_allclose(found, mean([newest], methodcaller("sample", 20_000, **options)), rtol=0.06)
+        draw = methodcaller("sample_episodes", 10_000, length=1)
+        assert_allclose(mean(shards, draw), mean([one], draw), rtol=0.1)
         draw = methodcaller("sample", 20_000)
         assert_allclose(mean(shards, draw, True), mean([one], draw, True), rtol=0.06)
         # With a beta of 1, that is the plain mean over the transitions, whatever the size of a batch.
         small = np.mean([mean(shards, methodcaller("sample", 16, beta=1.0)) for _ in range(500)])
         assert_allclose(small, np.mean(held(one)), rtol=0.06)
+        # Before the other shard has reported on these, its share is estimated.
+        if not prioritized:
+            assert_allclose(shards[0].sample(1, newest=90).weight, 2 * 90 / (90 + 60))
 
 
 def test_what_waits_for_an_absent_learner_is_bounded_and_none_of_it_is_lost():

@@ -43,6 +43,7 @@ class Feed:
         self.failure: BaseException | None = None  # why the thread has ended
         self.changed = threading.Condition()
         self.hurry = threading.Event()
+        self._counting = threading.Lock()
         self._is_stopping = False
         self._taken = 0  # the inbox's count of messages, after those that the bank has
         self._owes_receipt = False
@@ -64,6 +65,10 @@ class Feed:
         self._thread.start()
         _FEEDS.add(self)
         atexit.register(self.stop)
+
+    def count(self, samples: int) -> None:
+        with self._counting:
+            self.sampled += samples
 
     def _room(self) -> float:
         return self.terms.limit.room(self.part.inserted, self.sampled)

@@ -4,6 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from replaybank._arguments import whole_number
@@ -11,6 +12,7 @@ from replaybank.adapters.ray.shared.feed import Feed
 from replaybank.bank.reading.selection import weighting
 from replaybank.bank.sharing import Totals
 
+_EPISODES = "sample_episodes"
 _DEALING = 1 / 6  # of the patience: so long may the rest of the writers take to be dealt
 
 
@@ -37,7 +39,7 @@ class Gate:
         feed = self.feed
         part = self.part
         samples = args[0] if type(args[0]) is int else whole_number("batch_size", args[0], 0)
-        if len(args) > 1 and args[1] is not None:
+        if len(args) > 1:
             samples *= whole_number("length", args[1])
         if self._is_first or feed.failure is not None:
             self._wait(samples, timeout)
@@ -45,9 +47,16 @@ class Gate:
             with part.lock:
                 if self._limit.may_sample(part.inserted, feed.sampled, samples):
                     decode = self._weighted(read, sampler, args, options)
-                    feed.sampled += samples
-                    return decode
+                    feed.count(samples)
+                    break
             self._wait(samples, timeout)
+        return partial(self._counted, decode, samples) if sampler.__name__ == _EPISODES else decode
+
+    def _counted(self, decode: Callable[[], Any], counted: int) -> Any:
+        """Only the batch shows how many steps its episodes have."""
+        episodes = decode()
+        self.feed.count(int(episodes.action_mask.sum()) - counted)
+        return episodes
 
     def _weighted(
         self, read: Callable[..., Any], sampler: Any, args: tuple[Any, ...], options: dict[str, Any]
@@ -55,7 +64,7 @@ class Gate:
         if self._is_alone:
             return read(sampler, *args, **options)
         defaults = sampler.__kwdefaults__
-        of_episodes = sampler.__name__ == "sample_episodes"
+        of_episodes = sampler.__name__ == _EPISODES
         newest = options.get("newest")
         pool = of_episodes, 0 if newest is None else whole_number("newest", newest)
         feed = self.feed

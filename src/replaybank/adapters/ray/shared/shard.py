@@ -47,11 +47,11 @@ class Shard(sharing.GatedView[Array]):
     Get one from `SharedBank.shard`, and pickle it to the learner. It takes its rank at its first use, and
     holds it until it is closed or dropped, or its process dies. Its ids are its own.
 
-    The samplers and `batches` wait for the rate limit, and take `timeout=`. A sequence counts as a sample for
-    each of its steps. Their weights allow for the shard's share of the transitions and of the priorities, so
-    use them even without priorities. With several shards, `normalize="batch"` scales by the mean priority of
-    them all, since no learner sees the others' batches. `view` and `split` give plain views, with no limit
-    and with local weights.
+    The samplers and `batches` wait for the rate limit, and take `timeout=`. A sequence or an episode counts
+    as a sample for each of its steps. Their weights allow for the shard's share of the transitions and of the
+    priorities, so use them even without priorities. With several shards, `normalize="batch"` scales by the
+    mean priority of them all, since no learner sees the others' batches. `view` and `split` give plain views,
+    with no limit and with local weights.
 
     Example::
 
@@ -136,6 +136,7 @@ class Shard(sharing.GatedView[Array]):
 
     if TYPE_CHECKING:  # They take `timeout` too.
         sample: Callable[..., Any]
+        sample_episodes: Callable[..., Any]
         sample_sequences: Callable[..., Any]
         sample_windows: Callable[..., Any]
         batches: Callable[..., Any]
