@@ -151,7 +151,7 @@ def sampling(stream, arguments):
 
 def ratio(stream, arguments):
     rows = []
-    for name, rate, pause in (("the writers", np.inf, 0.0005), ("the learner", 2 * FEEDING, 0)):
+    for name, rate, pause in (("the writers", np.inf, 0.001), ("the learner", 2 * FEEDING, 0)):
         bank = Bank(100_000, *stream.spaces, threads=1)
         with SharedBank(bank, samples_per_insert=8, min_size=1000) as shared, shared.shard(0) as shard:
             actors = replayers(shared, stream, 2)

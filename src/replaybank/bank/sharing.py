@@ -152,7 +152,7 @@ class GatedView(View[Array]):
         raise NotImplementedError
 
     @cached_property
-    def _bank(self) -> Bank:  # type: ignore[override]
+    def _bank(self) -> Bank:
         return self._gate.part.bank
 
     def _read(self, read: Callable[..., T], *args: Any, **options: Any) -> T:

@@ -17,8 +17,8 @@ from replaybank.bank.chunk import Chunk
 from replaybank.bank.sharing import Part, Totals
 
 _MOST_POOLS = 8
-_REPORT_SECONDS = 0.1
-_GATHER_SECONDS = 0.02  # Unless a sampler waits, chunks gather for so long, to share the cost of a call.
+_REPORT_SECONDS = 0.2
+_GATHER_SECONDS = 0.1  # Unless somebody waits, chunks gather for so long, to share the cost of a call.
 
 _FEEDS: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 
@@ -47,6 +47,7 @@ class Feed:
         self._is_stopping = False
         self._taken = 0  # the inbox's count of messages, after those that the bank has
         self._owes_receipt = False
+        self._is_awaited = False  # by a writer that flushes
         self._name = secrets.token_hex(16)
         self._link = Link(terms, rank)
         self._held = self._link.hold(self._name)
@@ -77,7 +78,7 @@ class Feed:
         ray = self._link.ray()
         request = self._inbox.take.remote(self._name, self._taken, self._room(), seconds)
         try:
-            self._taken, messages = ray.get(request)
+            self._taken, messages, self._is_awaited = ray.get(request)
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
             self._inbox = self._link.ask("inbox")
             self._taken = 0
@@ -119,7 +120,7 @@ class Feed:
                     reported_at = time.monotonic()
                 with self.changed:
                     self.changed.notify_all()
-                if not (self.waiting and self._room() > 0):
+                if not ((self.waiting and self._room() > 0) or (self._is_awaited and self._owes_receipt)):
                     self.hurry.wait(_GATHER_SECONDS)
             self.report()
         except Exception as error:

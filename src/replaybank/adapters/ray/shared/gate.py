@@ -16,6 +16,13 @@ _EPISODES = "sample_episodes"
 _DEALING = 1 / 6  # of the patience: so long may the rest of the writers take to be dealt
 
 
+def _scaled(decode: Callable[[], Any], factor: float) -> Any:
+    batch = decode()
+    weight = batch.weight
+    weight *= factor  # in place, except for JAX's arrays
+    return batch if weight is batch.weight else batch._replace(weight=weight)
+
+
 class Gate:
     """The feed stops when the last shard or iterator that has this gate is dropped."""
 
@@ -84,14 +91,7 @@ class Gate:
         else:
             decode = read(sampler, *args, **options)
             factor = others.share(own)
-        if factor == 1:
-            return decode
-
-        def scaled() -> Any:
-            batch = decode()
-            return batch._replace(weight=batch.weight * factor)
-
-        return scaled
+        return decode if factor == 1 else partial(_scaled, decode, factor)
 
     def _wait(self, samples: int, timeout: float | None) -> None:
         feed = self.feed

@@ -20,6 +20,12 @@ class Message(NamedTuple):
     chunk: bytes | None  # None says that the writer has gone
 
 
+class Delivery(NamedTuple):
+    end: int  # the count of the inbox's messages, after these
+    messages: list[Message]
+    is_awaited: bool  # a writer waits to hear that they were taken
+
+
 class Changes:
     """Lets the tasks of one event loop wait for a condition."""
 
@@ -52,6 +58,7 @@ class Inbox:
         self._gone: set[str] = set()
         self._learner: str | None = None
         self._taken = 0  # messages, in all
+        self._awaited = 0  # a writer waits until so many have been taken
         self._is_retired = False
         self._changes = Changes()
         for message in messages:
@@ -86,7 +93,7 @@ class Inbox:
 
     async def settle(self) -> None:
         """Wait until the learner, if there is one, has all that has been admitted."""
-        end = self._taken + len(self._admitted)
+        end = self._awaited = self._taken + len(self._admitted)
         await self._changes.until(lambda: self._learner is None or self._taken >= end)
 
     async def end(self, writers: list[str], last_messages: list[Message]) -> None:
@@ -105,19 +112,17 @@ class Inbox:
         self._learner = learner
         self._changes.announce()
 
-    async def take(
-        self, learner: str, confirmed: int, room: float, seconds: float
-    ) -> tuple[int, list[Message]]:
-        """Give what has been admitted, waiting so long for any, and the count that will confirm it."""
+    async def take(self, learner: str, confirmed: int, room: float, seconds: float) -> Delivery:
+        """Forget the messages up to a `Delivery.end`, and give those after, waiting so long for any."""
         if learner != self._learner:
-            return confirmed, []
+            return Delivery(confirmed, [], False)
         while self._taken < confirmed:
             self._bytes -= len(self._admitted.popleft().chunk or b"")
             self._taken += 1
         self._room = room - sum(message.transitions for message in self._admitted)
         self._admit()
         await self._changes.until(lambda: self._admitted, seconds)
-        return self._taken + len(self._admitted), list(self._admitted)
+        return Delivery(self._taken + len(self._admitted), list(self._admitted), self._awaited > self._taken)
 
     async def retire(self) -> list[Message]:
         """Admit no more, and give what another inbox is to begin with."""

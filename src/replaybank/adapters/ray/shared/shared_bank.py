@@ -165,10 +165,11 @@ class SharedBank:
         return Shard._planned(plan)
 
     def counts(self) -> list[dict[str, Any]]:
-        """Ask the learners for their counts, which takes about a fifth of a second.
+        """Ask the learners for their counts, which takes up to half a second.
 
         :returns: a dict for each shard: the transitions `held`, `inserted` and `sampled`, and the seconds
-            that its `writers_waited` in all and its `samplers_waited`. A shard with no learner has its last.
+            that its `writers_waited` in all and its `samplers_waited`. A writer reports after each second of
+            waiting, and when it flushes. A shard with no learner has its last counts.
 
         Example::
 

@@ -70,6 +70,7 @@ class Writer:
             plan = self._plan
             self._sender = Sender(plan.terms, plan.rank, plan.number, self._recorder)
             self._abandon = weakref.finalize(self, self._sender.abandon)
+            self._abandon.atexit = False  # Ray may be half shut down by then.
         elif self._sender.process != os.getpid():
             raise ValueError("Ray does not work in a forked process. Give each Ray task or actor a writer.")
         return self._sender
