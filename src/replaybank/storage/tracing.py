@@ -7,10 +7,10 @@ from functools import cache
 from importlib import import_module
 
 
-def recorded(where: str) -> RuntimeError:
+def recorded(where: str, other_way: str = "") -> RuntimeError:
     return RuntimeError(
         f"A bank cannot be used {where}: the call would run only once, and every replay would repeat that "
-        "batch. Sample and add outside it, and pass the batch in."
+        f"batch. Sample and add outside it, and pass the batch in.{other_way}"
     )
 
 
@@ -33,4 +33,5 @@ def refuse_jax_tracing() -> None:
     """A transformation that compiles nothing, such as a bare `jax.grad`, runs the call every time."""
     jax = sys.modules.get("jax")
     if jax is not None and _test_for_transformations()() and isinstance(jax.device_put(0), jax.core.Tracer):
-        raise recorded("while JAX traces a function, as in jax.jit or jax.lax.scan")
+        where = "while JAX traces a function, as in jax.jit or jax.lax.scan"
+        raise recorded(where, " Or call it through replaybank.adapters.jax.")
