@@ -113,6 +113,13 @@ auto view_of(nb::handle log) {
 
 void bind_views(nb::module_& module) {
     const nb::class_<FrameLog> base(module, "LogView");
+    module.def("extents_of", [](const nb::list& views) {
+        nb::list extents;
+        for (const nb::handle view : views) {
+            extents.append(call_method<"extent">(view));
+        }
+        return extents;
+    });
     bind_view<tiles::Log>(module, "TileView");
     bind_view<matches::Log>(module, "MatchView").def("is_sound", [](const View<matches::Log>& view) {
         bool is_sound = false;

@@ -173,6 +173,26 @@ struct StepForm {
     }
 };
 
+// What makes a named tuple of its first four items, without the Python frame of its own constructor.
+nb::object tuple_maker(const nb::type_object& type, const nb::tuple& defaults) {
+    auto* kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+    expect(PyType_IsSubtype(kind, &PyTuple_Type) != 0, "Expected a named tuple.");
+    return nb::cpp_function([kind, type, defaults](nb::handle a, nb::handle b, nb::handle c, nb::handle d) {
+        const nb::handle given[] = {a, b, c, d};
+        const Index first = std::ssize(given);
+        const Index size = first + static_cast<Index>(defaults.size());
+        nb::object made = checked(kind->tp_alloc(kind, size));
+        for (Index at = 0; at < size; ++at) {
+            PyTuple_SET_ITEM(made.ptr(), at,
+                             (at < first ? given[at] : item(defaults, at - first)).inc_ref().ptr());
+        }
+#if PY_VERSION_HEX >= 0x030E0000
+        reinterpret_cast<PyTupleObject*>(made.ptr())->ob_hash = -1;  // not yet worked out
+#endif
+        return made;
+    });
+}
+
 }  // namespace
 
 void bind_steps(nb::module_& module) {
@@ -182,6 +202,7 @@ void bind_steps(nb::module_& module) {
         .def(nb::init<Index, std::vector<Form>>())
         .def("check", &StepForm::check)
         .def("check_with_ends", &StepForm::check_with_ends);
+    module.def("tuple_maker", tuple_maker);
     module.def("end_marks", end_marks);
     module.def("count_from", [](Index first, Index count) {
         const auto numbers = Array<Index>::empty({count});

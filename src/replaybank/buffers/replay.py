@@ -20,7 +20,7 @@ from replaybank._class_only import class_only
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
 from replaybank.bank.rows import GAMMA, Rows
-from replaybank.bank.writing.target import NO_EXTRAS, Steps, new_steps
+from replaybank.bank.writing.target import Steps, new_steps
 from replaybank.buffers import calling_model, compat, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays
 from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
@@ -320,7 +320,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         if timeouts is not arrays.no_timeouts or arrays.wide or columns[2].tobytes() != arrays.none_done:
             ends = arrays.ends(columns[2], timeouts)
             columns.append(timeouts)
-        return new_steps((rows.everyone, sides, columns, ends) + NO_EXTRAS)  # noqa: RUF005
+        return new_steps(rows.everyone, sides, columns, ends)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[Any]) -> None:
         """Store one step of every environment, whole or not at all. Each argument has `n_envs` entries.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank._core import LatestStacks, Misfit, as_bytes
+from replaybank._core import LatestStacks, Misfit, as_bytes, extents_of
 from replaybank.codec.log import FrameLog, roomy
 from replaybank.codec.rice import RiceLog
 from replaybank.codec.threads import BYTES_PER_THREAD
@@ -442,7 +442,7 @@ class FrameStore(Store):
         if self._has_moved:
             self._show_moves()
         elif shown.newest is not None:
-            shown.extents = [view.extent() for view in shown.newest.views]
+            shown.extents = extents_of(shown.newest.views)
             shown.count = self._count
 
     def _show_moves(self) -> None:

@@ -13,6 +13,8 @@ from replaybank.storage.layout import Layout
 from replaybank.storage.remote_track import RemoteTrack
 from replaybank.storage.segment import MAX_TRACKS, Segment, Track
 
+_SPARE_ROWS = 128  # stopping to grow takes as long as several adds
+
 
 class OpenSegment(Segment):
     """A method that gives False has found it full, and has added no row: close it.
@@ -68,7 +70,7 @@ class OpenSegment(Segment):
             self._written[is_recorded] = logs
             self.writers[is_recorded] = writer
         if self.rows + rows > len(self.ends):
-            self.ends = resized(self.ends, roomy(self.rows + rows) + 16)
+            self.ends = resized(self.ends, roomy(self.rows + rows) + _SPARE_ROWS)
         return self.writers[is_recorded]
 
     def finish(self, waiting: _core.WaitingFrames, is_recorded: bool) -> bool:
@@ -101,7 +103,7 @@ class OpenSegment(Segment):
 
     def _extend(self, ends: np.ndarray) -> None:
         if (stop := self.rows + len(ends)) > len(self.ends):
-            self.ends = resized(self.ends, roomy(stop) + 16)
+            self.ends = resized(self.ends, roomy(stop) + _SPARE_ROWS)
         self.ends[self.rows : stop] = ends[:, : self.ends.shape[1]]
         self.rows = stop
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank._core import LogView
+from replaybank._core import LogView, extents_of
 from replaybank.codec.log import Extent, FrameLog
 from replaybank.codec.registry import CODECS
 from replaybank.storage.base import Geometry
@@ -98,7 +98,7 @@ class Segment:
 
     def shown(self) -> Shown:
         views = [track.log.view for track in self.tracks]
-        extents = [view.extent() for view in views]
+        extents = extents_of(views)
         return Shown(self.first, self.rows, self.ends, self.tracks, views, extents, self.is_open)
 
     def read(self, geometry: Geometry) -> Segment:

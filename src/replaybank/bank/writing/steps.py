@@ -13,7 +13,7 @@ from replaybank.bank.streams import NOBODY
 from replaybank.bank.writing import discounts, forms, resets, reuse
 from replaybank.bank.writing.episodes import add_episode
 from replaybank.bank.writing.staging import all_or_none
-from replaybank.bank.writing.target import NO_EXTRAS, Steps, Target, new_steps
+from replaybank.bank.writing.target import Steps, Target, new_steps
 from replaybank.sampling.chain import NONE
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
@@ -98,7 +98,7 @@ def add(
     else:
         given = form.split(obs, next_obs, reward, action, fields, terminated, truncated)
     sides, columns, may_share, flags, has_ends = form.check(given, lead)
-    rows = new_steps((envs, sides, columns, flags) + NO_EXTRAS)  # noqa: RUF005
+    rows = new_steps(envs, sides, columns, flags)
     if priority is not None:
         rows = rows._replace(priorities=forms.given_priorities(target.is_prioritized, priority, lead))
     shared = may_share and reuse.shared_leaves(target.observation, obs, next_obs)

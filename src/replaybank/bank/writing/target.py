@@ -1,12 +1,12 @@
 """What the ways in hand over, and what they need of the ring or the recorder that takes it."""
 
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from replaybank import _core
 from replaybank.bank.known_recorders import KnownRecorder
 from replaybank.bank.metas import Entries
 from replaybank.bank.streams import NOBODY, Streams
@@ -44,9 +44,8 @@ class Steps(NamedTuple):
     )
 
 
-# `new_steps((streams, sides, columns, flags) + NO_EXTRAS)` takes a third of the time of `Steps(...)`.
-new_steps = partial(tuple.__new__, Steps)
-NO_EXTRAS = tuple(Steps._field_defaults.values())
+# It is `Steps(streams, sides, columns, flags)`, in a sixth of the time.
+new_steps: Callable[..., Steps] = _core.tuple_maker(Steps, tuple(Steps._field_defaults.values()))
 
 
 class Target(Protocol):
