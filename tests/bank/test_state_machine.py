@@ -72,7 +72,16 @@ class AgainstTwin(RuleBasedStateMachine):
 
     @rule(env=st.integers(0, 3))
     def reset_with_no_flag(self, env):
-        self.world.reset(env % len(self.world.clock))
+        """Where a reset step is due, only the last transition and a reward show that it did not come."""
+        world = self.world
+        env %= len(world.clock)
+        if not world.ended[env]:
+            world.reset(env)
+        elif world.twin.newest[env].id >= world.twin.held[0].id:
+            world.reset(env)
+            world.least_reward = 1
+            world.play(1)
+            world.least_reward = 0
 
     @rule(env=st.none() | st.integers(0, 3))
     def end_episode(self, env):

@@ -76,7 +76,9 @@ class Twin:
 
     def add(self, env, obs, action, reward, next_obs, terminated, truncated, discount=1.0, **fields):
         before = self.newest.get(env)
-        if before and not before.is_last and not same(before.next_obs, obs):
+        # A reset with no flag shows only against a transition that is still held.
+        is_held = before and before.id >= len(self.all) - (self.capacity or np.inf)
+        if is_held and not before.is_last and not same(before.next_obs, obs):
             before.truncated = True
         is_first = before is None or before.is_last
         new = Transition(
@@ -389,6 +391,7 @@ class World:
     ):
         """`rewards` is the shape of one, and `discounts` the share of the calls that give discounts."""
         self.rewards = rewards
+        self.least_reward = 0  # of each entry
         self.discounts = discounts
         if rewards:
             options["reward_space"] = spaces.Box(0, 9, rewards)
@@ -419,7 +422,10 @@ class World:
     def reward(self):
         if not self.rewards:
             return float(self.rng.integers(1, 9))
-        return self.rng.integers(1, 9, self.rewards) * (self.rng.random(self.rewards) < 0.7) / 2
+        return (
+            self.rng.integers(1, 9, self.rewards) * (self.rng.random(self.rewards) < 0.7) / 2
+            + self.least_reward
+        )
 
     def some_discounts(self, count):
         """The keywords for each of the steps of one call: none, or a discount of either shape."""
