@@ -36,6 +36,9 @@ def eval_model(
 
     A full episode lasts from reset to game over: a lost life does not end it.
 
+    Buffers get steps as in `warm_up`, also from environments that have finished their share. A stochastic
+    policy draws from the generators that SB3 seeds.
+
     :param n_eps: The number of full episodes.
     :param eval_env: An SB3 vector environment, or one Gymnasium environment. It is reset first.
     :param model: Anything with SB3's `predict`. None acts at random.

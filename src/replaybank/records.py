@@ -283,6 +283,8 @@ class FramelessRecordBuffer(BaseRecordBuffer):
 class RecordBuffer(FramelessRecordBuffer):
     """Keeps the newest steps with their frames, which are compressed and read channel-first.
 
+    Each action takes one byte until one needs more.
+
     :param res: a frame's height and width
     :param ch_num: its number of channels
     :param size: the most steps to hold

@@ -40,6 +40,23 @@ def warm_up(
 ) -> tuple[list[float], list[float]]:
     """Fill buffers before training. Then set `model.learning_starts = 0`, or `learn()` warms up again.
 
+    A replay buffer gets what `learn()` would store: raw observations and rewards under `VecNormalize`,
+    continuous actions scaled to [-1, 1], the terminal observation as `next_obs`, and `done` at each lost
+    life. Channel-last images are transposed for a channel-first buffer. Rollout buffers are refused, since
+    they need the values of the policy being trained.
+
+    With more environments than `n_envs`, groups of them take turns to write consecutive steps, of which at
+    most 128 MiB wait in memory. A gap is marked around each turn and each call, so that no n-step return or
+    HER episode crosses it. In SB3's `NStepReplayBuffer` the last row becomes a timeout, or `done` if it does
+    not handle timeouts. Under `optimize_memory_usage` it becomes `done`, and HER's trajectory is truncated.
+
+    A record buffer gets one full episode after another, with unscaled actions, and no features. Its `res`
+    must be the observation's, and it keeps the newest `ch_num` channels of a stack, or of the first entry of
+    a `Dict` that fits. With several environments, an episode is recorded in pieces if it passes 4,096 steps
+    or its share of 128 MiB.
+
+    With `warmup_steps`, only the episodes that finish are scored, which favours short ones.
+
     :param buffer: A replay or record buffer, or an iterable of them.
     :param n_envs: The replay buffers' `n_envs`.
     :param warmup_env: A vector of `n_envs` environments, or of a multiple of that. It stays open.

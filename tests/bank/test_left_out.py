@@ -1,4 +1,4 @@
-"""A copy holds nothing of what it left out. Its saved form is searched as docs/formats.md describes it."""
+"""A copy holds nothing of what it left out. Its saved form is searched as docs/internals.md describes it."""
 
 import pickle
 

@@ -24,6 +24,10 @@ class StepAgent:
 
     Call `act`, step your environment, then call `observe`. The agent never steps the model's environment.
 
+    The schedules are DQN's exploration rate, the `beta` of prioritized replay, and a learning rate or clip
+    range that changes. After `total_timesteps` they keep their final values. A recurrent policy that only
+    acts needs `observe` or `end_episode` to know when to clear its state.
+
     :param model: An SB3 or sb3-contrib algorithm.
     :param total_timesteps: The number of steps that schedules span. Only a model that has none, or that
         only acts, can do without it.

@@ -1,4 +1,4 @@
-"""`Chunk`: steps that move to a bank still compressed. docs/formats.md specifies its bytes."""
+"""`Chunk`: steps that move to a bank still compressed. docs/internals.md specifies its bytes."""
 
 from __future__ import annotations
 

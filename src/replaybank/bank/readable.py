@@ -415,6 +415,8 @@ class Readable(Generic[Array]):
     def returns_to_go(self, ids: ArrayLike, *, gamma: float | None = None) -> np.ndarray:
         """Sum the discounted rewards from each transition to its episode's end, or to its newest step.
 
+        A bank that is asked often and does not change keeps all the sums, in 4 bytes for each reward.
+
         :param ids: of any shape
         :param gamma: the discount for each step, which its own discount multiplies; by default, the bank's
         :returns: a float32 for each, or for each entry of a `reward_space`, as a NumPy array

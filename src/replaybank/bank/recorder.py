@@ -17,6 +17,8 @@ class Recorder:
     Get one from `Bank.recorder`. One that holds no steps can be pickled, and each copy, like each forked
     process, is a stream of its own.
 
+    It takes actions as the environment took them, also for a bank that was loaded from an SB3 buffer.
+
     Example::
 
         recorder = bank.recorder()

@@ -35,6 +35,10 @@ def from_sb3(
 ) -> CompressedReplayBuffer:
     """A compressed copy of an SB3 replay buffer, which draws the same samples from the same seed.
 
+    The size, the spaces and SB3's own options are the source's, and all of it is in memory meanwhile. A
+    subclass is refused, since the copy would lose its behaviour. A HER buffer from a file needs
+    `set_env(env)` before it can sample.
+
     :param source: a `ReplayBuffer`, `DictReplayBuffer`, `NStepReplayBuffer` or `HerReplayBuffer`, which is
         left as it is, or the path of one that `save_replay_buffer` wrote. **That file is a pickle, and
         opening a pickle runs code from it. Pass only files that you trust.**

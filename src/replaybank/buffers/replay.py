@@ -487,6 +487,8 @@ class CompressedReplayBuffer(ReplayBuffer):
         episodes are split in two, and fewer than `n_envs` of the oldest transitions are left out, with a
         warning. Actions are scaled to [-1, 1], as SB3 stores them. Fields are left out, with a warning.
 
+        For a bank with no capacity, the buffer by default has room for a million more transitions.
+
         :param bank: any bank, such as another buffer's `bank`
         :param options: any argument of the buffer. What is not given is as in the bank, and for a
             buffer's `bank`, as in that buffer. A smaller `buffer_size` keeps the newest transitions. Give the

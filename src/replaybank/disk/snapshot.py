@@ -1,4 +1,4 @@
-"""The snapshot file: a tree of state in a safetensors container, specified in docs/formats.md."""
+"""The snapshot file: a tree of state in a safetensors container, specified in docs/internals.md."""
 
 import hashlib
 import json

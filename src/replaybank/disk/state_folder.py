@@ -1,6 +1,6 @@
 """A state kept as a folder: a manifest, and pieces that are named by their checksums and never change.
 
-So writing a state again writes only what is new. docs/formats.md specifies the format.
+So writing a state again writes only what is new. docs/internals.md specifies the format.
 """
 
 import copy

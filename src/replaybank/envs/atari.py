@@ -265,6 +265,10 @@ def wrap_deepmind(
 
     An id that skips frames itself, such as `ALE/Breakout-v5`, gets no second skip.
 
+    The wrappers are, in order, `NoopResetEnv`, `MaxAndSkipEnv`, `EpisodicLifeEnv`, `FireResetEnv`,
+    `WarpFrame`, `ScaledFloatFrame`, `ClipRewardEnv` and `FrameStack`. There are no no-ops if action 0 is not
+    NOOP, and no press if action 1 is not FIRE.
+
     :param env: An Atari environment.
     :param episode_life: Whether a lost life ends the episode.
     :param clip_rewards: Whether rewards are replaced by their sign.

@@ -1,1 +1,1 @@
-"""Readers of the formats that earlier releases wrote. docs/formats.md specifies them."""
+"""Readers of the formats that earlier releases wrote. docs/internals.md specifies them."""

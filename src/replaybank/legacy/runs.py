@@ -1,4 +1,4 @@
-"""The JSON records of earlier run folders, turned into today's. docs/checkpoints.md lists the versions.
+"""The JSON records of earlier run folders, turned into today's. docs/internals.md lists the versions.
 
 `run.json` needs nothing: each version only added keys, and an absent key means what older runs did.
 """

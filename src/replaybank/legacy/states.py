@@ -1,4 +1,4 @@
-"""Turning the state that an earlier release saved into today's. docs/formats.md says what each version added.
+"""Turning the state that an earlier release saved into today's. docs/internals.md lists the versions.
 
 A ring's pickle has no version, so these go by the keys that are there. They leave today's state as it is, and
 copy no array that a later version has in the same form.

@@ -1,4 +1,4 @@
-"""A run's folder, as docs/checkpoints.md specifies it."""
+"""A run's folder, as docs/internals.md specifies it."""
 
 import json
 import re

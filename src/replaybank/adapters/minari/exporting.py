@@ -37,6 +37,15 @@ def export_dataset(
     Minari needs a final observation. An episode that has none repeats its last one if it terminated, and
     otherwise loses its last action and reward. A warning says how many there were.
 
+    The dataset is HDF5, with no compression and no priorities. Give `env=` if its `recover_environment()` is
+    to work. An episode whose start was overwritten keeps what is left. Each info's first entry, which is the
+    reset's, is zeros. Minari sorts the keys of a `Dict` and declares every `Discrete` as int64. HDF5 cannot
+    hold a name that has a `/`, is `""` or `"."`, or is not text.
+
+    Under `optimize_memory_usage`, a full buffer's oldest row is left out, and SB3's own buffer has lost each
+    episode's last observation. Scaled actions also go in the info `replaybank_scaled_action`, from which
+    `fill_buffer` restores them exactly.
+
     :param buffer: a `Bank`, a `View` of one, or a replay buffer, ours or SB3's
     :param dataset_id: such as `"pong/random-v0"`, under `MINARI_DATASETS_PATH`
     :param scale_actions: whether bounded `Box` actions are stored scaled to [-1, 1], and so must be put back

@@ -50,6 +50,10 @@ def fill_buffer(
     With several environments, the steps are cut into one equal run for each. An episode that is cut, or that
     was never finished, ends as a timeout.
 
+    Rewards and float64 actions become float32, and channel-last images are transposed for a channel-first
+    buffer. Actions that are integers are never scaled, and the bounds must be the buffer's. Only a HER buffer
+    with `copy_info_dict=True` keeps the infos.
+
     :param buffer: a replay buffer, ours or SB3's
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param scale_actions: store bounded `Box` actions scaled to [-1, 1], which is what SB3 trains on. By

@@ -33,6 +33,11 @@ def import_dataset(
 
     Infos become fields, and an episode's metadata, such as its seed, becomes its `meta`.
 
+    A step's field is the info that came with its next observation. A field that was exported from a bank gets
+    its space back. Any other gets a `Box`, or a `Dict` of them, whose dtype holds its values in every
+    episode; finding that reads the dataset once more. An episode's `meta` can have 64 KiB of JSON. If the
+    import fails, no bank is left in `directory`.
+
     :param dataset: a `MinariDataset`, or the id of one on this machine. Nothing is downloaded.
     :param capacity: by default there is none, so that what is added later drops nothing
     :param observation_keys: keep only these keys of a `Dict` observation, to leave out a `Text` one

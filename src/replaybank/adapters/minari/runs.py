@@ -25,6 +25,10 @@ def export_run(run: str | os.PathLike[str], dataset_id: str, *, trust: bool = Fa
     The dataset's `recover_environment()` gives the run's environment, with its preprocessing. This builds
     the environment once, which imports the run's wrappers.
 
+    Observations and rewards are preprocessed, but not normalized. If the run had any preprocessing, Atari's
+    included, recovering its environment needs replaybank and those wrappers. Otherwise the dataset holds
+    Gymnasium's own spec.
+
     :param run: the run's folder
     :param dataset_id: such as `"pong/dqn-v0"`, under `MINARI_DATASETS_PATH`
     :param trust: import the code that the run names, even if you have not trained with it on this machine

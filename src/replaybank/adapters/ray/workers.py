@@ -34,6 +34,11 @@ Results = tuple[list[float], list[float]]
 class Workers:
     """Ray actors that each step their own environment. Use it in a `with` block, or call `close`.
 
+    `num_envs`, `observation_space` and `action_space` describe one worker's environment. A buffer's `n_envs`
+    must equal `num_envs`, or divide it. Longer chunks compress better, and shorter ones are collected with
+    newer weights. Their frames are decoded only for HER, a buffer that is not ours, `VecNormalize`, or a
+    callback that reads `new_obs`.
+
     :param env_fn: Builds an SB3 vector environment or one Gymnasium environment, inside each worker. If it
         has a parameter `index_col_worker`, it gets the worker's index.
     :param n_workers: The number of actors.
@@ -130,6 +135,9 @@ class Workers:
     ) -> Results:
         """Score a model, as `replaybank.eval_model` does.
 
+        Each episode goes to an idle worker and has its own seed, so a restart changes no score, but the
+        scores differ from the local function's.
+
         :param n_eps: The number of full episodes.
         :param model: Anything with SB3's `predict`. None acts at random.
         :param buffer: A replay or record buffer, or an iterable of them, to receive every step.
@@ -196,6 +204,10 @@ class Workers:
         samples_per_insert: float | None = None,
     ) -> Model:
         """Train as `model.learn` does. The workers collect while this process trains.
+
+        A callback's `locals` hold `new_obs`, `actions`, `rewards`, `dones`, `infos` and `worker`, all
+        unnormalised. Where an episode ends, `new_obs` is its terminal observation. A run may be resumed with
+        any number of workers.
 
         :param model: An off-policy SB3 algorithm, built on an environment from `env_fn`.
         :param total_timesteps: As in `model.learn`.

@@ -1,4 +1,4 @@
-// Decoding, with one block to a frame. docs/formats.md specifies the records, and device/logs.py lays out a log
+// Decoding, with one block to a frame. docs/internals.md specifies the records, and device/logs.py lays out a log
 // and says how much working memory each codec needs. The host has checked every log: nothing is checked here.
 enum { TILES, MATCHES, RICE, RAW };
 
