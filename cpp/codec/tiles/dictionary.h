@@ -38,7 +38,7 @@ public:
             slot_bits_ = slot_bits;
             table_ = std::vector<Byte>(slots_ * slot_bits_ / 8 + 4);
             for (Index id = 1; id < *used; ++id) {
-                search(at(id), id);
+                search<false>(at(id), id);
             }
         }
     }
@@ -59,7 +59,7 @@ public:
         if (entry == Entry{}) {
             return 0;
         }
-        const Index id = search(entry, *used_);
+        const Index id = search<true>(entry, *used_);
         if (id == *used_) {
             Byte* bytes = &entries_[id * entry_size_];
             store(bytes, entry.first);
@@ -81,22 +81,26 @@ private:
     }
 
     // The entry's id. If it is not in the table, `new_id` is put there for it.
+    template <bool MAY_BE_THERE>
     Index search(Entry entry, Index new_id) {
         const Word hash = entry.hash();
         const std::uint32_t tag = (hash >> 28) & TAG_MASK;
-        Index bit = first_bit(hash);
-        while (true) {
-            Byte* bytes = &table_[bit >> 3];
+        // A write to the table could be to any member, for all that the compiler knows.
+        Byte* const table = table_.data();
+        const Index slot_bits = slot_bits_;
+        const Index end = slots_ * slot_bits;
+        const std::uint32_t mask = (1U << slot_bits) - 1;
+        for (Index bit = first_bit(hash);; bit = bit + slot_bits < end ? bit + slot_bits : 0) {
+            Byte* bytes = table + (bit >> 3);
             const auto bits = load<std::uint32_t>(bytes);
-            const std::uint32_t slot = (bits >> (bit & 7)) & ((1U << slot_bits_) - 1);
+            const std::uint32_t slot = (bits >> (bit & 7)) & mask;
             if (slot == 0) {
                 store(bytes, bits | (static_cast<std::uint32_t>(new_id << TAG_BITS) | tag) << (bit & 7));
                 return new_id;
             }
-            if ((slot & TAG_MASK) == tag && at(slot >> TAG_BITS) == entry) {
+            if (MAY_BE_THERE && (slot & TAG_MASK) == tag && at(slot >> TAG_BITS) == entry) {
                 return slot >> TAG_BITS;
             }
-            bit = bit + slot_bits_ < slots_ * slot_bits_ ? bit + slot_bits_ : 0;
         }
     }
 

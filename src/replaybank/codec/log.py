@@ -221,9 +221,11 @@ class FrameLog(ABC):
 
     def _widen_index(self, lanes: np.ndarray) -> None:
         """Make room in the index for a frame in each of these lanes."""
-        needed = int((self.counts + np.bincount(lanes, minlength=len(self.counts))).max()) + 1
-        if needed > self.index.shape[1]:
-            self._resize_index(roomy(needed) + max(16, self.SPARE_ENTRIES // len(self.counts)))
+        counts = self.counts + np.bincount(lanes, minlength=len(self.counts))
+        needed = counts.item(counts.argmax()) + 1
+        spare = max(16, self.SPARE_ENTRIES // len(counts))
+        if needed + spare // 2 > self.index.shape[1]:  # while it has stopped anyway
+            self._resize_index(roomy(needed) + spare)
 
     def _resize_index(self, width: int) -> None:
         self._move(index=resized(self.index, width, axis=1))

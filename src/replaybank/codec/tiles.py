@@ -25,19 +25,21 @@ from replaybank.codec.tile_ids import (
     unpack_changes,
 )
 
-# Stopping to grow takes as long as five adds. So a young log gets this much room for changes and for entries
-# at least, and at each stop every part grows that has used half of its spare room.
+# Stopping to grow takes as long as ten adds. So a young log gets room for so many more frames like those that
+# it has, and at least so much for changes and for entries. At each stop, every part grows that has used half
+# of its spare room.
+_FRAMES_AHEAD = 192
 _LEAST_BYTES = 4096
 _LEAST_ENTRIES = 512
 
 
-def _spare(used: int, least: int) -> int:
-    return max(used // SPARE, least)
+def _spare(used: int, frames: int, least: int) -> int:
+    return max(used // SPARE, used * _FRAMES_AHEAD // max(frames, _FRAMES_AHEAD), least)
 
 
-def _grown(entries: np.ndarray, used: int, room: int, bits: int) -> np.ndarray:
+def _grown(entries: np.ndarray, used: int, frames: int, room: int, bits: int) -> np.ndarray:
     """A dictionary with room for so many more entries."""
-    spare = _spare(used, max(room, _LEAST_ENTRIES))
+    spare = _spare(used, frames, max(room, _LEAST_ENTRIES))
     if len(entries) < min(used + room + spare // 2, 1 << bits):
         return extended(entries, min(used + room + spare, 1 << bits))
     return entries
@@ -113,19 +115,21 @@ class TileLog(LaneLog):
             return False
         used = self.offsets(self.counts)
         record = places * self.widths.change_size + 1
-        if (most := int(used.max())) + record > OFFSET_MASK:
+        if (most := used.item(used.argmax())) + record > OFFSET_MASK:
             return False
         self._widen_index(waiting)
+        held = sum(self.counts.tolist())
         frames = np.bincount(waiting, minlength=len(used))
-        spare = _spare(most, _LEAST_BYTES // len(used)) + coming
-        if (used + frames * record + spare // 2 > np.diff(self.starts)).any():  # this copies every lane
+        spare = _spare(most, held, _LEAST_BYTES // len(used)) + coming
+        ends = self.starts[:-1] + used + frames * record + spare // 2
+        if np.count_nonzero(ends > self.starts[1:]):  # this copies every lane
             starts = np.concatenate([[0], np.cumsum(used + spare + (np.maximum(frames, 1) + 1) * record)])
             data = np.zeros(starts[-1] + self.PADDING, np.uint8)
             gather(data, starts, *self._pieces(np.zeros_like(used)))
             self._move(starts=starts, data=data)
         self._move(
-            tiles=_grown(self.tiles, tiles, 4 * places, self.widths.tile_bits),
-            blocks=_grown(self.blocks, blocks, places, self.widths.block_bits),
+            tiles=_grown(self.tiles, tiles, held, 4 * places, self.widths.tile_bits),
+            blocks=_grown(self.blocks, blocks, held, places, self.widths.block_bits),
         )
         return True
 

@@ -13,7 +13,7 @@ from replaybank.storage.layout import Layout
 from replaybank.storage.remote_track import RemoteTrack
 from replaybank.storage.segment import MAX_TRACKS, Segment, Track
 
-_SPARE_ROWS = 128  # stopping to grow takes as long as several adds
+_SPARE_ROWS = 256  # stopping to grow takes as long as several adds
 
 
 class OpenSegment(Segment):
