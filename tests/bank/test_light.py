@@ -16,7 +16,7 @@ PACKAGES = {"replaybank", *DEPENDENCIES, "cloudpickle", "farama_notifications"}
 MODULES_BY_EXTRA = {
     "sb3": "agent algorithms.dqn buffers.replay envs.atari envs.factory envs.vector envs.workers",
     "torch": "adapters.torch",
-    **{name: f"adapters.{name}" for name in ("minari", "mlpro", "ray", "tianshou", "torchrl")},
+    **{name: f"adapters.{name}" for name in ("jax", "minari", "mlpro", "tianshou", "torchrl")},
 }
 
 
@@ -59,6 +59,9 @@ def use_what_needs_an_extra():
             assert_names_extra(extra, partial(importlib.import_module, f"replaybank.{module}"))
     bank = replaybank.Bank(1, gym.spaces.Discrete(2), gym.spaces.Discrete(2))
     assert_names_extra("torch", partial(bank.on, "cpu"))
+    on_ray = importlib.import_module("replaybank.adapters.ray")
+    assert_names_extra("ray", lambda: on_ray.SharedBank(bank))
+    assert_names_extra("sb3", lambda: on_ray.Workers)
 
 
 def use_everything(folder):

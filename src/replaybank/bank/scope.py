@@ -6,8 +6,7 @@ import numpy as np
 
 from replaybank import _core
 from replaybank.bank.origin import Origin
-from replaybank.bank.reading.scopes import Scope
-from replaybank.bank.reading.selection import Lens
+from replaybank.bank.reading.selection import Lens, Scope
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes
 from replaybank.sampling.priorities import Priorities

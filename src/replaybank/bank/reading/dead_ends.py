@@ -3,10 +3,16 @@
 Windows and sequences may hold them, so they keep their priorities, and are drawn again when they come up.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from replaybank.bank.reading.scopes import Scope
 from replaybank.bank.ring import Ring
+
+if TYPE_CHECKING:
+    from replaybank.bank.reading.selection import Scope
 
 _LEAST_DRAWS = 16
 
