@@ -11,21 +11,27 @@ State = dict[str, Any]
 VERSION = 10  # of snapshots, pickles and folders. docs/internals.md lists the versions.
 
 
+def _damaged(problem: str) -> ValueError:
+    return ValueError(f"The saved data is damaged: {problem}.")
+
+
 def expect(condition: object, problem: str) -> None:
     if not condition:
-        raise ValueError(f"The saved data is damaged: {problem}.")
+        raise _damaged(problem)
 
 
 def field(state: object, name: str, kind: type) -> Any:
-    expect(isinstance(state, Mapping) and name in state, f"{name!r} is missing")
-    value = state[name]  # type: ignore[index]
-    expect(type(value) is kind, f"{name!r} is not of type {kind.__name__}")
+    if not (isinstance(state, Mapping) and name in state):
+        raise _damaged(f"{name!r} is missing")
+    if type(value := state[name]) is not kind:
+        raise _damaged(f"{name!r} is not of type {kind.__name__}")
     return value
 
 
 def integer(state: object, name: str, low: int, high: int) -> int:
     value: int = field(state, name, int)
-    expect(low <= value <= high, f"{name!r} is {value}, outside {low} to {high}")
+    if not low <= value <= high:
+        raise _damaged(f"{name!r} is {value}, outside {low} to {high}")
     return value
 
 
@@ -36,7 +42,8 @@ def array(state: object, name: str, dtype: DTypeLike, *shape: int | None, writte
     """
     value: np.ndarray = field(state, name, np.ndarray)
     fits = value.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, value.shape, strict=True))
-    expect(value.dtype == dtype and fits, f"{name!r} is {value.dtype} of shape {value.shape}")
+    if not (value.dtype == dtype and fits):
+        raise _damaged(f"{name!r} is {value.dtype} of shape {value.shape}")
     if value.dtype == bool:  # To the core, any other byte is undefined.
         expect(value.view(np.uint8).max(initial=0) <= 1, f"{name!r} has a flag that is neither 0 nor 1")
     return np.require(value, requirements=["C", "A", "W"] if written else ["C", "A"])

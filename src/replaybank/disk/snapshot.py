@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from functools import cache
 from math import prod
 from operator import index
 from pathlib import Path
@@ -27,10 +28,15 @@ _DTYPES = {f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iuf" for s
 }
 
 
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # which NumPy works out in Python each time
+
+
 def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(manifest.encode())
     for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(json.dumps([name, _name_of(array.dtype), array.shape]).encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
@@ -120,8 +126,10 @@ def _header(length: int, take: Callable[[int], bytes], size: int) -> tuple[dict[
             begin, stop = (start + index(offset) for offset in entry["data_offsets"])
             dtype = np.dtype(_DTYPES[entry["dtype"]])
             shape = list(map(index, entry["shape"]))
-            np.broadcast_to(0, shape)  # for NumPy's limits on shapes
-            expect(begin == end and stop - begin == prod(shape) * dtype.itemsize, "an array is misplaced")
+            np.ndarray(shape, np.uint8, b"0", strides=[0] * len(shape))  # for NumPy's limits on shapes
+            expect(
+                begin == end <= stop and stop - begin == prod(shape) * dtype.itemsize, "an array is misplaced"
+            )
             places[name] = _Place(begin, stop, dtype, shape)
             end = stop
         expect(end == size and all(type(each) is str for each in metadata.values()), "its header is wrong")

@@ -56,6 +56,8 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype, owner: str, whole_floats
     """
     if array.dtype == dtype or not array.size:
         return array.astype(dtype, copy=False)
+    if array.dtype.kind in "iu" and dtype.kind in "iu" and np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
     is_float = array.dtype.kind == "f"
     if dtype.kind == "f":
         least, greatest = extremes(array)
