@@ -86,12 +86,15 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.windows
 	$(BIN)/python -m benchmarks.gpu --host-only
 	$(BIN)/python -m benchmarks.options
+	$(BIN)/python -m benchmarks.columns
+	$(BIN)/python -m benchmarks.datasets
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.learner
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.tianshou_buffer
 	$(BIN)/python -m benchmarks.torchrl_storage
 	$(BIN)/python -m benchmarks.ray_workers
+	$(BIN)/python -m benchmarks.shared_bank
 
 bench-full: .venv/bench
 	$(BIN)/python -m benchmarks.full_size
