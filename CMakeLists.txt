@@ -58,7 +58,7 @@ if(REPLAYBANK_SANITIZE)
 endif()
 
 # Only the code that gains from wider registers is compiled for each instruction set.
-file(GLOB_RECURSE vector_code CONFIGURE_DEPENDS cpp/codec/*.cpp cpp/storage/layout.cpp)
+file(GLOB_RECURSE vector_code CONFIGURE_DEPENDS cpp/codec/*.cpp cpp/storage/layout.cpp cpp/storage/packing.cpp)
 file(GLOB_RECURSE plain_code CONFIGURE_DEPENDS cpp/*.cpp)
 list(REMOVE_ITEM plain_code ${vector_code})
 list(FILTER plain_code EXCLUDE REGEX "/bindings/(module|processor)\\.cpp$")

@@ -48,7 +48,7 @@ def with_latents(steps: int) -> list[Any]:
     before = resident()
     bank = Bank(steps, ONE, ONE, fields=LATENTS, seed=0)
     for _ in range(steps // EPISODE):
-        bank.add_episode(zeros, zeros[1:], zeros[1:], truncated=True, **episode)
+        bank.add_episode(zeros, zeros[1:], zeros[1:], terminated=True, **episode)
     size = (resident() - before) / steps
     plain = {name: np.concatenate([values] * (steps // EPISODE)) for name, values in episode.items()}
     new = latents(rng, *BATCH)

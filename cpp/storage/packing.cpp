@@ -87,11 +87,23 @@ struct AsFloat16 {
     }
 };
 
-// Whether `misses` gives zero for each value. It looks at a piece at a time, which makes vector code.
+constexpr Index PIECE = 128;  // values: a loop over so many becomes vector code
+
+// A processor's own prefetching stops at the end of each page.
+template <class T>
+void fetch_later_piece(const Byte* piece) {
+    for (Index offset = 0; offset < PIECE * Index{sizeof(T)}; offset += CACHE_LINE) {
+        prefetch(address_of(piece) + offset + 4096);
+    }
+}
+
+// Whether `misses` gives zero for each value.
 template <class T, class Misses>
 bool none_misses(const Byte* values, Index count, const Misses& misses) {
-    constexpr Index PIECE = 256;
     for (Index start = 0; start < count; start += PIECE) {
+        if (count > PIECE) {
+            fetch_later_piece<T>(values + start * Index{sizeof(T)});
+        }
         Pattern<sizeof(T)> found = 0;
         for (Index at = start; at < std::min(start + PIECE, count); ++at) {
             found |= misses(load<T>(values + at * Index{sizeof(T)}));
@@ -119,8 +131,16 @@ struct Narrowed {
     }
 
     static void pack(const Byte* __restrict values, Index rows, Index width, Byte* __restrict packed) {
-        for (Index at = 0; at < rows * width; ++at) {
-            store(packed + at * Index{sizeof(Kept)}, Narrow::narrow(load<T>(values + at * Index{sizeof(T)})));
+        const Index count = rows * width;
+        for (Index start = 0; start < count; start += PIECE) {
+            if (count > PIECE) {
+                fetch_later_piece<T>(values + start * Index{sizeof(T)});
+                fetch_later_piece<Kept>(packed + start * Index{sizeof(Kept)});
+            }
+            for (Index at = start; at < std::min(start + PIECE, count); ++at) {
+                store(packed + at * Index{sizeof(Kept)},
+                      Narrow::narrow(load<T>(values + at * Index{sizeof(T)})));
+            }
         }
     }
 
@@ -142,19 +162,20 @@ struct AsBits {
         return none_misses<T>(values, rows * width, [](T value) { return value == ONE ? T{0} : value; });
     }
 
-    static Byte byte_of(const Byte* values, Index count) {
-        unsigned byte = 0;
-        for (Index bit = 0; bit < count; ++bit) {
-            byte |= load<T>(values + bit * Index{sizeof(T)}) != 0 ? 1U << bit : 0;
-        }
-        return static_cast<Byte>(byte);
-    }
-
     static void pack(const Byte* values, Index rows, Index width, Byte* packed) {
+        constexpr Word LOW_BITS_TO_TOP_BYTE = 0x0102040810204080;
         for (Index row = 0; row < rows; ++row) {
-            for (Index at = 0; at < width; at += 8) {
-                const Byte* eight = values + (row * width + at) * Index{sizeof(T)};
-                *packed++ = width - at >= 8 ? byte_of(eight, 8) : byte_of(eight, width - at);
+            for (Index start = 0; start < width; start += PIECE) {
+                const Byte* piece = values + (row * width + start) * Index{sizeof(T)};
+                const Index count = std::min(PIECE, width - start);
+                Byte flags[PIECE] = {};
+                fetch_later_piece<T>(piece);
+                for (Index at = 0; at < count; ++at) {
+                    flags[at] = static_cast<Byte>(load<T>(piece + at * Index{sizeof(T)}) != 0);
+                }
+                for (Index at = 0; at < count; at += 8) {
+                    *packed++ = static_cast<Byte>(load<Word>(flags + at) * LOW_BITS_TO_TOP_BYTE >> 56);
+                }
             }
         }
     }

@@ -127,9 +127,8 @@ def _header(length: int, take: Callable[[int], bytes], size: int) -> tuple[dict[
             dtype = np.dtype(_DTYPES[entry["dtype"]])
             shape = list(map(index, entry["shape"]))
             np.ndarray(shape, np.uint8, b"0", strides=[0] * len(shape))  # for NumPy's limits on shapes
-            expect(
-                begin == end <= stop and stop - begin == prod(shape) * dtype.itemsize, "an array is misplaced"
-            )
+            size_fits = 0 <= stop - begin == prod(shape) * dtype.itemsize
+            expect(begin == end and size_fits, "an array is misplaced")
             places[name] = _Place(begin, stop, dtype, shape)
             end = stop
         expect(end == size and all(type(each) is str for each in metadata.values()), "its header is wrong")
