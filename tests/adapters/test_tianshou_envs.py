@@ -69,6 +69,22 @@ def test_tianshous_dqn_trains_and_tests(envpool, monkeypatch):
 
 
 @with_and_without_envpool
+@pytest.mark.parametrize("scale", [False, True])
+def test_training_plays_every_life_of_a_game(envpool, scale):
+    factory = AtariEnvFactory(BREAKOUT, 2, scale, envpool, VectorEnvType.DUMMY)
+    net = Net(state_shape=(2, 84, 84), action_shape=4)
+    policy = DiscreteQLearningPolicy(model=net, action_space=gym.spaces.Discrete(4))
+    buffer = VectorReplayBuffer(900, 2)
+    with closing(factory.create_venv(2, EnvMode.TRAINING, 0)) as venv:
+        Collector(policy, venv, buffer).collect(n_step=900, random=True, reset_before_collect=True)
+    for steps in (buffer[np.arange(450)], buffer[np.arange(450, 900)]):
+        assert steps.info.lives[steps.done][:6].tolist() == [4, 3, 2, 1, 0, 4]
+        if envpool:
+            lost = np.flatnonzero(steps.done)[0]
+            assert np.array_equal(steps.obs[lost + 1, 0], steps.obs_next[lost, 1])
+
+
+@with_and_without_envpool
 def test_only_training_clips_rewards(envpool):
     rewards = {}
     for mode in (EnvMode.TRAINING, EnvMode.TEST):

@@ -89,6 +89,29 @@ def test_native_vectors_invent_no_transition(build):
         assert games.tolist() == [1, 0] and infos[0]["lives"] == 5
 
 
+@pytest.mark.parametrize("wrap", [lambda pool: pool, gym.vector.VectorWrapper])
+def test_a_pool_plays_on_after_a_lost_life(wrap):
+    pool = envpool.make_gymnasium("Breakout-v5", num_envs=2, episodic_life=True)
+    with closing(GymnasiumVecEnv(wrap(pool))) as env:
+        env.reset()
+        steps = [env.step(np.array([1, 1])) for _ in range(200)]
+        for index in range(2):
+            lives = [infos[index]["lives"] for _, _, dones, infos in steps if dones[index]]
+            assert lives[:6] == [4, 3, 2, 1, 0, 4]
+        env.reset()
+        assert [info["lives"] for info in env.reset_infos] == [5, 5]
+
+
+def test_ale_with_life_loss_info_plays_every_life_or_is_refused():
+    build = partial(gym.make_vec, "ALE/Breakout-v5", 1, life_loss_info=True)
+    with pytest.raises(ValueError, match="only first lives"):
+        GymnasiumVecEnv(build())
+    with closing(GymnasiumVecEnv(build(autoreset_mode="SameStep"))) as env:
+        env.reset()
+        steps = [env.step(np.array([1])) for _ in range(200)]
+    assert [infos[0]["lives"] for _, _, dones, infos in steps if dones[0]][:4] == [4, 3, 2, 1]
+
+
 def test_an_inner_monitor_keeps_the_last_word():
     class Lives(gym.Wrapper):
         def step(self, action):

@@ -4,6 +4,7 @@ SB3 restarts an episode in the step that ends it, so `GymnasiumVecEnv` resets a 
 `reset_mask`. A next-step vector's own loop never does that, and most wrappers treat it as a full reset.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from gymnasium.wrappers.vector import (
     NormalizeReward,
     RecordEpisodeStatistics,
 )
+
+from replaybank.envs.lives import playing_on
 
 # The arrays, one row for each environment, that Gymnasium's wrappers clear in every row on a partial reset.
 _STATE = {
@@ -52,7 +55,8 @@ def check_wrappers(env: VectorEnv, mode: AutoresetMode) -> None:
 def reset_some(env: VectorEnv, mode: AutoresetMode, mask: np.ndarray, *, finished: bool) -> tuple[Any, dict]:
     """Reset the environments in `mask`. Their episodes have `finished`, or else are being abandoned."""
     before = [(wrapper, _state(wrapper)) for wrapper in wrappers_of(env)]
-    result = env.reset(options={"reset_mask": mask.copy()})
+    with playing_on(env.unwrapped) if finished else nullcontext():
+        result = env.reset(options={"reset_mask": mask.copy()})
     for wrapper, state in before:
         restored = ~mask
         if finished and isinstance(wrapper, NormalizeReward):

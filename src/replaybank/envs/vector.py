@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
 from replaybank.envs.batches import copy_row, final_obs, unbatch_info
 from replaybank.envs.copying import keeping_last
+from replaybank.envs.lives import refuse_life_loss_info
 from replaybank.envs.partial_reset import check_wrappers, reset_some, wrappers_of
 from replaybank.envs.supervised import EXIT_SECONDS, Failure, WorkerError, describe_failure, stop_processes
 from replaybank.schema.tree import leaves, mapped
@@ -59,6 +60,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._resets_itself = self._mode is AutoresetMode.SAME_STEP
         check_wrappers(env, self._mode)
+        refuse_life_loss_info(self._core, self._mode)
         if isinstance(self._core, AsyncVectorEnv) and not (self._resets_itself or self._core.shared_memory):
             raise ValueError(
                 "With shared_memory=False, AsyncVectorEnv would reset each finished environment twice. "

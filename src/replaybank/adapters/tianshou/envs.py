@@ -23,6 +23,7 @@ from replaybank.envs.emulators import (
     envpool_task,
 )
 from replaybank.envs.games import STANDARD_SKIP, find_game, find_spec, make_game, share_out_skip
+from replaybank.envs.lives import begin_next_episodes
 from replaybank.envs.native import read_settings
 
 PONG_THRESHOLD = 20
@@ -74,18 +75,44 @@ def make_atari_env(
     return envs.env, envs.training_envs, envs.test_envs
 
 
-class _ScaledPool:
-    """An EnvPool pool whose frames are float32 from 0 to 1, as `ScaledFloatFrame` makes them."""
-
+class _PoolWrapper:
     def __init__(self, pool: Any) -> None:
         self._pool = pool
-        self.observation_space = gym.spaces.Box(0.0, 1.0, pool.observation_space.shape, np.float32)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
     def __len__(self) -> int:
         return len(self._pool)
+
+
+class _PoolOfLives(_PoolWrapper):
+    """An EnvPool pool whose games go on when a collector resets the environments that have lost a life."""
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__(pool)
+        self._is_finished = np.zeros(len(pool), bool)
+
+    def reset(self, env_id: Any = None, **kwargs: Any) -> tuple:
+        if env_id is not None and self._is_finished[env_id].all():
+            observations, info = begin_next_episodes(self._pool, np.asarray(env_id))
+        else:
+            observations, info = self._pool.reset(env_id, **kwargs)
+        self._is_finished[info["env_id"]] = False
+        return observations, info
+
+    def step(self, *args: Any, **kwargs: Any) -> tuple:
+        *_, terminated, truncated, info = result = self._pool.step(*args, **kwargs)
+        self._is_finished[info["env_id"]] = terminated | truncated
+        return result
+
+
+class _ScaledPool(_PoolWrapper):
+    """An EnvPool pool whose frames are float32 from 0 to 1, as `ScaledFloatFrame` makes them."""
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__(pool)
+        self.observation_space = gym.spaces.Box(0.0, 1.0, pool.observation_space.shape, np.float32)
 
     def reset(self, *args: Any, **kwargs: Any) -> tuple:
         return self._scale(*self._pool.reset(*args, **kwargs))
@@ -124,6 +151,8 @@ class AtariEnvFactory(EnvFactoryRegistered):
             require("envpool", "envpool")
             pool: Any = super().create_venv(task, num_envs, mode, seed, kwargs)
             pool.action_space.seed(seed)
+            if mode is EnvMode.TRAINING:
+                pool = _PoolOfLives(pool)
             return _ScaledPool(pool) if self.parent.scale else pool
 
         def _transform_task(self, task: str) -> str:
