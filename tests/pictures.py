@@ -24,3 +24,13 @@ def film(kind, count, shape):
         return np.stack([scene[..., step : step + width] for step in range(count)])
     shades = rng.integers(-2, 3, shape).cumsum(-1)
     return (shades + rng.integers(3, size=(count, *shape))).astype(np.uint8)
+
+
+def slopes(count, shape, dtype):
+    """Frames like a moving camera's depth: a far background, and a slope that is never the same twice."""
+    rng = np.random.default_rng(0)
+    frames = np.full((count, *shape), 30_000, dtype)
+    for frame in frames:
+        part = frame[rng.integers(shape[0] // 2) :][:8, rng.integers(shape[1] // 2) :]
+        part[:] = rng.integers(20_000) + rng.integers(-2, 6, part.shape).cumsum(1)
+    return frames

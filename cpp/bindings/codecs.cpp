@@ -294,9 +294,9 @@ void add_records(nb::handle log, nb::handle given_lanes, nb::handle given_addres
 nb::object apply_filter(Index filter, nb::handle given, Index width) {
     const Array<const Byte> frame(given);
     const auto filtered = Array<Byte>::empty({zstd::filtered_size(filter, frame.count())});
-    bool fits = false;
-    without_gil(frame.count(), [&] { fits = zstd::apply_filter(filter, frame, width, filtered.data()); });
-    return fits ? filtered.array.object : nb::none();
+    Index size = NONE;
+    without_gil(frame.count(), [&] { size = zstd::apply_filter(filter, frame, width, filtered.data()); });
+    return size == NONE ? nb::none() : filtered.array.view(0, {size}, filtered.array.dtype()).object;
 }
 
 void bind_constants(nb::module_& module) {
@@ -321,6 +321,7 @@ void bind_constants(nb::module_& module) {
     module.attr("FILTER_RGB") = zstd::RGB;
     module.attr("PLANE_PALETTE") = zstd::PLANE_PALETTE;
     module.attr("PIXEL_PALETTE") = zstd::PIXEL_PALETTE;
+    module.attr("EDGES") = zstd::EDGES;
 }
 
 }  // namespace
@@ -354,6 +355,9 @@ void bind_codecs(nb::module_& module) {
     module.def("colours_fit", colours::fits);
     module.def("filtered_size", zstd::filtered_size);
     module.def("apply_filter", apply_filter);
+    module.def("is_filtered", [](Index filter, nb::handle filtered, Index frame_size) {
+        return zstd::is_filtered(filter, Array<const Byte>(filtered), frame_size);
+    });
     module.def("mark_sources", [](nb::handle links, nb::handle is_kept) {
         matches::mark_sources(Array<const matches::Link, std::uint32_t>(links), Array<bool>(is_kept));
     });

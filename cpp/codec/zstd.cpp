@@ -1,6 +1,7 @@
 #include "codec/zstd.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "codec/colours.h"
 #include "simd.h"
@@ -89,11 +90,31 @@ void subtract(const Byte* __restrict frame, Index size, Index distance, Byte* __
     }
 }
 
+// What a record decompresses to. Where that varies, it is read from the header of RFC 8878, section 3.1.1.1.
+Index unpacked_size(std::span<const Byte> record, Index frame_size) {
+    const Index most = filtered_size(record[0], frame_size);
+    if (record[0] < EDGES) {
+        return most;
+    }
+    Byte header[18] = {};
+    copy_bytes(header, record.data() + 1, std::min(std::ssize(record) - 1, std::ssize(header)));
+    const Byte descriptor = header[4];
+    const Index window_bytes = (descriptor & 32) == 0 ? 1 : 0;
+    const Index dictionary_bytes = (1 << (descriptor & 3)) / 2;
+    const Index size_bytes = 1 << (descriptor >> 6);
+    Word size = 0;
+    copy_bytes(&size, header + 5 + window_bytes + dictionary_bytes, size_bytes);
+    return static_cast<Index>(std::min<Word>(size_bytes == 2 ? size + 256 : size, most));
+}
+
 }  // namespace
 
-bool apply_filter(Index filter, std::span<const Byte> frame, Index width, Byte* filtered) {
+Index apply_filter(Index filter, std::span<const Byte> frame, Index width, Byte* filtered) {
+    if (filter >= EDGES) {
+        return edges::apply(filter - EDGES, frame, filtered);
+    }
     if (filter >= PLANE_PALETTE) {
-        return index_colours(filter, frame, filtered);
+        return index_colours(filter, frame, filtered) ? filtered_size(filter, std::ssize(frame)) : NONE;
     }
     const Index size = std::ssize(frame);
     const Index distances[3] = {size, 1, width};
@@ -102,19 +123,31 @@ bool apply_filter(Index filter, std::span<const Byte> frame, Index width, Byte* 
     if (filter >= RGB) {
         colours::to_pixels(differences.data(), size, filtered);
     }
-    return true;
+    return size;
 }
 
-void undo_filter(Index filter, const Byte* filtered, Index width, std::span<Byte> frame) {
+bool is_filtered(Index filter, std::span<const Byte> filtered, Index frame_size) {
+    return filter >= EDGES ? edges::is_whole(filter - EDGES, filtered, frame_size)
+                           : std::ssize(filtered) == filtered_size(filter, frame_size);
+}
+
+void undo_filter(Index filter, std::span<const Byte> filtered, Index width, std::span<Byte> frame) {
     const Index size = std::ssize(frame);
+    if (!is_filtered(filter, filtered, size)) {
+        throw std::invalid_argument("A stored frame is damaged: it does not have the size that it should.");
+    }
+    if (filter >= EDGES) {
+        return edges::undo(filter - EDGES, filtered, frame);
+    }
+    const Byte* bytes = filtered.data();
     if (filter == PLANE_PALETTE) {
-        paint_planes(filtered, filtered + 3 * COLOURS, size / 3, frame.data());
+        paint_planes(bytes, bytes + 3 * COLOURS, size / 3, frame.data());
     } else if (filter == PIXEL_PALETTE) {
-        paint_pixels(filtered, filtered + 3 * COLOURS, size / 3, frame.data());
+        paint_pixels(bytes, bytes + 3 * COLOURS, size / 3, frame.data());
     } else if (filter >= RGB) {
-        colours::to_planes(filtered, size, frame.data());
+        colours::to_planes(bytes, size, frame.data());
     } else {
-        copy_bytes(frame.data(), filtered, size);
+        copy_bytes(frame.data(), bytes, size);
     }
     if (filter % RGB == LEFT) {
         add_from_left(frame);
@@ -134,13 +167,14 @@ void Batch::add(const Request& request) {
         } else if (wanted.twin != nullptr) {
             twins_.push_back({wanted.twin, target});
         } else {
-            if (groups_.empty() || groups_.back().filtered_size >= GROUP_BYTES) {
+            if (groups_.empty() || groups_.back().work >= GROUP_BYTES) {
                 groups_.emplace_back();
             }
             Group& group = groups_.back();
-            group.frames.push_back({record, log.width, target});
+            group.frames.push_back({record, unpacked_size(record, log.frame_size()), log.width, target});
+            group.work += zstd::filtered_size(record[0], log.frame_size());
             group.packed_size += std::ssize(record) - 1;
-            group.filtered_size += zstd::filtered_size(record[0], log.frame_size());
+            group.filtered_size += group.frames.back().filtered_size;
         }
     };
     for (Index turn = 0; turn < std::ssize(request.order); ++turn) {
@@ -156,8 +190,8 @@ void Batch::gather(Index group, Byte* packed) const {
 
 void Batch::finish_group(Index group, const Byte* filtered) const {
     for (const Frame& frame : groups_.at(group).frames) {
-        undo_filter(frame.record[0], filtered, frame.width, frame.target);
-        filtered += zstd::filtered_size(frame.record[0], std::ssize(frame.target));
+        undo_filter(frame.record[0], {filtered, filtered + frame.filtered_size}, frame.width, frame.target);
+        filtered += frame.filtered_size;
     }
 }
 

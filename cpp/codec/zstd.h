@@ -8,8 +8,11 @@
 //
 // Two more codes stand alone, for a frame of at most 256 colours, in three planes or at three bytes a pixel.
 // They give a palette of 256 three-byte colours, and then each pixel's place in it.
+//
+// The others are EDGES plus the bytes of a pixel. `edges.h` describes them.
 #pragma once
 
+#include "codec/edges.h"
 #include "codec/request.h"
 
 namespace replaybank::zstd {
@@ -20,15 +23,25 @@ constexpr Index ABOVE = 2;
 constexpr Index RGB = 4;
 constexpr Index PLANE_PALETTE = 8;
 constexpr Index PIXEL_PALETTE = 16;
+constexpr Index EDGES = 32;
 constexpr Index COLOURS = 256;
 
+// The size of a filtered frame. For edges, it is the most that there can be.
 constexpr Index filtered_size(Index filter, Index frame_size) {
+    if (filter >= EDGES) {
+        return edges::most_bytes(filter - EDGES, frame_size);
+    }
     return filter >= PLANE_PALETTE ? 3 * COLOURS + frame_size / 3 : frame_size;
 }
 
-// Gives false if the frame has too many colours for a palette.
-bool apply_filter(Index filter, std::span<const Byte> frame, Index width, Byte* filtered);
-void undo_filter(Index filter, const Byte* filtered, Index width, std::span<Byte> frame);
+// Gives the number of bytes written, or NONE if the frame has too many colours for a palette.
+Index apply_filter(Index filter, std::span<const Byte> frame, Index width, Byte* filtered);
+
+// Whether the filter can have made these bytes from a frame of this size.
+bool is_filtered(Index filter, std::span<const Byte> filtered, Index frame_size);
+
+// Throws `std::invalid_argument` unless `is_filtered`.
+void undo_filter(Index filter, std::span<const Byte> filtered, Index width, std::span<Byte> frame);
 
 // The zstd frames that some requests need, in groups that stay in the cache when they are decompressed.
 class Batch {
@@ -52,12 +65,14 @@ public:
 private:
     struct Frame {
         std::span<const Byte> record;
+        Index filtered_size;
         Index width;
         std::span<Byte> target;
     };
 
     struct Group {
         std::vector<Frame> frames;
+        Index work = 0;  // about the bytes that undoing its filters touches
         Index packed_size = 0;
         Index filtered_size = 0;
     };

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 # Saved state is a tree of dicts and lists whose leaves are arrays and JSON values.
 State = dict[str, Any]
-VERSION = 10  # of snapshots, pickles and folders. docs/internals.md lists the versions.
+VERSION = 11  # of snapshots, pickles and folders. docs/internals.md lists the versions.
 
 
 def _damaged(problem: str) -> ValueError:

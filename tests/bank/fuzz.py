@@ -28,7 +28,7 @@ from replaybank.storage.columns import Overwritten
 from tests.bank.actors import Actor
 from tests.bank.mutations import mutate, places
 from tests.bank.twin import World
-from tests.pictures import KINDS, film
+from tests.pictures import KINDS, film, slopes
 
 DATA = Path(__file__).parents[1] / "data"
 MOST_BYTES = 3 << 30
@@ -43,6 +43,7 @@ def episodes():
     sprites = film("sprites", 43, (24, 24))
     yield np.stack([sprites[step : step + 40] for step in range(4)], axis=-1)
     yield film("shaded", 40, (3, 16, 20)) / np.float32(255)
+    yield slopes(40, (16, 60), np.uint16)
 
 
 def write_originals(folder):

@@ -6,9 +6,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from replaybank import CompressedReplayBuffer
+from replaybank import Bank, CompressedReplayBuffer
 from tests.bank.actors import Actor, whole_episode
 from tests.bank.twin import World
+from tests.pictures import slopes
 
 
 def small(**options):
@@ -75,6 +76,13 @@ def with_discounts():
     return world
 
 
+def depth():
+    """Its frames are under zstd, with the filter for edges."""
+    zeros = np.zeros(33, np.int64)
+    episode = {"obs": slopes(34, (10, 48), np.uint16), "action": zeros, "reward": zeros, "terminated": True}
+    return Bank.from_episodes([episode]), episode
+
+
 def scaled(**options):
     """An SB3 buffer whose actions are SB3's scaled ones, of an environment that took 2, -1 and 0.5."""
     spaces = gym.spaces.Box(0, 9, (1,)), gym.spaces.Box(-2, 2, (1,))
@@ -94,6 +102,13 @@ if __name__ == "__main__":
     elif name in ("chunk_without_finals", "chunk_with_discounts"):
         name = name.removeprefix("chunk_")
         (folder / f"{name}.chunk").write_bytes(globals()[name]().chunks[0].to_bytes())
+    elif name == "depth":
+        depth()[0].save(folder / "depth.snapshot")
+    elif name == "chunk_depth":
+        bank, episode = depth()
+        recorder = bank.recorder()
+        recorder.add_episode(**episode)
+        (folder / "depth.chunk").write_bytes(recorder.take().to_bytes())
     elif name in ("with_actors", "without_finals", "with_discounts"):
         globals()[name]().bank.save(folder / f"{name}.snapshot")
     else:

@@ -71,6 +71,13 @@ def test_a_chunk_of_version_4_holds_several_rewards_and_discounts():
     twin.assert_episodes(bank, saved.with_discounts().sent)
 
 
+def test_version_11_and_a_chunk_of_version_5_hold_edges():
+    bank = Bank.load(DATA / "version11" / "depth.snapshot")
+    bank.add_chunk(Chunk.from_bytes((DATA / "chunks5" / "depth.chunk").read_bytes()))
+    for number in (0, 1):
+        assert np.array_equal(bank.episodes[number].obs[:], saved.depth()[1]["obs"])
+
+
 def test_version_10_holds_priorities_as_they_were_given():
     bank = Bank.load(DATA / "version10" / "with_discounts.snapshot")
     assert bank.priorities([2, 3, 4]).tolist() == [1, 0.1, 0]

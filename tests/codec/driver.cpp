@@ -192,12 +192,17 @@ void zstd_filters(Arrays arrays) {
         filters.push_back(film.is_planar ? zstd::RGB | zstd::ABOVE : zstd::PLAIN);
         filters.push_back(film.is_planar ? zstd::PLANE_PALETTE : zstd::PIXEL_PALETTE);
     }
+    for (const Index pixel : {2, 4, 8}) {
+        if (film.width % pixel == 0) {
+            filters.push_back(zstd::EDGES + pixel);
+        }
+    }
     const std::span frame(film.frame(0), film.frame_size());
     for (const Index filter : filters) {
         Byte* filtered = arrays.stored<Byte>(zstd::filtered_size(filter, film.frame_size())).data();
-        if (zstd::apply_filter(filter, frame, film.width, filtered)) {
+        if (const Index size = zstd::apply_filter(filter, frame, film.width, filtered); size != NONE) {
             std::vector<Byte> undone(frame.size());
-            zstd::undo_filter(filter, filtered, film.width, undone);
+            zstd::undo_filter(filter, {filtered, filtered + size}, film.width, undone);
             check(std::ranges::equal(undone, frame), "zstd", "a filter cannot be undone");
         }
     }

@@ -22,7 +22,7 @@ from replaybank.storage.piece import Piece
 from replaybank.storage.segments import Segments
 
 _KIND = "chunk"
-_VERSION = 4
+_VERSION = 5
 _MAX_BYTES = 1 << 30
 _MAX_HEADER = 4 << 20
 _DTYPES = {dtype.str: dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}

@@ -1,14 +1,23 @@
 """The log that keeps each frame on its own, under zstd or raw. See `cpp/codec/zstd.h`."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
+from math import inf
 
 import numpy as np
 import zstandard
 
 from replaybank import _core, _saved
-from replaybank._core import FILTER_ABOVE, FILTER_LEFT, FILTER_PLAIN, FILTER_RGB, PIXEL_PALETTE, PLANE_PALETTE
+from replaybank._core import (
+    EDGES,
+    FILTER_ABOVE,
+    FILTER_LEFT,
+    FILTER_PLAIN,
+    FILTER_RGB,
+    PIXEL_PALETTE,
+    PLANE_PALETTE,
+)
 from replaybank.codec.log import BYTES, Pixels
 from replaybank.codec.records import RecordLog
 from replaybank.codec.threads import on_threads
@@ -17,7 +26,10 @@ DEFAULT_LEVEL = 3  # for whoever asks for zstd, and for comparing filters
 # Where zstd is chosen, it is for size. This level saves up to a seventh, and reads as fast.
 _CHOSEN_LEVEL = 7
 _CALL_BYTES = 600  # the charge for starting zstd, once for each frame
+_WIDE_CALL_BYTES = 64  # the same for depth and objects, which other codecs read more slowly too
 _REFILTER_EVERY = 128  # frames
+_NOT_A_FRAME = "a zstd record does not hold one frame"
+_VALUE_SIZES = 2, 4, 8  # of the pixels that have filters for edges
 
 
 class _Contexts(threading.local):
@@ -31,10 +43,11 @@ class _Contexts(threading.local):
 _contexts = _Contexts()
 
 
-def filters_for(height: int, width: int) -> list[int]:
+def filters_for(height: int, width: int, pixel_sizes: Container[int] = _VALUE_SIZES) -> list[int]:
     directions = [FILTER_PLAIN, FILTER_LEFT, FILTER_ABOVE]
     planar = [*(FILTER_RGB + each for each in directions), PLANE_PALETTE] if height % 3 == 0 else []
-    return directions + planar + ([PIXEL_PALETTE] if width % 3 == 0 else [])
+    edges = [EDGES + size for size in _VALUE_SIZES if size in pixel_sizes and width % size == 0]
+    return directions + planar + ([PIXEL_PALETTE] if width % 3 == 0 else []) + edges
 
 
 def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) -> np.ndarray | None:
@@ -48,11 +61,18 @@ def _pack(frame: np.ndarray, width: int, code: int, level: int = DEFAULT_LEVEL) 
     return np.frombuffer(record, np.uint8) if worth_it else frame
 
 
-def _best_filter(frame: np.ndarray, width: int) -> int:
-    """Undoing a filter takes time, so each of its parts must save a thirtieth."""
-    tried = {code: _pack(frame, width, code) for code in filters_for(len(frame) // width, width)}
-    costs = {code: len(each) * (30 + code.bit_count()) for code, each in tried.items() if each is not None}
-    return min(costs, key=costs.__getitem__)
+def _filter_cost(frame: np.ndarray, width: int, code: int) -> float:
+    """Undoing a filter takes time, so each of its parts must save a thirtieth, and each edge a bit."""
+    if (record := _pack(frame, width, code)) is None:
+        return inf
+    if code < EDGES:
+        return len(record) * (1 + code.bit_count() / 30)
+    values = frame.view(f"u{code - EDGES}")
+    return len(record) + np.count_nonzero(values[1:] != values[:-1]) / 8
+
+
+def _best_filter(frame: np.ndarray, width: int, pixel: int) -> int:
+    return min(filters_for(len(frame) // width, width, [pixel]), key=partial(_filter_cost, frame, width))
 
 
 class PackedLog(RecordLog):
@@ -71,7 +91,7 @@ class PackedLog(RecordLog):
     def cost(self, bytes_per_frame: float) -> float:
         """Its time grows with its records. It is the slowest to read, unless a pixel is one whole value."""
         if self.pixels.is_wide:
-            return 1.1 * bytes_per_frame
+            return 1.1 * bytes_per_frame + _WIDE_CALL_BYTES
         if self.pixels.size == 1:
             return bytes_per_frame + self.frame_size / 5
         # A palette leaves a third to decode. If even a few frames have too many colours, more will follow.
@@ -108,7 +128,7 @@ class PackedLog(RecordLog):
     def _refilter(self, frame: np.ndarray) -> None:
         palette = PLANE_PALETTE if self.pixels.planar else PIXEL_PALETTE
         fits = self.pixels.size == 3 and _core.apply_filter(palette, frame, self.width) is not None
-        self._filter = palette if fits else _best_filter(frame, self.width)
+        self._filter = palette if fits else _best_filter(frame, self.width, self.pixels.size)
         self._until_refilter = _REFILTER_EVERY
 
     def _packed_records(self) -> Iterator[memoryview]:
@@ -130,12 +150,14 @@ class PackedLog(RecordLog):
             except zstandard.ZstdError:
                 declared = -1
             expected = _core.filtered_size(record[0], self.frame_size)
-            _saved.expect(declared == expected, "a zstd record does not hold one frame")
+            fits = 0 < declared <= expected if record[0] >= EDGES else declared == expected
+            _saved.expect(fits, _NOT_A_FRAME)
 
     def check_fully(self) -> None:
         try:
             for record in self._packed_records():
-                _contexts.decompressor.decompress(record[1:])
+                filtered = np.frombuffer(_contexts.decompressor.decompress(record[1:]), np.uint8)
+                _saved.expect(_core.is_filtered(record[0], filtered, self.frame_size), _NOT_A_FRAME)
         except zstandard.ZstdError as error:
             raise ValueError(f"The saved data is damaged: a zstd record cannot be read ({error}).") from error
 
