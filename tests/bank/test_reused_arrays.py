@@ -240,3 +240,17 @@ def test_steps_that_were_collected_without_a_copy_are_refused():
         assert not len(each)
         each.add_episode([obs[0] + 1, *obs[1:]], zeros, zeros, terminated=True)  # it only stood still
         assert len(each) == 3
+
+
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_a_first_observation_is_forgotten_after_a_step_that_is_not_stored(as_batch):
+    bank = Bank(9, spaces.Box(0, 9, (1,)), spaces.Discrete(2), autoreset="no_final_obs")
+    one, two, three, four, five = np.float32([[1], [2], [3], [4], [5]])
+    bank.add(one, 0, 0, two, False, False)
+    bank.add(three, 0, 0, three, False, True)
+    step = three, 0, 0, four, False, True
+    bank.extend(*([each] for each in step)) if as_batch else bank.add(*step)
+    with pytest.raises(ValueError, match="same memory"):
+        bank.add(five, 0, 0, five, False, False)
+    bank.add(four, 0, 0, five, False, False)
+    assert bank.get(bank.ids).obs.tolist() == [[1], [4]]

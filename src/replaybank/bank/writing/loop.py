@@ -56,3 +56,7 @@ class Loop:
         """This step has been added."""
         while self.resets and self.resets[0].step <= step:
             self.resets.popleft()
+
+    def forget_firsts(self, envs: np.ndarray) -> None:
+        for env in envs.tolist():
+            self.firsts.pop(env, None)

@@ -47,7 +47,8 @@ def _refuse_final_obs(target: Target) -> None:
 
 def _store(target: Target, rows: Steps, has_ends: bool, games: np.ndarray, later: int = 0) -> Any:
     """Store steps, and give their ids. The environment has since taken `later` more. Hold `writing`."""
-    size = len(rows.streams)
+    envs = rows.streams
+    size = len(envs)
     real = None
     streams = target.index
     loop = target.loop
@@ -58,6 +59,8 @@ def _store(target: Target, rows: Steps, has_ends: bool, games: np.ndarray, later
         rows, real = resets.transitions(target, rows, games, step == loop.last_ending + 1)
     elif games is not streams.games:
         rows = rows._replace(waiting=(NOBODY, games))
+    if real is not None and loop.firsts:
+        loop.forget_firsts(envs[~real])  # A step that is not stored leaves no other sign that they are old.
     first = target.add(rows)
     if loop.resets:
         loop.forget_resets(step)
@@ -153,8 +156,7 @@ def end_episodes(target: Target, envs: np.ndarray) -> None:
         if streams.running[envs].any() or len(streams.resetting):
             waiting = np.setdiff1d(streams.resetting, envs), streams.games
             target.add(Steps(NOBODY, sides, columns, np.zeros(0, np.uint8), waiting, envs))
-        for env in target.loop.firsts.keys() & set(envs.tolist()):
-            del target.loop.firsts[env]
+        target.loop.forget_firsts(envs)
 
 
 def end_episode(target: Target, env_ids: Any) -> None:
