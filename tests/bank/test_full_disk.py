@@ -48,28 +48,16 @@ def until_it_fits(call, world):
         twin.assert_holds(world.bank, world.twin)
 
 
-def stacked(values):
-    first = values[0]
-    if isinstance(first, dict):
-        return {key: stacked([each[key] for each in values]) for key in first}
-    return tuple(map(stacked, zip(*values, strict=True))) if isinstance(first, tuple) else np.stack(values)
-
-
-def many_steps(world, count):
-    """The arguments of `extend`, and the true transitions."""
-    steps = [world.step() for _ in range(count)]
-    given = stacked([(tuple(arguments[:6]), fields) for arguments, fields, _ in steps])
-    return *given, [each for _, _, real in steps for each in real]
-
-
 @pytest.mark.parametrize("capacity", [60, 400, None])
-@pytest.mark.parametrize(("n_envs", "mode"), [(None, None), (3, "next_step"), (3, "no_final_obs")])
+@pytest.mark.parametrize(
+    ("n_envs", "mode"), [(None, None), (3, "disabled"), (3, "next_step"), (3, "no_final_obs")]
+)
 def test_extend_stores_all_or_none(tmp_path, capacity, n_envs, mode):
     options = {"fields": ["latent", "mode"], "prioritized": True, "directory": tmp_path}
     world = World(capacity, n_envs, mode, "nested", **options)
     world.twin.capacity = capacity or 10**9
     for count in (5, 330 // (n_envs or 1), 2, 30):
-        arguments, fields, real = many_steps(world.play(3), count)
+        arguments, fields, real = world.play(3).many_steps(count)
         first = len(world.twin.all)
         ids, failures = until_it_fits(lambda: world.bank.extend(*arguments, **fields), world)  # noqa: B023
         world.record(real)
@@ -82,7 +70,7 @@ def test_extend_stores_all_or_none(tmp_path, capacity, n_envs, mode):
 
 def test_extend_stores_nothing_when_a_real_file_cannot_grow(tmp_path):
     world = World(400, fields=["latent"], directory=tmp_path).play(10)
-    arguments, fields, _ = many_steps(world, 200)
+    arguments, fields, _ = world.many_steps(200)
     with files_of_at_most(20_000), pytest.raises(OSError, match="changed nothing"):
         world.bank.extend(*arguments, **fields)
     twin.assert_holds(world.bank, world.twin)
@@ -97,18 +85,18 @@ def test_a_repeated_extend_still_knows_of_the_resets_between_its_steps(tmp_path)
             next_obs, reward, terminated, truncated, _ = env.step(0)  # into the wall
             steps.append((obs, 0, reward, next_obs, terminated, truncated))
     with room_for(0), pytest.raises(OSError):
-        bank.extend(*stacked(steps), large=np.zeros((6, 99)))
-    bank.extend(*stacked(steps), large=np.zeros((6, 99)))
+        bank.extend(*twin.stacked(steps), large=np.zeros((6, 99)))
+    bank.extend(*twin.stacked(steps), large=np.zeros((6, 99)))
     assert list(map(len, bank.episodes)) == [2, 2]
 
 
 def test_an_interrupted_extend_stores_all_or_none(tmp_path):
     world = World(40, 2, "next_step", fields=["latent"], directory=tmp_path).play(30)
-    arguments, fields, real = many_steps(world, 6)
+    arguments, fields, real = world.many_steps(6)
     lines = first_runs(lambda: world.bank.extend(*arguments, **fields), "bank")
     for line in [*lines[::3], *range(lines[-1] - 600, lines[-1], 15)]:
         world.record(real)
-        arguments, fields, real = many_steps(world, 6)
+        arguments, fields, real = world.many_steps(6)
         newest = world.bank.ids[-1]
         interrupted(lambda: world.bank.extend(*arguments, **fields), line)  # noqa: B023
         if world.bank.ids[-1] == newest:

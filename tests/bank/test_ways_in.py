@@ -14,19 +14,21 @@ from replaybank import Bank
 from replaybank.storage import frames
 from tests.bank import twin
 from tests.bank.actors import whole_episode
-from tests.bank.twin import World, stack
+from tests.bank.twin import World
 
 TWO = spaces.Discrete(2)
 
 
-def whole_batch(world, arguments):
-    final = [world.look(0) if each is None else each for each in arguments[6]["final_obs"]]
-    return stack(world.space, final)
-
-
 @pytest.mark.parametrize(
     ("n_envs", "mode"),
-    [(None, None), (None, "next_step"), (3, "next_step"), (3, "same_step"), (3, "no_final_obs")],
+    [
+        (None, None),
+        (None, "next_step"),
+        (3, "disabled"),
+        (3, "next_step"),
+        (3, "same_step"),
+        (3, "no_final_obs"),
+    ],
 )
 def test_extend_is_that_many_adds(n_envs, mode):
     options = {"fields": ["mode"], "prioritized": True}
@@ -36,7 +38,7 @@ def test_extend_is_that_many_adds(n_envs, mode):
         arguments, fields, real = world.step()
         fields["priority"] = np.asarray(arguments[2]) + number
         if mode == "same_step":
-            fields["final_obs"] = whole_batch(world, arguments)
+            fields["final_obs"] = world.final_obs(arguments)
         ids.append(other.bank.add(*arguments[:6], **fields))
         world.record(real)
         steps.append((arguments[:6], fields))
@@ -62,7 +64,7 @@ def test_maniskills_final_observation_is_read():
     world = World(99, 3, "same_step")
     for _ in range(20):
         arguments, _, real = world.step()
-        world.bank.add(*arguments[:6], {"final_observation": torch.as_tensor(whole_batch(world, arguments))})
+        world.bank.add(*arguments[:6], {"final_observation": torch.as_tensor(world.final_obs(arguments))})
         world.record(real)
     twin.assert_holds(world.bank, world.twin)
 

@@ -14,6 +14,11 @@ def stack(space, values):
     return concatenate(space, values, create_empty_array(space, len(values)))
 
 
+def stacked(values):
+    """The same with no space."""
+    return mapped(lambda *each: np.stack(each), *values)
+
+
 def leaves(value):
     if isinstance(value, dict | tuple):
         return [
@@ -490,6 +495,24 @@ class World:
             {"final_obs": final},
         )
         return arguments, self.stacked(fields), real
+
+    def final_obs(self, arguments):
+        """Those in the info of one `add`, as a whole batch."""
+        final = [self.look(0) if each is None else each for each in arguments[6]["final_obs"]]
+        return stack(self.space, final)
+
+    def many_steps(self, count):
+        """The same as `step`, for one `extend`."""
+        steps = [self.step() for _ in range(count)]
+        has_discounts = any("discount" in fields for _, fields, _ in steps)
+        for arguments, fields, _ in steps:
+            if self.autoreset == "same_step":
+                fields["final_obs"] = self.final_obs(arguments)
+            if has_discounts:  # Those of one call must have one shape.
+                discounts = np.transpose(fields.get("discount", 1))
+                fields["discount"] = np.broadcast_to(discounts, np.shape(arguments[2])[::-1]).T
+        given = stacked([(tuple(arguments[:6]), fields) for arguments, fields, _ in steps])
+        return *given, [each for _, _, real in steps for each in real]
 
     def record(self, real):
         for arguments, fields in real:

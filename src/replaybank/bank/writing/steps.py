@@ -17,7 +17,7 @@ from replaybank.bank.writing.target import Steps, Target, new_steps
 from replaybank.sampling.chain import NONE
 from replaybank.schema import values
 from replaybank.schema.remote import Remote
-from replaybank.schema.schema import SAME_STEP
+from replaybank.schema.schema import DISABLED, SAME_STEP
 
 
 def _env_ids(target: Target, env_ids: Any) -> np.ndarray:
@@ -176,7 +176,8 @@ def extend(
     before, after = zip(*pairs, strict=True)
     reuse.refuse_overwritten_steps(target.observation, obs, next_obs)
     given = forms.given_priorities(target.is_prioritized, priority, lead)
-    ended = np.flatnonzero(flags)
+    # With no autoreset, the steps at and after an episode's end are like any others.
+    ended = NOBODY if schema.autoreset == DISABLED else np.flatnonzero(flags)
     lasts = []
     if final_obs is not None:
         _refuse_final_obs(target)
@@ -196,7 +197,7 @@ def extend(
         while step < lead[0]:
             ends = slice(bisect_left(ending_steps, step), bisect_right(ending_steps, step))
             has_ends = ends.stop > ends.start
-            # Steps go in together while no episode ends or begins.
+            # Steps go in together while there is no reset to look for.
             is_single = has_ends or stage.loop.resets or len(stage.index.resetting)
             stop = step + 1 if is_single else min(step + most, ending_steps[ends.start])
             at = slice(step * n_envs, stop * n_envs)
