@@ -2,6 +2,7 @@
 
 import pickle
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,12 @@ class AgainstTwin(RuleBasedStateMachine):
     @rule(steps=st.sampled_from([1, 2, 9, 40]))
     def add(self, steps):
         self.world.play(steps)
+
+    @rule(steps=st.sampled_from([1, 2, 9, 40]))
+    def extend(self, steps):
+        arguments, fields, real = self.world.many_steps(steps)
+        self.world.bank.extend(*arguments, **fields)
+        self.world.record(real)
 
     @rule(line=st.integers(0, 260))
     def interrupt_an_add(self, line):
@@ -221,6 +228,45 @@ class AgainstTwin(RuleBasedStateMachine):
         world = self.world
         world.bank = world.bank.copy(capacity=None) if grows else world.bank.copy()
         world.twin.capacity = None if grows else world.twin.capacity
+
+    @precondition(lambda self: self.world.twin.episodes())
+    @rule()
+    def rebuild_from_episodes(self):
+        bank = self.world.bank
+        episodes = [
+            {"obs": each.obs[:], "action": each.action, "reward": each.reward, **each.fields}
+            | {name: getattr(each, name) for name in ("terminated", "has_final_obs", "meta")}
+            for each in bank.episodes
+        ]
+        names = "observation_space", "action_space", "reward_space", "fields"
+        rebuilt = Bank.from_episodes(episodes, **{name: getattr(bank, name) for name in names})
+        expected = [[replace(x, final_reward=0) for x in steps] for steps in self.world.twin.episodes()]
+        twin.assert_episodes(rebuilt, expected, ids=False)
+
+    @rule(has_next_obs=st.booleans())
+    def rebuild_from_arrays(self, has_next_obs):
+        world = self.world
+        expected = [
+            [replace(x, final_reward=0, meta={}, has_next_obs=has_next_obs or not x.is_last) for x in steps]
+            for steps in world.twin.episodes()
+        ]
+        if not (steps := [each for episode in expected for each in episode]):
+            return
+        rebuilt = Bank.from_arrays(
+            twin.stack(world.space, [each.obs for each in steps]),
+            twin.stack(world.action_space, [each.action for each in steps]),
+            np.array([each.reward for each in steps]),
+            next_obs=twin.stack(world.space, [each.next_obs for each in steps]) if has_next_obs else None,
+            terminated=[each.terminated for each in steps],
+            truncated=[each.truncated for each in steps],
+            fields=twin.stacked([each.fields for each in steps]),
+            discount=np.array([np.broadcast_to(each.discount, world.rewards) for each in steps]),
+            observation_space=world.space,
+            action_space=world.action_space,
+            reward_space=world.bank.reward_space,
+        )
+        assert len(rebuilt) == len(steps)
+        twin.assert_episodes(rebuilt, expected, ids=False)
 
     @rule(gamma=st.sampled_from([0, 0.5, 1]))
     def assign_gamma(self, gamma):
