@@ -70,7 +70,7 @@ def chunks() -> None:
 def many_steps() -> None:
     """`extend` beside `add_episode`, each given whole episodes. `extend` gets `obs` and `next_obs` apart."""
     rows = []
-    for game in streams.TEN_GAMES:
+    for game in (streams.TEN_GAMES[0], *streams.TEN_GAMES):
         stream = streams.load(game, STEPS)
         extended = Bank(STEPS, *stream.spaces)
         whole = Bank(STEPS, *stream.spaces)
@@ -85,6 +85,7 @@ def many_steps() -> None:
                 seconds[1] += timed(partial(whole.add_episode, terminated=True), obs, *arrays[1:3])
                 episode = []
         rows.append([game, *(1e6 * seconds / len(whole)), seconds[0] / seconds[1]])
+    del rows[0]  # which paid for the imports of a first call
     rows.append(["geometric mean", *map(geometric_mean, list(zip(*rows, strict=True))[1:])])
     table(["µs a step", "extend", "add_episode", "ratio"], rows)
 
