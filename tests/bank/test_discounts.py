@@ -75,10 +75,9 @@ def test_sequences_windows_and_episodes_have_each_steps_own():
 @pytest.mark.parametrize("autoreset", ["next_step", "no_final_obs"])
 def test_extend_stores_what_add_does(autoreset):
     world = World(40, 2, autoreset, "vector", end=0.4, rewards=(2,), discounts=1)
-    steps = [world.step() for _ in range(30)]
-    discounts = [np.broadcast_to(fields["discount"].T, (2, 2)).T for _, fields, _ in steps]
-    world.bank.extend(*(np.array([step[0][at] for step in steps]) for at in range(6)), discount=discounts)
-    world.record([each for _, _, real in steps for each in real])
+    arguments, fields, real = world.many_steps(30)
+    world.bank.extend(*arguments, **fields)
+    world.record(real)
     twin.assert_holds(world.bank, world.twin)
     twin.assert_episodes(world.bank, world.twin.episodes())
     episode = world.bank.episodes[0]

@@ -243,6 +243,7 @@ class AgainstTwin(RuleBasedStateMachine):
         expected = [[replace(x, final_reward=0) for x in steps] for steps in self.world.twin.episodes()]
         twin.assert_episodes(rebuilt, expected, ids=False)
 
+    @precondition(lambda self: self.world.twin.episodes())
     @rule(has_next_obs=st.booleans())
     def rebuild_from_arrays(self, has_next_obs):
         world = self.world
@@ -250,8 +251,7 @@ class AgainstTwin(RuleBasedStateMachine):
             [replace(x, final_reward=0, meta={}, has_next_obs=has_next_obs or not x.is_last) for x in steps]
             for steps in world.twin.episodes()
         ]
-        if not (steps := [each for episode in expected for each in episode]):
-            return
+        steps = [each for episode in expected for each in episode]
         rebuilt = Bank.from_arrays(
             twin.stack(world.space, [each.obs for each in steps]),
             twin.stack(world.action_space, [each.action for each in steps]),
