@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import pickle
 import sys
 from contextlib import closing
@@ -127,6 +129,23 @@ def test_the_factory_suits_the_high_level_api():
     assert envs.info() == {"action_shape": 6, "state_shape": (3, 84, 84)}
     assert envs.training_envs.config["repeat_action_probability"] == 0.25
     assert envs.watch_env.render()[0].shape == (210, 160, 3)
+
+
+def test_a_forked_worker_does_not_free_its_parents_pool():
+    class Collecting(AtariEnvFactory):
+        def create_env(self, *args, **kwargs):
+            if multiprocessing.current_process().pid != parent:
+                gc.collect()
+            return super().create_env(*args, **kwargs)
+
+    parent = multiprocessing.current_process().pid
+    factory = Collecting(BREAKOUT, 1, use_envpool_if_available=False)
+    cycle = [vector(BREAKOUT, EnvMode.TEST, envpool=True) for _ in range(8)]
+    cycle.append(cycle)
+    gc.collect()  # It is now old, so it will not soon be collected by chance.
+    del cycle
+    with closing(factory.create_venv(1, EnvMode.TEST, 0)) as venv:
+        assert venv.reset()[0].shape == (1, 1, 84, 84)
 
 
 @pytest.mark.parametrize("fault", ["raises", "is killed", "is killed unnoticed"])

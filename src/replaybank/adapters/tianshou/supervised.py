@@ -1,5 +1,6 @@
 """Tianshou's `SubprocVectorEnv`, made to say which worker failed and why, and to leave no process behind."""
 
+import gc
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -49,6 +50,8 @@ class SupervisedVectorEnv(SubprocVectorEnv):
         self, env_fns: Sequence[Callable[[], gym.Env]], share_memory: bool, context: Literal["fork"] | None
     ) -> None:
         reporting = [partial(_Reporting, env_fn) for env_fn in env_fns]
+        # A forked worker can crash if it frees what was dropped here and has threads, as an EnvPool pool has.
+        gc.collect()
         super().__init__(reporting, share_memory=share_memory, context=context)
         self._links: list[Link] = []
         worker: Any
