@@ -194,7 +194,10 @@ def for_ever():
     while True:
         check()
 
-threading.Thread(target=for_ever, daemon=True).start()
+daemon = threading.Thread(target=for_ever, daemon=True)
+# AddressSanitizer's allocator stays locked in the child if another thread was in it at the fork.
+is_sanitized = "SANITIZED_CORE" in os.environ
+check() if is_sanitized else daemon.start()
 warnings.simplefilter("ignore")
 for _ in range(5):
     time.sleep(0.01)
@@ -202,6 +205,8 @@ for _ in range(5):
         check("child")
         os._exit(len(os.listdir("/proc/self/task")) < 3 if os.path.exists("/proc/self/task") else 0)
     assert os.wait()[1] == 0
+if is_sanitized:
+    daemon.start()
 atexit.register(check, "at exit")
 """
 
