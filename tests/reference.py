@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 
 PAGES = sorted((Path(__file__).parents[1] / "docs" / "api").glob("*.rst"))
 _INDENTED = r"\n\n((?: {2,}.*\n|\n)+)"

@@ -9,7 +9,7 @@ from importlib import import_module
 import pytest
 
 import replaybank.adapters
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 from tests.reference import ENTRIES, members, run_examples
 from tests.test_package import SOURCE, imports
 

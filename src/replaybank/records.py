@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from replaybank import _arguments, _attributes, _saved
 from replaybank._arguments import whole_number
 from replaybank._saved import VERSION, check_version
-from replaybank.bank.frame_ring import FrameRing
+from replaybank.bank.owners.frame_ring import FrameRing
 from replaybank.disk import snapshot
 from replaybank.schema import lenient
 from replaybank.schema.schema import MAX_TRANSITIONS

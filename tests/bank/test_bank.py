@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 import replaybank
 from replaybank import Bank
-from replaybank.bank import copying
+from replaybank.bank.making import copying
 from tests.bank import twin
 from tests.bank.twin import IMAGE, World
 from tests.interrupts import line_by_line

@@ -59,8 +59,8 @@ class Chunked:
 @pytest.mark.parametrize("has_next_obs", [True, False])
 @pytest.mark.parametrize("seed", range(4))
 def test_episodes_end_where_a_plain_loop_ends_them(monkeypatch, seed, has_next_obs):
-    monkeypatch.setattr("replaybank.bank.flat._READ_BYTES", 1)
-    monkeypatch.setattr("replaybank.bank.flat._COMPARE_BYTES", 16 * (seed + 1))
+    monkeypatch.setattr("replaybank.bank.making.flat._READ_BYTES", 1)
+    monkeypatch.setattr("replaybank.bank.making.flat._COMPARE_BYTES", 16 * (seed + 1))
     terminated, truncated, listed, jumps = np.random.default_rng(seed).random((4, 200)) < 0.04
     rows = np.arange(200)
     obs = np.stack([rows, np.full(200, np.nan)], 1)

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replaybank.bank import indexed, indexed_ring
+from replaybank.bank import indexed
 from replaybank.bank.indexed import Indexed
+from replaybank.bank.owners import indexed_ring
 from tests.interrupts import interrupted
 
 FRAMES, VECTOR = (2, 16, 24), (2, 3, 3)

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from replaybank import Bank
-from replaybank.bank import streams
+from replaybank.bank.bookkeeping import streams
 from replaybank.bank.chunk import Chunk
 from replaybank.storage.piece import detached
 from tests.bank import twin

@@ -11,7 +11,7 @@ from replaybank._extras import require
 from replaybank.bank.bank import Bank
 from replaybank.bank.batches import Batch, Windows
 from replaybank.bank.internals import Internals
-from replaybank.bank.origin import Origin
+from replaybank.bank.reading.origin import Origin
 from replaybank.bank.view import View
 from replaybank.schema.tree import leaves, mapped
 

@@ -16,11 +16,12 @@ from typing_extensions import Unpack
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._class_only import class_only
-from replaybank.bank import adopting, arguments, building, derived, flat, loading
+from replaybank.bank import arguments, loading
 from replaybank.bank.chunk import Chunk
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.keywords import ForCopy, ForEnv, Path
-from replaybank.bank.readable import Readable
+from replaybank.bank.making import adopting, building, derived, flat
+from replaybank.bank.reading.readable import Readable
 from replaybank.bank.recorder import Recorder
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.scope import PLAIN, Lens

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaybank import _saved
 from replaybank._arguments import whole_number
-from replaybank.bank import metas
+from replaybank.bank.bookkeeping import metas
 from replaybank.disk import snapshot
 from replaybank.sampling.chain import CUT, DONE, FIRST, NO_FINAL
 from replaybank.sampling.priorities import HIGHEST

@@ -9,9 +9,10 @@ from typing import Any, overload
 import numpy as np
 from gymnasium import spaces
 
-from replaybank.bank import copying, metas
-from replaybank.bank.origin import Origin
+from replaybank.bank.bookkeeping import metas
+from replaybank.bank.making import copying
 from replaybank.bank.reading import following
+from replaybank.bank.reading.origin import Origin
 from replaybank.bank.reading.selection import actions_and_fields, step_columns, with_discounts
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope, Subset

@@ -21,7 +21,7 @@ import numpy as np
 from replaybank import _saved
 from replaybank._core import as_bytes
 from replaybank._saved import VERSION, check_version
-from replaybank.bank.indexed_ring import DEAD, IndexedRing
+from replaybank.bank.owners.indexed_ring import DEAD, IndexedRing
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.base import Geometry
 from replaybank.storage.interrupts import run_to_completion

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import adopting, copying
 from replaybank.bank.bank import Bank
 from replaybank.bank.chunk import Chunk, ChunkContents
 from replaybank.bank.episode import Episode, Episodes
-from replaybank.bank.origin import Origin
-from replaybank.bank.readable import Readable
+from replaybank.bank.making import adopting, copying
+from replaybank.bank.owners.rows import Rows
+from replaybank.bank.reading.origin import Origin
+from replaybank.bank.reading.readable import Readable
 from replaybank.bank.recorder import Recorder
 from replaybank.bank.ring import Ring
-from replaybank.bank.rows import Rows
 from replaybank.bank.scope import Lens, Picked
 from replaybank.bank.view import View
 from replaybank.bank.writing.target import Steps

@@ -11,12 +11,12 @@ from typing_extensions import Unpack
 
 from replaybank._arguments import whole_number
 from replaybank.bank.batches import Array, Batch, Sequences, Windows
-from replaybank.bank.copying import refuse_differences
 from replaybank.bank.keywords import ForEpisodes, ForSequences, ForTransitions, ForWindows
-from replaybank.bank.readable import Readable
+from replaybank.bank.making.copying import refuse_differences
 from replaybank.bank.reading import mixed_ids, selection, whole_episodes
 from replaybank.bank.reading.ahead import Ahead
 from replaybank.bank.reading.prefetch import BatchSource, Prefetcher, batches
+from replaybank.bank.reading.readable import Readable
 from replaybank.bank.reading.sequences import sample_sequences
 from replaybank.bank.reading.windows import sample_windows
 from replaybank.bank.ring import Ring

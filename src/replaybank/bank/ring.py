@@ -18,9 +18,9 @@ from replaybank import _core, _saved
 from replaybank._arguments import fraction, whole_number
 from replaybank._core import as_bytes
 from replaybank.bank.arguments import thread_count
+from replaybank.bank.bookkeeping.episode_index import EndsAt, EpisodeIndex
+from replaybank.bank.bookkeeping.metas import Metas
 from replaybank.bank.chunk import spaces_digest
-from replaybank.bank.episode_index import EndsAt, EpisodeIndex
-from replaybank.bank.metas import Metas
 from replaybank.bank.reading import mixed_ids
 from replaybank.bank.reading.actions import Unscaled
 from replaybank.bank.reading.ahead import Ahead

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core
-from replaybank.bank.origin import Origin
+from replaybank.bank.reading.origin import Origin
 from replaybank.bank.reading.selection import Lens, Scope
 from replaybank.bank.ring import Ring
 from replaybank.sampling import episodes

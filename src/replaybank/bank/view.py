@@ -14,7 +14,7 @@ from replaybank import _arguments
 from replaybank.bank.batches import Array
 from replaybank.bank.episode import Episode, Episodes, chosen, refuse_gone
 from replaybank.bank.keywords import ForCopy, Path
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 from replaybank.bank.reading.selection import numbers_of
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Lens, Picked, Subset

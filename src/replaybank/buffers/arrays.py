@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core, _saved
-from replaybank.bank.rows import Rows
+from replaybank.bank.owners.rows import Rows
 from replaybank.bank.writing.target import Steps
 from replaybank.buffers.observations import Sb3Observations
 from replaybank.sampling import n_step

@@ -1,5 +1,5 @@
 """Pickles from before 0.4 name this module."""
 
-from replaybank.bank.frame_ring import FrameRing
+from replaybank.bank.owners.frame_ring import FrameRing
 
 __all__ = ["FrameRing"]

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from replaybank._arguments import whole_number
 from replaybank.bank.internals import Summary
-from replaybank.bank.rows import GAMMA, Rows
+from replaybank.bank.owners.rows import GAMMA, Rows
 from replaybank.bank.writing.target import Steps
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales

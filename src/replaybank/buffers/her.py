@@ -13,7 +13,7 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 
 from replaybank import _attributes, _saved
 from replaybank._arguments import whole_number
-from replaybank.bank.rows import Rows
+from replaybank.bank.owners.rows import Rows
 from replaybank.buffers import calling_model
 from replaybank.buffers.options import refuse_infos
 from replaybank.buffers.replay import CompressedDictReplayBuffer

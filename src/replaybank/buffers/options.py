@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer
 
 from replaybank import _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank.bank.rows import Rows
+from replaybank.bank.owners.rows import Rows
 from replaybank.sampling.n_step import MAX_STEPS
 
 # These shape what is stored, so they cannot be changed afterwards.

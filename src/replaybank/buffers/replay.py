@@ -19,7 +19,7 @@ from replaybank import _arguments, _attributes, _core, _saved
 from replaybank._class_only import class_only
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
-from replaybank.bank.rows import GAMMA, Rows
+from replaybank.bank.owners.rows import GAMMA, Rows
 from replaybank.bank.writing.target import Steps, new_steps
 from replaybank.buffers import calling_model, compat, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays

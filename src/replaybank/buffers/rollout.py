@@ -12,7 +12,7 @@ from stable_baselines3.common.buffers import BaseBuffer, DictRolloutBuffer, Roll
 from replaybank import _arguments, _attributes
 from replaybank._arguments import whole_number
 from replaybank._saved import check_version
-from replaybank.bank.frame_ring import FrameRing
+from replaybank.bank.owners.frame_ring import FrameRing
 from replaybank.buffers import compat, options
 from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
 from replaybank.device import tensors

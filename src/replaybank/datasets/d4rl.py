@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import flat
+from replaybank.bank.making import flat
 from replaybank.datasets import hdf5
 from replaybank.datasets.arrays import length
 from replaybank.datasets.request import Request, as_fields, required

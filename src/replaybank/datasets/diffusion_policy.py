@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import flat
+from replaybank.bank.making import flat
 from replaybank.datasets import zarr_store
 from replaybank.datasets.arrays import Array, length
 from replaybank.datasets.request import NotBytes, Request, whole

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from replaybank.bank import flat
+from replaybank.bank.making import flat
 from replaybank.datasets import npy
 from replaybank.datasets.arrays import check_size, length
 from replaybank.datasets.request import Request, as_fields

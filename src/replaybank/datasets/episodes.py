@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import flat
+from replaybank.bank.making import flat
 from replaybank.datasets import npy
 from replaybank.datasets.arrays import length
 from replaybank.datasets.request import Request, as_fields, before_and_after, whole

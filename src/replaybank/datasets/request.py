@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from replaybank.bank import flat, metas
+from replaybank.bank.bookkeeping import metas
+from replaybank.bank.making import flat
 from replaybank.schema.schema import free_name
 
 

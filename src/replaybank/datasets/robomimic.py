@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from replaybank.bank import flat, metas
+from replaybank.bank.bookkeeping import metas
+from replaybank.bank.making import flat
 from replaybank.datasets import hdf5
 from replaybank.datasets.arrays import length
 from replaybank.datasets.request import Request, as_fields, required, whole

@@ -12,7 +12,7 @@ from replaybank.adapters.jax import host, ids
 from replaybank.adapters.jax.sources import sources, summaries
 from replaybank.bank.batches import Batch, Sequences
 from replaybank.bank.mixture import Mixture
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 from replaybank.schema.schema import DISCOUNT
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from replaybank.bank.internals import Internals, Summary
 from replaybank.bank.mixture import Mixture
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 
 
 def sources(bank: Any) -> tuple[Readable, ...]:

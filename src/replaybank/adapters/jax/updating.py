@@ -11,7 +11,7 @@ from replaybank.adapters.jax import host, stand_ins
 from replaybank.adapters.jax.ids import shape_of, unpack_ids
 from replaybank.adapters.jax.sources import sources, summaries
 from replaybank.bank.mixture import Mixture
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 from replaybank.sampling.chain import NONE
 from replaybank.schema import values
 

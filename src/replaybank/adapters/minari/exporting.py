@@ -15,7 +15,7 @@ from replaybank.adapters.minari.metadata import metadata_of
 from replaybank.adapters.minari.sb3 import bank_of, copied_infos
 from replaybank.bank.episode import Episode
 from replaybank.bank.internals import Internals, StepList
-from replaybank.bank.readable import Readable
+from replaybank.bank.reading.readable import Readable
 from replaybank.schema import action_scales
 from replaybank.schema.tree import mapped
 

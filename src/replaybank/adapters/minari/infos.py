@@ -10,7 +10,7 @@ from tqdm import tqdm
 from replaybank.adapters.minari import datasets, episodes
 from replaybank.adapters.minari.actions import EXACT_ACTIONS
 from replaybank.adapters.minari.datasets import minari
-from replaybank.bank.building import space_of
+from replaybank.bank.making.building import space_of
 
 # The kind of a value: an empty array of its dtype and shape, or a dict of kinds.
 Kind = Any

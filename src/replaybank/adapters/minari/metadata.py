@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from replaybank.bank import metas
+from replaybank.bank.bookkeeping import metas
 
 _META = "replaybank_meta"  # all of it as JSON, since HDF5's attributes cannot hold every value
 _DERIVED = {"id", "total_steps", *(f"rewards_{name}" for name in ("sum", "mean", "std", "max", "min"))}

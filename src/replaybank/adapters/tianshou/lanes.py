@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._saved import check_version
-from replaybank.bank.indexed_ring import IndexedRing
+from replaybank.bank.owners.indexed_ring import IndexedRing
 from replaybank.legacy.rows import flat_store
 from replaybank.storage.base import Geometry
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._arguments import fraction
-from replaybank.bank import metas
+from replaybank.bank.bookkeeping import metas
 from replaybank.bank.reading.selection import Lens, numbers_of
 from replaybank.bank.ring import Ring
 from replaybank.sampling import offsets, returns

@@ -10,8 +10,9 @@ import numpy as np
 
 from replaybank import _core
 from replaybank._core import as_bytes, in_c_order
-from replaybank.bank import chunk, metas
-from replaybank.bank.streams import NOBODY, Streams
+from replaybank.bank import chunk
+from replaybank.bank.bookkeeping import metas
+from replaybank.bank.bookkeeping.streams import NOBODY, Streams
 from replaybank.bank.writing.forms import StepForm
 from replaybank.bank.writing.loop import Loop
 from replaybank.bank.writing.target import Steps

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core
-from replaybank.bank import metas
+from replaybank.bank.bookkeeping import metas
 from replaybank.bank.writing import discounts, forms, reuse
 from replaybank.bank.writing.target import Recorded, Steps, Target
 from replaybank.sampling.chain import FIRST, NO_FINAL, TRUNCATED

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank.streams import LastStep, checksum
+from replaybank.bank.bookkeeping.streams import LastStep, checksum
 from replaybank.bank.writing.target import Steps, Target
 from replaybank.sampling.chain import NONE
 

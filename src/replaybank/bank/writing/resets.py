@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replaybank._core import as_bytes
-from replaybank.bank.streams import NOBODY, checksum
+from replaybank.bank.bookkeeping.streams import NOBODY, checksum
 from replaybank.bank.writing import handover
 from replaybank.bank.writing.target import Steps, Target
 from replaybank.sampling.chain import TERMINATED, TRUNCATED

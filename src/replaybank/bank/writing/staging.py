@@ -12,7 +12,7 @@ import numpy as np
 
 from replaybank import _core
 from replaybank._core import as_bytes
-from replaybank.bank.episode_index import EpisodeIndex
+from replaybank.bank.bookkeeping.episode_index import EpisodeIndex
 from replaybank.bank.ring import Ring
 from replaybank.bank.writing.target import Steps, Target
 from replaybank.sampling.chain import FIRST, NONE

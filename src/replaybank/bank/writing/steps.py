@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replaybank import _core
-from replaybank.bank.streams import NOBODY
+from replaybank.bank.bookkeeping.streams import NOBODY
 from replaybank.bank.writing import discounts, forms, resets, reuse
 from replaybank.bank.writing.episodes import add_episode
 from replaybank.bank.writing.staging import all_or_none

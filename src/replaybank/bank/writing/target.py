@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from replaybank import _core
-from replaybank.bank.known_recorders import KnownRecorder
-from replaybank.bank.metas import Entries
-from replaybank.bank.streams import NOBODY, Streams
+from replaybank.bank.bookkeeping.known_recorders import KnownRecorder
+from replaybank.bank.bookkeeping.metas import Entries
+from replaybank.bank.bookkeeping.streams import NOBODY, Streams
 from replaybank.bank.writing.forms import StepForm
 from replaybank.bank.writing.loop import Loop
 from replaybank.schema.schema import Schema

@@ -7,7 +7,7 @@ that it needs, so the folder can always be taken back to it, or made again from 
 from pathlib import Path
 from typing import Any
 
-from replaybank.bank.rows import Rows
+from replaybank.bank.owners.rows import Rows
 from replaybank.buffers.internals import restorers, save_folder, writer_of
 from replaybank.buffers.replay import CompressedReplayBuffer
 from replaybank.disk.state_folder import MANIFEST

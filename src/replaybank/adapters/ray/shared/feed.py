@@ -14,7 +14,7 @@ from replaybank.adapters.ray.shared.hub import Report, Status
 from replaybank.adapters.ray.shared.link import Link, Terms
 from replaybank.adapters.ray.shared.weights import EVERYTHING, Pool, Scale
 from replaybank.bank.chunk import Chunk
-from replaybank.bank.sharing import Part, Totals
+from replaybank.bank.owners.sharing import Part, Totals
 
 _MOST_POOLS = 8
 _REPORT_SECONDS = 0.2

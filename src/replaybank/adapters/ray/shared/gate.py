@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from replaybank._arguments import whole_number
 from replaybank.adapters.ray.shared.feed import Feed
+from replaybank.bank.owners.sharing import Totals
 from replaybank.bank.reading.selection import weighting
-from replaybank.bank.sharing import Totals
 
 _EPISODES = "sample_episodes"
 _DEALING = 1 / 6  # of the patience: so long may the rest of the writers take to be dealt

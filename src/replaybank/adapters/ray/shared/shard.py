@@ -10,9 +10,9 @@ from replaybank import _saved
 from replaybank.adapters.ray.shared.feed import Feed
 from replaybank.adapters.ray.shared.gate import Gate
 from replaybank.adapters.ray.shared.link import Terms, seconds
-from replaybank.bank import sharing
 from replaybank.bank.batches import Array
 from replaybank.bank.keywords import Path
+from replaybank.bank.owners import sharing
 from replaybank.bank.view import View
 
 

@@ -16,9 +16,9 @@ from replaybank.adapters.ray.shared.link import NAMESPACE, Terms, answer, second
 from replaybank.adapters.ray.shared.rate_limit import RateLimit
 from replaybank.adapters.ray.shared.shard import Shard, ShardPlan
 from replaybank.adapters.ray.shared.writer import Writer, WriterPlan
-from replaybank.bank import sharing
 from replaybank.bank.bank import Bank
 from replaybank.bank.keywords import Path
+from replaybank.bank.owners import sharing
 
 _MOST_SHARDS = 1024
 

@@ -10,7 +10,7 @@ Under "batch" it would be the least of the batch, which differs between learners
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from replaybank.bank.sharing import Totals
+from replaybank.bank.owners.sharing import Totals
 
 # What a sampler draws among: whether it draws episodes, and its `newest` or 0. The hub sees plain tuples.
 Pool = tuple[bool, int]

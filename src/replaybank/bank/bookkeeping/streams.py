@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import known_recorders
-from replaybank.bank.known_recorders import KnownRecorder, RecorderBlock
+from replaybank.bank.bookkeeping import known_recorders
+from replaybank.bank.bookkeeping.known_recorders import KnownRecorder, RecorderBlock
 from replaybank.sampling.chain import NONE
 
 NOBODY = np.zeros(0, np.int64)

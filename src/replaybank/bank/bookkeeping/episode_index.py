@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from replaybank import _core, _saved
-from replaybank.bank.streams import NOBODY, Streams
+from replaybank.bank.bookkeeping.streams import NOBODY, Streams
 from replaybank.sampling.chain import CUT, DONE, ENDS, FIRST, NO_FINAL, NONE, UNFINISHED, is_dead_end
 from replaybank.storage import circular
 from replaybank.storage.interrupts import run_to_completion

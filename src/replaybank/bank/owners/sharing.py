@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import adopting, loading
+from replaybank.bank import loading
 from replaybank.bank.bank import Bank
 from replaybank.bank.batches import Array
 from replaybank.bank.chunk import Chunk, describe, spaces_digest
 from replaybank.bank.keywords import Path
+from replaybank.bank.making import adopting
 from replaybank.bank.view import View
 from replaybank.disk import snapshot
 from replaybank.sampling.chain import ENDS, FIRST

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaybank.bank import arguments, copying, keywords
+from replaybank.bank import arguments, keywords
+from replaybank.bank.bookkeeping.known_recorders import KnownRecorder
 from replaybank.bank.episode import Episode, Episodes
-from replaybank.bank.known_recorders import KnownRecorder
+from replaybank.bank.making import copying
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Picked, Scope, Subset
 from replaybank.bank.writing import handover

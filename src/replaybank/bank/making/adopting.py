@@ -3,7 +3,8 @@
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import derived, loading
+from replaybank.bank import loading
+from replaybank.bank.making import derived
 from replaybank.bank.ring import Ring
 from replaybank.bank.scope import Scope
 from replaybank.schema import action_scales

@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank.bank import copying, loading
+from replaybank.bank import loading
 from replaybank.bank.bank import Bank
-from replaybank.bank.episode_index import EndsAt
+from replaybank.bank.bookkeeping.episode_index import EndsAt
+from replaybank.bank.making import copying
 from replaybank.bank.ring import GAMMA, Ring
 from replaybank.bank.writing.target import Steps
 from replaybank.disk.reader import Reader

@@ -1,0 +1,1 @@
+"""What a ring knows besides its steps: its episodes and their metas, its streams, and its recorders."""
