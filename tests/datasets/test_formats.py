@@ -97,7 +97,7 @@ def test_diffusion_policy(tmp_path, form):
 
 
 def test_images_with_a_late_fraction_stay_floats(tmp_path, monkeypatch):
-    monkeypatch.setattr("replaybank.bank.flat._READ_BYTES", 1)
+    monkeypatch.setattr("replaybank.bank.making.flat._READ_BYTES", 1)
     arrays = files.pusht_arrays()
     arrays["data/img"][-1, 0, 0, 0] = 0.5
     with read(files.write_zarr(tmp_path / "a.zarr", arrays), directory=tmp_path / "bank") as bank:
