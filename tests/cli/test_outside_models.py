@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from sb3_contrib import ARS
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
@@ -16,13 +17,16 @@ COLLECT = "collect", "Pendulum-v1", "--model", "model.zip", "--deterministic", "
 
 
 @pytest.mark.parametrize("norm_obs", [True, False])
-@pytest.mark.parametrize(("algorithm", "options"), [(PPO, PPO_OPTIONS), (SAC, {"buffer_size": 32})])
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [(PPO, PPO_OPTIONS), (SAC, {"buffer_size": 32}), (ARS, {"n_delta": 2, "zero_policy": False})],
+)
 def test_the_model_sees_what_it_was_trained_on(capsys, algorithm, options, norm_obs):
     env = VecNormalize(make_vec_env("Pendulum-v1", seed=0), norm_obs=norm_obs)
     model = algorithm("MlpPolicy", env, seed=0, **options).learn(32)
     model.save("model.zip")
     env.save("statistics.pkl")
-    if algorithm is PPO:
+    if algorithm is not SAC:
         assert "--vec-normalize" in refusal(capsys, *COLLECT)
     assert command(*COLLECT, "--vec-normalize", "statistics.pkl") == 0
     bank = Bank.load("play")

@@ -29,10 +29,11 @@ def _built(file: ModelFile, attributes: dict[str, Any]) -> SavedPolicy:
     options = dict(attributes["policy_kwargs"])
     if issubclass(cls, ActorCriticPolicy):  # Off-policy algorithms keep this among the options.
         options["use_sde"] = attributes["use_sde"]
+    # ARS has no optimizer, so its policies take no learning rate.
+    is_ars = any(base.__module__ == "sb3_contrib.ars.policies" for base in cls.__mro__)
+    schedule = () if is_ars else (ConstantSchedule(0.0),)
     try:
-        policy = cls(
-            attributes["observation_space"], attributes["action_space"], ConstantSchedule(0.0), **options
-        )
+        policy = cls(attributes["observation_space"], attributes["action_space"], *schedule, **options)
         policy.load_state_dict(file.parts["policy"])
     except (AssertionError, TypeError, KeyError, RuntimeError) as error:
         raise ValueError(f"The weights in {file.path} do not fit the policy's settings: {error}") from error
@@ -140,7 +141,7 @@ def _attributes(file: ModelFile, trusted: bool) -> dict[str, Any]:
 
 def _lacks_its_normalization(file: ModelFile) -> bool:
     """An on-policy model keeps a raw observation only under `VecNormalize`. Off-policy ones always do."""
-    is_on_policy = file.has("gae_lambda")
+    is_on_policy = file.has("gae_lambda") or file.has("n_delta")  # The second is ARS's.
     # A run's models record their normalization, even if they have none.
     return is_on_policy and file.has("_last_original_obs") and NORMALIZATION not in file.names
 
