@@ -193,10 +193,10 @@ def test_a_full_disk_loses_nothing_and_the_bank_goes_on(tmp_path, fields):
 def test_any_damaged_or_missing_file_is_named(tmp_path):
     World(300, fields=FIELDS, directory=tmp_path).play(700).bank.close()
     rng = np.random.default_rng(0)
-    for path in [*tmp_path.glob("*.piece"), *tmp_path.glob("*.rows")]:
+    for path in [*tmp_path.glob("*.piece"), *tmp_path.glob("*.rows"), tmp_path / "bank.manifest"]:
         good = path.read_bytes()
         damaged = [None, b"", good[:-1]]
-        for at in rng.integers(len(good), size=20 * (path.suffix == ".piece")):
+        for at in rng.integers(len(good), size=20 * (path.suffix != ".rows")):
             damaged.append(good[:at] + bytes([good[at] ^ 4]) + good[at + 1 :])
         for content in damaged:
             path.unlink(missing_ok=True)

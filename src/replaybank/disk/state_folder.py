@@ -304,6 +304,9 @@ class StateFolder:
         if not (self.folder / MANIFEST).exists():
             os.listdir(self.folder)  # for Python's own errors about the path
             raise ValueError(f"The folder has no {MANIFEST}, so it does not hold a bank.")
-        state = snapshot.read(self.folder / MANIFEST)
-        _saved.expect(isinstance(state, dict), "its manifest is not valid")
+        try:
+            state = snapshot.read(self.folder / MANIFEST)
+            _saved.expect(isinstance(state, dict), "its manifest is not valid")
+        except ValueError as error:
+            raise ValueError(f"Cannot read {self.folder / MANIFEST}. {error}") from error
         return state

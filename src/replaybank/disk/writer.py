@@ -165,7 +165,7 @@ class Writer(Reader):
             if isinstance(store, FrameStore):
                 store.write_piece = self._shelve
             elif store.geometry.obs_bytes >= ON_DISK_BYTES:
-                raise ValueError("Only compressed observations of up to 64 MB can be kept in a directory.")
+                raise ValueError("Only compressed observations of up to 64 MiB can be kept in a directory.")
         self._slack = slack(
             ring.schema.held if ring.schema.grows else ring.schema.capacity, ring.schema.n_envs
         )
