@@ -203,7 +203,7 @@ def test_infos_that_a_dataset_cannot_hold_are_named(datasets):
 def test_refusals(datasets, tmp_path, monkeypatch):
     env = vector(Counter())
     buffer, dataset = play(env, 3, empty(CompressedReplayBuffer, env)), recorded((2, True, False))
-    with pytest.raises(FileNotFoundError, match="not found locally"):
+    with pytest.raises(FileNotFoundError, match=r"not found locally.*minari\.download_dataset"):
         fill_buffer(buffer, "absent-v0")
     with pytest.raises(ValueError, match="does not fit"):
         fill_buffer(empty(ReplayBuffer, chase()), dataset)

@@ -23,7 +23,16 @@ HAS_DISCOUNTS = "replaybank_discounts"  # there too: whether the info "discount"
 def opened(dataset: Any) -> Any:
     """A `MinariDataset`, given one or the id of a local one."""
     if isinstance(dataset, str):
-        return minari.load_dataset(dataset, download=False)
+        try:
+            return minari.load_dataset(dataset, download=False)
+        except FileNotFoundError as error:
+            if (folder := minari.storage.get_dataset_path(dataset) / "data").exists():
+                raise
+            # Minari's message suggests download=True, which our functions do not take.
+            raise FileNotFoundError(
+                f"The dataset {dataset} was not found locally, in {folder.parent}. Check the id, or fetch it "
+                "with minari.download_dataset."
+            ) from error
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(
             f'dataset must be a MinariDataset or an id such as "pong/random-v0", not {dataset!r}.'
