@@ -8,9 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from replaybank._attributes import Measured
 from replaybank.bank.reading.readable import Readable
 
 PAGES = sorted((Path(__file__).parents[1] / "docs" / "api").glob("*.rst"))
+MIXINS = Readable, Measured  # their members are shown under each subclass
 _INDENTED = r"\n\n((?: {2,}.*\n|\n)+)"
 
 
@@ -41,7 +43,7 @@ ENTRIES = [entry for page in PAGES for entry in _entries(page)]
 
 def members(cls):
     """The public methods and properties that a class defines itself, in their order."""
-    classes = [cls, *[Readable] * (Readable in cls.__bases__)] if inspect.isclass(cls) else []
+    classes = [cls, *(base for base in MIXINS if base in cls.__bases__)] if inspect.isclass(cls) else []
     own = [name for each in classes for name in vars(each) if not name.startswith("_")]
     found = {name: getattr(cls, name, None) for name in own}
     return {name: x for name, x in found.items() if inspect.isroutine(x) or isinstance(x, property)}

@@ -18,7 +18,7 @@ LAYERS = [
     "adapters",
     "inspection",
     "runs",
-    "evaluation warmup agent algorithms",
+    "evaluation warmup agent algorithms migration",
     "collection loading",
     "buffers envs",
     "records",

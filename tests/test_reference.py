@@ -9,8 +9,7 @@ from importlib import import_module
 import pytest
 
 import replaybank.adapters
-from replaybank.bank.reading.readable import Readable
-from tests.reference import ENTRIES, members, run_examples
+from tests.reference import ENTRIES, MIXINS, members, run_examples
 from tests.test_package import SOURCE, imports
 
 PUBLIC_MODULES = [
@@ -53,7 +52,7 @@ def test_arguments_results_errors_and_an_example_are_documented(entry):
     elif "__init__" in vars(value) and not dataclasses.is_dataclass(value) and not refers_to_another:
         missing["__init__"] = list(omissions(text, value.__init__))
     for name, member in members(value).items():
-        if any(hasattr(parent, name) for parent in value.__bases__ if parent is not Readable):
+        if any(hasattr(parent, name) for parent in value.__bases__ if parent not in MIXINS):
             continue  # the parent's documentation holds
         if not member.__doc__:
             missing[name] = ["a docstring"]

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from replaybank.bank.mixture import Mixture as Mixture
     from replaybank.bank.recorder import Recorder as Recorder
     from replaybank.bank.view import View as View
-    from replaybank.buffers.compat import find_buffer_dtypes as find_buffer_dtypes
     from replaybank.buffers.contrib import (
         CompressedMaskableDictRolloutBuffer as CompressedMaskableDictRolloutBuffer,
     )
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from replaybank.buffers.contrib import (
         CompressedRecurrentRolloutBuffer as CompressedRecurrentRolloutBuffer,
     )
-    from replaybank.buffers.convert import from_sb3 as from_sb3
     from replaybank.buffers.gpu import GpuReplayBuffer as GpuReplayBuffer
     from replaybank.buffers.gpu import GpuRolloutBuffer as GpuRolloutBuffer
     from replaybank.buffers.her import CompressedHerReplayBuffer as CompressedHerReplayBuffer
@@ -40,11 +38,13 @@ if TYPE_CHECKING:
     from replaybank.buffers.replay import CompressedReplayBuffer as CompressedReplayBuffer
     from replaybank.buffers.rollout import CompressedDictRolloutBuffer as CompressedDictRolloutBuffer
     from replaybank.buffers.rollout import CompressedRolloutBuffer as CompressedRolloutBuffer
-    from replaybank.buffers.swap import compress_rollouts as compress_rollouts
     from replaybank.envs.factory import make_env as make_env
     from replaybank.evaluation import eval_model as eval_model
     from replaybank.evaluation import process_outcome as process_outcome
     from replaybank.loading import load as load
+    from replaybank.migration.extra_buffers import find_buffer_dtypes as find_buffer_dtypes
+    from replaybank.migration.replay import from_sb3 as from_sb3
+    from replaybank.migration.rollouts import compress_rollouts as compress_rollouts
     from replaybank.records import BaseRecordBuffer as BaseRecordBuffer
     from replaybank.records import DummyRecordBuffer as DummyRecordBuffer
     from replaybank.records import FramelessRecordBuffer as FramelessRecordBuffer
@@ -69,15 +69,15 @@ _SB3_MODULES = {
     "agent": ["StepAgent"],
     "algorithms.dqn": ["PrioritizedDQN"],
     "algorithms.sac": ["PrioritizedSAC"],
-    "buffers.compat": ["find_buffer_dtypes"],
-    "buffers.convert": ["from_sb3"],
     "buffers.gpu": ["GpuReplayBuffer", "GpuRolloutBuffer"],
     "buffers.her": ["CompressedHerReplayBuffer"],
     "buffers.replay": ["CompressedDictReplayBuffer", "CompressedReplayBuffer"],
     "buffers.rollout": ["CompressedDictRolloutBuffer", "CompressedRolloutBuffer"],
-    "buffers.swap": ["compress_rollouts"],
     "envs.factory": ["make_env"],
     "evaluation": ["eval_model", "process_outcome"],
+    "migration.extra_buffers": ["find_buffer_dtypes"],
+    "migration.replay": ["from_sb3"],
+    "migration.rollouts": ["compress_rollouts"],
     "runs.checkpoints.callback": ["ResumeCallback"],
     "warmup": ["warm_up"],
 }

@@ -1,8 +1,10 @@
-"""Checks of the numbers that callers pass as arguments."""
+"""Checks of the numbers and choices that callers pass as arguments."""
 
 import operator
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 
 class NotANumberError(TypeError, ValueError):
@@ -35,3 +37,15 @@ def fraction(name: str, value: Any) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)
+
+
+def true_false_or_none(name: str, value: Any) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
+
+
+def either(name: str, value: Any, first: str, second: str) -> str:
+    if value not in (first, second):
+        raise ValueError(f'{name} must be "{first}" or "{second}", not {value!r}.')
+    return value

@@ -21,3 +21,32 @@ def note_own(buffer: object, added: set[str]) -> None:
 def added(buffer: object) -> dict[str, Any]:
     """The attributes that our `__init__` did not make. A pickle keeps them as they are."""
     return {name: value for name, value in vars(buffer).items() if name not in getattr(buffer, _OWN)}
+
+
+class Measured:
+    """The sizes that every buffer reports."""
+
+    def _stored_memory(self) -> dict[str, int]:
+        """What it holds besides the arrays among its attributes."""
+        raise NotImplementedError
+
+    def _stored_plain_bytes(self) -> int:
+        """The same, as plain arrays."""
+        raise NotImplementedError
+
+    def memory_report(self) -> dict[str, int]:
+        """Break `nbytes` down by part.
+
+        :returns: the bytes of each part, by a name that may change between releases
+        """
+        return self._stored_memory() | array_bytes(self)
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that the buffer holds, spare room included."""
+        return sum(self.memory_report().values())
+
+    @property
+    def plain_nbytes(self) -> int:
+        """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
+        return self._stored_plain_bytes() + sum(array_bytes(self).values())

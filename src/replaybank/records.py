@@ -27,7 +27,7 @@ from replaybank.storage.piece import detached
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefd"}
 
 
-class BaseRecordBuffer:
+class BaseRecordBuffer(_attributes.Measured):
     """The base class of the record buffers, which keep steps for you to look at, not to train on.
 
     Each has the arrays `frames`, `rewards`, `actions` and `features`, and those that it does not keep are
@@ -62,22 +62,11 @@ class BaseRecordBuffer:
     def __len__(self) -> int:
         return self._count
 
-    def memory_report(self) -> dict[str, int]:
-        """Break `nbytes` down by part.
+    def _stored_memory(self) -> dict[str, int]:
+        return dict(self._ring.memory() if self._ring else {})
 
-        :returns: the bytes of each part, by a name that may change between releases
-        """
-        return dict(self._ring.memory() if self._ring else {}) | _attributes.array_bytes(self)
-
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the record holds, spare room included."""
-        return sum(self.memory_report().values())
-
-    @property
-    def plain_nbytes(self) -> int:
-        """What a record of this size takes as plain arrays."""
-        return (self._ring.plain_bytes if self._ring else 0) + sum(_attributes.array_bytes(self).values())
+    def _stored_plain_bytes(self) -> int:
+        return self._ring.plain_bytes if self._ring else 0
 
     def _state(self) -> _saved.State:
         return {"version": VERSION, "kind": self.KIND, "count": self._count}

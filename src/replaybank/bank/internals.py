@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ from replaybank.bank.bank import Bank
 from replaybank.bank.chunk import Chunk, ChunkContents
 from replaybank.bank.episode import Episode, Episodes
 from replaybank.bank.making import adopting, copying
+from replaybank.bank.owners import filling
 from replaybank.bank.owners.rows import Rows
 from replaybank.bank.reading.origin import Origin
 from replaybank.bank.reading.readable import Readable
@@ -174,7 +174,7 @@ class Internals:
 
         def read(ring: Ring, lens: Lens) -> T:
             result, rows, convert = prepare(_summary(ring))
-            rows.create(partial(rows._fill_from, ring, convert))
+            filling.fill(rows, ring, convert)
             return result
 
         readable = self._readable

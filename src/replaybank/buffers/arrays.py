@@ -135,12 +135,7 @@ class Sb3Arrays:
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """`Rows.select`, as the `wide` arrays have it. Hold the lock."""
         dones, timeouts = (column.array for column in self.wide)
-        limits = np.ones(len(numbers), np.int64)  # the steps to the first entry that is set
-        for part in n_step.parts(len(numbers), n_steps):
-            slots = (numbers[part, None] + self._n_envs * np.arange(n_steps)) % len(dones)
-            stops = (dones[slots] != 0) | (timeouts[slots] != 0)
-            stops[:, -1] = True
-            limits[part] += stops.argmax(1)
+        limits = n_step.limits_at_flags(dones, timeouts, numbers, n_steps, self._n_envs)
         places, arrays = self._rows.select(numbers, n_steps, follow, limits, self.action_dtype)
         last = np.where((numbers < 0) | (n_steps == 1), numbers, places[:, 1] >> 1) % len(dones)
         arrays[1][:, 0] = dones[last] * (1 - timeouts[last])

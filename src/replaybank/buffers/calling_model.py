@@ -5,6 +5,7 @@ model. So only the call stack can show it.
 """
 
 import inspect
+from functools import partial
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -20,13 +21,6 @@ def _model_in(method: str) -> OffPolicyAlgorithm | None:
     return None
 
 
-def building() -> OffPolicyAlgorithm | None:
-    return _model_in("_setup_model")
-
-
-def adding() -> OffPolicyAlgorithm | None:
-    return _model_in("_store_transition")
-
-
-def training() -> OffPolicyAlgorithm | None:
-    return _model_in("train")
+building = partial(_model_in, "_setup_model")
+adding = partial(_model_in, "_store_transition")
+training = partial(_model_in, "train")

@@ -1,7 +1,6 @@
 """The options of an SB3 buffer that is made from a bank, and how its steps differ from the bank's."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,11 @@ from gymnasium import spaces
 
 from replaybank._arguments import whole_number
 from replaybank.bank.internals import Summary
-from replaybank.bank.owners.rows import GAMMA, Rows
+from replaybank.bank.owners.rows import GAMMA
 from replaybank.bank.writing.target import Steps
 from replaybank.sampling.chain import TERMINATED, TRUNCATED
 from replaybank.schema import action_scales
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
-from replaybank.schema.tree import observation_tree
 
 _ROOM = 1_000_000  # for new steps beside those of a bank with no capacity; SB3's default `buffer_size`
 _NONE_IS_NOT_GIVEN = "n_steps", "gamma", "scaled_actions"
@@ -86,59 +84,8 @@ def arguments(source: Summary, options: Mapping[str, Any]) -> dict[str, Any]:
     return _inherited(source, given) | shapes | given
 
 
-def _to_transpose(source: Summary, target: Rows) -> list[bool]:
-    """For each array of the observation, whether it must be turned channel-first."""
-    ours = observation_tree(source.schema.observation_space).leaves
-    theirs = target.frames.observation.leaves
-    pairs = list(zip(ours, theirs, strict=False))
-    turned = [
-        a.shape != b.shape and len(a.shape) == 3 and (a.shape[2], *a.shape[:2]) == b.shape for a, b in pairs
-    ]
-    same = [
-        (a.path, a.dtype) == (b.path, b.dtype) and (a.shape == b.shape or t)
-        for (a, b), t in zip(pairs, turned, strict=True)
-    ]
-    if len(ours) != len(theirs) or not all(same):
-        raise ValueError(
-            f"The bank's observations are {source.schema.observation_space}, which do not fit "
-            f"{target.schema.observation_space}. Leave observation_space out."
-        )
-    return turned
-
-
-def converter(source: Summary, target: Rows, handles_timeouts: bool) -> Callable[[Steps], Steps]:
-    turned = _to_transpose(source, target)
-    space = source.schema.action_space
-    n_envs = target.schema.n_envs
-    held = min(len(source.ids) - source.dead_ends, target.schema.capacity)
-    if source.dead_ends:
-        warnings.warn(
-            f"{source.dead_ends:,} episodes have no final observation and did not terminate. SB3 would "
-            "bootstrap from their last steps, so those are left out, with the episodes' meta.",
-            stacklevel=7,
-        )
-    if held % n_envs:
-        warnings.warn(
-            f"{held:,} transitions do not divide among {n_envs} environments, so the oldest {held % n_envs} "
-            "are left out.",
-            stacklevel=7,
-        )
-    if source.schema.fields:
-        warnings.warn(
-            f"An SB3 buffer has no fields, so {list(source.schema.fields)} are left out.", stacklevel=7
-        )
-
-    def convert(step: Steps) -> Steps:
-        reward, action = step.columns
-        if (source.action_scale, target.action_scale) == (action_scales.ENV, action_scales.SB3):
-            action = action_scales.to_sb3(action, space)
-        # In SB3 a step is terminal or timed out, never both.
-        is_terminal = step.flags & (TERMINATED if handles_timeouts else TERMINATED | TRUNCATED) != 0
-        flags = np.where(is_terminal, step.flags & ~np.uint8(TRUNCATED) | TERMINATED, step.flags)
-        sides = [
-            [side.transpose(0, 3, 1, 2) for side in pair] if turn else pair
-            for pair, turn in zip(step.sides, turned, strict=True)
-        ]
-        return step._replace(sides=sides, columns=(reward, action), flags=flags.astype(np.uint8))
-
-    return convert
+def with_sb3_ends(handles_timeouts: bool, steps: Steps) -> Steps:
+    """In SB3 a step is terminal or timed out, never both."""
+    is_terminal = steps.flags & (TERMINATED if handles_timeouts else TERMINATED | TRUNCATED) != 0
+    flags = np.where(is_terminal, steps.flags & ~np.uint8(TRUNCATED) | TERMINATED, steps.flags)
+    return steps._replace(flags=flags.astype(np.uint8))

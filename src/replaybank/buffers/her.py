@@ -14,11 +14,10 @@ from stable_baselines3.her.her_replay_buffer import HerReplayBuffer
 from replaybank import _attributes, _saved
 from replaybank._arguments import whole_number
 from replaybank.bank.owners.rows import Rows
-from replaybank.buffers import calling_model
-from replaybank.buffers.options import refuse_infos
 from replaybank.buffers.replay import CompressedDictReplayBuffer
 from replaybank.device import tensors
 from replaybank.disk import tagged_json
+from replaybank.schema.lenient import refuse_infos
 from replaybank.storage import circular
 from replaybank.storage.interrupts import run_to_completion
 
@@ -76,9 +75,7 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         **options: Any,
     ) -> None:
         added = set(vars(self))
-        if options.get("n_steps") is None:
-            options["n_steps"] = getattr(calling_model.building(), "n_steps", 1)
-        if options["n_steps"] != 1 or options.get("prioritized"):
+        if options.get("n_steps") not in (None, 1) or options.get("prioritized"):
             raise ValueError(_ONE_STEP_ONLY)
         if not {"achieved_goal", "desired_goal"} <= set(getattr(observation_space, "spaces", ())):
             raise ValueError(
@@ -213,14 +210,12 @@ class CompressedHerReplayBuffer(HerReplayBuffer, CompressedDictReplayBuffer):  #
         for name in _EPISODE_COLUMNS:
             setattr(self, name, circular.restored(state, name, getattr(self, name), size))
         self._current_ep_start = _saved.array(state, "current_ep_start", np.int64, self.n_envs)
-        for records in (self.ep_start[:size], self.ep_length[:size], self._current_ep_start):
-            _saved.expect(((records >= 0) & (records <= size)).all(), "an episode lies outside the buffer")
         starts = self.ep_start[:size]
         lengths = self.ep_length[:size]
-        inside = self.full or (starts + lengths <= size).all()
-        _saved.expect(
-            inside and (self._current_ep_start < self.buffer_size).all(), "an episode lies outside the buffer"
-        )
+        inside = all(((x >= 0) & (x <= size)).all() for x in (starts, lengths, self._current_ep_start))
+        inside &= bool(self.full or (starts + lengths <= size).all())
+        inside &= bool((self._current_ep_start < self.buffer_size).all())
+        _saved.expect(inside, "an episode lies outside the buffer")
         if self.copy_info_dict:
             infos = state.get("infos")
             if not isinstance(infos, list):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from replaybank.bank.owners.rows import Rows
 from replaybank.bank.writing.target import Recorded
 from replaybank.buffers.her import CompressedHerReplayBuffer
 from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
-from replaybank.disk.writer import Writer
 from replaybank.sampling.chain import FIRST
 
 _CLASSES = CompressedReplayBuffer, CompressedDictReplayBuffer, CompressedHerReplayBuffer
@@ -39,9 +39,8 @@ def add_coded(
     buffer._rows.add(steps._replace(flags=steps.flags | flags & FIRST, recorded=Recorded(infers=True)))
 
 
-def writer_of(buffer: CompressedReplayBuffer) -> Writer:
-    assert buffer._rows.writer is not None
-    return buffer._rows.writer
+def rows_of(buffer: CompressedReplayBuffer) -> Rows:
+    return buffer._rows
 
 
 def save_folder(buffer: CompressedReplayBuffer, folder: Path, earlier: Sequence[Path]) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer
 
 from replaybank import _saved
-from replaybank._arguments import fraction, whole_number
+from replaybank._arguments import either, fraction, true_false_or_none, whole_number
 from replaybank.bank.owners.rows import Rows
+from replaybank.device.torch_backend import find_device
 from replaybank.sampling.n_step import MAX_STEPS
 
 # These shape what is stored, so they cannot be changed afterwards.
@@ -31,28 +32,14 @@ SAVED = {
     "beta": float,
     "normalize": str,
 }
-
-
-def _true_false_or_none(name: str, value: Any) -> bool | None:
-    if value is not None and not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True, False or None, not {value!r}.")
-    return None if value is None else bool(value)
-
-
-def _either(first: str, second: str, name: str, value: Any) -> str:
-    if value not in (first, second):
-        raise ValueError(f'{name} must be "{first}" or "{second}", not {value!r}.')
-    return value
-
-
 CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "n_steps": partial(whole_number, high=MAX_STEPS),
     "gamma": fraction,
     "alpha": fraction,
     "beta": fraction,
-    "output_dtype": partial(_either, "raw", "float"),
-    "normalize": partial(_either, "batch", "buffer"),
-    "scaled_actions": _true_false_or_none,
+    "output_dtype": partial(either, first="raw", second="float"),
+    "normalize": partial(either, first="batch", second="buffer"),
+    "scaled_actions": true_false_or_none,
 }
 
 
@@ -83,22 +70,23 @@ def refuse_later_conflict(buffer: Any, name: str, value: Any) -> None:
         )
 
 
-def refuse_storage_device(buffer: Any, why_host_only: str | None) -> None:
-    if why_host_only:
+def storage_device(buffer: Any, device: th.device | str | None) -> th.device | None:
+    if device is None:
+        return None
+    if why_host_only := buffer._WHY_HOST_ONLY:
         raise ValueError(f"{type(buffer).__name__} takes no storage_device: {why_host_only}. Leave it out.")
     if getattr(buffer, "optimize_memory_usage", False):
         raise ValueError(
             "optimize_memory_usage=True patches each batch on the host, so it cannot be combined with "
             "storage_device. Leave it out: this buffer already stores each frame once."
         )
-
-
-def refuse_infos(infos: Any, n_envs: int) -> None:
-    hint = " A single dict is what a Gymnasium vector gives: for its steps, use replaybank.Bank.for_env."
-    raise ValueError(
-        f"infos must be a list with one dict for each environment, and n_envs={n_envs}."
-        + hint * isinstance(infos, dict)
-    )
+    try:
+        return find_device(device)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} To load a model that was saved with this storage_device, replace its buffer's "
+            'arguments: custom_objects={"replay_buffer_kwargs": {}}, or "rollout_buffer_kwargs".'
+        ) from None
 
 
 def saved(state: _saved.State, rows: Rows) -> dict[str, Any]:

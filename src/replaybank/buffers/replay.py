@@ -1,8 +1,6 @@
 """The replay buffers: SB3's classes, as shells over a bank."""
 
 import os
-import pickle
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -21,15 +19,15 @@ from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
 from replaybank.bank.owners.rows import GAMMA, Rows
 from replaybank.bank.writing.target import Steps, new_steps
-from replaybank.buffers import calling_model, compat, from_bank, options, samples
+from replaybank.buffers import calling_model, from_bank, options, samples
 from replaybank.buffers.arrays import Sb3Arrays
-from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
+from replaybank.buffers.observations import Sb3Observations
 from replaybank.buffers.samples import PrioritizedSamples
 from replaybank.device import tensors
-from replaybank.disk import snapshot
 from replaybank.legacy import states
-from replaybank.sampling import n_step
-from replaybank.schema import action_scales
+from replaybank.sampling import global_draws, n_step
+from replaybank.schema import action_scales, lenient
+from replaybank.schema.compression import parse_method
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
 from replaybank.storage.base import NEXT, OBS
 from replaybank.storage.piece import detached
@@ -45,7 +43,7 @@ def _sb3_array(name: str) -> Any:
     )
 
 
-class CompressedReplayBuffer(ReplayBuffer):
+class CompressedReplayBuffer(_attributes.Measured, ReplayBuffer):
     """SB3's `ReplayBuffer` with compressed observations. From the same seed it gives the same samples.
 
     The arguments up to `handle_timeout_termination` are SB3's, and an algorithm passes them itself. Give the
@@ -129,7 +127,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.handle_timeout_termination = bool(handle_timeout_termination)
         self.normalize_images = bool(normalize_images)
         self.output_dtype = output_dtype
-        self.compression_method = method = compat.parse_method(compression_method, compression_kwargs)
+        self.compression_method = method = parse_method(compression_method, compression_kwargs)
         model = calling_model.building()
         self.n_steps = getattr(model, "n_steps", 1) if n_steps is None else n_steps
         self.gamma = getattr(model, "gamma", GAMMA) if gamma is None else gamma
@@ -142,12 +140,11 @@ class CompressedReplayBuffer(ReplayBuffer):
         self.normalize = normalize
         self._initial_beta = self.beta
         options.refuse_conflicts(self, observation_space)
-        refuse_other_spaces(observation_space)
+        lenient.refuse_other_spaces(observation_space)
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
 
         schema = Schema(rows * n_envs, observation_space, action_space, n_envs, compression=method)
-        # The bank's generator follows from the model's seed, without drawing from NumPy's global one.
-        seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False), 4))
+        seed = global_draws.seed()  # so that the bank's generator follows from the model's seed
         # The folder is claimed at the first add, since `DQN.load` builds a buffer that it may never use.
         exponent = self.alpha if prioritized else None
         self._hold(Rows.new(schema, exponent, seed, directory, self.optimize_memory_usage))
@@ -164,9 +161,7 @@ class CompressedReplayBuffer(ReplayBuffer):
         self._stored = Sb3Observations(rows.frames)
         self._arrays = Sb3Arrays(rows, self._stored, self.action_dim, action_dtype)
         self._claimed: dict[str, Any] = {}  # a `pos` or `full` that was set from outside
-        self._drawn: Any = (
-            None  # the rows and environments drawn by priority, for a subclass's `_get_samples`
-        )
+        self._drawn: Any = None  # the rows and environments drawn by priority, for a subclass
         self._bank = rows.own(type(self).__name__, self._state)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -182,9 +177,8 @@ class CompressedReplayBuffer(ReplayBuffer):
             if name == "gamma":
                 self._rows.gamma = value
                 self._awaits_gamma = False
-            if name == "alpha" and self._rows.priorities is not None:
-                with self._rows.lock:
-                    self._rows.priorities.set_alpha(value)
+            if name == "alpha":
+                self._rows.set_alpha(value)
             if name in options.INHERITED:
                 self._rows.options[name] = value
         super().__setattr__(name, value)
@@ -252,9 +246,7 @@ class CompressedReplayBuffer(ReplayBuffer):
 
     @storage_device.setter
     def storage_device(self, device: th.device | str | None) -> None:
-        if device is not None:
-            options.refuse_storage_device(self, self._WHY_HOST_ONLY)
-        self._stored.place(device)
+        self._stored.place(options.storage_device(self, device))
         self._rows.options["storage_device"] = self._stored.device
 
     @property
@@ -266,23 +258,12 @@ class CompressedReplayBuffer(ReplayBuffer):
     def threads(self, threads: int | None) -> None:
         self._bank.threads = threads
 
-    def memory_report(self) -> dict[str, int]:
-        """Break `nbytes` down by part.
+    def _stored_memory(self) -> dict[str, int]:
+        return self._stored.memory()
 
-        :returns: the bytes of each part, by a name that may change between releases
-        """
-        return dict(self._rows.frames.memory()) | _attributes.array_bytes(self) | self._stored.device_memory()
-
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the buffer holds, spare room included."""
-        return sum(self.memory_report().values())
-
-    @property
-    def plain_nbytes(self) -> int:
-        """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
+    def _stored_plain_bytes(self) -> int:
         observations = self._rows.frames.plain_bytes // (2 if self.optimize_memory_usage else 1)
-        return observations + self._arrays.plain_bytes + sum(_attributes.array_bytes(self).values())
+        return observations + self._arrays.plain_bytes
 
     def _settle_claims(self) -> None:
         if self.pos or self.full or "pos" in self._claimed:
@@ -313,9 +294,9 @@ class CompressedReplayBuffer(ReplayBuffer):
                         timeouts = [bool(each.get(_TIME_LIMIT)) for each in infos]
                         break
                 if len(infos) != n_envs:
-                    options.refuse_infos(infos, n_envs)
+                    lenient.refuse_infos(infos, n_envs)
             except (AttributeError, TypeError):
-                options.refuse_infos(infos, n_envs)
+                lenient.refuse_infos(infos, n_envs)
         ends = arrays.no_ends
         if timeouts is not arrays.no_timeouts or arrays.wide or columns[2].tobytes() != arrays.none_done:
             ends = arrays.ends(columns[2], timeouts)
@@ -365,10 +346,10 @@ class CompressedReplayBuffer(ReplayBuffer):
             if not (self.size() if self._claimed and priorities is None else rows.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
             if priorities is None:
-                chosen = samples.draw_rows(self, size)
+                chosen = global_draws.draw_rows(self, size)
                 if is_overridden:
                     return self._get_samples(chosen, env)
-                finish = self._begin_rows(chosen, samples.draw_envs(self.n_envs, size), env)
+                finish = self._begin_rows(chosen, global_draws.draw_envs(self.n_envs, size), env)
             else:
                 priorities.note_batch()
                 in_batch = self.normalize == "batch"
@@ -393,10 +374,9 @@ class CompressedReplayBuffer(ReplayBuffer):
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         rows = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
         with self._rows.lock:
-            if self._drawn is not None and np.array_equal(rows, self._drawn[0]):
-                finish = self._begin_rows(rows, self._drawn[1], env)
-            else:
-                finish = self._begin_rows(rows, samples.draw_envs(self.n_envs, len(rows)), env)
+            is_drawn = self._drawn is not None and np.array_equal(rows, self._drawn[0])
+            envs = self._drawn[1] if is_drawn else global_draws.draw_envs(self.n_envs, len(rows))
+            finish = self._begin_rows(rows, envs, env)
         return finish()
 
     def _begin_rows(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
@@ -476,8 +456,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             buffer.save("cartpole.buffer")
             model.replay_buffer = replaybank.load("cartpole.buffer", model.device)
         """
-        with self._rows.writing, self._rows.lock:
-            snapshot.write(path, self._state())
+        self._rows.save(self._state, path)
 
     @class_only
     def from_bank(cls, bank: Bank, **options: Any) -> Any:
@@ -509,7 +488,7 @@ class CompressedReplayBuffer(ReplayBuffer):
             buffer = cls(**from_bank.arguments(source, options))
             if "beta" not in options:
                 buffer._initial_beta = source.owner_options.get("_initial_beta", buffer.beta)
-            convert = from_bank.converter(source, buffer._rows, buffer.handle_timeout_termination)
+            convert = partial(from_bank.with_sb3_ends, buffer.handle_timeout_termination)
             return buffer, buffer._rows, convert
 
         return Internals(bank).copy_to_rows(prepare)
@@ -558,17 +537,14 @@ class CompressedReplayBuffer(ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         with self._rows.writing, self._rows.lock:
             state = detached(self._state(for_pickle=True))
-        devices = {
-            "device": str(self.device),
-            "storage_device": self.storage_device and str(self.storage_device),
-        }
+        devices = {"device": str(self.device)} | self._stored.pickled()
         return state | devices | {"attributes": _attributes.added(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _saved.check_version(state)
         self._restore(state, tensors.present_device(state["device"]))
         vars(self).update(state["attributes"])
-        self._stored.place_again(state.get("storage_device"))
+        self._stored.place_again(state)
 
 
 class CompressedDictReplayBuffer(CompressedReplayBuffer, DictReplayBuffer):  # type: ignore[override]

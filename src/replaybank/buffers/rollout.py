@@ -13,10 +13,11 @@ from replaybank import _arguments, _attributes
 from replaybank._arguments import whole_number
 from replaybank._saved import check_version
 from replaybank.bank.owners.frame_ring import FrameRing
-from replaybank.buffers import compat, options
-from replaybank.buffers.observations import Sb3Observations, refuse_other_spaces
+from replaybank.buffers import options
+from replaybank.buffers.observations import Sb3Observations
 from replaybank.device import tensors
 from replaybank.schema import lenient
+from replaybank.schema.compression import parse_method
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
 from replaybank.storage.array_view import ObservationView
 from replaybank.storage.base import OBS
@@ -25,7 +26,7 @@ from replaybank.storage.piece import detached
 _FLOAT = np.dtype(np.float32)
 
 
-class CompressedRollouts(RolloutBuffer):
+class CompressedRollouts(_attributes.Measured, RolloutBuffer):
     """Goes in front of any of SB3's or sb3-contrib's rollout buffers."""
 
     _WHY_HOST_ONLY: ClassVar[str | None] = None
@@ -59,8 +60,8 @@ class CompressedRollouts(RolloutBuffer):
         n_envs = whole_number("n_envs", n_envs, 1, MAX_ENVS)
         buffer_size = _arguments.size("buffer_size", buffer_size, 1, MAX_TRANSITIONS // n_envs)
         self.normalize_images = normalize_images
-        self.compression_method = compat.parse_method(compression_method, compression_kwargs)
-        refuse_other_spaces(observation_space)
+        self.compression_method = parse_method(compression_method, compression_kwargs)
+        lenient.refuse_other_spaces(observation_space)
         self._threads = threads
         self._ring = FrameRing(observation_space, buffer_size, n_envs, self.compression_method, threads)
         self._stored = Sb3Observations(self._ring)
@@ -75,26 +76,13 @@ class CompressedRollouts(RolloutBuffer):
 
     @storage_device.setter
     def storage_device(self, device: th.device | str | None) -> None:
-        if device is not None:
-            options.refuse_storage_device(self, self._WHY_HOST_ONLY)
-        self._stored.place(device)
+        self._stored.place(options.storage_device(self, device))
 
-    def memory_report(self) -> dict[str, int]:
-        """Break `nbytes` down by part.
+    def _stored_memory(self) -> dict[str, int]:
+        return self._stored.memory()
 
-        :returns: the bytes of each part, by a name that may change between releases
-        """
-        return dict(self._ring.memory()) | _attributes.array_bytes(self) | self._stored.device_memory()
-
-    @property
-    def nbytes(self) -> int:
-        """All the memory that the buffer holds, spare room included."""
-        return sum(self.memory_report().values())
-
-    @property
-    def plain_nbytes(self) -> int:
-        """What a buffer of this capacity takes as plain arrays, which is how SB3 keeps it."""
-        return self._ring.plain_bytes + sum(_attributes.array_bytes(self).values())
+    def _stored_plain_bytes(self) -> int:
+        return self._ring.plain_bytes
 
     def _show_observations(self) -> None:
         self.obs_shape = self._stored.each(lambda part: part.shape)
@@ -151,8 +139,7 @@ class CompressedRollouts(RolloutBuffer):
             raise ValueError(
                 "`pos` was changed from outside, but rows can only be added in order. Use reset()."
             )
-        with self._ring.lock:
-            self._ring.restore(detached(self._ring.state(pos)), pos)
+        self._ring.rewind(pos)
 
     @staticmethod
     def swap_and_flatten(arr: Any) -> Any:
@@ -207,7 +194,7 @@ class CompressedRollouts(RolloutBuffer):
             kept |= {name: x.copy() for name, x in kept.items() if type(x) is np.ndarray}
             kept["device"] = str(self.device)
             state = detached(self._ring.state(self.pos)) | {"attributes": kept}
-        return state | {"storage_device": self.storage_device and str(self.storage_device)}
+        return state | self._stored.pickled()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state)
@@ -217,7 +204,7 @@ class CompressedRollouts(RolloutBuffer):
         self._ring = FrameRing(self.observation_space, *sizes, self.compression_method, self._threads)
         self._ring.restore(state, self.pos)
         self._stored = Sb3Observations(self._ring)
-        self._stored.place_again(state.get("storage_device"))
+        self._stored.place_again(state)
         self._show_observations()
 
 

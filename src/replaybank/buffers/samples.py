@@ -1,4 +1,4 @@
-"""Drawing a batch as SB3 does, and handing it over as SB3's tensors."""
+"""Handing a batch over as SB3's tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,15 +8,13 @@ import torch as th
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import _core
-from replaybank.buffers.observations import Sb3Observations, leaves_observations
+from replaybank.buffers.observations import Sb3Observations
 from replaybank.device import tensors
 from replaybank.schema.tree import leaves, mapped
-from replaybank.storage.base import Order, Store
-from replaybank.storage.outlet import HOST, Outlet
+from replaybank.storage.base import Store
+from replaybank.storage.outlet import HOST
 
 _CPU = th.device("cpu")
-_ONE_ENV = np.zeros(0, np.int64)
 
 
 class PrioritizedSamples(NamedTuple):
@@ -30,46 +28,6 @@ class PrioritizedSamples(NamedTuple):
     discounts: th.Tensor | None
     weights: th.Tensor
     indices: np.ndarray
-
-
-def _randint(low: int, high: int, size: int) -> np.ndarray:
-    """The numbers that `np.random.randint` gives, in a tenth of its time."""
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    with bits.lock:
-        return _core.randint(bits, low, high, size)
-
-
-def draw_rows(buffer: Any, batch_size: int) -> np.ndarray:
-    """The same numbers as SB3 takes from NumPy's global generator."""
-    rows = buffer.buffer_size
-    if not buffer.full:
-        return _randint(0, buffer.pos, batch_size)
-    if buffer.optimize_memory_usage:  # the observations of the row at `pos` are already overwritten
-        return (_randint(1, rows, batch_size) + buffer.pos) % rows
-    return _randint(0, rows, batch_size)
-
-
-def draw_envs(n_envs: int, batch_size: int) -> np.ndarray:
-    """SB3's second draw, which takes nothing from the generator if there is one environment."""
-    return _ONE_ENV if n_envs == 1 else _randint(0, n_envs, batch_size)
-
-
-class _SharedWithTorch(Outlet):
-    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
-
-    device = _CPU
-
-    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
-        return [store.fetch(places, order) for store in stores]
-
-    def finish(
-        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
-    ) -> tuple[list[list[Any]], list[Any]]:
-        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
-        return sides, list(map(th.from_numpy, arrays))
-
-
-_ON_CPU = _SharedWithTorch()
 
 
 def begin(
@@ -87,9 +45,10 @@ def begin(
     `arrays` are the actions, dones, rewards and any discounts. `drawn` has the weights and indices of a batch
     that was drawn by priority.
     """
-    is_raw = env is None or leaves_observations(env)
+    # If `env` changes observations, only NumPy's arithmetic gives SB3's bits.
+    is_raw = env is None or (type(env) is VecNormalize and not env.norm_obs)
     outlet = stored.outlet or (
-        _ON_CPU if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
+        tensors.SHARED if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
     )
     fetched = (outlet if is_raw else HOST).fetch(stores, places)
     has_discounts = len(arrays) > 3

@@ -71,3 +71,16 @@ def follower(n_steps: int, gamma: float) -> Follower:
 def normalizing_follower(n_steps: int, gamma: float, normalize: Normalize) -> Follower:
     """It normalises each reward before the sum."""
     return partial(_summed, _powers(n_steps, gamma), normalize)
+
+
+def limits_at_flags(
+    dones: np.ndarray, timeouts: np.ndarray, numbers: np.ndarray, n_steps: int, n_envs: int
+) -> np.ndarray:
+    """In a ring of rows, the steps from each transition to the first whose entry in either array is set."""
+    limits = np.ones(len(numbers), np.int64)
+    for part in parts(len(numbers), n_steps):
+        slots = (numbers[part, None] + n_envs * np.arange(n_steps)) % len(dones)
+        stops = (dones[slots] != 0) | (timeouts[slots] != 0)
+        stops[:, -1] = True
+        limits[part] += stops.argmax(1)
+    return limits

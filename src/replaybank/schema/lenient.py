@@ -1,10 +1,22 @@
-"""Checking values for the buffer classes and the record buffers, which take any shape of the right size."""
+"""Checking spaces and values for the buffer classes and record buffers. Any shape of the right size fits."""
 
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from replaybank.schema.values import cast, numeric, survives
+
+_LEAVES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+
+
+def refuse_other_spaces(space: spaces.Space) -> None:
+    for leaf in space.spaces.values() if isinstance(space, spaces.Dict) else [space]:
+        if not isinstance(leaf, _LEAVES):
+            raise ValueError(
+                f"Cannot store observations of {leaf}. Use a Box, Discrete, MultiDiscrete or MultiBinary "
+                "space, or one Dict of them; gymnasium's FlattenObservation makes a Box of most others."
+            )
 
 
 def observation(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -44,3 +56,11 @@ def column(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np
             f"Fix the space or cast the {name}."
         )
     return array.astype(dtype, copy=False)
+
+
+def refuse_infos(infos: Any, n_envs: int) -> None:
+    hint = " A single dict is what a Gymnasium vector gives: for its steps, use replaybank.Bank.for_env."
+    raise ValueError(
+        f"infos must be a list with one dict for each environment, and n_envs={n_envs}."
+        + hint * isinstance(infos, dict)
+    )

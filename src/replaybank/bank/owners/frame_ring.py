@@ -58,6 +58,11 @@ class FrameRing(ObservationRing):
         geometries = [store.geometry for store in self.stores]
         self.restore_stores(flat_stores(state, geometries), max(count - geometries[0].capacity, 0), count)
 
+    def rewind(self, rows: int) -> None:
+        """Keep only the first rows. Hold `writing`."""
+        with self.lock:
+            self.restore(detached(self.state(rows)), rows)
+
     def __reduce__(self) -> tuple[Any, ...]:
         with self.writing, self.lock:
             state = detached(self.state(self.rows)) | {"rows": self.rows}

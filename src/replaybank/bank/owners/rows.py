@@ -18,9 +18,8 @@ from replaybank import _saved
 from replaybank.bank import loading
 from replaybank.bank.bank import Bank
 from replaybank.bank.bookkeeping.episode_index import EndsAt
-from replaybank.bank.making import copying
 from replaybank.bank.ring import GAMMA, Ring
-from replaybank.bank.writing.target import Steps
+from replaybank.disk import snapshot
 from replaybank.disk.reader import Reader
 from replaybank.disk.state_folder import StateFolder
 from replaybank.disk.writer import Writer
@@ -122,6 +121,15 @@ class Rows:
             self.writer.keep(self._ring, describe)
         return Bank._over(self._ring, owner)
 
+    def set_alpha(self, alpha: float) -> None:
+        if self.priorities is not None:
+            with self.lock:
+                self.priorities.set_alpha(alpha)
+
+    def save(self, describe: Callable[[], _saved.State], path: str | os.PathLike[str]) -> None:
+        with self.writing, self.lock:
+            snapshot.write(path, describe())
+
     def save_folder(
         self, describe: Callable[[], _saved.State], folder: Path, earlier: Sequence[Path]
     ) -> None:
@@ -130,11 +138,6 @@ class Rows:
         with self.writing, self.lock:
             provenance = self.writer.provenance(self._ring) if self.writer else {"identity": ""}
             StateFolder(folder, earlier).write(describe() | provenance, split_growing=True)
-
-    def _fill_from(self, source: Ring, convert: Callable[[Steps], Steps]) -> None:
-        n_envs = self.schema.n_envs
-        held = min(source.count - source.oldest - copying.count_dead_ends(source), self.schema.capacity)
-        copying.encode_again(source, copying.in_rows(source, held // n_envs, n_envs), self._ring, convert)
 
     def has_flag(self, flag: int) -> np.ndarray:
         """By slot."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from replaybank.bank.owners.rows import Rows
-from replaybank.buffers.internals import restorers, save_folder, writer_of
+from replaybank.buffers.internals import restorers, rows_of, save_folder
 from replaybank.buffers.replay import CompressedReplayBuffer
 from replaybank.disk.state_folder import MANIFEST
 from replaybank.runs import files
@@ -45,7 +45,8 @@ def begin(built: Any, checkpoints: Path) -> Any:
     A try that was killed before its first one has left steps in the directory. Its note of the bank's
     identity shows that they are this run's to discard.
     """
-    writer = writer_of(built)
+    writer = rows_of(built).writer
+    assert writer is not None
     note = checkpoints / store.BUFFER_NOTE
     if note.exists() and not built.size() and (writer.folder / MANIFEST).exists():
         writer.identity = files.read_record(note, _NOTE_VERSION, identity=str)["identity"]

@@ -13,6 +13,7 @@ from stable_baselines3.her import HerReplayBuffer
 from tqdm import tqdm
 
 from replaybank.buffers.her import CompressedHerReplayBuffer
+from replaybank.buffers.internals import rows_of
 from replaybank.buffers.replay import CompressedDictReplayBuffer, CompressedReplayBuffer
 from replaybank.schema import action_scales
 from replaybank.schema.tree import mapped
@@ -76,14 +77,14 @@ def from_sb3(
     inherited["scaled_actions"] = action_scales.may_be_scaled(source.actions) or None
     size = source.buffer_size * source.n_envs
     buffer = cls(size, device=source.device if device is None else device, **inherited | options)
-    buffer._rows.create(lambda: _fill(source, buffer))
+    rows_of(buffer).create(lambda: _fill(source, buffer))
     return buffer
 
 
 def _fill(source: ReplayBuffer, buffer: CompressedReplayBuffer) -> None:
     _copy_rows(source, buffer)
     if source.full:
-        buffer._rows.forget_starts(source.pos)
+        rows_of(buffer).forget_starts(source.pos)
     if isinstance(buffer, HerReplayBuffer):
         for name in ("ep_start", "ep_length", "_current_ep_start", *["infos"] * buffer.copy_info_dict):
             setattr(buffer, name, copy.deepcopy(getattr(source, name)))
