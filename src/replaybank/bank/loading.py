@@ -59,6 +59,5 @@ def refuse_other_kinds(state: _saved.State) -> None:
 def saved_ring(state: _saved.State) -> Ring:
     """The ring of a saved bank or replay buffer, of any version."""
     ring = Ring.from_state(states.buffer(state)["bank"])
-    if state["version"] < rows.FIRST_FLAT_VERSION:
-        ring.index.chained |= rows.find_resets(ring.stores, ring)
+    rows.mark_resets(state, ring.stores, ring)
     return ring

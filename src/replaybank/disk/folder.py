@@ -43,8 +43,7 @@ def refuse_unless_new(folder: Path) -> None:
 
 def refuse_checkpoint(folder: Path, manifest: _saved.State) -> None:
     """A checkpoint's buffer is a folder of the same kind, which no writer has ever had."""
-    has_sessions = _saved.check_version(manifest) > bare_fields.LAST_VERSION
-    lacks_writer = "session" not in manifest if has_sessions else manifest.get("identity") == ""
+    lacks_writer = not bare_fields.had_writer(manifest) and "session" not in manifest
     if lacks_writer and not (folder / _LOCK).exists():
         raise ValueError(
             "It is the buffer of a checkpoint, which must not change. Open it with Bank.open(..., "

@@ -93,3 +93,8 @@ def read_journal(folder: Path, fields: Mapping[int, BareField]) -> None:
             _saved.expect(position in fields, f"{path} names a field that has no file")
             field = fields[position]
             field.unfinished = dict(zip(numbers, read(field.dtype, rows, *field.shape), strict=True))
+
+
+def had_writer(manifest: _saved.State) -> bool:
+    """These versions name no writer's session. Only a checkpoint's buffer has an empty identity."""
+    return _saved.check_version(manifest) <= LAST_VERSION and manifest.get("identity") != ""

@@ -73,7 +73,13 @@ def _two_sided(state: _saved.State, geometry: Geometry, count: int) -> _saved.St
     return new.state(count)
 
 
-def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
+def mark_resets(state: _saved.State, stores: Sequence[Store], chain: Chain) -> None:
+    """Complete the flags of the ring that was made of `state`, if that is of version 1 or 2."""
+    if state["version"] < FIRST_FLAT_VERSION:
+        chain.index.chained |= _find_resets(stores, chain)
+
+
+def _find_resets(stores: Sequence[Store], chain: Chain) -> bool:
     """Mark the episodes that were left with no flag, which these versions noted only for n-step returns.
 
     Gives whether any observation continues the one before it.
@@ -106,7 +112,7 @@ def find_resets(stores: Sequence[Store], chain: Chain) -> bool:
 
 
 def flat_ring(state: _saved.State) -> _saved.State:
-    """A replay buffer's ring as version 3 has it, but for the flags that `find_resets` adds."""
+    """A replay buffer's ring as version 3 has it, but for the flags that `mark_resets` adds."""
     n_envs = _saved.integer(state, "n_envs", 1, MAX_ENVS)
     capacity = _saved.integer(state, "rows", 1, MAX_TRANSITIONS // n_envs) * n_envs
     count = _saved.integer(state, "count", 0, (1 << 60) // n_envs) * n_envs

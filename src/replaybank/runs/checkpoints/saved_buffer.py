@@ -15,7 +15,7 @@ from replaybank.collection import mark_gap
 from replaybank.loading import load
 from replaybank.runs.checkpoints import buffer_directory, store
 
-ON_DISK = "buffer_on_disk"  # in the manifest, from version 2
+ON_DISK = "buffer_on_disk"  # in the manifest
 _OPTIONS = (
     "buffer_size",
     "n_envs",
@@ -70,7 +70,7 @@ def write(model: BaseAlgorithm, folder: Path) -> dict[str, Any]:
 def for_reading(checkpoint: Path, manifest: dict[str, Any]) -> Any:
     """A checkpoint's snapshot. That of a buffer on disk stays in its files: it may not fit in memory."""
     snapshot = checkpoint / store.SNAPSHOT
-    return buffer_directory.mapped(snapshot) if manifest.get(ON_DISK) else load(snapshot, "cpu")
+    return buffer_directory.mapped(snapshot) if manifest[ON_DISK] else load(snapshot, "cpu")
 
 
 def _comparable(space: spaces.Space) -> Any:
