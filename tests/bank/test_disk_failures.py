@@ -1,5 +1,6 @@
 """A call that fails or is interrupted leaves a whole bank or none, and can be repeated."""
 
+import errno
 import gc
 import itertools
 import os
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from replaybank import Bank, CompressedReplayBuffer
+from replaybank.disk import snapshot
 from tests.bank import numbered
 from tests.bank.numbered import check_bank
 from tests.interrupts import first_runs, interrupted
@@ -143,3 +145,9 @@ def test_an_update_on_a_full_disk_changes_nothing(tmp_path):
         assert versions(bank, bank.ids) == {0}
         bank.flush()
         assert versions(Bank.open(tmp_path, readonly=True), bank.ids) == {0}
+
+
+def test_a_failed_write_has_the_systems_errno(tmp_path):
+    with files_of_at_most(1000), pytest.raises(OSError, match="left it as it was") as caught:
+        snapshot.write(tmp_path / "large", {"array": np.zeros(1000)})
+    assert caught.value.errno == errno.EFBIG and not list(tmp_path.iterdir())

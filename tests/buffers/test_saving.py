@@ -93,6 +93,16 @@ def test_a_snapshot_is_a_safetensors_file_with_the_usual_permissions(tmp_path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_safetensors_reads_arrays_of_every_type_from_a_snapshot(tmp_path):
+    arrays = [np.arange(3).astype(code) for code in "?bBhHiIqQefd"] + [np.zeros((0, 2)), np.array(7)]
+    snapshot.write(tmp_path / "all", {"arrays": arrays})
+    with safe_open(tmp_path / "all", "np") as container:
+        for number, array in enumerate(arrays):
+            np.testing.assert_array_equal(container.get_tensor(str(number)), array, strict=True)
+    mapped, _ = snapshot.parse(np.fromfile(tmp_path / "all", np.uint8))
+    assert all(array.flags.aligned for array in mapped["arrays"])
+
+
 def test_a_newer_version_says_so(tmp_path):
     buffer = BUILDERS["tiles"]()
     snapshot.write(tmp_path / "newer", {"version": 99})

@@ -16,6 +16,7 @@ from replaybank.schema.values import survives
 from replaybank.storage.tracing import refuse_jax_tracing
 
 _ALIGNMENT = 64
+_NO_MEMORY = "RESOURCE_EXHAUSTED"  # XLA's status
 
 
 def card_of(device: Any) -> Card | None:
@@ -153,4 +154,7 @@ class JaxBackend(Backend):
         return Block(ordered, address, array.nbytes), (array.shape, array.dtype)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)
+        if isinstance(error, jax.errors.JaxRuntimeError) and hasattr(error, "error_code_string"):
+            return error.error_code_string == _NO_MEMORY
+        # A repeated call of a jitted function raises a bare ValueError, and older releases have no codes.
+        return isinstance(error, RuntimeError | ValueError) and _NO_MEMORY in str(error)

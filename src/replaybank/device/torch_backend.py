@@ -13,7 +13,8 @@ import torch
 from replaybank.device.backend import Backend, Block, Card, Form, Launch, PagePart, too_full
 from replaybank.storage.tracing import recorded
 
-# Only CUDA's allocator has an error class of its own.
+_ALLOCATION_FAILED = 2  # cudaErrorMemoryAllocation, and HIP's code too
+# The allocators of the CPU and of MPS raise a bare RuntimeError, as CUDA's runtime does in older releases.
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|Invalid buffer size")
 _NUMPY_DTYPES = "u1", "f4", "?", "i1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f8"
 # Few of torch's operations take the wide unsigned types.
@@ -21,6 +22,10 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return True
+    if (code := getattr(error, "error_code", None)) is not None:  # an AcceleratorError
+        return code == _ALLOCATION_FAILED
     return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
 
 
