@@ -1,7 +1,10 @@
 """A worker that raises or is killed, in every vector that has workers."""
 
+import gc
 import subprocess
 import sys
+import weakref
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -103,3 +106,14 @@ def test_an_unknown_attribute_leaves_the_workers_alive():
     assert env.get_attr("length") == [3]
     env.close()
     assert env.processes[0].exitcode == 0
+
+
+def test_a_forked_worker_inherits_no_garbage():
+    """It could crash on freeing an object whose threads it does not have."""
+    dropped = Counter()
+    dropped.itself = dropped
+    reference = weakref.ref(dropped)
+    gc.collect()  # It is now old, so it will not soon be collected by chance.
+    del dropped
+    with closing(SupervisedVecEnv([Counter], "fork")):
+        assert reference() is None

@@ -112,6 +112,23 @@ def test_ale_with_life_loss_info_plays_every_life_or_is_refused():
     assert [infos[0]["lives"] for _, _, dones, infos in steps if dones[0]][:4] == [4, 3, 2, 1]
 
 
+@pytest.mark.parametrize("option", ["life_loss_info", "episodic_life"])
+def test_a_directly_built_ale_vector_is_refused_before_it_restarts_at_a_lost_life(option):
+    def lives_at_ends(vector):
+        with closing(GymnasiumVecEnv(vector)) as env:
+            env.seed(0)
+            env.reset()
+            steps = [env.step(np.array([1, 0])) for _ in range(100)]
+        return [infos[0]["lives"] for _, _, dones, infos in steps if dones[0]][:3]
+
+    build = partial(ale_py.AtariVectorEnv, "breakout", 2, **{option: True})
+    with pytest.raises(RuntimeError, match=r"at a lost life.*SameStep"):
+        lives_at_ends(build())
+    assert len(lives_at_ends(build(autoreset_mode="SameStep"))) == 3
+    if option == "episodic_life":
+        assert lives_at_ends(gym.make_vec("ALE/Breakout-v5", 2, episodic_life=True)) == [4, 4, 4]
+
+
 def test_an_inner_monitor_keeps_the_last_word():
     class Lives(gym.Wrapper):
         def step(self, action):

@@ -1,5 +1,6 @@
 """A `SubprocVecEnv` that reports which worker failed and why, and leaves no process behind."""
 
+import gc
 import multiprocessing
 import pickle
 import signal
@@ -64,6 +65,11 @@ def stop_processes(processes: Sequence[BaseProcess], grace_seconds: float) -> No
         process.join(max(deadline - time.monotonic(), 0))
         process.kill()
         process.join()
+
+
+def prepare_to_fork() -> None:
+    """A forked worker can crash if it frees what was dropped here and has threads, as an EnvPool pool has."""
+    gc.collect()
 
 
 def _build(env_fn: Callable[[], gym.Env]) -> gym.Env:
@@ -175,6 +181,8 @@ class SupervisedVecEnv(SubprocVecEnv):
         if start_method == "forkserver":
             # The workers then share one import of PyTorch, which costs seconds and hundreds of megabytes.
             context.set_forkserver_preload(["__main__", __name__])
+        elif start_method == "fork":
+            prepare_to_fork()
         self.waiting = self.closed = False
         self.remotes: Any = []
         self.processes = []

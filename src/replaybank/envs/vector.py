@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 from replaybank.envs.adapted import AdaptedVecEnv, EpisodeLog
 from replaybank.envs.batches import copy_row, final_obs, unbatch_info
 from replaybank.envs.copying import keeping_last
-from replaybank.envs.lives import refuse_life_loss_info
+from replaybank.envs.lives import LostLives
 from replaybank.envs.partial_reset import check_wrappers, reset_some, wrappers_of
 from replaybank.envs.supervised import EXIT_SECONDS, Failure, WorkerError, describe_failure, stop_processes
 from replaybank.schema.tree import leaves, mapped
@@ -60,7 +60,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._resets_itself = self._mode is AutoresetMode.SAME_STEP
         check_wrappers(env, self._mode)
-        refuse_life_loss_info(self._core, self._mode)
+        self._lives = LostLives(self._core, self._mode)
         if isinstance(self._core, AsyncVectorEnv) and not (self._resets_itself or self._core.shared_memory):
             raise ValueError(
                 "With shared_memory=False, AsyncVectorEnv would reset each finished environment twice. "
@@ -86,6 +86,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
         if any(other != options for other in self._options):
             raise ValueError("A Gymnasium vector takes the same reset options for all its environments.")
         observations, info = self._call(self.env.reset, seed=self._seeds[0], options=options or None)
+        self._lives.note_reset(info)
         self._reset_seeds()
         self._reset_options()
         self._scores.clear()
@@ -105,6 +106,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         with keeping_last(self._core):
             observations, rewards, terminated, truncated, info = self._call(self.env.step, self._actions)
+        self._lives.note_step(info, terminated)
         # Everything is copied, since a vector may write its next results into the same arrays.
         self._observations = mapped(np.array, observations)
         dones = np.logical_or(terminated, truncated)
@@ -175,6 +177,7 @@ class GymnasiumVecEnv(AdaptedVecEnv):
     def _reset_some(self, mask: np.ndarray, *, finished: bool) -> None:
         """Reset the environments in `mask`, and write their first observations into the current batch."""
         fresh, info = self._call(reset_some, self.env, self._mode, mask, finished=finished)
+        self._lives.note_reset(info)
         (chosen,) = mask.nonzero()
         # EnvPool returns the rows that it reset, and the others return all rows.
         is_whole = len(leaves(fresh)[0]) == self.num_envs

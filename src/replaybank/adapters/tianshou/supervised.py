@@ -1,6 +1,5 @@
 """Tianshou's `SubprocVectorEnv`, made to say which worker failed and why, and to leave no process behind."""
 
-import gc
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, Literal
 import gymnasium as gym
 from tianshou.env import SubprocVectorEnv
 
-from replaybank.envs.supervised import EXIT_SECONDS, Failure, Link, shut_down
+from replaybank.envs.supervised import EXIT_SECONDS, Failure, Link, prepare_to_fork, shut_down
 
 
 class _Reporting(gym.Wrapper):
@@ -50,8 +49,7 @@ class SupervisedVectorEnv(SubprocVectorEnv):
         self, env_fns: Sequence[Callable[[], gym.Env]], share_memory: bool, context: Literal["fork"] | None
     ) -> None:
         reporting = [partial(_Reporting, env_fn) for env_fn in env_fns]
-        # A forked worker can crash if it frees what was dropped here and has threads, as an EnvPool pool has.
-        gc.collect()
+        prepare_to_fork()
         super().__init__(reporting, share_memory=share_memory, context=context)
         self._links: list[Link] = []
         worker: Any
