@@ -22,18 +22,17 @@ void holding(const nb::object& lock, const Work& work) {
 // It is safe to repeat.
 void commit_stores(nb::handle ring, nb::handle first, nb::handle sides, nb::handle follows, nb::handle rest) {
     call_method<"_record">(ring, first, follows, rest);
-    const auto stores = nb::cast<nb::list>(member<"stores">(ring));
+    const auto stores = nb::cast<nb::list>(slot<"stores">(ring));
     for (std::size_t number = 0; number < stores.size(); ++number) {
         call_method<"commit">(nb::object(stores[number]), first, item(sides, static_cast<Index>(number)));
     }
-    nb::setattr(ring, interned<"count">(),
-                nb::int_(nb::cast<Index>(first) + static_cast<Index>(nb::len(follows))));
+    set_slot<"count">(ring, nb::int_(nb::cast<Index>(first) + static_cast<Index>(nb::len(follows))));
 }
 
 // Whether each observation is its environment's last in every store.
 nb::object prepare_stores(nb::handle ring, nb::handle first, nb::handle envs, nb::handle sides,
                           nb::handle newest) {
-    const auto stores = nb::cast<nb::list>(member<"stores">(ring));
+    const auto stores = nb::cast<nb::list>(slot<"stores">(ring));
     nb::object follows;
     for (std::size_t number = 0; number < stores.size(); ++number) {
         const nb::object own = call_method<"prepare">(nb::object(stores[number]), first, envs,
@@ -45,9 +44,9 @@ nb::object prepare_stores(nb::handle ring, nb::handle first, nb::handle envs, nb
 }
 
 void append_steps(nb::handle ring, nb::handle envs, nb::handle sides, nb::handle newest, nb::handle rest) {
-    const nb::object first = member<"count">(ring);
+    const nb::object first = slot<"count">(ring);
     const nb::object follows = prepare_stores(ring, first, envs, sides, newest);
-    holding(member<"lock">(ring), [&] {
+    holding(slot<"lock">(ring), [&] {
         try {
             commit_stores(ring, first, sides, follows, rest);
         } catch (...) {  // An interrupt may come while a store's Python runs.
@@ -59,27 +58,34 @@ void append_steps(nb::handle ring, nb::handle envs, nb::handle sides, nb::handle
 
 Index add_steps(nb::handle ring, nb::handle given) {
     Index first_id = 0;
-    holding(member<"writing">(ring), [&] {
-        const Index first = whole_member<"count">(ring);
+    holding(slot<"writing">(ring), [&] {
+        const Index first = whole_slot<"count">(ring);
         const auto size = static_cast<Index>(nb::len(item(given, STREAMS)));
         const bool is_recorded = !item(given, RECORDED).is_none();
-        const bool needs_way = is_recorded || !member<"disk">(ring).is_none() ||
-                               first + size > whole_member<"_grows_past">(ring);
+        const bool needs_way =
+            is_recorded || !slot<"disk">(ring).is_none() || first + size > whole_slot<"_grows_past">(ring);
         const nb::object steps = needs_way ? call_method<"_make_way_for">(ring, given) : nb::borrow(given);
         if (is_recorded || size == 0) {
             call_method<"_add_others">(ring, steps);
         } else {
-            const nb::object newest = member<"newest">(member<"index">(ring));
+            const nb::object newest = slot<"newest">(slot<"index">(ring));
             append_steps(ring, item(steps, STREAMS), item(steps, SIDES), newest, steps);
         }
-        first_id = whole_member<"base">(ring) + first;
+        first_id = whole_slot<"base">(ring) + first;
     });
     return first_id;
+}
+
+void set_together(nb::handle owner, const nb::kwargs& members) {
+    for (const auto [name, value] : members) {
+        nb::setattr(owner, name, value);
+    }
 }
 
 }  // namespace
 
 void bind_append(nb::module_& module) {
+    module.def("set_together", set_together);
     module.attr("add_steps") = nb::cpp_function(add_steps, nb::is_method());
     module.attr("append_steps") = nb::cpp_function(append_steps, nb::is_method());
     module.attr("commit_stores") = nb::cpp_function(commit_stores, nb::is_method());

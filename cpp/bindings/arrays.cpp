@@ -11,7 +11,7 @@ namespace {
 // NumPy's functions take over a reference to it.
 PyArray_Descr* new_reference(nb::handle dtype) {
     if (!PyArray_DescrCheck(dtype.ptr())) {
-        throw nb::type_error("Expected a NumPy dtype.");
+        refuse_type("Expected a NumPy dtype.");
     }
     return reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr());
 }
@@ -52,23 +52,6 @@ Index Shape::count() const {
     return std::accumulate(lengths_, lengths_ + axes_, Index{1}, std::multiplies());
 }
 
-NumberType type_of(nb::handle dtype) {
-    auto* descriptor = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
-    const bool is_number =
-        PyArray_DescrCheck(dtype.ptr()) && (descriptor->kind == 'b' || descriptor->kind == 'i' ||
-                                            descriptor->kind == 'u' || descriptor->kind == 'f');
-    if (!is_number) {
-        throw nb::type_error("Expected a dtype of real numbers.");
-    }
-    return {static_cast<NumberType::Kind>(descriptor->kind), PyDataType_ELSIZE(descriptor)};
-}
-
-AnyArray::AnyArray(nb::object array) : object(std::move(array)) {
-    if (!PyArray_Check(object.ptr())) {
-        throw nb::type_error("Expected a NumPy array.");
-    }
-}
-
 AnyArray AnyArray::empty(const Shape& shape, nb::handle dtype) {
     return AnyArray(new_array(shape, dtype, nullptr, 0));
 }
@@ -96,24 +79,6 @@ AnyArray AnyArray::in_c_order(nb::handle value) {
     }
     return AnyArray(
         checked(unless_exiting([&] { return PyArray_FROM_OF(value.ptr(), NPY_ARRAY_C_CONTIGUOUS); })));
-}
-
-Index AnyArray::length(std::size_t axis) const {
-    expect(axis < lengths().size(), "An array has too few axes.");
-    return lengths()[axis];
-}
-
-NumberType AnyArray::type() const {
-    return type_of(dtype());
-}
-
-std::span<Byte> AnyArray::bytes() const {
-    expect(PyArray_IS_C_CONTIGUOUS(get()), "An array is not in C order.");
-    Index size = PyArray_ITEMSIZE(get());
-    for (const Index length : lengths()) {
-        size *= length;
-    }
-    return {static_cast<Byte*>(PyArray_DATA(get())), static_cast<std::size_t>(size)};
 }
 
 std::span<Byte> AnyArray::writable_bytes() const {
@@ -176,7 +141,7 @@ AnyArray typed_array(nb::handle value, int type_number, Access access) {
         }
     }
     if (access != Access::read) {
-        throw nb::type_error("An array has the wrong dtype, is not in C order, or is read-only.");
+        refuse_type("An array has the wrong dtype, is not in C order, or is read-only.");
     }
     return AnyArray(checked(
         unless_exiting([&] { return PyArray_FROM_OTF(value.ptr(), type_number, NPY_ARRAY_IN_ARRAY); })));

@@ -37,6 +37,11 @@ public:
     std::span<const npy_intp> lengths() const { return {lengths_, axes_}; }
     Index count() const;
 
+    // For so few numbers, a loop is quicker than the `memcmp` that `std::equal` becomes.
+    bool is(std::span<const npy_intp> other) const {
+        return std::ranges::equal(lengths(), other, [](npy_intp a, npy_intp b) { return a == b; });
+    }
+
 private:
     static constexpr std::size_t MAX_AXES = 64;
 
@@ -75,7 +80,40 @@ public:
     nb::object object;
 };
 
-NumberType type_of(nb::handle dtype);
+inline NumberType type_of(nb::handle dtype) {
+    auto* descriptor = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
+    const bool is_number =
+        PyArray_DescrCheck(dtype.ptr()) && (descriptor->kind == 'b' || descriptor->kind == 'i' ||
+                                            descriptor->kind == 'u' || descriptor->kind == 'f');
+    if (!is_number) {
+        refuse_type("Expected a dtype of real numbers.");
+    }
+    return {static_cast<NumberType::Kind>(descriptor->kind), PyDataType_ELSIZE(descriptor)};
+}
+
+inline AnyArray::AnyArray(nb::object array) : object(std::move(array)) {
+    if (!PyArray_Check(object.ptr())) {
+        refuse_type("Expected a NumPy array.");
+    }
+}
+
+inline Index AnyArray::length(std::size_t axis) const {
+    expect(axis < lengths().size(), "An array has too few axes.");
+    return lengths()[axis];
+}
+
+inline NumberType AnyArray::type() const {
+    return type_of(dtype());
+}
+
+inline std::span<Byte> AnyArray::bytes() const {
+    expect(PyArray_IS_C_CONTIGUOUS(get()), "An array is not in C order.");
+    Index size = PyArray_ITEMSIZE(get());
+    for (const Index length : lengths()) {
+        size *= length;
+    }
+    return {static_cast<Byte*>(PyArray_DATA(get())), static_cast<std::size_t>(size)};
+}
 
 // New arrays of one shape, each aligned as torch aligns its tensors.
 std::vector<AnyArray> aligned_arrays(Index count, const Shape& shape, nb::handle dtype);
@@ -129,6 +167,23 @@ private:
         return {reinterpret_cast<Item*>(bytes.data()), bytes.size() / sizeof(Item)};
     }
 };
+
+// A read-only array of equal items. Most steps need the same one as the step before, so the last is kept.
+template <class Item, Item VALUE>
+nb::object constant_array(Index count) {
+    constexpr Index MOST_KEPT = 1 << 16;
+    static PyObject* last = nullptr;
+    if (last != nullptr && PyArray_DIM(reinterpret_cast<PyArrayObject*>(last), 0) == count) {
+        return nb::borrow(last);
+    }
+    const auto made = Array<Item>::empty({count});
+    std::fill(made.begin(), made.end(), VALUE);
+    PyArray_CLEARFLAGS(made.array.get(), NPY_ARRAY_WRITEABLE);
+    if (count <= MOST_KEPT) {
+        Py_XDECREF(std::exchange(last, made.array.object.inc_ref().ptr()));
+    }
+    return made.array.object;
+}
 
 // A vector as an array, with a row for each item if that is a struct.
 template <class Item>

@@ -120,7 +120,15 @@ void bind_views(nb::module_& module) {
         }
         return extents;
     });
-    bind_view<tiles::Log>(module, "TileView");
+    bind_view<tiles::Log>(module, "TileView")
+        .def("fault", [](const View<tiles::Log>& view, nb::handle given) {
+            const Array<const Index> counts(given);
+            expect(counts.count() == view.lanes && all_below(counts, view.index_width),
+                   "The counts do not match the log.");
+            const char* fault = nullptr;
+            without_gil(std::ssize(view.data), [&] { fault = tiles::fault_of(view, counts); });
+            return nb::str(fault == nullptr ? "" : fault);
+        });
     bind_view<matches::Log>(module, "MatchView").def("is_sound", [](const View<matches::Log>& view) {
         bool is_sound = false;
         without_gil([&] { is_sound = matches::is_sound(view); });
@@ -271,6 +279,39 @@ void gather(nb::handle given_target, nb::handle given_offsets, nb::handle given_
     });
 }
 
+// For a frame of each lane, the bits of its index entry that are in `mask`.
+nb::object lane_offsets(nb::handle given_index, nb::handle given_frames, std::uint32_t mask) {
+    const Array<const std::uint32_t> index(given_index);
+    const Array<const Index> frames(given_frames);
+    const Index width = index.array.length(1);
+    expect(frames.count() == index.array.length(0) && all_below(frames, width),
+           "A frame is not in the index.");
+    const auto offsets = Array<Index>::empty({frames.count()});
+    for (Index lane = 0; lane < frames.count(); ++lane) {
+        offsets[lane] = index[lane * width + frames[lane]] & mask;
+    }
+    return offsets.array.object;
+}
+
+// Where each lane's records begin if they lie end to end, and where the last end. None if an offset falls.
+nb::object lane_starts(nb::handle given_index, nb::handle given_counts, std::uint32_t mask) {
+    const Array<const std::uint32_t> index(given_index);
+    const Array<const Index> counts(given_counts);
+    const Index width = index.array.length(1);
+    expect(counts.count() == index.array.length(0) && all_below(counts, width),
+           "A frame is not in the index.");
+    const auto starts = Array<Index>::zeros({counts.count() + 1});
+    const auto offset = [mask](std::uint32_t entry) { return entry & mask; };
+    for (Index lane = 0; lane < counts.count(); ++lane) {
+        const auto entries = index.subspan(lane * width, counts[lane] + 1);
+        if (!std::ranges::is_sorted(entries, {}, offset)) {
+            return nb::none();
+        }
+        starts[lane + 1] = starts[lane] + offset(entries.back());
+    }
+    return starts.array.object;
+}
+
 // Add the records at these addresses to an open log, each to its lane. Its index and its chunk have room.
 void add_records(nb::handle log, nb::handle given_lanes, nb::handle given_addresses, nb::handle given_sizes) {
     Members members{log, {}};
@@ -307,7 +348,6 @@ void bind_constants(nb::module_& module) {
     module.attr("OFFSET_MASK") = tiles::OFFSET_MASK;
     module.attr("BACK_SHIFT") = tiles::BACK_SHIFT;
     module.attr("MAX_BACK") = tiles::MAX_BACK;
-    module.attr("BLANK") = tiles::BLANK;
     module.attr("MAX_PIXEL") = matches::MAX_PIXEL;
     module.attr("WIDE_COPY") = matches::WIDE;
     module.attr("RICE_GROUP") = rice::GROUP;
@@ -351,6 +391,8 @@ void bind_codecs(nb::module_& module) {
     module.def("address_of",
                [](nb::handle array) { return address_of(PyArray_DATA(AnyArray(nb::borrow(array)).get())); });
     module.def("gather", gather);
+    module.def("lane_offsets", lane_offsets);
+    module.def("lane_starts", lane_starts);
     module.def("add_records", add_records);
     module.def("colours_fit", colours::fits);
     module.def("filtered_size", zstd::filtered_size);

@@ -14,13 +14,13 @@ class Episodes {
 public:
     explicit Episodes(nb::handle owner)
         : owner_(owner),
-          marks_(member<"flags">(owner)),
-          links_(member<"links">(owner)),
-          back_links_(member<"back_links">(owner)),
-          newest_(member<"newest">(owner)),
-          running_(member<"running">(owner)),
+          marks_(slot<"flags">(owner)),
+          links_(slot<"links">(owner)),
+          back_links_(slot<"back_links">(owner)),
+          newest_(slot<"newest">(owner)),
+          running_(slot<"running">(owner)),
           index{marks_,   links_of(links_, marks_.count()), links_of(back_links_, marks_.count()), newest_,
-                running_, whole_member<"n_envs">(owner)} {
+                running_, whole_slot<"n_envs">(owner)} {
         expect(marks_.count() > 0 && newest_.size() == running_.size() && index.n_envs > 0,
                "The index is not valid.");
     }
@@ -28,13 +28,13 @@ public:
     // Bring the counters of the `EpisodeIndex` up to date.
     void note(const Joined& joined, Index cuts) const {
         if (joined.broken > 0) {
-            owner_.attr("broken") = whole_member<"broken">(owner_) + joined.broken;
+            set_slot<"broken">(owner_, nb::int_(whole_slot<"broken">(owner_) + joined.broken));
         }
         if (cuts > 0) {
-            owner_.attr("cuts") = whole_member<"cuts">(owner_) + cuts;
+            set_slot<"cuts">(owner_, nb::int_(whole_slot<"cuts">(owner_) + cuts));
         }
-        if (joined.has_followed && member<"chained">(owner_).ptr() != Py_True) {
-            owner_.attr("chained") = true;
+        if (joined.has_followed) {
+            set_slot<"chained">(owner_, nb::bool_(true));
         }
     }
 
@@ -53,10 +53,10 @@ public:
 // Gives false, with nothing changed, if values must be converted or the links widened first.
 bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle given_follows, bool infers_first,
                   nb::handle given_priorities) {
-    const nb::object index = member<"index">(ring);
+    const nb::object index = slot<"index">(ring);
     const Episodes episodes(index);
-    const auto columns = nb::cast<nb::list>(member<"columns">(ring));
-    const nb::object priorities = member<"priorities">(ring);
+    const auto columns = nb::cast<nb::list>(slot<"columns">(ring));
+    const nb::object priorities = slot<"priorities">(ring);
     const nb::object tree = priorities.is_none() ? priorities : member<"tree">(priorities);
     const Array<const Index> streams(item(steps, STREAMS));
     const Array<const Byte> marks(item(steps, FLAGS));
@@ -113,7 +113,7 @@ bool commit_steps(nb::handle ring, Index first, nb::handle steps, nb::handle giv
 bool has_extras(nb::handle ring, nb::handle steps) {
     return !item(steps, WAITING).is_none() || !item(steps, PRIORITIES).is_none() ||
            !item(steps, RECORDED).is_none() || nb::len(item(steps, CUTS)) > 0 ||
-           !member<"disk">(ring).is_none() || nb::len(member<"blocks">(member<"metas">(ring))) > 0;
+           !slot<"disk">(ring).is_none() || nb::len(slot<"blocks">(slot<"metas">(ring))) > 0;
 }
 
 // `Ring._record`.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <structmember.h>
 
 #include <algorithm>
 #include <chrono>
@@ -33,10 +34,18 @@ inline nb::object checked(PyObject* result) {
     return nb::steal(result);
 }
 
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse(const char* problem) {
+    throw nb::value_error(problem);
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_type(const char* problem) {
+    throw nb::type_error(problem);
+}
+
 // For mistakes in the package's own Python. A user's are caught before they come here.
 inline void expect(bool condition, const char* problem) {
     if (!condition) {
-        throw nb::value_error(problem);
+        refuse(problem);
     }
 }
 
@@ -62,6 +71,57 @@ nb::object member(nb::handle owner) {
 template <Name NAME>
 Index whole_member(nb::handle owner) {
     return nb::cast<Index>(member<NAME>(owner));
+}
+
+// Where the instances of a class keep a member that it has in `__slots__`.
+class Slot {
+public:
+    PyObject*& in(nb::handle owner, PyObject* (*name)()) {
+        if (Py_TYPE(owner.ptr()) != type_) {
+            find(Py_TYPE(owner.ptr()), name());
+        }
+        return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(owner.ptr()) + offset_);
+    }
+
+private:
+    [[gnu::noinline]] void find(PyTypeObject* type, PyObject* name) {
+        const nb::object found = checked(PyObject_GetAttr(reinterpret_cast<PyObject*>(type), name));
+        expect(Py_IS_TYPE(found.ptr(), &PyMemberDescr_Type), "A member is not in __slots__.");
+        const auto* descriptor = reinterpret_cast<const PyMemberDescrObject*>(found.ptr());
+        expect(descriptor->d_member->type == T_OBJECT_EX &&
+                   PyType_IsSubtype(type, descriptor->d_common.d_type) != 0,
+               "A member is not in __slots__.");
+        offset_ = descriptor->d_member->offset;
+        Py_INCREF(type);  // so that no other class gets its address
+        Py_XDECREF(std::exchange(type_, type));
+    }
+
+    PyTypeObject* type_ = nullptr;
+    Py_ssize_t offset_ = 0;
+};
+
+template <Name NAME>
+PyObject*& slot_in(nb::handle owner) {
+    static Slot slot;
+    return slot.in(owner, interned<NAME>);
+}
+
+// A `member` that is in `__slots__`, which takes a tenth of the time. A step reads some twenty.
+template <Name NAME>
+nb::object slot(nb::handle owner) {
+    PyObject* const value = slot_in<NAME>(owner);
+    expect(value != nullptr, "A member has not been set.");
+    return nb::borrow(value);
+}
+
+template <Name NAME>
+Index whole_slot(nb::handle owner) {
+    return nb::cast<Index>(slot<NAME>(owner));
+}
+
+template <Name NAME>
+void set_slot(nb::handle owner, nb::object value) {
+    Py_XDECREF(std::exchange(slot_in<NAME>(owner), value.release().ptr()));
 }
 
 // A struct that points into Python's objects, and keeps them alive.

@@ -55,23 +55,12 @@ nb::list take_observations(const nb::list& given_sides, nb::handle given_links, 
                (links.count() == 0 || links.count() == capacity),
            "The sides differ in size.");
     const Index size = std::ssize(sides[0]) / capacity;
-    const Slots slot_of(capacity, places.count() > 0 ? places[0] >> 1 : 0);
     const auto found = aligned_arrays(columns, Shape{items}.extend(obs.lengths().subspan(1)), obs.dtype());
-    for (Index column = 0; column < columns; ++column) {
+    for (Index column = 0; column < columns && items > 0; ++column) {
         Byte* out = found[column].bytes().data();
         without_gil(items * size, [&] {
-            for (Index item = 0; item < items; ++item) {
-                const Index place = places[item * columns + column];
-                if (place < 0) {
-                    clear_bytes(out + item * size, size);
-                    continue;
-                }
-                const Index slot = slot_of(place >> 1);
-                const bool is_linked = (place & 1) != 0 && links.count() > 0;
-                const Byte* row = is_linked ? linked_row(sides[0].data(), sides[1].data(), links[slot], size)
-                                            : sides[place & 1].data() + slot * size;
-                copy_row(out + item * size, row, size);
-            }
+            take_rows({sides[0].data(), sides[1].data(), links, capacity, size}, &places[column], columns,
+                      items, out);
         });
     }
     return as_list(found);
@@ -177,10 +166,9 @@ public:
         with_sides(given_sides, [&](const Byte* obs, const Byte* next_obs) {
             rows_.match(first, envs, newest, obs, next_obs, before_);
         });
-        const auto follows = Array<bool>::empty({envs.count()});
-        std::transform(before_.begin(), before_.end(), follows.begin(), [](Index x) { return x != NONE; });
+        const nb::object follows = which_follow();
         first_ = first;
-        return follows.array.object;
+        return follows;
     }
 
     void prepare_recorded(Index first, Index count, nb::handle sides) {
@@ -224,10 +212,22 @@ private:
         return std::ssize(obs_.bytes()) / capacity;
     }
 
+    nb::object which_follow() const {
+        const Index count = std::ssize(before_);
+        const Index starts = std::ranges::count(before_, NONE);
+        if (starts == 0 || starts == count) {
+            return starts == 0 ? constant_array<bool, true>(count) : constant_array<bool, false>(count);
+        }
+        const auto follows = Array<bool>::empty({count});
+        std::transform(before_.begin(), before_.end(), follows.begin(), [](Index x) { return x != NONE; });
+        return follows.array.object;
+    }
+
     AnyArray side(nb::handle sides, Index number) const {
-        const AnyArray given = AnyArray::in_c_order(item(sides, number));
-        const bool is_usable = given.is_plain() && given.type() == obs_.type();
-        const AnyArray array = is_usable ? given : given.cast(obs_.dtype());
+        AnyArray array = AnyArray::in_c_order(item(sides, number));
+        if (!array.is_plain() || array.type() != obs_.type()) {
+            array = array.cast(obs_.dtype());
+        }
         expect(
             std::ssize(before_) <= links_.count() && std::ssize(array.bytes()) == std::ssize(before_) * size_,
             "The observations do not match their store.");

@@ -18,17 +18,17 @@ namespace {
 class Held {
 public:
     explicit Held(nb::handle ring)
-        : owner_(member<"index">(ring)),
-          marks_(member<"flags">(owner_)),
-          links_(member<"links">(owner_)),
-          back_links_(member<"back_links">(owner_)) {
-        const Index count = whole_member<"count">(ring);
-        const Index oldest = std::max<Index>(count - whole_member<"most_held">(ring), 0);
+        : owner_(slot<"index">(ring)),
+          marks_(slot<"flags">(owner_)),
+          links_(slot<"links">(owner_)),
+          back_links_(slot<"back_links">(owner_)) {
+        const Index count = whole_slot<"count">(ring);
+        const Index oldest = std::max<Index>(count - whole_slot<"most_held">(ring), 0);
         expect(marks_.count() > 0 && count - oldest <= marks_.count(), "The marks do not match the ring.");
         chain = {marks_,
                  links_of(links_, marks_.count()),
                  links_of(back_links_, marks_.count()),
-                 whole_member<"n_envs">(owner_),
+                 whole_slot<"n_envs">(owner_),
                  oldest,
                  count,
                  Slots(marks_.count(), count)};
@@ -56,8 +56,9 @@ nb::object integers(nb::handle bit_generator, Index low, Index high, Index size)
     expect(high > low && high - low <= Index{1} << 31, "There is nothing to draw from, or too much.");
     const BitGenerator& bits = bits_of(bit_generator);
     const auto drawn = Array<Index>::empty({size});
+    DRAW(bits, high - low, drawn);
     for (Index& each : drawn) {
-        each = low + DRAW(bits, high - low);
+        each += low;
     }
     return drawn.array.object;
 }
@@ -91,7 +92,7 @@ nb::tuple follow(nb::handle given_powers, nb::handle ring, nb::handle given_numb
     const Array<const Index> numbers(given_numbers);
     const Array<const float> powers(given_powers);
     const Array<const Index> limits(given_limits);
-    const nb::object rewards = member<"array">(member<"rewards">(ring));
+    const nb::object rewards = member<"array">(slot<"rewards">(ring));
     const Index size = numbers.count();
     const n_step::Rule rule{powers.count() - 1, stops, limits, powers};
     expect(rule.steps > 0 && (limits.count() == 0 || limits.count() == size) &&
@@ -121,8 +122,8 @@ nb::tuple follow(nb::handle given_powers, nb::handle ring, nb::handle given_numb
 nb::tuple sum_to_end(nb::handle ring, nb::handle given_numbers, double gamma) {
     const Held held(ring);
     const Array<const Index> numbers(given_numbers);
-    const nb::object rewards = member<"array">(member<"rewards">(ring));
-    const Array<const float> finals(member<"final_rewards">(member<"index">(ring)));
+    const nb::object rewards = member<"array">(slot<"rewards">(ring));
+    const Array<const float> finals(slot<"final_rewards">(slot<"index">(ring)));
     const Index capacity = std::ssize(held.chain.marks);
     expect(static_cast<Index>(nb::len(rewards)) >= capacity &&
                (finals.count() == 0 || finals.count() >= capacity),
@@ -433,8 +434,8 @@ void bind_tree(nb::module_& module) {
 }  // namespace
 
 void bind_sampling(nb::module_& module) {
-    module.def("integers", integers<draw_below>);
-    module.def("randint", integers<draw_below_as_randint>);
+    module.def("integers", integers<draw_as_generator>);
+    module.def("randint", integers<draw_as_randint>);
     module.def("numbers_at", numbers_at);
     module.def("follow", follow);
     module.def("sum_to_end", sum_to_end);

@@ -1,4 +1,5 @@
 // Checking the values of a step, and giving them the dtypes and the one leading axis that a ring takes.
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
@@ -50,9 +51,8 @@ private:
         const AnyArray array(nb::borrow(value));
         const auto lengths = array.lengths();
         const std::size_t axes = lead.lengths().size();
-        const bool has_shape = lengths.size() >= axes &&
-                               std::ranges::equal(lengths.first(axes), lead.lengths()) &&
-                               std::ranges::equal(lengths.subspan(axes), shape_.lengths());
+        const bool has_shape =
+            lengths.size() >= axes && lead.is(lengths.first(axes)) && shape_.is(lengths.subspan(axes));
         if (!has_shape || !PyArray_ISNOTSWAPPED(array.get()) || !PyArray_ISNUMBER(array.get()) ||
             PyArray_ISCOMPLEX(array.get())) {
             return std::nullopt;
@@ -63,7 +63,7 @@ private:
         if (array.type() != type_) {
             return copied(array.numbers(), lead);
         }
-        if (!is_in_range(array.numbers())) {
+        if (!low_.empty() && !is_in_range(array.numbers())) {
             return std::nullopt;
         }
         return axes == 1 ? array : array.view(0, rows(lead), dtype_);
@@ -109,19 +109,21 @@ bool may_be_one(nb::handle obs, nb::handle next_obs) {
 }
 
 // Gives each step's marks, and whether any ends an episode.
-nb::tuple end_marks(nb::handle given_terminated, nb::handle given_truncated) {
+std::pair<nb::object, bool> end_marks(nb::handle given_terminated, nb::handle given_truncated) {
     const Array<const bool> terminated(given_terminated);
     const Array<const bool> truncated(given_truncated);
     expect(terminated.size() == truncated.size(), "The flags differ in length.");
     const auto first = std::as_bytes(std::span(terminated));  // A user's array of bools may hold any bytes.
     const auto second = std::as_bytes(std::span(truncated));
-    const auto marks = Array<Byte>::empty({terminated.count()});
-    Byte all = 0;
-    for (Index at = 0; at < marks.count(); ++at) {
-        marks[at] = (first[at] != std::byte{} ? TERMINATED : 0) | (second[at] != std::byte{} ? TRUNCATED : 0);
-        all |= marks[at];
+    const auto is_set = [](std::byte flag) { return flag != std::byte{}; };
+    if (std::ranges::none_of(first, is_set) && std::ranges::none_of(second, is_set)) {
+        return {constant_array<Byte, 0>(terminated.count()), false};
     }
-    return nb::make_tuple(marks.array.object, all != 0);
+    const auto marks = Array<Byte>::empty({terminated.count()});
+    for (Index at = 0; at < marks.count(); ++at) {
+        marks[at] = (is_set(first[at]) ? TERMINATED : 0) | (is_set(second[at]) ? TRUNCATED : 0);
+    }
+    return {marks.array.object, true};
 }
 
 // The forms of `obs`'s arrays, of as many for `next_obs`, and of any number of others.
@@ -139,8 +141,8 @@ struct StepForm {
     // last.
     nb::tuple check_with_ends(const nb::list& values, const nb::tuple& lead) const {
         const Checked found = checked_values(values, lead, 2);
-        const nb::tuple ends = end_marks(found.last[0], found.last[1]);
-        return nb::make_tuple(found.sides, found.others, found.may_share, item(ends, 0), item(ends, 1));
+        const auto [marks, has_ends] = end_marks(found.last[0], found.last[1]);
+        return nb::make_tuple(found.sides, found.others, found.may_share, marks, has_ends);
     }
 
     struct Checked {
@@ -173,12 +175,13 @@ struct StepForm {
     }
 };
 
-// What makes a named tuple of its first four items, without the Python frame of its own constructor.
+// What makes a named tuple of its first items, without the Python frame of its own constructor.
+template <class... Handles>
 nb::object tuple_maker(const nb::type_object& type, const nb::tuple& defaults) {
     auto* kind = reinterpret_cast<PyTypeObject*>(type.ptr());
     expect(PyType_IsSubtype(kind, &PyTuple_Type) != 0, "Expected a named tuple.");
-    return nb::cpp_function([kind, type, defaults](nb::handle a, nb::handle b, nb::handle c, nb::handle d) {
-        const nb::handle given[] = {a, b, c, d};
+    return nb::cpp_function([kind, type, defaults](Handles... items) {
+        const nb::handle given[] = {items...};
         const Index first = std::ssize(given);
         const Index size = first + static_cast<Index>(defaults.size());
         nb::object made = checked(kind->tp_alloc(kind, size));
@@ -202,7 +205,8 @@ void bind_steps(nb::module_& module) {
         .def(nb::init<Index, std::vector<Form>>())
         .def("check", &StepForm::check)
         .def("check_with_ends", &StepForm::check_with_ends);
-    module.def("tuple_maker", tuple_maker);
+    module.def("maker_of_three", tuple_maker<nb::handle, nb::handle, nb::handle>);
+    module.def("maker_of_four", tuple_maker<nb::handle, nb::handle, nb::handle, nb::handle>);
     module.def("end_marks", end_marks);
     module.def("count_from", [](Index first, Index count) {
         const auto numbers = Array<Index>::empty({count});

@@ -35,14 +35,18 @@ inline Index draw_below(const BitGenerator& bits, Index high) {
     return static_cast<Index>(product >> 32);
 }
 
-// As `np.random.randint`, which NumPy has promised never to change.
-inline Index draw_below_as_randint(const BitGenerator& bits, Index high) {
+inline void draw_as_generator(const BitGenerator& bits, Index high, std::span<Index> drawn) {
+    std::ranges::generate(drawn, [&] { return draw_below(bits, high); });
+}
+
+// As `np.random.randint`, which NumPy has promised never to change. Up to half of the draws are too high, so
+// a branch on that would often be mispredicted.
+inline void draw_as_randint(const BitGenerator& bits, Index high, std::span<Index> drawn) {
     const Word mask = std::bit_ceil(static_cast<Word>(high)) - 1;
-    Index drawn = high == 1 ? 0 : high;
-    while (drawn >= high) {
-        drawn = static_cast<Index>(bits.next_uint32(bits.state) & mask);
+    for (std::size_t done = 0; done < drawn.size();) {
+        drawn[done] = high == 1 ? 0 : static_cast<Index>(bits.next_uint32(bits.state) & mask);
+        done += static_cast<std::size_t>(drawn[done] < high);
     }
-    return drawn;
 }
 
 }  // namespace replaybank

@@ -4,6 +4,13 @@
 #include <string_view>
 
 namespace replaybank {
+namespace {
+
+const Byte* linked_row(const Byte* obs, const Byte* aside, LinkedRows::Link link, Index size) {
+    return link >= 0 ? obs + link * size : aside + Index{~link} * size;
+}
+
+}  // namespace
 
 LinkedRows::LinkedRows(Byte* obs, Byte* aside, std::span<Link> links, Index size, Index count)
     : obs_(obs), aside_(aside), links_(links), size_(size) {
@@ -101,6 +108,31 @@ void LinkedRows::append(Index first, const Byte* obs, const Byte* next_obs, std:
         links_[slot] = static_cast<Link>(~row);
         copy_row(obs_ + slot * size_, obs + item * size_, size_);
         copy_row(aside_ + row * size_, next_obs + item * size_, size_);
+    }
+}
+
+// Some rows are found before any is copied, so that their loads wait for memory together.
+void take_rows(const PlainRows& given, const Index* places, Index stride, Index count, Byte* out) {
+    constexpr Index AT_ONCE = 64;
+    const PlainRows rows = given;  // A write of bytes could be to `given`, for all that the compiler knows.
+    const Slots slot_of(rows.capacity, places[0] >> 1);
+    const Byte* found[AT_ONCE];
+    for (Index done = 0; done < count; done += AT_ONCE) {
+        const Index some = std::min(AT_ONCE, count - done);
+        for (Index item = 0; item < some; ++item) {
+            const Index place = places[(done + item) * stride];
+            const Index slot = slot_of(place >> 1);
+            found[item] = place < 0          ? nullptr
+                          : (place & 1) == 0 ? rows.obs + slot * rows.size
+                          : rows.links.empty()
+                              ? rows.second + slot * rows.size
+                              : linked_row(rows.obs, rows.second, rows.links[slot], rows.size);
+            prefetch(address_of(found[item]));
+        }
+        for (const Byte* row : std::span(found, some)) {
+            row == nullptr ? clear_bytes(out, rows.size) : copy_row(out, row, rows.size);
+            out += rows.size;
+        }
     }
 }
 

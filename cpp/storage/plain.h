@@ -45,8 +45,16 @@ private:
     std::vector<Index> last_;  // by environment, while several steps are matched: its last among them
 };
 
-inline const Byte* linked_row(const Byte* obs, const Byte* aside, LinkedRows::Link link, Index size) {
-    return link >= 0 ? obs + link * size : aside + Index{~link} * size;
-}
+// A store's arrays, for reading. With no `links`, `second` has the next observations, and else those aside.
+struct PlainRows {
+    const Byte* obs;
+    const Byte* second;
+    std::span<const LinkedRows::Link> links;
+    Index capacity;
+    Index size;
+};
+
+// Copy the observations at `count` places, which lie `stride` apart. A negative place gives zeros.
+void take_rows(const PlainRows& rows, const Index* places, Index stride, Index count, Byte* out);
 
 }  // namespace replaybank

@@ -81,4 +81,7 @@ struct Log : LaneLog {
 
 void decode(const Request& request);
 
+// What is wrong with a closed log, in words, or null. Its lanes' offsets must have been checked.
+const char* fault_of(const Log& log, std::span<const Index> counts);
+
 }  // namespace replaybank::tiles

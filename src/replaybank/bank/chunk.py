@@ -112,7 +112,7 @@ def _observations(state: _saved.State, n_envs: int, steps: int) -> Segments | li
 def _columns(arrays: list[Any], steps: int) -> list[np.ndarray]:
     sound = all(type(each) is np.ndarray and each.shape[:1] == (steps,) for each in arrays)
     _saved.expect(sound, "an array does not have an entry for each step")
-    return [np.require(each, requirements=["C", "A"]) for each in arrays]
+    return list(map(_saved.usable, arrays))
 
 
 def _numbers(state: _saved.State, name: str, length: int | None, most: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 from replaybank import _core, _saved
 from replaybank._arguments import fraction, whole_number
-from replaybank._core import as_bytes
+from replaybank._core import as_bytes, set_together
 from replaybank.bank.arguments import thread_count
 from replaybank.bank.bookkeeping.episode_index import EndsAt, EpisodeIndex
 from replaybank.bank.bookkeeping.metas import Metas
@@ -91,6 +91,12 @@ class Ring(ObservationRing):
     :param disk: reads the ring from a folder, or writes it there
     :param one_array: each step takes the place of the oldest step's observations, which cannot then be read
     """
+
+    # Each step reads these, and the core finds them with no lookup.
+    __slots__ = (
+        "_grows_past", "base", "columns", "disk", "form", "index", "loop", "metas", "most_held", "priorities",
+        "rewards", "schema",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -377,7 +383,7 @@ class Ring(ObservationRing):
             for part in parts:
                 if part is not None:
                     part.grow(capacity, self.count)
-            vars(self).update(schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
+            set_together(self, schema=replace(self.schema, capacity=capacity), _grows_past=capacity)
 
     # The core commits the columns, the episode index and the priorities. It calls `_with_room` if those are
     # too narrow, and the other two if the rows have more than a step's values, or the ring a disk or metas.

@@ -5,7 +5,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank._core import address_of, gather
+from replaybank._core import address_of, gather, lane_offsets, lane_starts
 from replaybank.codec.log import BYTES, FrameLog, Pixels
 
 Log = TypeVar("Log", bound="LaneLog")
@@ -27,11 +27,11 @@ class LaneLog(FrameLog):
 
     @property
     def payload(self) -> int:
-        return int(self.offsets(self.counts).sum())
+        return sum(self.offsets(self.counts).tolist())
 
     def offsets(self, frames: np.ndarray) -> np.ndarray:
         """Where the given frame of each lane begins."""
-        return (self.index[np.arange(len(frames)), frames] & self.OFFSET_MASK).astype(np.int64)
+        return lane_offsets(self.index, frames, self.OFFSET_MASK)
 
     def _entry_points(self, frames: np.ndarray) -> np.ndarray:
         """For a frame of each lane, the earliest frame that decoding it reads."""
@@ -56,8 +56,9 @@ class LaneLog(FrameLog):
         return log, lost
 
     def _check(self, state: _saved.State) -> None:
-        _saved.expect((self._sizes() >= 0).all(), "frame offsets run backwards")
-        self._move(starts=np.concatenate([[0], np.cumsum(self.offsets(self.counts))]))
+        starts = lane_starts(self.index, self.counts, self.OFFSET_MASK)
+        _saved.expect(starts is not None, "frame offsets run backwards")
+        self._move(starts=starts)
         _saved.expect(
             self.starts[-1] + self.PADDING == len(self.data), "frame offsets do not match the frame data"
         )

@@ -5,7 +5,6 @@ import numpy as np
 from replaybank import _core, _saved
 from replaybank._core import (
     BACK_SHIFT,
-    BLANK,
     MAX_BACK,
     NARROW_BITS,
     OFFSET_MASK,
@@ -216,8 +215,6 @@ class TileLog(LaneLog):
     def _check(self, state: _saved.State) -> None:
         super()._check(state)
         widths = self._saved_widths(state)
-        written = self._written()
-        sizes = self._sizes()
         base = _saved.array(state, "base", np.uint16, len(self.origins)).astype(np.uint32)
         tiles = _saved.array(state, "tiles", np.uint8, None, TILE_BYTES, written=False)
         blocks = _saved.array(state, "blocks", np.uint16, None, widths.tile_bits // 4, written=False).view(
@@ -226,15 +223,5 @@ class TileLog(LaneLog):
         sized = 0 < len(tiles) <= 1 << widths.tile_bits and 0 < len(blocks) <= 1 << widths.block_bits
         _saved.expect(sized, "a dictionary has no valid size")
         self._adopt(widths, base, tiles, blocks)
-        _saved.expect(not (sizes % widths.change_size).any(), "a frame ends inside a change")
-        _saved.expect(not sizes[self.index[:, 1:][written] >= BLANK].any(), "a blank frame has changes")
-        back = (self.index[:, 1:] >> BACK_SHIFT) & MAX_BACK
-        chained = (back[:, 1:] == 0) | (back[:, 1:] == back[:, :-1] + 1) | ~written[:, 1:]
-        _saved.expect(not back[:, :1].any() and chained.all(), "a frame does not lead back to its key frame")
-        block_ids, places = unpack_changes(self.data[: -self.PADDING], widths)
-        _saved.expect(places.max(initial=0) < len(base), "a change lies outside its frame")
-        highest = max(block_ids.max(initial=0), base.max())
-        _saved.expect(highest < len(blocks), "a frame refers to a block that does not exist")
-        _saved.expect(
-            unpack_blocks(blocks, widths).max() < len(tiles), "a block refers to a tile that does not exist"
-        )
+        fault = _core.tile_view(self).fault(self.counts)
+        _saved.expect(not fault, fault)

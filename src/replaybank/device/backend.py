@@ -113,9 +113,12 @@ class Backend(ABC):
     def refuse_recording(self) -> None:
         """As `Outlet.refuse_recording`."""
 
-    def new_arrays(self, parts: Sequence[PagePart]) -> list[Block] | None:
-        """An array like each part, for a kernel to fill; or None if `send` copies them out as cheaply."""
-        return None
+    def new_arrays(self, parts: Sequence[PagePart]) -> tuple[list[Any], list[int]]:
+        """An array like each part, for a kernel to fill, and their addresses.
+
+        There are none if `send` copies the parts out as cheaply.
+        """
+        return [], []
 
     def dtype_for(self, dtype: np.dtype) -> np.dtype:
         """The dtype that such an array has on the device."""

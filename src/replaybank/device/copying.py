@@ -92,7 +92,7 @@ class CopyingOutlet(Outlet):
             found, _ = HOST.finish([each.pending for each in fetched], lead, arrays, threads)
             return [list(map(backend.put, sides)) for sides in found], list(map(backend.put, arrays))
         page = Page(backend)
-        small = list(map(page.add, arrays))
+        small = page.add_all(arrays)
         places = [each.reserve(page, backend, lead) for each in fetched]
         memory = page.open()
         for each, parts in zip(fetched, places, strict=True):

@@ -22,6 +22,7 @@ from replaybank.storage.lookup import Lookup
 from replaybank.storage.segment import Shown
 
 _IN_PAGE = -2
+_RUN = np.dtype(np.int32)
 _TILE_THREADS = 128
 _THREADS = 256
 _MOST_BLOCKS = 1 << 20
@@ -31,7 +32,6 @@ class _OnDevice(NamedTuple):
     lookup: Lookup
     newest: Shown  # its last segment, as it was when the batch was chosen
     runs: np.ndarray
-    order: np.ndarray | None
 
 
 class _Table:
@@ -101,8 +101,8 @@ class DecodingOutlet(CopyingOutlet):
                 isinstance(store, FrameStore) and len(places) and self._backend.dtype_for(dtype) == dtype
             )
             if is_usable and (found := store.locate(places)):  # type: ignore[attr-defined]
-                lookup, runs, by_age = found
-                fetched.append(_OnDevice(lookup, lookup.segments[-1], runs, by_age))
+                lookup, runs = found
+                fetched.append(_OnDevice(lookup, lookup.segments[-1], runs))
             else:
                 fetched += super().fetch([store], places, order)
         return fetched
@@ -159,7 +159,7 @@ class DecodingOutlet(CopyingOutlet):
         assert backend.kernels is not None
         # What has the same size in every batch comes first, so that JAX compiles once.
         moves_at = page.reserve(16)
-        parts = [page.add(backend.fitted(each)) for each in arrays]
+        parts = page.add_all(list(map(backend.fitted, arrays)))
         on_host = [(each, each.reserve(page, backend, lead)) for each in fetched if isinstance(each, OnHost)]
         moves: list[Moves] = []
         kept: list[object] = []
@@ -181,7 +181,7 @@ class DecodingOutlet(CopyingOutlet):
                     ]
                 )
                 job_at = page.add(job).at
-                runs_part = page.add(runs, np.dtype(np.int32))
+                runs_part = page.add_as(runs, _RUN)
                 job[1] = runs_part.at
                 form = ((*(lead or runs.shape[:1]), *geometry.shape), geometry.dtype)
                 blocks = min(runs.size // 3 * table.depth, _MOST_BLOCKS)
@@ -233,7 +233,7 @@ class DecodingOutlet(CopyingOutlet):
         new = table.unchecked.intersection(wanted.runs[:, :, 0].ravel().tolist())
         if not new:
             return
-        for side, expected in zip(sides, wanted.lookup.read(wanted.runs, wanted.order, 1), strict=True):
+        for side, expected in zip(sides, wanted.lookup.read(wanted.runs, None, 1), strict=True):
             if not np.array_equal(
                 as_bytes(self._backend.download(side).reshape(expected.shape)), as_bytes(expected)
             ):

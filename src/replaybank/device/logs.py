@@ -112,7 +112,7 @@ class LogCopy:
         if extent == self._extent:
             return
         counts = np.frombuffer(extent[0], np.int64)
-        if (frames := int(np.add.reduce(counts))) <= self._frames:
+        if (frames := sum(counts.tolist())) <= self._frames:
             return
         contents = _contents(log, view.members, extent[1])
         contents.arrays.extend([(0, 0)] * (_ARRAYS - 1 - len(contents.arrays)))

@@ -130,10 +130,10 @@ class TorchBackend(Backend):
         self._blocks[id(tensor)] = tensor
         return Block(tensor, tensor.data_ptr(), size)
 
-    def new_arrays(self, parts: Sequence[PagePart]) -> list[Block]:
+    def new_arrays(self, parts: Sequence[PagePart]) -> tuple[list[Any], list[int]]:
         device = self.device
         tensors = [torch.empty(shape, dtype=_torch_dtype(dtype), device=device) for _, shape, dtype in parts]
-        return [Block(tensor, tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+        return tensors, [tensor.data_ptr() for tensor in tensors]
 
     def download(self, array: torch.Tensor, length: int | None = None) -> np.ndarray:
         wanted = array if length is None else array[:length]

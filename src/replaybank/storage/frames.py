@@ -513,13 +513,13 @@ class FrameStore(Store):
                 piece = segment.closed(start - segment.first, count - segment.first).piece
                 segment.increments = (*kept, Unread.of(self.write_piece(piece)))
 
-    def locate(self, places: np.ndarray) -> tuple[Lookup, np.ndarray, np.ndarray | None] | None:
-        """What reads these places, their runs and their order; or None if they need no segment.
+    def locate(self, places: np.ndarray) -> tuple[Lookup, np.ndarray] | None:
+        """What reads these places, and their runs; or None if they need no segment.
 
         The lookup is new when the segments change.
         """
         lookup = self._shown.lookup(places)
-        return None if lookup is None else (lookup, *lookup.locate(places, False, self._shown.count))
+        return None if lookup is None else (lookup, lookup.locate(places, True, self._shown.count)[0])
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         if (lookup := self._lookup) is None:

@@ -49,6 +49,7 @@ class ObservationRing:
     :param slots: the size of plain arrays, if they are to begin smaller than the capacity and grow
     """
 
+    __slots__ = "__dict__", "__weakref__", "count", "lock", "stores", "writing"  # which the core reads
     observation: Tree  # A subclass sets these two if it is read through an `ObservationView`.
     threads: int
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from replaybank.storage.scaling import FLOATS, SCALES
 MAX_TRACKS = 64
 _MAX_LANES = 1 << 16
 _OBJECT_BYTES = 3000  # the Python objects around a track's arrays
+_known_layout = lru_cache(maxsize=64)(Layout)  # Every chunk has one, and it keeps what it has worked out.
 
 
 class Track(NamedTuple):
@@ -47,7 +48,7 @@ class Track(NamedTuple):
         _saved.expect(divides, "a stack does not divide its observation")
         scale = SCALES[_saved.integer(state, "scale", 0, len(SCALES) - 1)] if "scale" in state else None
         _saved.expect(not scale or geometry.dtype in FLOATS, f"observations of {geometry.dtype} have a scale")
-        layout = Layout(geometry.shape, geometry.dtype.itemsize, depth, last_axis, scale)
+        layout = _known_layout(geometry.shape, geometry.dtype.itemsize, depth, last_axis, scale)
         height, width = (_saved.integer(state, name, 1, layout.frame_size) for name in ("height", "width"))
         _saved.expect(height * width == layout.frame_size, "a frame's size does not match its observation")
 

@@ -14,6 +14,8 @@ EndsAt = Callable[[slice | np.ndarray], np.ndarray]  # gives TERMINATED, TRUNCAT
 
 
 class EpisodeIndex(Streams):
+    __slots__ = "back_links", "chained", "cuts", "final_rewards", "flags", "links"
+
     def __init__(self, capacity: int, n_envs: int, reward_shape: tuple[int, ...]) -> None:
         self._reward_shape = reward_shape
         self._capacity = capacity
@@ -42,7 +44,7 @@ class EpisodeIndex(Streams):
             for name in ("flags", "links", "back_links", "final_rewards")
             if len(array := getattr(self, name))
         }
-        vars(self).update(arrays, _capacity=len(arrays["flags"]))
+        _core.set_together(self, **arrays, _capacity=len(arrays["flags"]))
 
     def prepare(self, first: int, streams: np.ndarray) -> None:
         """Allocate the links that these transitions will need, without changing any episode."""

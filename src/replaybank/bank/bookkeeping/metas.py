@@ -134,6 +134,8 @@ def _last_number(block: MetaBlock) -> int:
 
 
 class Metas:
+    __slots__ = ("blocks",)
+
     def __init__(self) -> None:
         self.clear()
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank import _saved
+from replaybank._core import set_together
 from replaybank.bank.bookkeeping import known_recorders
 from replaybank.bank.bookkeeping.known_recorders import KnownRecorder, RecorderBlock
 from replaybank.sampling.chain import NONE
@@ -35,6 +36,9 @@ def checksum(obs: Iterable[Any]) -> int:
 
 
 class Streams:
+    # As in `Ring`.
+    __slots__ = "__dict__", "broken", "everyone", "games", "n_envs", "newest", "resetting", "running"
+
     def __init__(self, n_envs: int) -> None:
         self.n_envs = n_envs
         self.everyone = np.arange(n_envs)
@@ -74,7 +78,7 @@ class Streams:
         if stop > len(newest):
             newest = np.append(self.newest, np.full(stop // 2 + count, NONE))
             running = np.append(self.running, np.zeros(stop // 2 + count, bool))
-        vars(self).update(_room=(newest, running), newest=newest[:stop], running=running[:stop])
+        set_together(self, _room=(newest, running), newest=newest[:stop], running=running[:stop])
         return first
 
     def know(self, recorder: str, streams: int) -> KnownRecorder:
@@ -110,7 +114,8 @@ class Streams:
             streams += range(known.first, known.first + known.streams)
         newest = self.newest[streams]
         running = self.running[streams]
-        vars(self).update(
+        set_together(
+            self,
             newest=newest,
             running=running,
             _room=(newest, running),
@@ -131,7 +136,7 @@ class Streams:
         blocks = self._blocks.copy()
         while blocks and len(blocks[-1].names) <= 2 * len(names):
             names = dict.fromkeys(blocks.pop().names) | names
-        vars(self).update(_blocks=[*blocks, RecorderBlock.of(self._records(names))], _recent={})
+        set_together(self, _blocks=[*blocks, RecorderBlock.of(self._records(names))], _recent={})
 
     def streams_state(self) -> _saved.State:
         """A flush writes only the blocks that are new, so silent recorders cost it nothing."""

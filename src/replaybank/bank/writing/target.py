@@ -45,7 +45,7 @@ class Steps(NamedTuple):
 
 
 # It is `Steps(streams, sides, columns, flags)`, in a sixth of the time.
-new_steps: Callable[..., Steps] = _core.tuple_maker(Steps, tuple(Steps._field_defaults.values()))
+new_steps: Callable[..., Steps] = _core.maker_of_four(Steps, tuple(Steps._field_defaults.values()))
 
 
 class Target(Protocol):
