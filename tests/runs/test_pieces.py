@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -35,12 +36,13 @@ class Noise(gym.Env):
         return self.frame(), self.np_random.random(), self.np_random.random() < 0.05, False, {}
 
 
-def dqn(size=400, cls=replaybank.CompressedReplayBuffer, side=24, **options):
+def dqn(size=400, cls=replaybank.CompressedReplayBuffer, side=24, one_array=False, **options):
     is_her = cls is replaybank.CompressedHerReplayBuffer
     return DQN(
         "MultiInputPolicy" if is_her else "MlpPolicy",
         vector(Goals(3), Goals(3)) if is_her else vector(Noise(side), Noise(side)),
         buffer_size=size,
+        optimize_memory_usage=one_array,
         learning_starts=20 if is_her else 10**6,
         batch_size=4,
         replay_buffer_class=cls,
@@ -143,6 +145,20 @@ def test_a_buffer_moves_to_disk_and_back_with_each_resume(tmp_path):
         if before:
             assert_same(tuple(part[:-40] for part in contents(model.replay_buffer.bank)), before)
         killed_after(model, 0)
+
+
+@pytest.mark.parametrize("steps", [40, 700])
+@pytest.mark.parametrize("one_array", [False, True])
+def test_observations_that_are_plain_in_memory_are_compressed_on_the_way_to_disk(tmp_path, steps, one_array):
+    build = partial(dqn, side=17, one_array=one_array, handle_timeout_termination=False)
+    folder = tmp_path / "run"
+    in_memory = trained(folder, build(), steps).replay_buffer
+    assert "plain observations" in in_memory.memory_report()
+    checkpoints = ResumeCallback(folder)
+    checkpoints.restore(model := build(directory=tmp_path / "buffer"))
+    assert_same(contents(model.replay_buffer.bank), contents(in_memory.bank))
+    model.learn(40, checkpoints, reset_num_timesteps=False)
+    assert_same(contents(Bank.load(saved(folder))), contents(model.replay_buffer.bank))
 
 
 @pytest.mark.parametrize("cls", [replaybank.CompressedReplayBuffer, replaybank.CompressedHerReplayBuffer])

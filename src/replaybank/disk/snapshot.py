@@ -35,7 +35,9 @@ def _name_of(dtype: np.dtype) -> str:
 def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(manifest.encode())
     for name, array in sorted(arrays.items()):
-        digest.update(json.dumps([name, _name_of(array.dtype), array.shape]).encode())
+        digest.update(
+            f'[{json.dumps(name)}, "{_name_of(array.dtype)}", {list(array.shape)}]'.encode()
+        )  # JSON
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
@@ -168,7 +170,7 @@ def parse(data: np.ndarray, is_verified: bool = False) -> tuple[Any, str]:
     """The tree and checksum in a snapshot's bytes. Its arrays are views of them."""
     length = int.from_bytes(data[:8].tobytes(), "little")
     metadata, places = _header(length, lambda count: data[8 : 8 + count].tobytes(), len(data))
-    arrays = {name: data[x.start : x.stop].view(x.dtype).reshape(x.shape) for name, x in places.items()}
+    arrays = {name: np.ndarray(x.shape, x.dtype, data, x.start) for name, x in places.items()}
     if not is_verified:
         _verify(metadata, arrays)
     return _unpack(metadata, arrays), metadata[_CHECKSUM]

@@ -11,7 +11,7 @@ import numpy as np
 from replaybank import _core, _saved
 from replaybank.schema.tree import Tree
 from replaybank.storage.base import NOWHERE, Geometry, Order, Pending, Store
-from replaybank.storage.frames import FrameStore
+from replaybank.storage.frames import FrameStore, rows_at_once
 from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.locks import new_lock
 from replaybank.storage.plain import OneArrayStore, PlainStore
@@ -123,6 +123,33 @@ class ObservationRing:
         with self.writing:
             for store in self.stores:
                 store.seal()
+
+    def compress_for_disk(self) -> bool:
+        """Compress what is plain in memory but not in a directory, and tell whether there was any.
+
+        The environments must have stepped together.
+        """
+        with self.writing, self.lock:
+            stores = enumerate(self.stores)
+            plain = [
+                n for n, x in stores if isinstance(x, PlainStore) and x.geometry.obs_bytes >= ON_DISK_BYTES
+            ]
+            for number in plain:
+                self.stores[number] = self._compressed(self.stores[number], self._geometries[number])
+        return bool(plain)
+
+    def _compressed(self, plain: Store, geometry: Geometry) -> Store:
+        store = self._new(geometry, compressed=True)
+        n_envs = geometry.n_envs
+        at_once = max(rows_at_once(geometry.obs_bytes) // n_envs, 1) * n_envs
+        newest = np.full(n_envs, NOWHERE)
+        for first in range(max(self.count - geometry.capacity, 0), self.count, at_once):
+            numbers = np.arange(first, min(first + at_once, self.count))
+            sides = plain.fetch(2 * numbers[:, None] + np.arange(2))(1)
+            store.prepare(first, numbers % n_envs, sides, newest)
+            store.commit(first, sides)
+            newest = numbers[-n_envs:]
+        return store
 
     def memory(self) -> Counter[str]:
         """The bytes held, by part."""

@@ -39,6 +39,14 @@ def filled(built: Any, contents: Any, checkpoints: Path) -> Any:
         return taken_back(built, scratch / store.SNAPSHOT)
 
 
+def resumed(built: Any, saved: Any, snapshot: Path) -> Any:
+    """The buffer `saved`, which was read from a checkpoint's `snapshot`, in `built`'s directory."""
+    has_changed = rows_of(saved).frames.compress_for_disk()
+    if snapshot.is_dir() and not has_changed:
+        return taken_back(built, snapshot)
+    return filled(built, saved, snapshot.parent.parent)
+
+
 def begin(built: Any, checkpoints: Path) -> Any:
     """The buffer for a run with no checkpoint.
 

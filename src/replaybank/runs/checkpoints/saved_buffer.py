@@ -129,9 +129,7 @@ def read(model: BaseAlgorithm, folder: Path, name: str | None) -> Any:
     old = _options(saved)
     for option, value in _options(built).items():
         store.expect_same(folder, f"the buffer's {option}", old.get(option), value)
-    if to_disk and snapshot.is_dir():
-        saved = buffer_directory.taken_back(built, snapshot)
-    elif to_disk:  # from version 1
-        saved = buffer_directory.filled(built, saved, folder.parent)
+    if to_disk:
+        saved = buffer_directory.resumed(built, saved, snapshot)
     mark_gap(_for_model(saved, model))  # The environments start new episodes.
     return saved
