@@ -77,8 +77,8 @@ def sync_folder(path: str | os.PathLike[str]) -> None:
 def leftovers(folder: Path) -> list[Path]:
     """The temporary files of `replacing` in a folder. If nothing is writing, a kill left them there."""
     ours = list(folder.glob("." + "[0-9a-f]" * 16 + ".partial"))
-    # Earlier releases had safetensors write to one of ours, through a `.tmp` file. Other programs use such
-    # names too, so those count only while one of ours is there. They come first, to be deleted first.
+    # safetensors writes to one of ours through a `.tmp` file. Other programs use such names too, so those
+    # count only while one of ours is there. They are listed first so that they are deleted first.
     return [*folder.glob(".tmp" + "[0-9A-Za-z]" * 6), *ours] if ours else []
 
 
@@ -133,7 +133,7 @@ def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterato
                 file.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if model else 0o666)
         except OSError as error:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        mode = partial.stat().st_mode  # Some writers make the file private.
+        mode = partial.stat().st_mode  # Some writers, such as safetensors, make the file private.
         yield partial
         sync_file(partial)
         with suppress(OSError):

@@ -1,9 +1,9 @@
 """The snapshot file: a tree of state in a safetensors container, specified in docs/internals.md."""
 
-import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable
 from functools import cache
 from math import prod
@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import save, save_file
 
-from replaybank._files import Descriptor, replacing
+from replaybank._files import replacing
 from replaybank._saved import State, expect
 from replaybank.storage.piece import Live, Piece
 
@@ -70,41 +71,15 @@ def to_bytes(state: State) -> bytes:
     return save(packed.arrays, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
 
 
-def _write_all(descriptor: int, data: memoryview) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
-def save_file(packed: Packed, path: Path) -> None:
-    """Fill an empty file. safetensors could, but its errors have no errno, which tells a full disk."""
-    # The widest types come first, so that every array is aligned.
-    arrays = sorted(packed.arrays.items(), key=lambda pair: -pair[1].itemsize)
-    entries: dict[str, Any] = {"__metadata__": {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum}}
-    start = 0
-    for name, array in arrays:
-        code = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
-        entries[name] = {"dtype": code, "shape": array.shape, "data_offsets": [start, start + array.nbytes]}
-        start += array.nbytes
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    if len(header) > _MAX_HEADER:
-        raise OSError(errno.EFBIG, f"its header would take more than {_MAX_HEADER:,} bytes")
-    with Descriptor() as file:
-        number = file.open(path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
-        _write_all(number, memoryview(len(header).to_bytes(8, "little") + header))
-        for _, array in arrays:
-            little_endian = array.astype(array.dtype.newbyteorder("<"), copy=False)
-            _write_all(number, little_endian.reshape(-1).view(np.uint8).data)
-
-
 def write_packed(path: str | os.PathLike[str], packed: Packed, like: Path | None = None) -> None:
     """`like` is as in `replacing`."""
-    with replacing(path, like) as partial:
-        try:
-            save_file(packed, partial)
-        except OSError as error:
-            message = f"Could not write {path}, and left it as it was: {error.strerror or error}"
-            raise OSError(error.errno, message) from error
+    try:
+        with replacing(path, like) as partial:
+            save_file(packed.arrays, partial, {_MANIFEST: packed.manifest, _CHECKSUM: packed.checksum})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))  # It has the errno nowhere else.
+        message = f"Could not write {path}, and left it as it was: {error}"
+        raise (OSError(int(code[1]), message) if code else OSError(message)) from error
 
 
 def write(path: str | os.PathLike[str], state: State) -> None:
