@@ -176,6 +176,14 @@ def test_a_bad_run_record(tmp_path, capsys, text, message):
     assert capsys.readouterr().err.count(message) == 2
 
 
+def test_help_names_the_defaults_that_depend_on_the_environment(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    assert command("train", "--help") == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "the first that fits of dqn, sac and ppo" in text
+    assert "ale, or sb3 with --wrapper or a random frame skip" in text
+
+
 def test_help_imports_nothing_heavy():
     words = sys.executable, "-X", "importtime", "-m", "replaybank", "train", "--help"
     done = subprocess.run(words, capture_output=True, text=True, check=True)

@@ -28,7 +28,12 @@ def add_environment(parser: argparse.ArgumentParser) -> None:
     add("--resize", type=int, metavar="N", help="resize frames to N x N (default: 84 for a large rendering)")
     add("--grayscale", action="store_true", default=None, help="make colour frames grey")
     add("--frame-stack", type=int, metavar="N", help="observe the last N frames (default: 1, or 4 on Atari)")
-    add("--backend", type=str.lower, choices=BACKENDS, help="what runs an Atari game (default: ale)")
+    add(
+        "--backend",
+        type=str.lower,
+        choices=BACKENDS,
+        help="what runs an Atari game (default: ale, or sb3 with --wrapper or a random frame skip)",
+    )
 
 
 def settings_flags(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> None:
     options.add_environment(parser)
 
     add = parser.add_argument_group("algorithm").add_argument
-    add("--algo", type=str.lower, choices=ALGORITHMS, help="default: dqn, or sac for continuous actions")
+    add("--algo", type=str.lower, choices=ALGORITHMS, help="default: the first that fits of dqn, sac and ppo")
     add(
         "--policy",
         help="MlpPolicy, CnnPolicy, MultiInputPolicy or MODULE:NAME (default: by the observations)",
@@ -68,7 +68,12 @@ def add_parser(commands: Any) -> None:
     results = parser.add_argument_group("results")
     add = results.add_argument
     add("--eval-episodes", type=int, metavar="N", help="whole episodes in each evaluation (default: 5)")
-    add("--eval-every", type=int, metavar="STEPS", help="also evaluate this often, and keep the best model")
+    add(
+        "--eval-every",
+        type=int,
+        metavar="STEPS",
+        help="also evaluate this often, and keep the best model (default: never)",
+    )
     add("--checkpoint-every", type=int, metavar="STEPS", help="default: 100,000 on Atari, else 10,000")
     where = results.add_mutually_exclusive_group().add_argument
     where("--out", type=Path, metavar="FOLDER", help="a new or empty folder (default: a new one in ./runs)")
