@@ -112,9 +112,8 @@ void LinkedRows::append(Index first, const Byte* obs, const Byte* next_obs, std:
 }
 
 // Some rows are found before any is copied, so that their loads wait for memory together.
-void take_rows(const PlainRows& given, const Index* places, Index stride, Index count, Byte* out) {
+void take_rows(PlainRows rows, const Index* places, Index stride, Index count, Byte* out) {
     constexpr Index AT_ONCE = 64;
-    const PlainRows rows = given;  // A write of bytes could be to `given`, for all that the compiler knows.
     const Slots slot_of(rows.capacity, places[0] >> 1);
     const Byte* found[AT_ONCE];
     for (Index done = 0; done < count; done += AT_ONCE) {

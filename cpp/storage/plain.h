@@ -55,6 +55,6 @@ struct PlainRows {
 };
 
 // Copy the observations at `count` places, which lie `stride` apart. A negative place gives zeros.
-void take_rows(const PlainRows& rows, const Index* places, Index stride, Index count, Byte* out);
+void take_rows(PlainRows rows, const Index* places, Index stride, Index count, Byte* out);
 
 }  // namespace replaybank

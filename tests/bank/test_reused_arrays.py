@@ -238,7 +238,9 @@ def test_steps_that_were_collected_without_a_copy_are_refused():
         with pytest.raises(ValueError, match="Copy each observation as you collect it"):
             each.add_episode(obs, zeros, zeros, terminated=True)
         assert not len(each)
-        each.add_episode([obs[0] + 1, *obs[1:]], zeros, zeros, terminated=True)  # it only stood still
+        each.add_episode(
+            [obs[0] + 1, obs[0] + 2, *obs[2:]], zeros, zeros, terminated=True
+        )  # it only stood still
         assert len(each) == 3
 
 
@@ -254,3 +256,32 @@ def test_a_first_observation_is_forgotten_after_a_step_that_is_not_stored(as_bat
         bank.add(five, 0, 0, five, False, False)
     bank.add(four, 0, 0, five, False, False)
     assert bank.get(bank.ids).obs.tolist() == [[1], [4]]
+
+
+@pytest.mark.parametrize("uncopied", ["obs", "next_obs"])
+def test_extend_refuses_lists_of_which_only_one_was_copied(uncopied):
+    def collected(change):
+        reused = np.zeros(3, np.float32)
+        lists = {"obs": [], "next_obs": []}
+        for _ in range(4):
+            lists["obs"].append(reused if uncopied == "obs" else reused.copy())
+            reused += change
+            lists["next_obs"].append(reused if uncopied == "next_obs" else reused.copy())
+        return lists["obs"], np.zeros(4), np.zeros(4), lists["next_obs"], np.zeros(4), np.zeros(4)
+
+    bank = Bank(10, spaces.Box(0, 9, (3,)), spaces.Discrete(2))
+    with pytest.raises(ValueError, match=f"^{uncopied} is a list that holds one array"):
+        bank.extend(*collected(change=1))
+    assert len(bank) == 0
+    assert len(bank.extend(*collected(change=0))) == 4
+
+
+def test_lists_are_refused_also_if_reset_gives_an_array_of_its_own():
+    obs = [np.zeros(3, np.float32), *[np.ones(3, np.float32)] * 4]
+    zeros = np.zeros(4)
+    bank = Bank(10, spaces.Box(0, 9, (3,)), spaces.Discrete(2))
+    with pytest.raises(ValueError, match="later steps have overwritten"):
+        bank.extend(obs[:-1], zeros, zeros, obs[1:], zeros, zeros)
+    with pytest.raises(ValueError, match="later steps have overwritten"):
+        bank.add_episode(obs, zeros, zeros, terminated=True)
+    assert len(bank) == 0

@@ -17,8 +17,12 @@ from replaybank.schema.schema import NO_FINAL_OBS, SAME_STEP
 from replaybank.schema.tree import Tree
 
 _LOST_STEPS = (
-    "At every step, obs{label} is the same memory as the next observation, so later steps have overwritten "
-    "it. Copy each observation as you collect it, as in copy.deepcopy(obs)."
+    "obs{label} is the same memory as the next observation, so later steps have overwritten it. Copy "
+    "each observation as you collect it, as in copy.deepcopy(obs). If it truly stood still, stack the list."
+)
+_LOST_SIDE = (
+    "{name} is a list that holds one array many times, so later steps have overwritten it. Copy each "
+    "observation as you collect it, as in copy.deepcopy(obs)."
 )
 _LOST_FINAL = (
     "{name} is the array that the simulator has already overwritten with the next episode's first "
@@ -124,18 +128,32 @@ def note_firsts(
         target.loop.firsts[env] = First(target.index.newest.item(env), arrays)
 
 
+def _is_one_array(items: Any, start: int) -> bool:
+    """Whether it is a list that holds the same memory several times, and nothing else from `start` on."""
+    is_list = isinstance(items, list | tuple) and len(items) > start + 1
+    return is_list and all(is_same_memory(items[start], each) for each in items[start + 1 :])
+
+
 def _refuse_overwritten_list(label: str, obs: Any, next_obs: Any) -> None:
     """A list holds the environment's own arrays, while a stack of them is a copy."""
     are_lists = isinstance(obs, list | tuple) and isinstance(next_obs, list | tuple)
-    if are_lists and obs and all(map(is_same_memory, obs, next_obs)):
+    shared = sum(map(is_same_memory, obs, next_obs)) if are_lists else 0
+    # What `reset` returns may be an array of its own.
+    if shared and (shared == len(obs) or (shared > 1 and _is_one_array(next_obs, 0))):
         raise ValueError(_LOST_STEPS.format(label=label))
 
 
-def refuse_overwritten_steps(tree: Tree, obs: Any, next_obs: Any) -> None:
-    for leaf, *parts in zip(
-        tree.leaves, tree.split("obs", obs), tree.split("next_obs", next_obs), strict=True
-    ):
-        _refuse_overwritten_list(leaf.label, *parts)
+def refuse_overwritten_steps(tree: Tree, obs: Any, next_obs: Any, checked: Sequence[Sequence[Any]]) -> None:
+    """`checked` has both sides of each array, as they would be stored."""
+    given = zip(tree.leaves, tree.split("obs", obs), tree.split("next_obs", next_obs), checked, strict=True)
+    for leaf, before, after, sides in given:
+        _refuse_overwritten_list(leaf.label, before, after)
+        # Only one side was copied. An array that truly never changes would agree with the other side.
+        for name, items, start in ("obs", before, 1), ("next_obs", after, 0):
+            if _is_one_array(items, start):
+                first, second = (as_bytes(np.asarray(side)).reshape(len(items), -1) for side in sides)
+                if (first[1:] != second[:-1]).any(axis=1).mean() > 0.5:
+                    raise ValueError(_LOST_SIDE.format(name=name + leaf.label))
 
 
 def refuse_overwritten_episode(tree: Tree, obs: Any) -> None:

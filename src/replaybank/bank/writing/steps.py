@@ -174,7 +174,7 @@ def extend(
     arrays = form.split(obs, next_obs, reward, action, fields, terminated, truncated)
     pairs, columns, _, flags, _ = form.check(arrays, lead)
     before, after = zip(*pairs, strict=True)
-    reuse.refuse_overwritten_steps(target.observation, obs, next_obs)
+    reuse.refuse_overwritten_steps(target.observation, obs, next_obs, pairs)
     given = forms.given_priorities(target.is_prioritized, priority, lead)
     # With no autoreset, the steps at and after an episode's end are like any others.
     ended = NOBODY if schema.autoreset == DISABLED else np.flatnonzero(flags)
