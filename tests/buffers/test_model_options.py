@@ -127,7 +127,7 @@ def test_one_that_was_given_a_gamma_keeps_it():
 @pytest.mark.parametrize(("name", "value"), [("n_steps", 3), ("handle_timeout_termination", True)])
 def test_optimize_memory_usage_refuses_what_is_assigned_as_what_is_given(name, value):
     buffer = off_policy(DQN, True, **FRUGAL).replay_buffer
-    with pytest.raises(ValueError, match=f"{name} cannot be {value}"):
+    with pytest.raises(ValueError, match=f"cannot be combined with {name}"):
         setattr(buffer, name, value)
     assert (buffer.n_steps, buffer.handle_timeout_termination) == (1, False)
 

@@ -43,14 +43,16 @@ CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def refuse_conflicts(buffer: Any, observation_space: spaces.Space) -> None:
+def refuse_conflicts(buffer: Any, observation_space: spaces.Space, **changes: Any) -> None:
     if isinstance(buffer, DictReplayBuffer) and not isinstance(observation_space, spaces.Dict):
         raise ValueError(
             f"{type(buffer).__name__} needs a Dict observation space. Use CompressedReplayBuffer."
         )
     conflicts = {
-        "handle_timeout_termination=True": buffer.handle_timeout_termination,
-        "n_steps above 1": buffer.n_steps > 1,
+        "handle_timeout_termination=True": changes.get(
+            "handle_timeout_termination", buffer.handle_timeout_termination
+        ),
+        "n_steps above 1": changes.get("n_steps", buffer.n_steps) > 1,
         "prioritized=True": buffer.prioritized,
         "Dict observations": isinstance(observation_space, spaces.Dict),
     }
@@ -58,15 +60,6 @@ def refuse_conflicts(buffer: Any, observation_space: spaces.Space) -> None:
         raise ValueError(
             f"optimize_memory_usage=True overwrites terminal observations, so it cannot be combined with "
             f"{' or '.join(found)}. Leave it out: this buffer already stores each frame once."
-        )
-
-
-def refuse_later_conflict(buffer: Any, name: str, value: Any) -> None:
-    needs_last_obs = (name == "n_steps" and value > 1) or (name == "handle_timeout_termination" and value)
-    if needs_last_obs and buffer.optimize_memory_usage:
-        raise ValueError(
-            f"optimize_memory_usage=True overwrites terminal observations, so {name} cannot be {value}. "
-            "Build a buffer without it: this one already stores each frame once."
         )
 
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import BaseBuffer, DictReplayBuffer, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from replaybank import _arguments, _attributes, _core, _saved
+from replaybank import _arguments, _attributes, _saved
 from replaybank._class_only import class_only
 from replaybank.bank.bank import Bank
 from replaybank.bank.internals import Internals, Summary
@@ -25,7 +25,7 @@ from replaybank.buffers.observations import Sb3Observations
 from replaybank.buffers.samples import PrioritizedSamples
 from replaybank.device import tensors
 from replaybank.legacy import states
-from replaybank.sampling import global_draws, n_step
+from replaybank.sampling import n_step
 from replaybank.schema import action_scales, lenient
 from replaybank.schema.compression import parse_method
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS, Schema
@@ -144,10 +144,9 @@ class CompressedReplayBuffer(_attributes.Measured, ReplayBuffer):
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
 
         schema = Schema(rows * n_envs, observation_space, action_space, n_envs, compression=method)
-        seed = global_draws.seed()  # so that the bank's generator follows from the model's seed
         # The folder is claimed at the first add, since `DQN.load` builds a buffer that it may never use.
         exponent = self.alpha if prioritized else None
-        self._hold(Rows.new(schema, exponent, seed, directory, self.optimize_memory_usage))
+        self._hold(Rows.new(schema, exponent, directory, self.optimize_memory_usage))
         self.threads = threads
         self.scaled_actions = scaled_actions
         self.storage_device = storage_device
@@ -173,7 +172,8 @@ class CompressedReplayBuffer(_attributes.Measured, ReplayBuffer):
                     f"{name} cannot be changed once the buffer is built. "
                     f"{type(self).__name__}.from_bank(buffer.bank, {name}=...) makes a buffer with another."
                 )
-            options.refuse_later_conflict(self, name, value)
+            if name in ("n_steps", "handle_timeout_termination"):
+                options.refuse_conflicts(self, self.observation_space, **{name: value})
             if name == "gamma":
                 self._rows.gamma = value
                 self._awaits_gamma = False
@@ -346,16 +346,12 @@ class CompressedReplayBuffer(_attributes.Measured, ReplayBuffer):
             if not (self.size() if self._claimed and priorities is None else rows.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
             if priorities is None:
-                chosen = global_draws.draw_rows(self, size)
+                chosen = rows.draw_rows(self.pos, self.full, size)
                 if is_overridden:
                     return self._get_samples(chosen, env)
-                finish = self._begin_rows(chosen, global_draws.draw_envs(self.n_envs, size), env)
+                finish = self._begin(rows.numbers_in(chosen), env)
             else:
-                priorities.note_batch()
-                in_batch = self.normalize == "batch"
-                bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-                with bits.lock:
-                    numbers, weights = priorities.tree.draw(bits, size, self.beta, in_batch, rows.count, 0)
+                numbers, weights = rows.draw_by_priority(size, self.beta, self.normalize == "batch")
                 drawn = weights.reshape(size, 1), numbers + rows.base
                 finish = (self._through_subclass if is_overridden else self._begin)(numbers, env, drawn)
         return finish()
@@ -375,14 +371,8 @@ class CompressedReplayBuffer(_attributes.Measured, ReplayBuffer):
         rows = np.asarray(batch_inds).astype(np.int64, casting="same_kind").ravel()
         with self._rows.lock:
             is_drawn = self._drawn is not None and np.array_equal(rows, self._drawn[0])
-            envs = self._drawn[1] if is_drawn else global_draws.draw_envs(self.n_envs, len(rows))
-            finish = self._begin_rows(rows, envs, env)
+            finish = self._begin(self._rows.numbers_in(rows, self._drawn[1] if is_drawn else None), env)
         return finish()
-
-    def _begin_rows(self, rows: np.ndarray, envs: np.ndarray, env: VecNormalize | None) -> Callable[[], Any]:
-        return self._begin(
-            _core.numbers_at(rows, envs, self.n_envs, self._rows.schema.capacity, self._rows.count), env
-        )
 
     def _begin(self, numbers: np.ndarray, env: VecNormalize | None, drawn: Any = None) -> Callable[[], Any]:
         if self._awaits_gamma and self.n_steps > 1 and (model := calling_model.training()):

@@ -11,8 +11,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from replaybank.buffers.observations import Sb3Observations
 from replaybank.device import tensors
 from replaybank.schema.tree import leaves, mapped
-from replaybank.storage.base import Store
-from replaybank.storage.outlet import HOST
+from replaybank.storage.base import Order, Store
+from replaybank.storage.outlet import HOST, Outlet
 
 _CPU = th.device("cpu")
 
@@ -28,6 +28,22 @@ class PrioritizedSamples(NamedTuple):
     discounts: th.Tensor | None
     weights: th.Tensor
     indices: np.ndarray
+
+
+class _SharedWithTorch(Outlet):
+    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
+
+    device = _CPU
+
+    def fetch(self, stores: Sequence[Store], places: np.ndarray, order: Order = False) -> list[Any]:
+        return [store.fetch(places, order) for store in stores]
+
+    def finish(self, fetched: list[Any], lead: Any, arrays: list[np.ndarray], threads: int) -> Any:
+        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
+        return sides, list(map(th.from_numpy, arrays))
+
+
+_ON_CPU = _SharedWithTorch()
 
 
 def begin(
@@ -48,7 +64,7 @@ def begin(
     # If `env` changes observations, only NumPy's arithmetic gives SB3's bits.
     is_raw = env is None or (type(env) is VecNormalize and not env.norm_obs)
     outlet = stored.outlet or (
-        tensors.SHARED if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
+        _ON_CPU if is_raw and buffer.device == _CPU else tensors.default_outlet(buffer.device)
     )
     fetched = (outlet if is_raw else HOST).fetch(stores, places)
     has_discounts = len(arrays) > 3

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch as th
 
 from replaybank.device.backend import too_full
@@ -58,18 +57,3 @@ def present_device(name: str) -> th.device:
     except (ValueError, MemoryError):
         return th.device("cpu")
     return th.device(name)
-
-
-class _SharedWithTorch(Outlet):
-    """Tensors on the CPU, over the arrays themselves. The core aligns observations as torch would."""
-
-    device = th.device("cpu")
-
-    def finish(
-        self, fetched: list[Any], lead: tuple[int, ...] | None, arrays: list[np.ndarray], threads: int
-    ) -> tuple[list[list[Any]], list[Any]]:
-        sides = [list(map(th.from_numpy, decode(threads))) for decode in fetched]
-        return sides, list(map(th.from_numpy, arrays))
-
-
-SHARED = _SharedWithTorch()

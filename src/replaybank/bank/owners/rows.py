@@ -1,11 +1,14 @@
 """A bank whose environments all step together, for an owner that addresses it by row and environment.
 
-The owner alone adds to it, and chooses its own batches. Transition `n` is in slot `n % capacity`.
+The owner alone adds to it. Transition `n` is in slot `n % capacity`. Batches are drawn from NumPy's global
+generator, number for number as SB3 draws them.
 """
 
 from __future__ import annotations
 
 import os
+import pickle
+import zlib
 from collections.abc import Callable, Sequence
 from math import prod
 from operator import attrgetter
@@ -14,7 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replaybank import _saved
+from replaybank import _core, _saved
 from replaybank.bank import loading
 from replaybank.bank.bank import Bank
 from replaybank.bank.bookkeeping.episode_index import EndsAt
@@ -32,12 +35,20 @@ from replaybank.storage.observations import ObservationRing
 __all__ = ["GAMMA", "Rows"]
 
 T = TypeVar("T")
+_ONE_ENV = np.zeros(0, np.int64)
 Directory = str | os.PathLike[str]
 
 
 def _of_ring(name: str) -> Any:
     """Reading it takes no Python call, as `add` and `sample` need."""
     return property(attrgetter(f"_ring.{name}"), lambda rows, value: setattr(rows._ring, name, value))
+
+
+def _randint(low: int, high: int, size: int) -> np.ndarray:
+    """The numbers that `np.random.randint` gives, in a tenth of its time."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    with bits.lock:
+        return _core.randint(bits, low, high, size)
 
 
 class Rows:
@@ -67,10 +78,10 @@ class Rows:
         self.state = ring.state
 
     @classmethod
-    def new(
-        cls, schema: Schema, alpha: float | None, seed: int, directory: Directory | None, one_array: bool
-    ) -> Rows:
+    def new(cls, schema: Schema, alpha: float | None, directory: Directory | None, one_array: bool) -> Rows:
         """The `directory` is claimed only at the first add."""
+        # The bank's generator follows from the global one's state, and takes nothing from it.
+        seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False), 4))
         return cls(Ring(schema, alpha, seed, None if directory is None else Writer(directory), one_array))
 
     @classmethod
@@ -164,6 +175,30 @@ class Rows:
         index = self._ring.index
         slots = slice(row * self.schema.n_envs, (row + 1) * self.schema.n_envs)
         index.overwrite(slots, index.flags[slots] & ~np.uint8(FIRST))
+
+    def draw_rows(self, pos: int, is_full: bool, size: int) -> np.ndarray:
+        """`pos` is the row that is written next."""
+        rows = self.schema.capacity // self.schema.n_envs
+        if not is_full:
+            return _randint(0, pos, size)
+        if self._ring.one_array:  # the observations of the row at `pos` are already overwritten
+            return (_randint(1, rows, size) + pos) % rows
+        return _randint(0, rows, size)
+
+    def numbers_in(self, rows: np.ndarray, envs: np.ndarray | None = None) -> np.ndarray:
+        """The transitions in these rows: of `envs`, or else of environments that are drawn."""
+        n_envs = self.schema.n_envs
+        if envs is None:
+            envs = _ONE_ENV if n_envs == 1 else _randint(0, n_envs, len(rows))
+        return _core.numbers_at(rows, envs, n_envs, self.schema.capacity, self._ring.count)
+
+    def draw_by_priority(self, size: int, beta: float, within_batch: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Transitions, and their importance weights."""
+        assert self.priorities is not None
+        self.priorities.note_batch()
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        with bits.lock:
+            return self.priorities.tree.draw(bits, size, beta, within_batch, self._ring.count, 0)
 
     def select(
         self, numbers: np.ndarray, n_steps: int, follow: n_step.Follower, limits: np.ndarray, dtype: np.dtype
