@@ -7,6 +7,7 @@ checkout's divided by the commit's, so under 1 is better. The commit's core is c
 import argparse
 import io
 import multiprocessing
+import os
 import subprocess
 import sys
 import tarfile
@@ -86,6 +87,7 @@ def serve(source: Path, pipe: Any) -> None:
 
     assert Path(replaybank.__file__).is_relative_to(source)
     torch.set_num_threads(1)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # On a shared machine, cores differ in speed.
     pipe.send(hasattr(replaybank, "Bank"))
     while request := pipe.recv():
         if request[0] == "new":

@@ -25,9 +25,11 @@ struct Outcomes {
 
 // A sum also stops at the newest step, and before a dead end. A negative number stands for a slot that has
 // not been written.
+// The structs are copies, since for all that the compiler knows, a write of a byte could change the
+// originals.
 template <class Reward>
-void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const Index> numbers,
-            const Rule& rule, const Outcomes& out) {
+[[gnu::always_inline]] inline void follow_each(Chain chain, std::span<const Reward> rewards,
+                                               std::span<const Index> numbers, Rule rule, Outcomes out) {
     for (Index item = 0; item < std::ssize(numbers); ++item) {
         Index number = numbers[item];
         Index slot = chain.slot(number);
@@ -55,6 +57,16 @@ void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const
         out.terminal[item] = static_cast<float>((chain.marks[slot] & TERMINATED) != 0);
         out.discounts[item] = rule.powers[steps];
         out.endings[item] = chain.marks[slot] & ~FIRST;
+    }
+}
+
+template <class Reward>
+void follow(const Chain& chain, std::span<const Reward> rewards, std::span<const Index> numbers,
+            const Rule& rule, const Outcomes& out) {
+    if (rule.steps == 1) {  // With that as a constant, the inner loop is compiled away.
+        follow_each(chain, rewards, numbers, {1, rule.stops, {}, rule.powers}, out);
+    } else {
+        follow_each(chain, rewards, numbers, rule, out);
     }
 }
 

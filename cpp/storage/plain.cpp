@@ -128,10 +128,13 @@ void take_rows(PlainRows rows, const Index* places, Index stride, Index count, B
                               : linked_row(rows.obs, rows.second, rows.links[slot], rows.size);
             prefetch(address_of(found[item]));
         }
-        for (const Byte* row : std::span(found, some)) {
-            row == nullptr ? clear_bytes(out, rows.size) : copy_row(out, row, rows.size);
-            out += rows.size;
-        }
+        const auto copy = [&](Index size) __attribute__((always_inline)) {
+            for (const Byte* row : std::span(found, some)) {
+                row == nullptr ? clear_bytes(out, size) : copy_row(out, row, size);
+                out += size;
+            }
+        };
+        rows.size == 4 ? copy(4) : rows.size == 8 ? copy(8) : rows.size == 16 ? copy(16) : copy(rows.size);
     }
 }
 

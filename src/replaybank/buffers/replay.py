@@ -346,7 +346,7 @@ class CompressedReplayBuffer(_attributes.Measured, ReplayBuffer):
             if not (self.size() if self._claimed and priorities is None else rows.count):
                 raise ValueError("The buffer is empty, so there is nothing to sample. Add transitions first.")
             if priorities is None:
-                chosen = rows.draw_rows(self.pos, self.full, size)
+                chosen = rows.draw_rows(self, size)
                 if is_overridden:
                     return self._get_samples(chosen, env)
                 finish = self._begin(rows.numbers_in(chosen), env)

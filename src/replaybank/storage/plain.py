@@ -92,11 +92,9 @@ class PlainStore(Store):
     def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
         self._writer.prepare_recorded(first, size, sides)
 
-    def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
-        return _core.take_observations(self.arrays, self.links, places)
-
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
-        return partial(copied_into, self._copy_out(places))  # now, since the next add may overwrite them
+        """It copies them now, since the next add may overwrite them."""
+        return partial(copied_into, _core.take_observations(self.arrays, self.links, places))
 
     def memory(self) -> Counter[str]:
         arrays = self.arrays
@@ -160,15 +158,15 @@ class OneArrayStore(PlainStore):
         for number in range(first - self.geometry.capacity, end - self.geometry.capacity):
             self._aside.pop(number, None)
 
-    def _copy_out(self, places: np.ndarray) -> list[np.ndarray]:
+    def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         is_next = (places != NOWHERE) & (places & 1 == NEXT)
-        found = super()._copy_out(np.where(is_next, places - 1 + 2 * self.geometry.n_envs, places))
+        found = super().fetch(np.where(is_next, places - 1 + 2 * self.geometry.n_envs, places))(1)
         for (item, column), place in zip(
             np.argwhere(is_next).tolist(), places[is_next].tolist(), strict=True
         ):
             if place >> 1 in self._aside:
                 found[column][item] = self._aside[place >> 1]
-        return found
+        return partial(copied_into, found)
 
     def memory(self) -> Counter[str]:
         return super().memory() + Counter(frames=len(self._aside) * self.geometry.obs_bytes)

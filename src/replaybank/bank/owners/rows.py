@@ -176,13 +176,13 @@ class Rows:
         slots = slice(row * self.schema.n_envs, (row + 1) * self.schema.n_envs)
         index.overwrite(slots, index.flags[slots] & ~np.uint8(FIRST))
 
-    def draw_rows(self, pos: int, is_full: bool, size: int) -> np.ndarray:
-        """`pos` is the row that is written next."""
-        rows = self.schema.capacity // self.schema.n_envs
-        if not is_full:
-            return _randint(0, pos, size)
+    def draw_rows(self, owner: Any, size: int) -> np.ndarray:
+        """By the `owner`'s `pos` and `full`, which a program may have set."""
+        if not owner.full:
+            return _randint(0, owner.pos, size)
+        rows = owner.buffer_size
         if self._ring.one_array:  # the observations of the row at `pos` are already overwritten
-            return (_randint(1, rows, size) + pos) % rows
+            return (_randint(1, rows, size) + owner.pos) % rows
         return _randint(0, rows, size)
 
     def numbers_in(self, rows: np.ndarray, envs: np.ndarray | None = None) -> np.ndarray:
@@ -213,7 +213,8 @@ class Rows:
         places, slots, rewards, terminal, discounts, _ = follow(ring, numbers, stops, limits)
         if ring.one_array:
             places = ring.places_of(numbers)
-        actions = self.actions.blocks.take(slots).astype(dtype, copy=False)
-        actions = actions.reshape(len(numbers), self._action_size)
+        actions = self.actions.blocks.take(slots).reshape(len(numbers), self._action_size)
+        if actions.dtype != dtype:
+            actions = actions.astype(dtype)
         arrays = [actions, terminal, rewards]
         return places, [*arrays, discounts] if n_steps > 1 else arrays
