@@ -187,8 +187,7 @@ def _scene(name: str, seed: int) -> Any:
             return task.physics.render(64, 64, camera_id=0).copy()
         if kind == ["objects"]:
             return task.physics.render(128, 128, camera_id=0, segmentation=True)[..., :1].copy()
-        depth = task.physics.render(128, 128, camera_id=0, depth=True)[..., None].copy()
-        return depth if kind == ["metres"] else np.minimum(depth * 1000, 65535).astype(np.uint16)
+        return task.physics.render(128, 128, camera_id=0, depth=True)[..., None].copy()
 
     def twice(action: np.ndarray) -> Any:
         steps = [task.step(action) for _ in range(2)]
@@ -239,8 +238,17 @@ def _record(name: str, steps: int, seed: int, backend: str) -> Stream:
     return Stream(frames, ends, actions, rewards, dones, n_actions)
 
 
+def _in_millimetres(depth: np.ndarray) -> np.ndarray:
+    return np.minimum(depth * 1000, 65535).astype(np.uint16)
+
+
 def load(name: str, steps: int, seed: int = 0, backend: str = "sb3") -> Stream:
     """`steps` steps of a game or a scene, recorded now unless the cache has them."""
+    if name.endswith("-millimetres"):  # the same play as in metres
+        play = load(name.replace("millimetres", "metres"), steps, seed, backend)
+        return replace(
+            play, frames=_in_millimetres(play.frames), last_frames=_in_millimetres(play.last_frames)
+        )
     path = CACHE / f"{name}-{steps}-{seed}-{backend}.npz.zst"
     if path.exists():
         return Stream(**np.load(io.BytesIO(zstandard.decompress(path.read_bytes()))))
