@@ -10,6 +10,14 @@ const Byte* linked_row(const Byte* obs, const Byte* aside, LinkedRows::Link link
     return link >= 0 ? obs + link * size : aside + Index{~link} * size;
 }
 
+const Byte* row_at(const PlainRows& rows, Index slot, bool is_next) {
+    if (!is_next) {
+        return rows.obs + slot * rows.size;
+    }
+    return rows.links.empty() ? rows.second + slot * rows.size
+                              : linked_row(rows.obs, rows.second, rows.links[slot], rows.size);
+}
+
 }  // namespace
 
 LinkedRows::LinkedRows(Byte* obs, Byte* aside, std::span<Link> links, Index size, Index count)
@@ -120,12 +128,7 @@ void take_rows(PlainRows rows, const Index* places, Index stride, Index count, B
         const Index some = std::min(AT_ONCE, count - done);
         for (Index item = 0; item < some; ++item) {
             const Index place = places[(done + item) * stride];
-            const Index slot = slot_of(place >> 1);
-            found[item] = place < 0          ? nullptr
-                          : (place & 1) == 0 ? rows.obs + slot * rows.size
-                          : rows.links.empty()
-                              ? rows.second + slot * rows.size
-                              : linked_row(rows.obs, rows.second, rows.links[slot], rows.size);
+            found[item] = place < 0 ? nullptr : row_at(rows, slot_of(place >> 1), (place & 1) != 0);
             prefetch(address_of(found[item]));
         }
         const auto copy = [&](Index size) __attribute__((always_inline)) {
@@ -134,7 +137,19 @@ void take_rows(PlainRows rows, const Index* places, Index stride, Index count, B
                 out += size;
             }
         };
-        rows.size == 4 ? copy(4) : rows.size == 8 ? copy(8) : rows.size == 16 ? copy(16) : copy(rows.size);
+        switch (rows.size) {  // A constant size makes each copy one instruction.
+            case 4:
+                copy(4);
+                break;
+            case 8:
+                copy(8);
+                break;
+            case 16:
+                copy(16);
+                break;
+            default:
+                copy(rows.size);
+        }
     }
 }
 

@@ -46,6 +46,6 @@ def true_false_or_none(name: str, value: Any) -> bool | None:
 
 
 def either(name: str, value: Any, first: str, second: str) -> str:
-    if value not in (first, second):
+    if not isinstance(value, str) or value not in (first, second):
         raise ValueError(f'{name} must be "{first}" or "{second}", not {value!r}.')
     return value

@@ -36,9 +36,8 @@ def _name_of(dtype: np.dtype) -> str:
 def _checksum(manifest: str, arrays: dict[str, np.ndarray]) -> str:
     digest = hashlib.sha256(manifest.encode())
     for name, array in sorted(arrays.items()):
-        digest.update(
-            f'[{json.dumps(name)}, "{_name_of(array.dtype)}", {list(array.shape)}]'.encode()
-        )  # JSON
+        as_json = f'[{json.dumps(name)}, "{_name_of(array.dtype)}", {list(array.shape)}]'
+        digest.update(as_json.encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 

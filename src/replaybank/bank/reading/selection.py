@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from replaybank import _core
-from replaybank._arguments import fraction, whole_number
+from replaybank._arguments import either, fraction, whole_number
 from replaybank.bank.batches import Batch
 from replaybank.bank.reading import dead_ends, mixed_ids
 from replaybank.bank.reading.keys import Keys
@@ -26,6 +26,7 @@ from replaybank.storage.columns import Column
 from replaybank.storage.outlet import HOST, Outlet
 
 T = TypeVar("T")
+_SCALINGS = "buffer", "batch"  # of the weights
 _NO_LIMIT = np.zeros(0, np.int64)
 
 
@@ -206,8 +207,8 @@ def gather(ring: Ring, outlet: Outlet, selection: Selection, build: Callable[...
 
 def weighting(beta: Any, normalize: Any) -> tuple[float, bool]:
     """`beta`, and whether the weights are scaled within the batch."""
-    if type(normalize) is not str or normalize not in ("buffer", "batch"):
-        raise ValueError(f'normalize must be "buffer" or "batch", not {normalize!r}.')
+    if type(normalize) is not str or normalize not in _SCALINGS:
+        normalize = either("normalize", normalize, *_SCALINGS)
     if type(beta) is not float or not 0 <= beta <= 1:
         beta = fraction("beta", beta)
     return beta, normalize == "batch"
