@@ -103,6 +103,15 @@ def test_the_other_adds_run_through_one_file_more(space, way):
     assert len(typical) <= 5, typical
 
 
+def test_a_merge_lists_no_more_frames_than_a_lane_can_hold():
+    lanes, most = np.array([1, 0]), _core.MAX_LANE_FRAMES
+    ends = np.array([[6, 7], [4, 4]])
+    assert _core.needed_frames(lanes, 4, ends.copy(), most - 8) is None
+    found = _core.needed_frames(lanes, 4, ends, most - 9)
+    assert [each.tolist() for each in found] == [[1] * 5 + [0] * 4, [2, 3, 4, 5, 6, 0, 1, 2, 3]]
+    assert ends.tolist() == [[most - 5, most - 4], [most, most]]
+
+
 def test_other_threads_run_while_it_decodes():
     frames = np.random.default_rng(0).integers(0, 3, (9, 256, 256), np.uint8)
     bank = Bank(8, spaces.Box(0, 255, frames.shape[1:], np.uint8), spaces.Discrete(2), threads=1)

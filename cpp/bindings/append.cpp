@@ -43,9 +43,7 @@ nb::object prepare_stores(nb::handle ring, nb::handle first, nb::handle envs, nb
     return follows;
 }
 
-void append_steps(nb::handle ring, nb::handle envs, nb::handle sides, nb::handle newest, nb::handle rest) {
-    const nb::object first = slot<"count">(ring);
-    const nb::object follows = prepare_stores(ring, first, envs, sides, newest);
+void commit_whole(nb::handle ring, nb::handle first, nb::handle sides, nb::handle follows, nb::handle rest) {
     holding(slot<"lock">(ring), [&] {
         try {
             commit_stores(ring, first, sides, follows, rest);
@@ -54,6 +52,23 @@ void append_steps(nb::handle ring, nb::handle envs, nb::handle sides, nb::handle
             throw;
         }
     });
+}
+
+void append_steps(nb::handle ring, nb::handle envs, nb::handle sides, nb::handle newest, nb::handle rest) {
+    const nb::object first = slot<"count">(ring);
+    commit_whole(ring, first, sides, prepare_stores(ring, first, envs, sides, newest), rest);
+}
+
+void append_recorded(nb::handle ring, nb::handle sides, nb::handle follows, nb::handle rest, Index skipped) {
+    const nb::int_ first(whole_slot<"count">(ring) + skipped);
+    const nb::int_ size(nb::len(follows));
+    const auto stores = nb::cast<nb::list>(slot<"stores">(ring));
+    nb::list prepared;
+    for (std::size_t number = 0; number < stores.size(); ++number) {
+        prepared.append(call_method<"prepare_recorded">(nb::object(stores[number]), first, size,
+                                                        item(sides, static_cast<Index>(number))));
+    }
+    commit_whole(ring, first, prepared, follows, rest);
 }
 
 Index add_steps(nb::handle ring, nb::handle given) {
@@ -76,18 +91,12 @@ Index add_steps(nb::handle ring, nb::handle given) {
     return first_id;
 }
 
-void set_together(nb::handle owner, const nb::kwargs& members) {
-    for (const auto [name, value] : members) {
-        nb::setattr(owner, name, value);
-    }
-}
-
 }  // namespace
 
 void bind_append(nb::module_& module) {
-    module.def("set_together", set_together);
     module.attr("add_steps") = nb::cpp_function(add_steps, nb::is_method());
     module.attr("append_steps") = nb::cpp_function(append_steps, nb::is_method());
+    module.attr("append_recorded") = nb::cpp_function(append_recorded, nb::is_method());
     module.attr("commit_stores") = nb::cpp_function(commit_stores, nb::is_method());
 }
 

@@ -1,5 +1,6 @@
 // Views of logs, their encoders, and the checks and copies that work on whole logs.
 #include "bindings/logs.h"
+#include "codec/lanes.h"
 #include "codec/matches/encoder.h"
 #include "codec/raw.h"
 #include "codec/tiles/encoder.h"
@@ -279,37 +280,30 @@ void gather(nb::handle given_target, nb::handle given_offsets, nb::handle given_
     });
 }
 
-// For a frame of each lane, the bits of its index entry that are in `mask`.
-nb::object lane_offsets(nb::handle given_index, nb::handle given_frames, std::uint32_t mask) {
-    const Array<const std::uint32_t> index(given_index);
-    const Array<const Index> frames(given_frames);
+// It must have an entry for each of `frames`, one in each lane.
+LaneIndex lane_index(const Array<const std::uint32_t>& index, std::span<const Index> frames,
+                     std::uint32_t mask) {
     const Index width = index.array.length(1);
-    expect(frames.count() == index.array.length(0) && all_below(frames, width),
+    expect(std::ssize(frames) == index.array.length(0) && all_below(frames, width),
            "A frame is not in the index.");
+    return {index, width, mask};
+}
+
+nb::object lane_offsets(nb::handle given_index, nb::handle given_frames, std::uint32_t mask) {
+    const Array<const std::uint32_t> entries(given_index);
+    const Array<const Index> frames(given_frames);
+    const LaneIndex index = lane_index(entries, frames, mask);
     const auto offsets = Array<Index>::empty({frames.count()});
     for (Index lane = 0; lane < frames.count(); ++lane) {
-        offsets[lane] = index[lane * width + frames[lane]] & mask;
+        offsets[lane] = index.offset(lane, frames[lane]);
     }
     return offsets.array.object;
 }
 
-// Where each lane's records begin if they lie end to end, and where the last end. None if an offset falls.
-nb::object lane_starts(nb::handle given_index, nb::handle given_counts, std::uint32_t mask) {
-    const Array<const std::uint32_t> index(given_index);
+bool lanes_are_rising(nb::handle given_index, nb::handle given_counts, std::uint32_t mask) {
+    const Array<const std::uint32_t> entries(given_index);
     const Array<const Index> counts(given_counts);
-    const Index width = index.array.length(1);
-    expect(counts.count() == index.array.length(0) && all_below(counts, width),
-           "A frame is not in the index.");
-    const auto starts = Array<Index>::zeros({counts.count() + 1});
-    const auto offset = [mask](std::uint32_t entry) { return entry & mask; };
-    for (Index lane = 0; lane < counts.count(); ++lane) {
-        const auto entries = index.subspan(lane * width, counts[lane] + 1);
-        if (!std::ranges::is_sorted(entries, {}, offset)) {
-            return nb::none();
-        }
-        starts[lane + 1] = starts[lane] + offset(entries.back());
-    }
-    return starts.array.object;
+    return lane_index(entries, counts, mask).is_rising(counts);
 }
 
 // Add the records at these addresses to an open log, each to its lane. Its index and its chunk have room.
@@ -392,7 +386,7 @@ void bind_codecs(nb::module_& module) {
                [](nb::handle array) { return address_of(PyArray_DATA(AnyArray(nb::borrow(array)).get())); });
     module.def("gather", gather);
     module.def("lane_offsets", lane_offsets);
-    module.def("lane_starts", lane_starts);
+    module.def("lanes_are_rising", lanes_are_rising);
     module.def("add_records", add_records);
     module.def("colours_fit", colours::fits);
     module.def("filtered_size", zstd::filtered_size);

@@ -73,11 +73,13 @@ public:
         return parts;
     }
 
-    // These moves, and then one from each of some parts to its address. Gives whether there are any.
-    bool add_moves(const nb::list& moves, const nb::list& parts, const nb::list& addresses, Index job_at) {
+    // The pieces of some moves, and then a move from each of some parts to its address. Gives whether there
+    // are any.
+    bool add_moves(nb::handle given_pieces, const nb::list& parts, const nb::list& addresses, Index job_at) {
         expect(parts.size() == addresses.size() && job_at >= 0 && job_at + Index{sizeof(Job)} <= size_,
                "The moves do not match their page.");
-        pieces_ = pieces_of(moves);
+        const Array<const device::Move, Index> pieces(given_pieces);
+        pieces_.assign(pieces.begin(), pieces.end());
         for (Index number = 0; number < static_cast<Index>(parts.size()); ++number) {
             const nb::handle part = item(parts, number);
             const Index bytes = Shape::of_tuple(item(part, 1)).count() * type_of(item(part, 2)).size;
@@ -140,7 +142,8 @@ void bind_device(nb::module_& module) {
     });
     module.def("new_records", new_records);
     module.def("pieces_of", [](const nb::list& moves) { return as_array(pieces_of(moves)); });
-    module.def("staged_size", [](const nb::list& moves) { return staged_size(pieces_of(moves)); });
+    module.def("staged_size",
+               [](nb::handle pieces) { return staged_size(Array<const device::Move, Index>(pieces)); });
     nb::class_<PageLayout>(module, "PageLayout")
         .def(nb::init<nb::handle>())
         .def_prop_ro("size", &PageLayout::size)

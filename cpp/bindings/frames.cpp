@@ -141,13 +141,19 @@ void bind_writer(nb::module_& module) {
         .def("append", append)
         .def("resume",
              [](Writer& writer, Waiting& waiting) { without_gil([&] { writer.resume(waiting.tracks); }); });
-    module.def("needed_runs", [](nb::handle given_lanes, Index depth, nb::handle given_ends) {
-        const Array<const Index> lanes(given_lanes);
-        const Array<Index> ends(given_ends);
-        expect(ends.array.length(0) == lanes.count() && ends.array.length(1) > 0 && all_below(lanes, 1 << 16),
-               "The ends do not match their lanes.");
-        return as_array(needed_runs(lanes, depth, ends));
-    });
+    module.def("needed_frames",
+               [](nb::handle given_lanes, Index depth, nb::handle given_ends, Index held) -> nb::object {
+                   const Array<const Index> lanes(given_lanes);
+                   const Array<Index> ends(given_ends);
+                   expect(ends.array.length(0) == lanes.count() && ends.array.length(1) > 0 &&
+                              all_below(lanes, 1 << 16),
+                          "The ends do not match their lanes.");
+                   const auto needed = needed_frames(lanes, depth, ends, held, MAX_LANE_FRAMES);
+                   if (!needed) {
+                       return nb::none();
+                   }
+                   return nb::make_tuple(as_array(needed->lanes), as_array(needed->frames));
+               });
     module.attr("MAX_LANE_FRAMES") = MAX_LANE_FRAMES;
 }
 

@@ -8,6 +8,11 @@ NB_MODULE(REPLAYBANK_MODULE, module) {
         throw nb::python_error();
     }
     nb::set_leak_warnings(false);  // A user's bank may well outlive the interpreter's last collection.
+    module.def("set_together", [](nb::handle owner, const nb::kwargs& members) {
+        for (const auto [name, value] : members) {
+            nb::setattr(owner, name, value);
+        }
+    });
     bind_codecs(module);
     bind_frames(module);
     bind_columns(module);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "bytes.h"
@@ -14,12 +15,20 @@ struct FrameRange {
     Index stop;
 };
 
-// `ends` has the frame after each side of each row. It is changed to count as if the ranges lay in one lane.
-inline std::vector<FrameRange> needed_runs(std::span<const Index> lanes, Index depth, std::span<Index> ends) {
-    std::vector<FrameRange> runs;
+struct FrameList {
+    std::vector<Index> lanes;
+    std::vector<Index> frames;
+};
+
+// `ends` has the frame after each side of each row. It is changed to count as if the list followed `held`
+// frames of one lane. Gives nothing if that lane would then have over `most`.
+inline std::optional<FrameList> needed_frames(std::span<const Index> lanes, Index depth,
+                                              std::span<Index> ends, Index held, Index most) {
+    FrameList needed;
     if (lanes.empty()) {
-        return runs;
+        return needed;
     }
+    std::vector<FrameRange> runs;
     const std::size_t sides = ends.size() / lanes.size();
     std::vector<Index> current(*std::max_element(lanes.begin(), lanes.end()) + 1,
                                NONE);  // each lane's last run
@@ -37,15 +46,21 @@ inline std::vector<FrameRange> needed_runs(std::span<const Index> lanes, Index d
     }
     std::vector<Index> shifts;
     shifts.reserve(runs.size());
-    Index total = 0;
     for (const FrameRange& run : runs) {
-        shifts.push_back(total - run.start);
-        total += run.stop - run.start;
+        const Index first = held + std::ssize(needed.frames);
+        if (first + run.stop - run.start > most) {
+            return std::nullopt;
+        }
+        shifts.push_back(first - run.start);
+        for (Index frame = run.start; frame < run.stop; ++frame) {
+            needed.lanes.push_back(run.lane);
+            needed.frames.push_back(frame);
+        }
     }
     for (std::size_t at = 0; at < ends.size(); ++at) {
         ends[at] += shifts[run_of_row[at / sides]];
     }
-    return runs;
+    return needed;
 }
 
 }  // namespace replaybank

@@ -150,6 +150,18 @@ def test_a_chunk_that_comes_again_or_late_or_from_other_spaces_changes_nothing()
         pickle.dumps(actor.play(1).recorder)
 
 
+def test_a_chunk_whose_action_is_outside_its_space_changes_nothing():
+    bank = Bank(9, TWO, TWO)
+    recorder = bank.recorder()
+    recorder.add(0, 1, 0.0, 1, False, False)
+    state = snapshot.parse(np.frombuffer(recorder.take().to_bytes(), np.uint8))[0]
+    rewards, actions = state["columns"]
+    before = pickle.dumps(bank)
+    with pytest.raises(ValueError, match=r"action holds a value outside Discrete\(2\)"):
+        bank.add_chunk(Chunk.from_bytes(snapshot.to_bytes(state | {"columns": [rewards, actions + 1]})))
+    assert pickle.dumps(bank) == before
+
+
 def test_bytes_that_are_not_a_chunk_are_named(tmp_path):
     data = saved.with_actors().chunks[0].to_bytes()
     state = snapshot.parse(np.frombuffer(data, np.uint8))[0]

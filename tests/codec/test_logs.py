@@ -231,7 +231,8 @@ def test_runs_of_other_logs_are_merged_whole(codec):
             ]
             + [[1, 0, 300]]
         )
-        assert target.merge(source, runs)
+        wanted = np.array([(lane, frame) for lane, start, stop in runs for frame in range(start, stop)])
+        assert target.merge(source, *wanted.T.copy())
         expected += [frames[lane::2][start:stop] for lane, start, stop in runs]
     loaded = codec(1, *SHAPE)
     loaded.restore(target.closed()[0].state())

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _saved
-from replaybank._core import as_bytes
+from replaybank._core import as_bytes, set_together
 from replaybank._saved import VERSION, check_version
 from replaybank.bank.owners.indexed_ring import DEAD, IndexedRing
 from replaybank.schema.schema import MAX_ENVS, MAX_TRANSITIONS
@@ -74,9 +74,7 @@ class Indexed:
 
     def _start(self, geometry: Geometry) -> None:
         maps = {"_ring_of": np.zeros(self.size, np.uint8), "_slot_of": np.zeros(self.size, np.int32)}
-        vars(self).update(
-            maps, _rings={_MAIN: IndexedRing(geometry, self._lock)}
-        )  # one step that no interrupt splits
+        set_together(self, **maps, _rings={_MAIN: IndexedRing(geometry, self._lock)})
 
     _rings: dict[int, IndexedRing]
     _ring_of: np.ndarray  # by index, a key of `_rings`

@@ -62,7 +62,7 @@ def _newest(rows: Steps, most: int) -> Steps:
     recorded = rows.recorded
     skipped = len(rows.streams) - most
     sides = [
-        each._replace(numbers=each.numbers[skipped:])
+        replace(each, numbers=each.numbers[skipped:])
         if isinstance(each, Coded)
         else [x[skipped:] for x in each]
         for each in rows.sides

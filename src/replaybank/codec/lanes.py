@@ -5,7 +5,7 @@ from typing import ClassVar, TypeVar
 import numpy as np
 
 from replaybank import _saved
-from replaybank._core import address_of, gather, lane_offsets, lane_starts
+from replaybank._core import address_of, gather, lane_offsets, lanes_are_rising
 from replaybank.codec.log import BYTES, FrameLog, Pixels
 
 Log = TypeVar("Log", bound="LaneLog")
@@ -33,6 +33,12 @@ class LaneLog(FrameLog):
         """Where the given frame of each lane begins."""
         return lane_offsets(self.index, frames, self.OFFSET_MASK)
 
+    def _tight_starts(self) -> np.ndarray:
+        """The `starts` of its lanes if they lie end to end."""
+        starts = np.zeros(len(self.counts) + 1, np.int64)
+        self.offsets(self.counts).cumsum(out=starts[1:])
+        return starts
+
     def _entry_points(self, frames: np.ndarray) -> np.ndarray:
         """For a frame of each lane, the earliest frame that decoding it reads."""
         return frames
@@ -48,7 +54,7 @@ class LaneLog(FrameLog):
         log.counts = self.counts - lost
         log.index = self._index_from(lost)
         log.index[:, 1:] -= self.offsets(lost).astype(np.uint32)[:, None] * log._written()
-        log.starts = np.concatenate([[0], np.cumsum(log.offsets(log.counts))])
+        log.starts = log._tight_starts()
         log.data = np.empty(log.starts[-1] + self.PADDING, np.uint8)
         addresses, sizes = self._pieces(lost)
         log.data[log.starts[-1] :] = 0
@@ -56,9 +62,10 @@ class LaneLog(FrameLog):
         return log, lost
 
     def _check(self, state: _saved.State) -> None:
-        starts = lane_starts(self.index, self.counts, self.OFFSET_MASK)
-        _saved.expect(starts is not None, "frame offsets run backwards")
-        self._move(starts=starts)
+        _saved.expect(
+            lanes_are_rising(self.index, self.counts, self.OFFSET_MASK), "frame offsets run backwards"
+        )
+        self._move(starts=self._tight_starts())
         _saved.expect(
             self.starts[-1] + self.PADDING == len(self.data), "frame offsets do not match the frame data"
         )

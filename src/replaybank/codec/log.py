@@ -71,13 +71,6 @@ def extended(array: np.ndarray, length: int) -> np.ndarray:
     return result
 
 
-def frames_of(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lane and the number of each frame in the runs of a `merge`."""
-    lanes, starts, stops = runs.T
-    ends = np.cumsum(stops - starts)
-    return lanes.repeat(stops - starts), np.arange(ends[-1]) + (stops - ends).repeat(stops - starts)
-
-
 class FrameLog(ABC):
     """Frames of one size. Each lane is a sequence of its own, and may be empty.
 
@@ -145,10 +138,10 @@ class FrameLog(ABC):
         """Make room for the first of those frames at least."""
 
     @abstractmethod
-    def merge(self: Log, source: Log, runs: np.ndarray) -> bool:
+    def merge(self: Log, source: Log, lanes: np.ndarray, frames: np.ndarray) -> bool:
         """Add frames of a closed log of the same `kind` to lane 0, without decoding them. False means full.
 
-        Each row of `runs` is a lane, its first frame to take, and the frame after its last.
+        `lanes` and `frames` give the lane and the number of each.
         """
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaybank import _core, _saved
 from replaybank._core import MAX_PIXEL, address_of, gather
-from replaybank.codec.log import BYTES, FrameLog, Pixels, frames_of, resized, roomy
+from replaybank.codec.log import BYTES, FrameLog, Pixels, resized, roomy
 from replaybank.codec.records import Chunks
 
 PARENT_OF, KEY_OF, END, LINK = range(4)  # the columns of `links`, and their number
@@ -87,8 +87,7 @@ class MatchLog(FrameLog):
         log.form = self.form
         return log
 
-    def merge(self, source: "MatchLog", runs: np.ndarray) -> bool:
-        lanes, frames = frames_of(runs)
+    def merge(self, source: "MatchLog", lanes: np.ndarray, frames: np.ndarray) -> bool:
         index, links, data = source._pictures(source.index[lanes, frames + 1])
         first = self.usage.pictures
         stop = first + len(links) - 1

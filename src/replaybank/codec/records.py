@@ -9,7 +9,7 @@ import numpy as np
 from replaybank import _core
 from replaybank._core import address_of, gather
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, frames_of, resized
+from replaybank.codec.log import BYTES, SPARE, Pixels, resized
 
 _LEAST_CHUNK = 1024
 
@@ -51,17 +51,16 @@ class RecordLog(LaneLog):
     def size(self) -> int:
         return len(self.data) + self.chunks.nbytes
 
-    def records(self, runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A copy of a closed log's records in these runs, and the size of each."""
-        lanes, frames = frames_of(runs)
+    def records(self, lanes: np.ndarray, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A copy of a closed log's records of these frames, and the size of each."""
         begins = self.index[lanes, frames].astype(np.int64)
         sizes = self.index[lanes, frames + 1] - begins
         data = np.empty(sizes.sum(), np.uint8)
         gather(data, np.cumsum(sizes) - sizes, address_of(self.data) + self.starts[lanes] + begins, sizes)
         return data, sizes
 
-    def merge(self, source: "RecordLog", runs: np.ndarray) -> bool:
-        data, sizes = source.records(runs)
+    def merge(self, source: "RecordLog", lanes: np.ndarray, frames: np.ndarray) -> bool:
+        data, sizes = source.records(lanes, frames)
         return self.extend(np.zeros(len(sizes), np.int64), address_of(data) + sizes.cumsum() - sizes, sizes)
 
     def extend(self, lanes: np.ndarray, addresses: np.ndarray, sizes: np.ndarray) -> bool:

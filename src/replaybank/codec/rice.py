@@ -56,8 +56,8 @@ class RiceLog(RecordLog):
             return False
         return super()._grow(waiting)
 
-    def merge(self, source: "RiceLog", runs: np.ndarray) -> bool:  # type: ignore[override]
-        data, sizes = source.records(runs)
+    def merge(self, source: "RiceLog", lanes: np.ndarray, frames: np.ndarray) -> bool:  # type: ignore[override]
+        data, sizes = source.records(lanes, frames)
         keys = source._renumber_keys(data, sizes, self.key_count)
         return self.add_keys(
             *np.array([[address_of(key), len(key)] for key in keys], np.int64).reshape(-1, 2).T.copy()

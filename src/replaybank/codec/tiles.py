@@ -1,5 +1,7 @@
 """The log for frames that are built from recurring tiles, as 2D games draw them."""
 
+from typing import cast
+
 import numpy as np
 
 from replaybank import _core, _saved
@@ -13,7 +15,7 @@ from replaybank._core import (
     gather,
 )
 from replaybank.codec.lanes import LaneLog
-from replaybank.codec.log import BYTES, SPARE, Pixels, extended, frames_of, resized
+from replaybank.codec.log import BYTES, SPARE, Pixels, extended, resized
 from replaybank.codec.tile_ids import (
     Widths,
     block_origins,
@@ -85,8 +87,7 @@ class TileLog(LaneLog):
     def _new_encoder(self) -> _core.Encoder:
         return _core.TileEncoder()
 
-    def merge(self, source: "TileLog", runs: np.ndarray) -> bool:
-        lanes, frames = frames_of(runs)
+    def merge(self, source: "TileLog", lanes: np.ndarray, frames: np.ndarray) -> bool:
         merge = _core.TileMerge(source.view, lanes, frames)
         while not self.encoder.merge(merge):
             left = len(frames) - merge.done
@@ -138,7 +139,7 @@ class TileLog(LaneLog):
         used = self.offsets(self.counts)
         if widths == self.widths or 3 * used.sum() > self.payload or 2 * used.max() > OFFSET_MASK:
             return False
-        starts = np.concatenate([[0], np.cumsum(used)])
+        starts = self._tight_starts()
         data = np.empty(used.sum(), np.uint8)
         gather(data, starts, *self._pieces(np.zeros_like(used)))
         data = resized(
@@ -223,5 +224,5 @@ class TileLog(LaneLog):
         sized = 0 < len(tiles) <= 1 << widths.tile_bits and 0 < len(blocks) <= 1 << widths.block_bits
         _saved.expect(sized, "a dictionary has no valid size")
         self._adopt(widths, base, tiles, blocks)
-        fault = _core.tile_view(self).fault(self.counts)
+        fault = cast(_core.TileView, self.view).fault(self.counts)
         _saved.expect(not fault, fault)

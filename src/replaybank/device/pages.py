@@ -16,6 +16,7 @@ _SIZE = 2  # the column of a move
 # From, to, the size, and 1 if it is from the host; or an array with those columns. An address below zero is
 # the complement of an offset: into the page for a source, and into the launch's output for a target.
 Moves = tuple[int, int, int, int] | np.ndarray
+_NO_PIECES = _core.pieces_of([])
 _new_part = _core.maker_of_three(PagePart, ())
 
 
@@ -42,28 +43,29 @@ class Page(_core.PageLayout):
         those that `send` will be asked for: where it can, the same launch copies them out.
         """
         self._delivered, addresses = self._backend.new_arrays(parts)
-        if moves and not outs and _core.staged_size(moves) > _RIDING_BYTES:
-            self._move_apart(_core.pieces_of(moves), kept)
-            moves = []
-        self._launch_moves(moves, list(parts) if addresses else [], addresses, job_at, outs)
+        pieces = _core.pieces_of(moves) if moves else _NO_PIECES
+        if not outs and _core.staged_size(pieces) > _RIDING_BYTES:
+            self._move_apart(pieces, kept)
+            pieces = _NO_PIECES
+        self._launch_moves(pieces, list(parts) if addresses else [], addresses, job_at, outs)
 
     def _move_apart(self, pieces: np.ndarray, kept: object) -> None:
         ends = pieces[:, _SIZE].cumsum()
         for some in np.split(pieces, ends.searchsorted(range(_PAGE_BYTES, ends.max(initial=0), _PAGE_BYTES))):
             page = Page(self._backend)
-            page._launch_moves([some], [], [], page.reserve(16), ())
+            page._launch_moves(some, [], [], page.reserve(16), ())
             page.open()
             page.send((), kept)
 
     def _launch_moves(
         self,
-        moves: list[Moves],
+        pieces: np.ndarray,
         parts: list[PagePart],
         addresses: list[int],
         job_at: int,
         outs: tuple[Form, ...],
     ) -> None:
-        if self.add_moves(moves, parts, addresses, job_at):
+        if self.add_moves(pieces, parts, addresses, job_at):
             self.launches.insert(0, Launch("move", _MOVE_BLOCKS, _MOVE_THREADS, 0, job_at, outs))
 
     def open(self) -> np.ndarray:

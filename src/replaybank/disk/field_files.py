@@ -25,7 +25,7 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from replaybank import _core, _files, _saved
-from replaybank._core import PACKINGS, ROW_BROKEN, ROW_HEADER, ROW_OTHER, ROW_SOUND
+from replaybank._core import PACKINGS, ROW_BROKEN, ROW_HEADER, ROW_OTHER, ROW_SOUND, set_together
 from replaybank.disk.mapping import map_file
 from replaybank.disk.state_folder import MANIFEST
 from replaybank.storage import packed
@@ -128,7 +128,7 @@ class FieldFile(Column):
             for name in ("_copies", "_flushed_copies")
             if len(array := getattr(self, name))
         }
-        vars(self).update(copies, _files=files, _slots=slots, capacity=capacity)
+        set_together(self, **copies, _files=files, _slots=slots, capacity=capacity)
 
     def _create(self, which: int) -> None:
         path = self._path(which)
@@ -139,8 +139,8 @@ class FieldFile(Column):
         if (manifest := path.with_name(MANIFEST)).exists():
             _files.copy_permissions(manifest, path)
         if which and not len(self._copies):
-            vars(self).update(
-                {name: np.zeros(self._slots, np.uint8) for name in ("_copies", "_flushed_copies")}
+            set_together(
+                self, **{name: np.zeros(self._slots, np.uint8) for name in ("_copies", "_flushed_copies")}
             )
         self._files = self._files | {which: self._mapped(which, self._slots)}
 

@@ -28,7 +28,7 @@ from replaybank.storage.base import Store
 from replaybank.storage.circular import SlotArray
 from replaybank.storage.columns import Column
 from replaybank.storage.frames import FrameStore
-from replaybank.storage.observations import ON_DISK_BYTES
+from replaybank.storage.observations import is_too_plain_for_disk
 from replaybank.storage.piece import Piece
 
 
@@ -164,7 +164,7 @@ class Writer(Reader):
         for store in ring.stores:
             if isinstance(store, FrameStore):
                 store.write_piece = self._shelve
-            elif store.geometry.obs_bytes >= ON_DISK_BYTES:
+            elif is_too_plain_for_disk(store):
                 raise ValueError("Only compressed observations of up to 64 MiB can be kept in a directory.")
         self._slack = slack(
             ring.schema.held if ring.schema.grows else ring.schema.capacity, ring.schema.n_envs

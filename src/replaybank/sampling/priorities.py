@@ -8,6 +8,7 @@ import numpy as np
 from replaybank import _core, _saved
 from replaybank._arguments import fraction
 from replaybank._core import HIGHEST_PRIORITY as HIGHEST
+from replaybank._core import set_together
 from replaybank.storage.circular import SlotArray
 
 _OUT_OF_RANGE = f"Priorities must lie between 0 and {HIGHEST:g}, and not be NaN. Pass absolute errors."
@@ -59,7 +60,9 @@ class Priorities:
     def grow(self, capacity: int, count: int) -> None:
         """As `Column.grow`."""
         if capacity > self.capacity:
-            vars(self).update(tree=_tree_of(self.tree.given[:count], capacity, self.alpha), capacity=capacity)
+            set_together(
+                self, tree=_tree_of(self.tree.given[:count], capacity, self.alpha), capacity=capacity
+            )
 
     def make_room(self, priorities: np.ndarray, are_new: bool) -> None:
         """These are about to be added. They `are_new` unless they are another ring's."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from gymnasium import spaces
 
@@ -73,7 +74,7 @@ class Schema:
         if self.reward_space is not None:
             vars(self).update(reward_space=_checked_reward_space(self.reward_space))
 
-    @property
+    @cached_property
     def reward_shape(self) -> tuple[int, ...]:
         """That of one step's reward, and of its discount."""
         return () if self.reward_space is None else tuple(map(int, self.reward_space.shape or ()))

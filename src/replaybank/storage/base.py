@@ -57,6 +57,14 @@ class Geometry:
         return self.capacity * self.sides * self.obs_bytes
 
 
+class Compressed(ABC):
+    """Observations on their way from one store to another, which may have to decode them."""
+
+    @abstractmethod
+    def decoded(self, size: int) -> list[np.ndarray]:
+        """Each side of the first so many."""
+
+
 class Store(ABC):
     """Adding has two stages. `prepare` may fail or be interrupted, and changes nothing that can be read.
     `commit` is short, and may be repeated if it was interrupted.
@@ -78,8 +86,11 @@ class Store(ABC):
         self.geometry = geometry
 
     @abstractmethod
-    def prepare_recorded(self, first: int, size: int, sides: Any) -> None:
-        """`prepare` for `size` transitions that continue none of the environments' own."""
+    def prepare_recorded(self, first: int, size: int, sides: Any) -> Any:
+        """`prepare` for `size` transitions that continue none of the environments' own.
+
+        `sides` are arrays or `Compressed`. The result is what to give `commit` in their place.
+        """
 
     @abstractmethod
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from replaybank import _core, _saved
+from replaybank._core import set_together
 from replaybank.storage import circular, packed
 from replaybank.storage.circular import runs
 from replaybank.storage.piece import Live
@@ -127,7 +128,7 @@ class Column:
         """From now on, keep it in this plain array."""
         blocks = _core.Blocks(self.capacity, self.shape, array.dtype, packed.ONE_BLOCK, 0)
         blocks.set_block(0, packed.PLAIN, array, self.capacity)
-        vars(self).update(blocks=blocks, kept=array.dtype, _is_whole=True, _packings=0)
+        set_together(self, blocks=blocks, kept=array.dtype, _is_whole=True, _packings=0)
 
     def grow(self, capacity: int, count: int) -> None:
         """Have at least so many slots. The `count` entries so far have not wrapped round."""
@@ -146,7 +147,7 @@ class Column:
     def restore(self, state: _saved.State, count: int) -> None:
         saved = packed.Saved(state, min(count, self.capacity), self.shape, self.dtype)
         if saved.dtype != self.kept:  # A program gave an SB3 buffer an array of another type.
-            vars(self).update(kept=saved.dtype, _is_whole=True, _packings=0)
+            set_together(self, kept=saved.dtype, _is_whole=True, _packings=0)
         blocks = self._new_blocks()
         saved.put_into(blocks, self.capacity)
         self.blocks = blocks

@@ -184,6 +184,7 @@ class FrameStore(Store):
         self._checks_left -= 1
 
     def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray] | Coded) -> None:
+        """Its `commit` needs no sides."""
         if not isinstance(sides, Coded):
             ahead = None
             stop = first + size
@@ -434,7 +435,7 @@ class FrameStore(Store):
         self._replace((*self.segments[:-1], new))
         return True
 
-    def commit(self, first: int, sides: Sequence[np.ndarray] | Coded) -> None:
+    def commit(self, first: int, sides: object) -> None:
         self._count = self._prepared
         if self._count >= self._free_from:
             self._free()

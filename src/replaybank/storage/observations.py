@@ -12,10 +12,8 @@ from replaybank import _core, _saved
 from replaybank.schema.tree import Tree
 from replaybank.storage.base import NOWHERE, Geometry, Order, Pending, Store
 from replaybank.storage.frames import FrameStore, rows_at_once
-from replaybank.storage.interrupts import run_to_completion
 from replaybank.storage.locks import new_lock
 from replaybank.storage.plain import OneArrayStore, PlainStore
-from replaybank.storage.segments import Coded
 
 # Below these sizes the time per call outweighs the bytes saved. Vectors seldom hold anything to share.
 _MIN_IMAGE_BYTES = 512
@@ -34,6 +32,11 @@ def gains(geometry: Geometry, on_disk: bool) -> bool:
     else:
         smallest = _MIN_VECTOR_BYTES
     return (min(smallest, ON_DISK_BYTES) if on_disk else smallest) <= geometry.obs_bytes <= MAX_BYTES
+
+
+def is_too_plain_for_disk(store: Store) -> bool:
+    """Whether it holds, uncompressed, observations that a directory keeps only in segments."""
+    return isinstance(store, PlainStore) and store.geometry.obs_bytes >= ON_DISK_BYTES
 
 
 class ObservationRing:
@@ -81,23 +84,10 @@ class ObservationRing:
 
     # Adds a transition for each of some environments, or none, even if an interrupt arrives. Hold `writing`.
     _append = _core.append_steps
-    # Its second stage: `_record`, each store's `commit`, and the new count. Hold `lock` too.
+    # The same for transitions that continue no environment's. Some `skipped` before them only count.
+    _append_recorded = _core.append_recorded
+    # Their second stage: `_record`, each store's `commit`, and the new count. Hold `lock` too.
     _commit = _core.commit_stores
-
-    def _append_recorded(
-        self, sides: Sequence[Sequence[np.ndarray] | Coded], follows: np.ndarray, rest: Any, skipped: int = 0
-    ) -> None:
-        """The same for transitions that continue no environment's. `skipped` more before them only count."""
-        first = self.count + skipped
-        size = len(follows)
-        usable = list[Any]()
-        for store, each in zip(self.stores, sides, strict=True):
-            if isinstance(each, Coded) and not isinstance(store, FrameStore):
-                each = each.source.decoded(each.numbers[:size])
-            store.prepare_recorded(first, size, each)
-            usable.append(each)
-        with self.lock:
-            run_to_completion(self._commit, first, usable, follows, rest)
 
     def _record(self, first: int, follows: np.ndarray, rest: Any) -> None:
         """Store the `rest` of the transitions from `first` on. It must be safe to repeat.
@@ -130,10 +120,7 @@ class ObservationRing:
         The environments must have stepped together.
         """
         with self.writing, self.lock:
-            stores = enumerate(self.stores)
-            plain = [
-                n for n, x in stores if isinstance(x, PlainStore) and x.geometry.obs_bytes >= ON_DISK_BYTES
-            ]
+            plain = [number for number, store in enumerate(self.stores) if is_too_plain_for_disk(store)]
             for number in plain:
                 self.stores[number] = self._compressed(self.stores[number], self._geometries[number])
         return bool(plain)

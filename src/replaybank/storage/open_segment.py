@@ -124,9 +124,8 @@ class OpenSegment(Segment):
                     return False
                 self._merges[key] = self._add_track(Track(layout, log.empty()))
             target = self.tracks[self._merges[key]].log
-            runs = _core.needed_runs(lanes[at], layout.depth, ends)
-            ends += target.counts[0]
-            if ends.max() > MAX_LANE_FRAMES or not target.merge(log, runs):
+            needed = _core.needed_frames(lanes[at], layout.depth, ends, target.counts.item(0))
+            if needed is None or not target.merge(log, *needed):
                 return False
             new[at, :sides] = ends
             new[at, -1] = self._merges[key]

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from replaybank import _core, _saved
-from replaybank._core import as_bytes
+from replaybank._core import as_bytes, set_together
 from replaybank.storage import circular
-from replaybank.storage.base import NEXT, NOWHERE, OBS, Geometry, Order, Output, Pending, Store
+from replaybank.storage.base import NEXT, NOWHERE, OBS, Compressed, Geometry, Order, Output, Pending, Store
 from replaybank.storage.circular import runs
 from replaybank.storage.interrupts import run_to_completion
 
@@ -54,8 +54,8 @@ class PlainStore(Store):
     def _hold(self, arrays: list[np.ndarray], links: np.ndarray = _NO_LINKS, count: int = 0) -> None:
         n_envs = self.geometry.n_envs
         writer = _core.LinkedWriter(arrays, links, count) if len(links) else _core.PlainWriter(arrays, n_envs)
-        vars(self).update(
-            arrays=arrays, links=links, _writer=writer, prepare=writer.prepare, commit=writer.commit
+        set_together(
+            self, arrays=arrays, links=links, _writer=writer, prepare=writer.prepare, commit=writer.commit
         )
 
     def _rows_aside(self) -> int:
@@ -89,8 +89,12 @@ class PlainStore(Store):
         self._is_lent = True
         return self.arrays
 
-    def prepare_recorded(self, first: int, size: int, sides: Sequence[np.ndarray]) -> None:
-        self._writer.prepare_recorded(first, size, sides)
+    def prepare_recorded(
+        self, first: int, size: int, sides: Sequence[np.ndarray] | Compressed
+    ) -> Sequence[np.ndarray]:
+        arrays = sides.decoded(size) if isinstance(sides, Compressed) else sides
+        self._writer.prepare_recorded(first, size, arrays)
+        return arrays
 
     def fetch(self, places: np.ndarray, order: Order = False) -> Pending:
         """It copies them now, since the next add may overwrite them."""
@@ -135,7 +139,7 @@ class OneArrayStore(PlainStore):
 
     def _hold(self, arrays: list[np.ndarray], links: np.ndarray = _NO_LINKS, count: int = 0) -> None:
         _saved.expect(not len(links), "its observations do not match its options")
-        vars(self).update(arrays=arrays, _writer=_core.PlainWriter(arrays, self.geometry.n_envs))
+        set_together(self, arrays=arrays, _writer=_core.PlainWriter(arrays, self.geometry.n_envs))
 
     def clear(self) -> None:
         self._hold([self._zeros()])

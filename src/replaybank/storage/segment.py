@@ -47,7 +47,7 @@ class Track(NamedTuple):
         divides = geometry.shape[-1 if last_axis else 0] % depth == 0
         _saved.expect(divides, "a stack does not divide its observation")
         scale = SCALES[_saved.integer(state, "scale", 0, len(SCALES) - 1)] if "scale" in state else None
-        _saved.expect(not scale or geometry.dtype in FLOATS, f"observations of {geometry.dtype} have a scale")
+        _saved.expect(not scale or geometry.dtype in FLOATS, "observations that are not floats have a scale")
         layout = _known_layout(geometry.shape, geometry.dtype.itemsize, depth, last_axis, scale)
         height, width = (_saved.integer(state, name, 1, layout.frame_size) for name in ("height", "width"))
         _saved.expect(height * width == layout.frame_size, "a frame's size does not match its observation")

@@ -1,13 +1,14 @@
 """A list of segments as something to read from."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from replaybank import _saved
-from replaybank.storage.base import Geometry, Order, Pending
+from replaybank._core import set_together
+from replaybank.storage.base import Compressed, Geometry, Order, Pending
 from replaybank.storage.lookup import Lookup
 from replaybank.storage.piece import Piece
 from replaybank.storage.plain import copied_into
@@ -40,7 +41,7 @@ class Segments:
 
     def advance(self, newest: Shown) -> None:
         """The open segment has grown, and has the same tracks."""
-        vars(self).update(newest=newest, extents=newest.extents, count=newest.first + newest.rows)
+        set_together(self, newest=newest, extents=newest.extents, count=newest.first + newest.rows)
 
     def lookup(self, places: np.ndarray) -> Lookup | None:
         """What finds these places, or None if they need no segment."""
@@ -85,8 +86,9 @@ class Segments:
             yield segment, numbers[start:stop] - segment.first
 
 
-class Coded(NamedTuple):
-    """Observations that are still compressed: those of these transitions, in closed segments.
+@dataclass
+class Coded(Compressed):
+    """The observations of these transitions, in closed segments.
 
     There may be more `numbers` than a store is asked to add. It then gets the others ready too.
     """
@@ -94,6 +96,9 @@ class Coded(NamedTuple):
     source: Segments
     numbers: np.ndarray
     is_copy: bool = False  # then no frame may come along that these transitions do not show
+
+    def decoded(self, size: int) -> list[np.ndarray]:
+        return self.source.decoded(self.numbers[:size])
 
 
 def restored(state: _saved.State, geometry: Geometry, oldest: int, count: int) -> Segments:

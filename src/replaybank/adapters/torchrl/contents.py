@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from replaybank import _saved
+from replaybank._core import set_together
 from replaybank.adapters.torchrl.images import Images, array_dtype, as_array
 from replaybank.adapters.torchrl.layout import CPU, Key, StepLayout, label
 from replaybank.adapters.torchrl.lazy import Deferred, plain
@@ -84,9 +85,7 @@ class Contents:
                 for key, dtype in layout.dtypes.items()
                 if key not in self.layout.dtypes
             }
-            vars(self).update(
-                layout=layout, _arrays=self._arrays | added
-            )  # one step that no interrupt splits
+            set_together(self, layout=layout, _arrays=self._arrays | added)
 
     def _tensor(self, key: Key, array: np.ndarray | torch.Tensor) -> torch.Tensor:
         tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array

@@ -18,6 +18,7 @@ import numpy as np
 import zstandard
 
 from replaybank import _saved
+from replaybank._core import set_together
 from replaybank.schema import values
 from replaybank.schema.tree import leaves
 from replaybank.storage.piece import Live
@@ -100,7 +101,7 @@ class Ahead:
         """Batches have another form from now on."""
         self.drop_loaded()
         for queue in self._queues():
-            vars(queue).update(loaded=[], waiting=deque())
+            set_together(queue, loaded=[], waiting=deque())
 
     def _queues(self) -> list[Queue]:
         """What was loaded and not taken is saved again, until the program has an iterator of another kind."""

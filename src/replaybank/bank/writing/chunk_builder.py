@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaybank import _core
-from replaybank._core import as_bytes, in_c_order
+from replaybank._core import as_bytes, in_c_order, set_together
 from replaybank.bank import chunk
 from replaybank.bank.bookkeeping import metas
 from replaybank.bank.bookkeeping.streams import NOBODY, Streams
@@ -171,7 +171,7 @@ class ChunkBuilder(ObservationRing):
             elif rows.recorded is None:
                 self._append(rows.streams, rows.sides, self._nothing, rest)
             else:
-                self._append_recorded(rows.sides, flags & FIRST == 0, rest)
+                self._append_recorded(rows.sides, flags & FIRST == 0, rest, 0)
             return first
 
     def _record(self, first: int, follows: np.ndarray, rest: tuple[int, Steps, _Entry, int]) -> None:
@@ -264,7 +264,7 @@ class ChunkBuilder(ObservationRing):
 
     def _forget(self, each: _Taken, taken: list[_Taken]) -> None:
         taken[:] = [each]
-        vars(self).update(_entries=[], taken=self.count, _chunks=each.contents.number + 1)
+        set_together(self, _entries=[], taken=self.count, _chunks=each.contents.number + 1)
         for store in self.stores:
             store.drop()
 
@@ -276,4 +276,4 @@ class ChunkBuilder(ObservationRing):
                     first = self.taken - len(contents.flags)
                     for store, observations in zip(self.stores, contents.observations, strict=True):
                         store.put_back(first, observations)
-                    vars(self).update(_entries=entries + self._entries, taken=first, _chunks=contents.number)
+                    set_together(self, _entries=entries + self._entries, taken=first, _chunks=contents.number)

@@ -8,7 +8,6 @@ from replaybank.bank.chunk import ChunkContents, describe
 from replaybank.bank.ring import Ring
 from replaybank.bank.writing import discounts
 from replaybank.bank.writing.target import Recorded, Steps
-from replaybank.schema.tree import Leaf
 from replaybank.storage.segments import Coded, Segments
 
 
@@ -19,7 +18,7 @@ def _refuse(ring: Ring, chunk: ChunkContents) -> NoReturn:
     )
 
 
-def sides(ring: Ring, chunk: ChunkContents) -> list[Coded | list[np.ndarray]]:
+def _sides(ring: Ring, chunk: ChunkContents) -> list[Coded | list[np.ndarray]]:
     """The chunk's observations, if they have the form of the ring's."""
     steps = len(chunk.flags)
     found = list[Coded | list[np.ndarray]]()
@@ -36,24 +35,13 @@ def sides(ring: Ring, chunk: ChunkContents) -> list[Coded | list[np.ndarray]]:
 
 
 def _columns(ring: Ring, chunk: ChunkContents) -> list[np.ndarray]:
-    leaves: list[Leaf] = [
-        *ring.action.leaves,
-        *(x for name in sorted(ring.fields) for x in ring.fields[name].leaves),
-    ]
-    rewards, *others = chunk.columns or [np.zeros(0)]
-    if len(others) != len(leaves) or (rewards.dtype, rewards.shape[1:]) != (
-        np.float32,
-        ring.schema.reward_shape,
-    ):
+    if len(chunk.columns) != ring.saved_columns:
         _refuse(ring, chunk)
-    checked = {
-        leaf: leaf.check("An array of the chunk", each, rewards.shape[:1])
-        for leaf, each in zip(leaves, others, strict=True)
-    }
-    return [
-        rewards,
-        *(checked[leaf] for tree in (ring.action, *ring.fields.values()) for leaf in tree.leaves),
-    ]
+    rewards = chunk.columns[0]
+    if (rewards.dtype, rewards.shape[1:]) != (np.float32, ring.schema.reward_shape):
+        _refuse(ring, chunk)
+    columns = [chunk.columns[place] for place in ring.form.places_in_chunk]
+    return ring.form.check_columns(columns, rewards.shape[:1])[1]
 
 
 def add_chunk(ring: Ring, chunk: ChunkContents) -> np.ndarray:
@@ -69,7 +57,7 @@ def add_chunk(ring: Ring, chunk: ChunkContents) -> np.ndarray:
     steps = len(chunk.flags)
     if not (steps or len(chunk.cuts)):
         return np.zeros(0, np.int64)
-    observations = sides(ring, chunk) if steps else []
+    observations = _sides(ring, chunk) if steps else []
     columns = _columns(ring, chunk) if steps else []
     with ring.writing:
         if ring.disk is not None:

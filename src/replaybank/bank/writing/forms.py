@@ -100,7 +100,14 @@ class StepForm:
             columns += [_leaf_form(name, leaf) for leaf in tree.leaves]
         ends = [_flag_form(name) for name in ("terminated", "truncated")]
         self.check = _core.StepForm(len(observation.leaves), sides + columns + ends).check_with_ends
-        self._check_columns = _core.StepForm(0, columns).check
+        self.check_columns = _core.StepForm(0, columns).check
+        # Where each column is in a chunk, whose fields are in the order of their names.
+        by_name = [*action.leaves, *(leaf for name in sorted(fields) for leaf in fields[name].leaves)]
+        places = {leaf: place for place, leaf in enumerate(by_name, 1)}
+        self.places_in_chunk = [
+            0,
+            *(places[leaf] for tree in (action, *fields.values()) for leaf in tree.leaves),
+        ]
 
     def refuse_unknown_fields(self, given: Mapping[str, Any]) -> None:
         if unknown := [name for name in given if name not in self._fields]:
@@ -130,4 +137,4 @@ class StepForm:
         self, reward: Any, action: Any, fields: Mapping[str, Any], lead: tuple[int, ...]
     ) -> list[np.ndarray]:
         """Check these alone."""
-        return self._check_columns(self._split_columns(reward, action, fields), lead)[1]
+        return self.check_columns(self._split_columns(reward, action, fields), lead)[1]
