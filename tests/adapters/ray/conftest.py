@@ -26,7 +26,7 @@ def cluster():
         cluster = Cluster()
         try:
             # A node that refuses connections is found dead in a second or two; a slow one gets its time.
-            health = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 0}
+            health = {"health_check_period_ms": 300}
             cluster.add_node(include_dashboard=False, _system_config=health, **NODE)
             cluster.add_node(resources={"second": 1}, **NODE)
             ray.init(cluster.address, logging_level="WARNING")
