@@ -9,6 +9,7 @@ import re
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,26 @@ class Changes:
         if (found := self._writes.get(address_of(array))) is None:
             return None
         return np.concatenate([np.r_[where] for where, _ in found[1]])
+
+
+@dataclass
+class _Writing:
+    """One write: what it was asked for, and what its manifest names so far."""
+
+    tracked: dict[int, SlotArray]  # by address
+    count: int
+    split_growing: bool
+    named: set[str] = field(default_factory=set)
+    patched_arrays: dict[int, PatchedArray] = field(default_factory=dict)
+
+
+@dataclass
+class _Reading:
+    """What one read has found so far."""
+
+    verified: set[str] = field(default_factory=set)
+    places: dict[Place, PatchedArray] = field(default_factory=dict)
+    changes: Changes = field(default_factory=Changes)
 
 
 class StateFolder:
@@ -184,45 +205,43 @@ class StateFolder:
         `count`, or as `touch` says. Any other array is read whole to find what has changed.
         With `split_growing`, the open segment is written in chunks. `read` then brings it into memory.
         """
-        named = set()
-        patched_arrays = {}
-        tracked = {address_of(each.array): each for each in arrays}
-
-        def listed_array(array: np.ndarray, by_content: bool) -> _saved.State:
-            if each := tracked.get(address := address_of(array)):
-                patched = patched_arrays[address] = self._patched_arrays.get(address) or PatchedArray(
-                    each.array
-                )
-                entry = patched.write(each, count, len(array), self._put_state)
-                named.update(patched.names())
-                return entry
-            chunks = _chunks_by_content(array) if by_content else _chunks(array)
-            named.update(names := [self._put_state({"values": chunk.copy()}) for chunk in chunks])
-            return {_CHUNKS: names, "rows": len(array)}
-
-        def listed(node: Any, by_content: bool = False) -> Any:
-            if type(node) is Piece:
-                if node.is_growing and split_growing:
-                    return {key: listed(value, key == "data") for key, value in node.contents().items()}
-                named.add(checksum := self._put(node))
-                return {_PIECE: checksum, "label": node.label}
-            if isinstance(node, np.ndarray):  # copied, since a program may write to it as it is hashed
-                return listed_array(node, by_content) if node.nbytes > INLINE_BYTES else node.copy()
-            if isinstance(node, dict):
-                return {key: listed(value) for key, value in node.items()}
-            if isinstance(node, Live):
-                return listed(node.listing)
-            return list(map(listed, node)) if isinstance(node, list) else node
-
+        writing = _Writing({address_of(each.array): each for each in arrays}, count, split_growing)
         try:
-            packed = snapshot.pack(listed(state))
+            packed = snapshot.pack(self._listed(writing, state))
             self._check()
             snapshot.write_packed(self.folder / MANIFEST, packed)
-            self._patched_arrays = patched_arrays
-            self._delete_all_but(named)
+            self._patched_arrays = writing.patched_arrays
+            self._delete_all_but(writing.named)
         except BaseException:
             self._present = None
             raise
+
+    def _listed(self, writing: _Writing, node: Any, by_content: bool = False) -> Any:
+        """Write the pieces of a part of a state, and give what the manifest has in its place."""
+        if type(node) is Piece:
+            if node.is_growing and writing.split_growing:
+                return {key: self._listed(writing, x, key == "data") for key, x in node.contents().items()}
+            writing.named.add(checksum := self._put(node))
+            return {_PIECE: checksum, "label": node.label}
+        if isinstance(node, np.ndarray):  # copied, since a program may write to it as it is hashed
+            is_large = node.nbytes > INLINE_BYTES
+            return self._listed_array(writing, node, by_content) if is_large else node.copy()
+        if isinstance(node, dict):
+            return {key: self._listed(writing, value) for key, value in node.items()}
+        if isinstance(node, Live):
+            return self._listed(writing, node.listing)
+        return [self._listed(writing, value) for value in node] if isinstance(node, list) else node
+
+    def _listed_array(self, writing: _Writing, array: np.ndarray, by_content: bool) -> _saved.State:
+        if each := writing.tracked.get(address := address_of(array)):
+            patched = self._patched_arrays.get(address) or PatchedArray(each.array)
+            writing.patched_arrays[address] = patched
+            entry = patched.write(each, writing.count, len(array), self._put_state)
+            writing.named.update(patched.names())
+            return entry
+        chunks = _chunks_by_content(array) if by_content else _chunks(array)
+        writing.named.update(names := [self._put_state({"values": chunk.copy()}) for chunk in chunks])
+        return {_CHUNKS: names, "rows": len(array)}
 
     def _delete_all_but(self, named: set[str]) -> None:
         self._check()
@@ -262,43 +281,42 @@ class StateFolder:
 
     def read_changes(self, manifest: _saved.State) -> tuple[Any, Changes]:
         """The same, but it shares the last state's large arrays, which are right once they are changed."""
-        verified = set()
-        places = {}
-        changes = Changes()
-
-        def get(checksum: Any) -> _saved.State:
-            state = _contents(*self._map(checksum), checksum in self._verified)
-            verified.add(checksum)
-            return state
-
-        def resolved(node: Any, place: Place) -> Any:
-            if type(node) is list:
-                return [resolved(value, (*place, at)) for at, value in enumerate(node)]
-            if type(node) is not dict:
-                return node
-            if _PIECE in node:
-                return self._get(node[_PIECE], _saved.field(node, "label", dict))
-            if PATCHED in node:
-                patched, array, writes = PatchedArray.read(node, get, self._places.get(place))
-                places[place] = patched
-                verified.update(patched.names())
-                if writes is not None:
-                    changes.add(patched, writes)
-                return array
-            if _CHUNKS in node:
-                return self._array(node, get)
-            return {key: resolved(value, (*place, key)) for key, value in node.items()}
-
+        reading = _Reading()
         try:
-            state = resolved(manifest, ())
+            state = self._resolved(reading, manifest, ())
         except (RecursionError, TypeError) as error:
             raise ValueError(
                 f"The saved data is damaged: its manifest cannot be read ({error!r})."
             ) from error
-        self._verified = verified
-        self._places = places
-        self._patched_arrays = {address_of(patched.array): patched for patched in places.values()}
-        return state, changes
+        self._verified = reading.verified
+        self._places = reading.places
+        self._patched_arrays = {address_of(patched.array): patched for patched in reading.places.values()}
+        return state, reading.changes
+
+    def _verified_state(self, reading: _Reading, checksum: Any) -> _saved.State:
+        state = _contents(*self._map(checksum), checksum in self._verified)
+        reading.verified.add(checksum)
+        return state
+
+    def _resolved(self, reading: _Reading, node: Any, place: Place) -> Any:
+        """The reverse of `_listed`."""
+        if type(node) is list:
+            return [self._resolved(reading, value, (*place, at)) for at, value in enumerate(node)]
+        if type(node) is not dict:
+            return node
+        if _PIECE in node:
+            return self._get(node[_PIECE], _saved.field(node, "label", dict))
+        get = partial(self._verified_state, reading)
+        if PATCHED in node:
+            patched, array, writes = PatchedArray.read(node, get, self._places.get(place))
+            reading.places[place] = patched
+            reading.verified.update(patched.names())
+            if writes is not None:
+                reading.changes.add(patched, writes)
+            return array
+        if _CHUNKS in node:
+            return self._array(node, get)
+        return {key: self._resolved(reading, value, (*place, key)) for key, value in node.items()}
 
     def manifest(self) -> _saved.State:
         if not (self.folder / MANIFEST).exists():

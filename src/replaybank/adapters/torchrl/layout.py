@@ -109,6 +109,15 @@ class StepLayout:
         parents = [(), *(key for key in self.shapes if key not in self.dtypes)]
         return {parent: [key for key in self.shapes if key[:-1] == parent] for parent in parents}
 
+    def _node(
+        self, path: Key, tensors: Mapping[Key, torch.Tensor], batch: tuple[int, ...], device: torch.device
+    ) -> TensorDict:
+        source: Any = {
+            key[-1]: tensors[key] if key in self.dtypes else self._node(key, tensors, batch, device)
+            for key in self._children[path]
+        }
+        return TensorDict(source, torch.Size(batch + self.shapes.get(path, ())), device)
+
     def build(
         self,
         tensors: Mapping[Key, torch.Tensor],
@@ -117,12 +126,7 @@ class StepLayout:
         device: torch.device = CPU,
     ) -> TensorDict:
         """A TensorDict of shape `batch`, whose last `kept` dimensions are an item's own."""
-
-        def node(path: Key) -> TensorDict:
-            source: Any = {k[-1]: tensors[k] if k in self.dtypes else node(k) for k in self._children[path]}
-            return TensorDict(source, torch.Size(batch + self.shapes.get(path, ())), device)
-
-        result = node(())
+        result = self._node((), tensors, batch, device)
         if any(names := self.names[len(self.names) - kept :]):
             result.names = [None] * (len(batch) - kept) + list(names)
         return result
