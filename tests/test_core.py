@@ -103,6 +103,19 @@ def test_the_other_adds_run_through_one_file_more(space, way):
     assert len(typical) <= 5, typical
 
 
+def test_a_chunk_runs_through_thirteen_files_at_most():
+    obs = stacks(STACK, 1001)
+    bank = Bank(100_000, STACK, spaces.Discrete(2), autoreset="disabled")
+    recorder = bank.recorder()
+    found = []
+    for first in range(0, 1000, 50):
+        for step in range(first, first + 50):
+            recorder.add(obs[step][0], 0, 0, obs[step + 1][0], False, False)
+        found.append(files_run_by(partial(bank.add_chunk, recorder.take())))
+    typical = sorted(found, key=len)[10]
+    assert len(typical) <= 13, typical
+
+
 def test_a_merge_lists_no_more_frames_than_a_lane_can_hold():
     lanes, most = np.array([1, 0]), _core.MAX_LANE_FRAMES
     ends = np.array([[6, 7], [4, 4]])

@@ -18,7 +18,6 @@ from replaybank.bank.writing.loop import Loop
 from replaybank.bank.writing.target import Steps
 from replaybank.sampling.chain import CUT, DONE, FIRST, NONE
 from replaybank.schema.schema import MAX_TRANSITIONS, Schema
-from replaybank.schema.tree import Tree
 from replaybank.storage.base import Geometry
 from replaybank.storage.frames import FrameStore
 from replaybank.storage.interrupts import run_to_completion
@@ -222,12 +221,10 @@ class ChunkBuilder(ObservationRing):
         if count == first:
             return stepless
         arrays = map(np.concatenate, zip(*(entry.arrays for entry in entries), strict=True))
-        streams, flags, priorities, rewards = (next(arrays) for _ in range(4))
-        trees: dict[str | None, Tree] = dict([(None, self.action), *self.fields.items()])
-        named = {
-            name: [next(arrays).astype(x.narrowest, copy=False) for x in tree.leaves]
-            for name, tree in trees.items()
-        }
+        streams, flags, priorities, rewards, *others = arrays
+        leaves = [leaf for tree in (self.action, *self.fields.values()) for leaf in tree.leaves]
+        narrowed = [x.astype(leaf.narrowest, copy=False) for x, leaf in zip(others, leaves, strict=True)]
+        columns = dict(zip(self.form.places_in_chunk, [rewards, *narrowed], strict=True))
         observations = [store.take(first, count) for store in self.stores]
         flags[cut_rows[is_inside]] |= CUT
         final_rewards = self._rewards_of(0, count - first)
@@ -236,7 +233,7 @@ class ChunkBuilder(ObservationRing):
             streams=streams.astype(narrow),
             flags=flags,
             observations=observations,
-            columns=[rewards, *(array for name in (None, *sorted(self.fields)) for array in named[name])],
+            columns=[columns[place] for place in sorted(columns)],
             priorities=None if np.isnan(priorities).all() else priorities,
             metas=[(number - first, text) for entry in entries for number, text in entry.metas],
             final_rewards=_unless_zero(final_rewards),
