@@ -8,6 +8,7 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --quiet --constraint con
 	--no-build-isolation-package replaybank --config-settings-package replaybank:build-dir=build/editable
 HEADERS := import nanobind, numpy, sysconfig; \
 	print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")
+WHOLE_OPTIONS := -std=c++20 -march=native -I. -Icpp $$($(BIN)/python -c '$(HEADERS)')
 FLOORS := .venv/floors
 # The lower bounds of the dependencies and of sb3-contrib, as NAME==VERSION.
 FLOOR_PINS := $(shell sed -n '/^dependencies/,/^contrib/s/.*"\([a-z0-9-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
@@ -21,7 +22,7 @@ THREAD_TESTS := tests/sanitizers/alarms.py tests/bank/test_races.py \
 # The installs compile no bytecode, which saves minutes, so Python has to keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick baseline address thread fuzz floors docs lint bench bench-full
+.PHONY: demo test quick baseline address thread fuzz floors compilers docs lint bench bench-full
 
 demo: .venv/sb3
 	@echo "Five thousand steps show the machinery at work. Learning a game takes millions."
@@ -67,14 +68,21 @@ quick: .venv/test
 docs: .venv/test
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir build/doctrees . build/site
 
-lint: .venv/test
+lint: .venv/test build/whole.cpp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/clang-tidy --quiet build/whole.cpp -- $(WHOLE_OPTIONS)
+
+# The oldest compilers that CMakeLists.txt names must accept the core.
+compilers: .venv/tools build/whole.cpp
+	g++-11 -fsyntax-only -fvisibility=hidden build/whole.cpp $(WHOLE_OPTIONS)
+	clang++-14 -fsyntax-only build/whole.cpp $(WHOLE_OPTIONS)
+
+build/whole.cpp: $(CORE)
 	mkdir -p build
-	printf '#include "%s"\n' $(filter-out %/module.cpp,$(filter cpp/%.cpp,$(CPP))) > build/whole.cpp
-	$(BIN)/clang-tidy --quiet build/whole.cpp -- -std=c++20 -march=native -I. -Icpp $$($(BIN)/python -c '$(HEADERS)')
+	printf '#include "%s"\n' $(filter-out %/module.cpp,$(filter cpp/%.cpp,$(CPP))) > $@
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.replay

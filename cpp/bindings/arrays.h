@@ -21,7 +21,9 @@ namespace replaybank::bindings {
 
 class Shape {
 public:
-    Shape(std::initializer_list<Index> lengths = {}) { extend(std::span(lengths)); }
+    // With a default argument in place of the first, GCC 11 takes no list for the second.
+    Shape() : Shape(std::initializer_list<Index>()) {}
+    Shape(std::initializer_list<Index> lengths) { extend(std::span(lengths)); }
 
     static Shape of_tuple(nb::handle tuple);
 
