@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from contextlib import ExitStack
 from functools import cache
@@ -17,14 +18,27 @@ _outer: weakref.WeakSet[Any] = weakref.WeakSet()
 _inner: weakref.WeakSet[Any] = weakref.WeakSet()
 _registry = threading.RLock()
 _held: list[ExitStack] = []
+_PATIENCE = 1.0  # seconds that a fork waits for one lock
+_PAUSE = 0.01  # in which other threads take the locks that it has let go of
 
 
 def _acquire_all() -> None:
-    stack = ExitStack()
-    stack.enter_context(_registry)
-    _held.append(stack)
-    for lock in (*_outer, *_inner):
-        stack.enter_context(lock)
+    """It lets go of all of them whenever one stays busy, and tries again.
+
+    That lock's thread may be waiting for another of them: the garbage collector can close a dropped bank on
+    any thread, at any moment.
+    """
+    while True:
+        with ExitStack() as stack:
+            stack.enter_context(_registry)
+            for lock in (*_outer, *_inner):
+                if not lock.acquire(timeout=_PATIENCE):
+                    break
+                stack.callback(lock.release)
+            else:
+                _held.append(stack.pop_all())
+                return
+        time.sleep(_PAUSE)
 
 
 def _release_all() -> None:
