@@ -21,7 +21,7 @@ namespace replaybank::bindings {
 
 class Shape {
 public:
-    // With a default argument in place of the first, GCC 11 takes no list for the second.
+    // Two constructors, since GCC 11 refuses `Shape{1, 2}` if the list has a default value.
     Shape() : Shape(std::initializer_list<Index>()) {}
     Shape(std::initializer_list<Index> lengths) { extend(std::span(lengths)); }
 

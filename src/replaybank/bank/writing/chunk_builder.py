@@ -95,7 +95,7 @@ class ChunkBuilder(ObservationRing):
         super().__init__(geometries, on_disk=on_disk)
         self.index = Streams(schema.n_envs)
         self.form = StepForm(self.observation, self.action, self.fields, schema.reward_shape)
-        self._columns = 1 + sum(len(tree.leaves) for tree in (self.action, *self.fields.values()))
+        self._column_leaves = [leaf for tree in (self.action, *self.fields.values()) for leaf in tree.leaves]
         self._no_rewards = self._rewards_of(0, 0)
         self.loop = Loop()
         self.taken = 0  # transitions
@@ -154,7 +154,7 @@ class ChunkBuilder(ObservationRing):
                 broken += int(np.count_nonzero(running != follows))
             given = np.full(size, np.nan) if rows.priorities is None else rows.priorities
             arrays = [rows.streams, flags, given, *(array.copy() for array in rows.columns)]
-            discounts = arrays.pop() if len(rows.columns) > self._columns else None
+            discounts = arrays.pop() if len(rows.columns) > len(self.form.places_in_chunk) else None
             texts = [(first + row, text) for row, text in rows.recorded.metas] if rows.recorded else ()
             cuts = rows.cuts
             rewards = self._no_rewards
@@ -221,9 +221,8 @@ class ChunkBuilder(ObservationRing):
         if count == first:
             return stepless
         arrays = map(np.concatenate, zip(*(entry.arrays for entry in entries), strict=True))
-        streams, flags, priorities, rewards, *others = arrays
-        leaves = [leaf for tree in (self.action, *self.fields.values()) for leaf in tree.leaves]
-        narrowed = [x.astype(leaf.narrowest, copy=False) for x, leaf in zip(others, leaves, strict=True)]
+        streams, flags, priorities, rewards = (next(arrays) for _ in range(4))
+        narrowed = [next(arrays).astype(leaf.narrowest, copy=False) for leaf in self._column_leaves]
         columns = dict(zip(self.form.places_in_chunk, [rewards, *narrowed], strict=True))
         observations = [store.take(first, count) for store in self.stores]
         flags[cut_rows[is_inside]] |= CUT
